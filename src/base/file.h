@@ -1,0 +1,25 @@
+/* Reading files. Every error names the path. */
+#ifndef BERTH_BASE_FILE_H
+#define BERTH_BASE_FILE_H
+
+#include <limits.h>
+
+#include "base/buffer.h"
+#include "berth.h"
+
+berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
+                       berth_error *error);
+
+/* Opens a regular file for reading. BERTH_NOT_FOUND if nothing has that name; a link to nowhere
+ * and a Git LFS pointer are BERTH_INVALID, so that they never pass for an absent optional file. */
+berth_status file_open(const char *path, int *descriptor, size_t *size, berth_error *error);
+
+/* Reads exactly `count` bytes at `offset`. Threads may share the descriptor. */
+berth_status file_read_at(int descriptor, const char *path, size_t offset, void *bytes,
+                          size_t count, berth_error *error);
+
+/* Reads a whole text file of at most `limit` bytes into an empty buffer, without its byte-order
+ * mark. A failure leaves the buffer empty. */
+berth_status file_read_text(const char *path, size_t limit, buffer *text, berth_error *error);
+
+#endif

@@ -1,0 +1,175 @@
+#include "base/json.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+
+static size_t line_at(const char *text, size_t offset) {
+    size_t line = 1;
+    for (size_t i = 0; i < offset; i++)
+        line += text[i] == '\n';
+    return line;
+}
+
+static bool is_blank(const char *text, size_t length) {
+    for (size_t i = 0; i < length; i++)
+        if (text[i] != ' ' && text[i] != '\t' && text[i] != '\r' && text[i] != '\n')
+            return false;
+    return true;
+}
+
+berth_status json_load_text(const char *text, size_t length, const char *source,
+                            json_object **object, berth_error *error) {
+    if (length > INT_MAX)
+        return fail(error, BERTH_INVALID, "%s has %zu bytes, too many for JSON", source, length);
+    if (is_blank(text, length))
+        return fail(error, BERTH_INVALID, "%s is empty", source);
+    json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
+    if (!tokener)
+        return fail_memory(error, source);
+    json_tokener_set_flags(tokener, JSON_TOKENER_VALIDATE_UTF8);
+    json_object *root = json_tokener_parse_ex(tokener, text, (int)length);
+    enum json_tokener_error problem = json_tokener_get_error(tokener);
+    size_t end = json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+
+    const char *reason = NULL;
+    if (problem == json_tokener_continue)
+        reason = "it ends too early";
+    else if (problem != json_tokener_success)
+        reason = json_tokener_error_desc(problem);
+    else if (end < length && !is_blank(text + end, length - end))
+        reason = "more follows the first value";
+    else if (!json_object_is_type(root, json_type_object))
+        reason = "it is another kind of value";
+    if (reason) {
+        json_object_put(root);
+        return fail(error, BERTH_INVALID, "%s is not a JSON object: %s (line %zu)", source, reason,
+                    line_at(text, end < length ? end : length));
+    }
+    *object = root;
+    return BERTH_OK;
+}
+
+berth_status json_load_file(const char *path, size_t limit, json_object **object,
+                            berth_error *error) {
+    buffer text = {0};
+    TRY(file_read_text(path, limit, &text, error));
+    berth_status status = json_load_text(text.data, text.length, path, object, error);
+    buffer_free(&text);
+    return status;
+}
+
+json_object *json_member(json_object *object, const char *key) {
+    json_object *value = NULL;
+    return json_object_object_get_ex(object, key, &value) ? value : NULL;
+}
+
+size_t json_length(json_object *array) {
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}
+
+static bool is_number(json_object *value) {
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
+bool json_whole_number(json_object *value, int64_t *number) {
+    if (!is_number(value))
+        return false;
+    double real = json_object_get_double(value);
+    if (!(fabs(real) < 0x1p53) || real != floor(real))
+        return false;
+    *number = (int64_t)real;
+    return true;
+}
+
+void reader_fail(json_reader *reader, berth_status status, const char *format, ...) {
+    if (reader->status != BERTH_OK)
+        return;
+    char message[sizeof reader->error->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    reader->status = fail(reader->error, status, "%s: %s", reader->source, message);
+}
+
+void reader_require(json_reader *reader, json_object *object, const char *key) {
+    if (!json_member(object, key))
+        reader_fail(reader, BERTH_INVALID, "%s is missing", key);
+}
+
+static json_object *next(const json_reader *reader, json_object *object, const char *key) {
+    return reader->status == BERTH_OK ? json_member(object, key) : NULL;
+}
+
+static const char *spelling(json_object *value) {
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text ? text : "something else";
+}
+
+int64_t reader_integer(json_reader *reader, json_object *object, const char *key, int64_t fallback,
+                       int64_t least, int64_t most) {
+    json_object *value = next(reader, object, key);
+    int64_t number = 0;
+    if (!value)
+        return fallback;
+    if (json_whole_number(value, &number) && number >= least && number <= most)
+        return number;
+    reader_fail(reader, BERTH_INVALID, "%s is %.60s, but must be a whole number from %lld to %lld",
+                key, spelling(value), (long long)least, (long long)most);
+    return fallback;
+}
+
+double reader_number(json_reader *reader, json_object *object, const char *key, double fallback,
+                     double least, double most) {
+    json_object *value = next(reader, object, key);
+    if (!value)
+        return fallback;
+    double number = is_number(value) ? json_object_get_double(value) : (double)NAN;
+    if (number >= least && number <= most)
+        return number;
+    reader_fail(reader, BERTH_INVALID, "%s is %.60s, but must be a number from %g to %g", key,
+                spelling(value), least, most);
+    return fallback;
+}
+
+static json_object *typed(json_reader *reader, json_object *object, const char *key, json_type type,
+                          const char *expected) {
+    json_object *value = next(reader, object, key);
+    if (!value || json_object_is_type(value, type))
+        return value;
+    reader_fail(reader, BERTH_INVALID, "%s is %.60s, but must be %s", key, spelling(value),
+                expected);
+    return NULL;
+}
+
+bool reader_boolean(json_reader *reader, json_object *object, const char *key, bool fallback) {
+    json_object *value = typed(reader, object, key, json_type_boolean, "true or false");
+    return value ? json_object_get_boolean(value) != 0 : fallback;
+}
+
+const char *reader_string(json_reader *reader, json_object *object, const char *key,
+                          const char *fallback) {
+    json_object *value = typed(reader, object, key, json_type_string, "a string");
+    if (!value)
+        return fallback;
+    const char *text = json_object_get_string(value);
+    if (strlen(text) == (size_t)json_object_get_string_len(value))
+        return text;
+    reader_fail(reader, BERTH_INVALID, "%s holds a NUL character", key);
+    return fallback;
+}
+
+json_object *reader_object(json_reader *reader, json_object *object, const char *key) {
+    return typed(reader, object, key, json_type_object, "an object");
+}
+
+json_object *reader_array(json_reader *reader, json_object *object, const char *key) {
+    return typed(reader, object, key, json_type_array, "a list");
+}

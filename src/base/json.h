@@ -1,0 +1,55 @@
+/* JSON through json-c, which accepts NaN and clamps huge integers: these getters check what it
+ * lets through. A member that is null counts as absent. */
+#ifndef BERTH_BASE_JSON_H
+#define BERTH_BASE_JSON_H
+
+#include <json-c/json.h>
+
+#include "berth.h"
+
+enum { JSON_MAX_DEPTH = 64 };
+
+/* Both give an object, which the caller releases with json_object_put. `source` names the text in
+ * messages. A file that does not exist is BERTH_NOT_FOUND. */
+berth_status json_load_text(const char *text, size_t length, const char *source,
+                            json_object **object, berth_error *error);
+berth_status json_load_file(const char *path, size_t limit, json_object **object,
+                            berth_error *error);
+
+/* NULL if the member is absent or null, or if `object` is not an object. */
+json_object *json_member(json_object *object, const char *key);
+
+/* True for a whole number within ±2^53, however it is written: 8, 8.0 or 8e0. */
+bool json_whole_number(json_object *value, int64_t *number);
+
+/* Reads many members in a row. The first failure is kept in `status` and `error`; from then on
+ * every getter returns its fallback, so the caller checks once at the end. */
+typedef struct json_reader {
+    const char *source;
+    berth_error *error;
+    berth_status status;
+} json_reader;
+
+/* Records a failure as "source: message", unless there already is one. */
+__attribute__((format(printf, 3, 4))) void reader_fail(json_reader *reader, berth_status status,
+                                                       const char *format, ...);
+
+/* Records a failure if the member is absent. */
+void reader_require(json_reader *reader, json_object *object, const char *key);
+
+int64_t reader_integer(json_reader *reader, json_object *object, const char *key, int64_t fallback,
+                       int64_t least, int64_t most);
+double reader_number(json_reader *reader, json_object *object, const char *key, double fallback,
+                     double least, double most);
+bool reader_boolean(json_reader *reader, json_object *object, const char *key, bool fallback);
+
+/* These lend what `object` owns. A string that holds a NUL is refused. */
+const char *reader_string(json_reader *reader, json_object *object, const char *key,
+                          const char *fallback);
+json_object *reader_object(json_reader *reader, json_object *object, const char *key);
+json_object *reader_array(json_reader *reader, json_object *object, const char *key);
+
+/* The length of an array; 0 for NULL or anything else. */
+size_t json_length(json_object *array);
+
+#endif
