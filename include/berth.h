@@ -51,7 +51,7 @@ BERTH_API void berth_free(void *memory);
 
 typedef struct berth_tokenizer berth_tokenizer;
 
-/* Reads tokenizer.json, tokenizer_config.json and the chat templates of a model folder. */
+/* Reads tokenizer.json and tokenizer_config.json of a model folder. */
 BERTH_API berth_status berth_tokenizer_open(const char *folder, berth_tokenizer **tokenizer,
                                             berth_error *error);
 BERTH_API void berth_tokenizer_close(berth_tokenizer *tokenizer);
@@ -68,12 +68,19 @@ BERTH_API berth_status berth_decode(const berth_tokenizer *tokenizer, const int3
                                     size_t count, bool skip_special, char **text, size_t *length,
                                     berth_error *error);
 
-/* Renders the model's chat template; the caller frees `*text`. `chat` is a JSON object with
+typedef struct berth_chat berth_chat;
+
+/* Reads the chat templates of a model folder, and the special tokens that they may name.
+ * A model without a template opens too. */
+BERTH_API berth_status berth_chat_open(const char *folder, berth_chat **chat, berth_error *error);
+BERTH_API void berth_chat_close(berth_chat *chat);
+
+/* Renders the model's chat template; the caller frees `*text`. `json` is an object with
  * `messages`, and optionally `tools`, `documents`, `add_generation_prompt` (default true),
  * `continue_final_message`, `chat_template` and `chat_template_kwargs`.
  * BERTH_NOT_FOUND if the model has no template and none is given. */
-BERTH_API berth_status berth_render_chat(const berth_tokenizer *tokenizer, const char *chat,
-                                         size_t chat_length, char **text, size_t *length,
+BERTH_API berth_status berth_chat_render(const berth_chat *chat, const char *json,
+                                         size_t json_length, char **text, size_t *length,
                                          berth_error *error);
 
 #ifdef __cplusplus

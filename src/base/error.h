@@ -17,9 +17,10 @@ __attribute__((format(printf, 2, 3))) void error_prefix(berth_error *error, cons
 void error_set_errno(berth_error *error, const char *action, const char *path);
 
 /* These are macros so that compilers and analyzers can see that a failure is never BERTH_OK. */
-#define fail(error, status, ...) (error_set((error), (status), __VA_ARGS__), (status))
+#define fail(error, status, ...) (error_set((error), (status), __VA_ARGS__), (berth_status)(status))
 #define fail_memory(error, what) fail((error), BERTH_NO_MEMORY, "out of memory for %s", (what))
-#define fail_errno(error, action, path) (error_set_errno((error), (action), (path)), BERTH_IO)
+#define fail_errno(error, action, path)                                                            \
+    (error_set_errno((error), (action), (path)), (berth_status)BERTH_IO)
 
 /* Returns from the calling function unless `call` gives BERTH_OK. */
 #define TRY(call)                                                                                  \
