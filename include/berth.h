@@ -2,7 +2,8 @@
  *
  * A call that can fail returns a status and, if `error` is not NULL, describes the failure there.
  * Nothing passed in is kept after the call returns, unless its comment says so.
- * A struct that starts with `size` may gain fields in later releases: set `size` to its sizeof.
+ * A struct that starts with `size` may gain fields in later releases: set `size` to its sizeof,
+ * whether you fill it or the call does. A field left at zero takes its default.
  * Every call may come from any thread. A handle must not be used during or after its close. */
 #ifndef BERTH_H
 #define BERTH_H
@@ -82,6 +83,338 @@ BERTH_API void berth_chat_close(berth_chat *chat);
 BERTH_API berth_status berth_chat_render(const berth_chat *chat, const char *json,
                                          size_t json_length, char **text, size_t *length,
                                          berth_error *error);
+
+/* ---- Starting an engine -------------------------------------------------------------------- */
+
+typedef struct berth_engine berth_engine;
+
+typedef enum berth_device { BERTH_DEVICE_AUTO, BERTH_CPU, BERTH_CUDA } berth_device;
+
+typedef struct berth_options {
+    size_t size;
+    const char *model; /* a Hugging Face folder; without a tokenizer it serves token ids only */
+    berth_device device;
+    const char *kernels;        /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
+    size_t threads;             /* default: the cores that this process may use */
+    berth_dtype dtype;          /* of the weight slots; default: as stored */
+    berth_dtype kv_dtype;       /* default: float16 */
+    size_t max_total_tokens;    /* KV capacity; default: up to 2 GiB of it */
+    size_t max_model_len;       /* default: the model's, lowered to fit the KV capacity */
+    size_t max_num_seqs;        /* sequences in a step; default 256 */
+    size_t max_batch_tokens;    /* tokens in a step, and so the size of a chunk; default 512 */
+    size_t max_requests;        /* requests not yet ended; default 4096 */
+    size_t redundant_experts;   /* extra expert slots in each layer */
+    double update_idle_seconds; /* an open update that idles this long fails; default 300 */
+    bool no_prefix_cache;
+    bool dummy_weights; /* seeded random weights; only config.json is read */
+} berth_options;
+
+/* What never changes in an engine's life. Its strings are static. */
+typedef struct berth_info {
+    size_t size;
+    const char *family;
+    const char *kernels;
+    size_t threads;
+    berth_dtype dtype; /* of the largest matrices */
+    berth_dtype kv_dtype;
+    size_t vocabulary, hidden_size, layers;
+    size_t experts, experts_per_token, expert_slots; /* in one layer; 0 in a dense model */
+    size_t parameters, active_parameters;
+    size_t weights_bytes, kv_bytes, scratch_bytes;
+    size_t available_bytes; /* memory that was free before anything was allocated */
+    size_t max_total_tokens, max_model_len, max_num_seqs, max_batch_tokens;
+    size_t trained_model_len; /* the longest sequence that config.json allows */
+    size_t decode_bytes;      /* weights read to decode one token */
+    size_t token_flops;       /* for a token whose logits are not wanted, attention aside */
+    size_t logits_flops;      /* more when they are wanted */
+    size_t position_flops;    /* more for each position that it attends to */
+    /* Sampling as generation_config.json suggests it, or 0. The engine never applies these. */
+    double temperature, top_p, min_p, repetition_penalty;
+    size_t top_k;
+} berth_info;
+
+/* What an engine with these options would be. Needs only config.json, and succeeds even if the
+ * model would not fit in memory. */
+BERTH_API berth_status berth_inspect(const berth_options *options, berth_info *info,
+                                     berth_error *error);
+
+/* Loads the model and captures its plans. A model that won't fit is refused before any of its
+ * memory is allocated. No file stays open or mapped. */
+BERTH_API berth_status berth_open(const berth_options *options, berth_engine **engine,
+                                  berth_error *error);
+
+/* Aborts every request. Their handles stay readable until they are closed. */
+BERTH_API void berth_close(berth_engine *engine);
+
+BERTH_API void berth_get_info(const berth_engine *engine, berth_info *info);
+
+/* Lent until the engine closes; NULL if the folder has no tokenizer.json. */
+BERTH_API const berth_tokenizer *berth_get_tokenizer(const berth_engine *engine);
+
+/* ---- Generating ---------------------------------------------------------------------------- */
+
+typedef struct berth_request berth_request;
+
+#define BERTH_REST_OF_CONTEXT SIZE_MAX
+
+enum {
+    BERTH_MAX_SAMPLES = 1024,
+    BERTH_MAX_TOP_LOGPROBS = 1024,
+    BERTH_MAX_STOP_STRINGS = 256,
+    BERTH_MAX_STOP_BYTES = 1024, /* in one stop string */
+    BERTH_VERSION_BYTES = 128    /* in a weight version, with its NUL */
+};
+
+typedef enum berth_logprobs_mode {
+    BERTH_LOGPROBS_RAW,         /* of the model's logits */
+    BERTH_LOGPROBS_TEMPERATURE, /* after biases, penalties and temperature */
+    BERTH_LOGPROBS_PROCESSED    /* after min-p, top-k and top-p too: what was drawn from */
+} berth_logprobs_mode;
+
+typedef struct berth_token_value {
+    int32_t token;
+    float value;
+} berth_token_value;
+
+typedef struct berth_sampling {
+    size_t size;
+    size_t n;          /* samples, which share one prefill; default 1 */
+    size_t max_tokens; /* 0 only scores the prompt; may be BERTH_REST_OF_CONTEXT */
+    size_t min_tokens; /* nothing stops a sample before it has this many */
+
+    /* Applied in this order; 0 turns each one off. Temperature 0 is greedy. */
+    const berth_token_value *logit_bias;
+    size_t logit_bias_count;
+    double repetition_penalty;                  /* on tokens of the prompt and the output */
+    double presence_penalty, frequency_penalty; /* on tokens of the output */
+    double temperature, min_p;
+    size_t top_k;
+    double top_p;
+    bool has_seed; /* without one, the request gets a fresh seed */
+    uint64_t seed;
+
+    const char *const *stop_strings;
+    size_t stop_string_count;
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    bool ignore_eos;
+    bool keep_stop_text;    /* leave the stop string or token in the text */
+    bool keep_special_text; /* decode special tokens too */
+
+    berth_logprobs_mode logprobs_mode; /* for the output; a prompt's are always raw */
+    size_t top_logprobs;               /* likeliest tokens to report at each position */
+    bool prompt_logprobs;
+    bool routed_experts;
+    const char *cache_salt; /* only requests with equal salts share cached prefixes */
+
+    /* Called on the engine's thread whenever the request has news, the last time when it ends. It
+     * must return at once, and must not call into Berth. It is never called after
+     * berth_request_close has returned. */
+    void (*notify)(void *context);
+    void *notify_context;
+} berth_sampling;
+
+/* Queues a request; while the engine is paused, asleep or updating, it waits.
+ * BERTH_INVALID if it could never fit, BERTH_BUSY if the queue is full, and BERTH_INCOMPLETE if
+ * the engine is awake with tensors missing. */
+BERTH_API berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t count,
+                                    const berth_sampling *sampling, berth_request **request,
+                                    berth_error *error);
+
+/* Waits until the request has ended, for at most `seconds`, which may be INFINITY. */
+BERTH_API bool berth_request_wait(berth_request *request, double seconds);
+
+/* The same, but also returns once its `news` is greater than `seen`. */
+BERTH_API bool berth_request_wait_for_news(berth_request *request, uint64_t seen, double seconds);
+
+/* Ends the request soon, in any state of the engine. It keeps what it had produced. */
+BERTH_API void berth_request_cancel(berth_request *request);
+
+/* Cancels the request if it has not ended, and releases the handle. */
+BERTH_API void berth_request_close(berth_request *request);
+
+/* Replies and samples are views. What they point to never changes or moves until the request is
+ * closed; a later view only has more of it. */
+typedef struct berth_reply {
+    size_t size;
+    uint64_t news; /* grows whenever a sample grows or ends */
+    bool ended;
+    berth_status status; /* not BERTH_OK if a sample failed */
+    const char *message; /* why it failed, or "" */
+    uint64_t seed;
+    size_t cached_tokens; /* of the prompt, found in the prefix cache */
+    size_t preemptions;
+    size_t scored_tokens;                /* prompt tokens with entries below */
+    const float *prompt_logprobs;        /* of each token given those before it; the first is NaN */
+    const berth_token_value *prompt_top; /* [scored_tokens][top_logprobs]; the first row is empty */
+} berth_reply;
+
+typedef enum berth_finish {
+    BERTH_UNFINISHED,
+    BERTH_STOPPED,
+    BERTH_LENGTH,
+    BERTH_ABORTED,
+    BERTH_FAILED
+} berth_finish;
+
+typedef struct berth_sample {
+    size_t size;
+    berth_finish finish;
+    int32_t stop_token;  /* the token that stopped it, or -1 */
+    int32_t stop_string; /* the index of the string that stopped it, or -1 */
+    size_t token_count;  /* a token that stops the sample is counted */
+    const int32_t *tokens;
+    const float *logprobs;
+    const berth_token_value *top; /* [token_count][top_logprobs], best first; token -1 is empty */
+    const char *text; /* valid UTF-8, no NUL after it; what may begin a stop string is held back */
+    size_t text_length;
+    size_t routed_rows;     /* for the prompt, and every output token but the last */
+    const uint16_t *routed; /* [routed_rows][layers][experts_per_token]: logical experts, best
+                             * first; zeros in a dense layer */
+    char first_version[BERTH_VERSION_BYTES]; /* the weights that gave its first token */
+    char last_version[BERTH_VERSION_BYTES];  /* and its last */
+} berth_sample;
+
+BERTH_API void berth_request_reply(berth_request *request, berth_reply *reply);
+
+/* False if the request has no such sample. */
+BERTH_API bool berth_request_sample(berth_request *request, size_t index, berth_sample *sample);
+
+/* ---- Pausing and sleeping ------------------------------------------------------------------ */
+
+/* Each call from here on is safe in every state, and repeating it changes nothing. */
+
+typedef enum berth_state {
+    BERTH_STATE_SERVING,
+    BERTH_STATE_PAUSED,
+    BERTH_STATE_ASLEEP,
+    BERTH_STATE_UPDATING,
+    BERTH_STATE_INCOMPLETE
+} berth_state;
+
+enum { BERTH_WEIGHTS = 1, BERTH_KV_CACHE = 2 }; /* tags; scratch goes with the KV cache */
+
+typedef struct berth_report {
+    size_t size;
+    berth_state state; /* the first that holds of: updating, asleep, incomplete, paused */
+    bool paused;
+    unsigned asleep; /* tags */
+    char weight_version[BERTH_VERSION_BYTES];
+    size_t missing_tensors; /* counting each expert's matrices one by one */
+    size_t plans_captured;
+    const void *weights_address, *kv_address, *scratch_address;
+    size_t weights_bytes, kv_bytes, scratch_bytes; /* held now */
+    size_t requests;                               /* not yet ended */
+    size_t running, waiting;                       /* samples */
+    size_t kv_tokens_used;
+    uint64_t steps, computed_tokens, cached_tokens, sampled_tokens, preemptions;
+} berth_report;
+
+/* Never waits for a step or a command. */
+BERTH_API void berth_get_report(berth_engine *engine, berth_report *report);
+
+/* What becomes of the requests that were submitted before the call. */
+typedef enum berth_pause_mode {
+    BERTH_ABORT,  /* they end now, with what they have */
+    BERTH_DRAIN,  /* those that can run finish first */
+    BERTH_KEEP,   /* they freeze, and go on later with the KV that they have */
+    BERTH_RETRACT /* they freeze, and their KV is computed again later */
+} berth_pause_mode;
+
+BERTH_API berth_status berth_pause(berth_engine *engine, berth_pause_mode mode, berth_error *error);
+BERTH_API void berth_resume(berth_engine *engine);
+
+/* Gives memory back and keeps its addresses. Level 1 drops the KV cache; level 2 the weights too,
+ * so that every tensor is missing until an update writes it. BERTH_KEEP retracts. */
+BERTH_API berth_status berth_sleep(berth_engine *engine, int level, berth_pause_mode mode,
+                                   berth_error *error);
+
+/* Like a level-2 sleep, for the tags given alone. */
+BERTH_API berth_status berth_release(berth_engine *engine, unsigned tags, berth_pause_mode mode,
+                                     berth_error *error);
+
+/* Wakes the tags given, or all for 0. If the memory can't be had, nothing has changed. */
+BERTH_API berth_status berth_wake(berth_engine *engine, unsigned tags, berth_error *error);
+
+/* Ends every request, running or waiting, and says how many there were. */
+BERTH_API size_t berth_abort_all(berth_engine *engine);
+
+/* No prefix that is cached now will be used again. */
+BERTH_API void berth_flush_cache(berth_engine *engine);
+
+/* ---- Weights ------------------------------------------------------------------------------- */
+
+/* A tensor as checkpoints hold it: row-major, at any alignment. Experts may come one by one or
+ * fused, under the names of a saved checkpoint or of a transformers state_dict. */
+typedef struct berth_tensor {
+    size_t size;
+    const char *name;
+    berth_dtype dtype;
+    size_t rank;
+    size_t shape[4];
+    const void *data;
+    size_t bytes;
+} berth_tensor;
+
+/* An update lets the requests that can run finish on the old weights, wakes the weights if they
+ * sleep, and then writes. What it is given is checked before the first byte is written, and a
+ * refusal at that point changes nothing. If it fails after a write, all that it touched is missing
+ * until an update that finishes has written it. A NULL `version` keeps the present one. */
+
+/* An update from a folder, which must hold the whole model. NULL reads the latest folder again. */
+BERTH_API berth_status berth_update_folder(berth_engine *engine, const char *folder,
+                                           const char *version, berth_error *error);
+
+/* Writes any tensors. Between begin and finish this is part of that update, whose version is
+ * published when it finishes; otherwise it is an update of its own. */
+BERTH_API berth_status berth_update_tensors(berth_engine *engine, const berth_tensor *tensors,
+                                            size_t count, const char *version, berth_error *error);
+
+BERTH_API berth_status berth_update_begin(berth_engine *engine, berth_error *error);
+
+/* BERTH_CONFLICT if the update has failed. So are its further writes, until it is finished or
+ * abandoned, or another is begun. */
+BERTH_API berth_status berth_update_finish(berth_engine *engine, const char *version,
+                                           berth_error *error);
+
+/* Ends an open update as a failure. */
+BERTH_API void berth_update_abandon(berth_engine *engine);
+
+enum { BERTH_NAME_BYTES = 128 };
+
+/* Lists the model's tensors, with experts one by one. False past the last. */
+BERTH_API bool berth_tensor_name(const berth_engine *engine, size_t index,
+                                 char name[BERTH_NAME_BYTES]);
+
+/* Fills in the shape, and the dtype and bytes of the slot, for a name in any layout. */
+BERTH_API berth_status berth_tensor_describe(const berth_engine *engine, const char *name,
+                                             berth_tensor *tensor, berth_error *error);
+
+/* Unpacks a tensor into `data`, which must have exactly its bytes in `dtype` (by default, the
+ * slot's). BERTH_INCOMPLETE if it is missing. */
+BERTH_API berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dtype dtype,
+                                         void *data, size_t bytes, berth_error *error);
+
+/* XXH3-64 of the bytes that berth_tensor_read gives by default. For a NULL name, XXH3-64 of the
+ * digests of all listed tensors. It is computed from the slots, and fails if replicas differ. */
+BERTH_API berth_status berth_digest(berth_engine *engine, const char *name, uint64_t *digest,
+                                    berth_error *error);
+
+/* ---- Experts ------------------------------------------------------------------------------- */
+
+/* A placement is [layers][expert_slots]: the logical expert in each slot. Every expert needs at
+ * least one slot. The rows of dense layers are ignored. `count` is the length of the array. */
+BERTH_API berth_status berth_get_placement(berth_engine *engine, int32_t *placement, size_t count,
+                                           berth_error *error);
+
+/* Moves experts a layer at a time between steps, and returns once the placement is live.
+ * `slots_moved` may be NULL. */
+BERTH_API berth_status berth_set_placement(berth_engine *engine, const int32_t *placement,
+                                           size_t count, size_t *slots_moved, berth_error *error);
+
+/* [layers][experts]: the tokens routed to each logical expert since the last reset. */
+BERTH_API berth_status berth_get_expert_load(berth_engine *engine, uint64_t *load, size_t count,
+                                             bool reset, berth_error *error);
 
 #ifdef __cplusplus
 }
