@@ -24,10 +24,14 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8pr
 pkg_check_modules(CURL IMPORTED_TARGET libcurl)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER core_sources EXCLUDE REGEX /cpu/tuned/)
 add_library(core OBJECT ${core_sources})
 target_include_directories(core PUBLIC include src)
 target_compile_definitions(core PRIVATE BERTH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PUBLIC PkgConfig::LIBRARIES Threads::Threads m)
+
+include(cmake/kernels.cmake)
+target_link_libraries(core PUBLIC kernels)
 
 add_library(berth SHARED)
 target_link_libraries(berth PRIVATE core)

@@ -1,0 +1,92 @@
+/* The CPU's memory, and its table of calls. */
+#include "backend/cpu/cpu.h"
+
+#include <sys/mman.h>
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/pack.h"
+#include "backend/cpu/plan.h"
+#include "base/error.h"
+#include "base/system.h"
+
+static const size_t huge_page = 2 * MIB;
+
+/* Every region is followed by addresses that are never mapped, so an overrun faults. */
+static size_t reserved_bytes(const region *self) {
+    return round_up(size_add(self->bytes, 64 * KIB), huge_page);
+}
+
+static berth_status reserve(region *self, berth_error *error) {
+    size_t bytes = reserved_bytes(self);
+    char *start =
+        mmap(NULL, size_add(bytes, huge_page), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return fail(error, BERTH_NO_MEMORY, "can't reserve %zu MiB of addresses for %s",
+                    divide_up(self->bytes, MIB), self->name);
+    size_t before = round_up((uintptr_t)start, huge_page) - (uintptr_t)start;
+    self->base = start + before;
+    if (before > 0)
+        munmap(start, before);
+    munmap(self->base + bytes, huge_page - before);
+    madvise(self->base, bytes, MADV_HUGEPAGE); /* first touch is several times faster */
+    return BERTH_OK;
+}
+
+/* The range is never unmapped, so nothing else can be given its addresses. */
+static void release(region *self) {
+    madvise(self->base, self->bytes, MADV_DONTNEED);
+    mprotect(self->base, self->bytes, PROT_NONE);
+    self->held = false;
+}
+
+static berth_status commit(region *self, berth_error *error) {
+    if (mprotect(self->base, self->bytes, PROT_READ | PROT_WRITE) != 0) {
+        release(self);
+        return fail(error, BERTH_NO_MEMORY, "out of memory for %s (%zu MiB)", self->name,
+                    divide_up(self->bytes, MIB));
+    }
+    self->held = true;
+    return BERTH_OK;
+}
+
+static void unreserve(region *self) {
+    if (self->base)
+        munmap(self->base, reserved_bytes(self));
+    self->base = NULL;
+    self->held = false;
+}
+
+static void copy(void *address, const void *from, size_t bytes) {
+    memcpy(address, from, bytes);
+}
+
+static const void *view(const void *address, size_t bytes) {
+    (void)bytes;
+    return address;
+}
+
+berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *error) {
+    const kernel_set *set = NULL;
+    TRY(kernels_choose(kernels, &set, error));
+    *chosen = (backend){
+        .kernels = set->name,
+        .kernel_set = set,
+        .available_bytes = available_memory,
+        .reserve = reserve,
+        .commit = commit,
+        .release = release,
+        .unreserve = unreserve,
+        .upload = copy,
+        .copy = copy,
+        .view = view,
+        .matrix_bytes = packed_matrix_bytes,
+        .kv_layer_bytes = packed_kv_bytes,
+        .workspace_bytes = kernels_workspace_bytes,
+        .pack = pack_rows,
+        .unpack = unpack_rows,
+        .capture = plan_capture,
+        .replay = plan_replay,
+        .discard = plan_discard,
+    };
+    return BERTH_OK;
+}

@@ -1,0 +1,51 @@
+/* Which kernels this processor runs, and how much room they need. */
+#include "backend/cpu/kernels.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+
+const kernel_set *kernels_available(size_t index) {
+    const kernel_set *sets[3];
+    size_t count = 0;
+#if defined(__x86_64__)
+    /* Every processor with AVX2 and FMA also converts float16. */
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512f"))
+        sets[count++] = &avx512_kernels;
+    if (avx2)
+        sets[count++] = &avx2_kernels;
+#elif defined(__aarch64__)
+    sets[count++] = &neon_kernels;
+#endif
+    sets[count++] = &reference_kernels;
+    return index < count ? sets[index] : NULL;
+}
+
+berth_status kernels_choose(const char *name, const kernel_set **chosen, berth_error *error) {
+    char names[64] = "";
+    for (size_t i = 0; (*chosen = kernels_available(i)); i++) {
+        if (!name || strcmp(name, "auto") == 0 || strcmp(name, (*chosen)->name) == 0)
+            return BERTH_OK;
+        size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", (*chosen)->name);
+    }
+    return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not among this processor's: %s", name,
+                names);
+}
+
+/* A part's tokens are read again for every panel, so they should stay in a core's second-level
+ * cache. But each part streams the weights anew, and too few tokens would wait for memory. */
+static const size_t cached_input_bytes = 384 * KIB;
+enum { FEWEST_PRODUCT_TOKENS = 24 };
+
+size_t product_token_limit(size_t columns) {
+    size_t fit = cached_input_bytes / (round_up(columns, COLUMN_MULTIPLE) * sizeof(float));
+    return size_min(size_max(fit / 12 * 12, FEWEST_PRODUCT_TOKENS), MAX_PRODUCT_TOKENS);
+}
+
+size_t kernels_workspace_bytes(size_t columns) {
+    size_t fewest = FEWEST_PRODUCT_TOKENS * round_up(columns, COLUMN_MULTIPLE) * sizeof(float);
+    size_t sums = (size_t)2 * MAX_PRODUCT_TOKENS * BAND * sizeof(float);
+    return size_max(cached_input_bytes, fewest) + sums; /* attention needs less */
+}

@@ -1,0 +1,84 @@
+/* The two kernels where the time goes. Every set of them gives the same bits: reference.c says what
+ * those are, and tuned/ is built once for each instruction set. */
+#ifndef BERTH_BACKEND_CPU_KERNELS_H
+#define BERTH_BACKEND_CPU_KERNELS_H
+
+#include "backend/cpu/panel.h"
+
+enum {
+    MAX_PRODUCT_TOKENS = 192,
+    MAX_ATTENTION_QUERIES = 48
+};
+
+/* Some tokens times one matrix, or times a gate and an up matrix. */
+typedef struct product {
+    matrix weights;
+    matrix up; /* for FINISH_GATE */
+    rms_norm norm;
+    linear_finish finish;
+    float scale;
+    size_t tokens;
+    activations input, output;
+    const uint32_t *input_rows, *output_rows; /* each token's row; NULL if they are consecutive */
+} product;
+
+static inline float *row_of(activations rows, const uint32_t *indices, size_t token) {
+    return rows.data + (indices ? indices[token] : token) * rows.stride;
+}
+
+/* A thread's share of a product: at most product_token_limit tokens, by some bands of outputs. */
+typedef struct product_part {
+    const product *job;
+    size_t first_token, tokens;
+    size_t first_band, bands;
+    bool same_tokens; /* as the last part that this workspace saw */
+} product_part;
+
+/* Some queries of one span and one KV head. They are numbered by row, then by head within the
+ * group that shares the KV head. */
+typedef struct attention_part {
+    const attend_op *job;
+    const span *rows;
+    const uint32_t *pages;
+    size_t kv_head;
+    size_t first_query, queries;
+} attention_part;
+
+typedef struct query_place {
+    size_t first, last; /* the positions that it sees */
+    const float *query;
+    float *output;
+} query_place;
+
+static inline query_place place_query(const attention_part *part, size_t index) {
+    const attend_op *job = part->job;
+    size_t group = job->heads / job->cache.heads;
+    size_t token = (part->first_query + index) / group;
+    size_t head = part->kv_head * group + (part->first_query + index) % group;
+    size_t row = part->rows->first_row + token;
+    size_t last = part->rows->first_position + token;
+    return (query_place){
+        .first = job->window > 0 && last >= job->window ? last + 1 - job->window : 0,
+        .last = last,
+        .query = row_of(job->queries, NULL, row) + head * job->cache.head_size,
+        .output = row_of(job->output, NULL, row) + head * job->cache.head_size,
+    };
+}
+
+typedef struct kernel_set {
+    const char *name;
+    void (*multiply)(const product_part *part, void *workspace);
+    void (*attend)(const attention_part *part, void *workspace);
+} kernel_set;
+
+extern const kernel_set reference_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+/* The sets that this processor runs, fastest first; NULL past the last. */
+const kernel_set *kernels_available(size_t index);
+
+berth_status kernels_choose(const char *name, const kernel_set **chosen, berth_error *error);
+
+size_t product_token_limit(size_t columns);
+size_t kernels_workspace_bytes(size_t columns);
+
+#endif

@@ -1,0 +1,201 @@
+#include "backend/cpu/plan.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "backend/cpu/products.h"
+#include "backend/cpu/rows.h"
+#include "base/error.h"
+
+struct plan {
+    const kernel_set *kernels;
+    pool *threads;
+    batch input;
+    op *ops;
+    size_t *segment_starts;
+    /* Room for grouping a step's choices by slot. */
+    product *jobs;
+    uint32_t *slot_ends;
+    uint32_t *sorted_choices, *sorted_rows;
+};
+
+berth_status plan_capture(const backend *device, const plan_source *source, pool *threads,
+                          plan **captured, berth_error *error) {
+    size_t op_count = 0, slots = 1, choices = 1;
+    for (size_t i = 0; i < source->segment_count; i++) {
+        for (size_t j = 0; j < source->segments[i].count; j++, op_count++) {
+            const op *step = &source->segments[i].ops[j];
+            if (step->kind == OP_EXPERTS) {
+                slots = size_max(slots, step->experts.slots);
+                choices = size_max(choices, step->experts.per_token * source->max_rows);
+            }
+        }
+    }
+    size_t bytes = 0;
+    carve(&bytes, sizeof(plan));
+    size_t ops = carve(&bytes, op_count * sizeof(op));
+    size_t starts = carve(&bytes, (source->segment_count + 1) * sizeof(size_t));
+    size_t jobs = carve(&bytes, slots * sizeof(product));
+    size_t slot_ends = carve(&bytes, (slots + 1) * sizeof(uint32_t));
+    size_t sorted = carve(&bytes, 2 * choices * sizeof(uint32_t));
+    char *block = calloc(1, bytes);
+    if (!block)
+        return fail_memory(error, "a plan");
+    plan *self = (plan *)block;
+    *self = (plan){.kernels = device->kernel_set,
+                   .threads = threads,
+                   .input = source->input,
+                   .ops = (op *)(block + ops),
+                   .segment_starts = (size_t *)(block + starts),
+                   .jobs = (product *)(block + jobs),
+                   .slot_ends = (uint32_t *)(block + slot_ends),
+                   .sorted_choices = (uint32_t *)(block + sorted),
+                   .sorted_rows = (uint32_t *)(block + sorted) + choices};
+    for (size_t i = 0; i < source->segment_count; i++) {
+        const segment *part = &source->segments[i];
+        memcpy(self->ops + self->segment_starts[i], part->ops, part->count * sizeof(op));
+        self->segment_starts[i + 1] = self->segment_starts[i] + part->count;
+    }
+    *captured = self;
+    return BERTH_OK;
+}
+
+void plan_discard(plan *self) {
+    free(self);
+}
+
+static void run_linear(plan *self, const linear_op *job, size_t rows) {
+    product jobs[COUNT_OF(job->parts)];
+    size_t count = job->finish == FINISH_GATE ? 1 : job->part_count;
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = (product){.weights = job->parts[i],
+                            .up = job->parts[1],
+                            .norm = job->norm,
+                            .finish = job->finish,
+                            .scale = job->scale,
+                            .tokens = rows,
+                            .input = job->input,
+                            .output = job->outputs[i]};
+    run_products(self->threads, self->kernels, jobs, count);
+}
+
+static void sort_choices(plan *self, const experts_op *job, size_t rows) {
+    uint32_t *ends = self->slot_ends, count = (uint32_t)(rows * job->per_token);
+    memset(ends, 0, (job->slots + 1) * sizeof *ends);
+    for (uint32_t i = 0; i < count; i++)
+        ends[job->choices[i].slot + 1]++;
+    for (size_t slot = 1; slot < job->slots; slot++)
+        ends[slot] += ends[slot - 1];
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t place = ends[job->choices[i].slot]++;
+        self->sorted_choices[place] = i;
+        self->sorted_rows[place] = i / (uint32_t)job->per_token;
+    }
+}
+
+static matrix in_slot(matrix weights, size_t offset) {
+    weights.data = (const char *)weights.data + offset;
+    return weights;
+}
+
+/* Runs the gate and up matrices, or the down matrix, of every slot that was chosen. */
+static void run_slots(plan *self, const experts_op *job, bool down) {
+    size_t count = 0;
+    for (size_t slot = 0, start = 0; slot < job->slots; start = self->slot_ends[slot++]) {
+        size_t tokens = self->slot_ends[slot] - start, offset = slot * job->block_bytes;
+        if (tokens == 0)
+            continue;
+        activations inner = {row_of(job->inner, NULL, start), job->inner.stride};
+        self->jobs[count++] = down ? (product){.weights = in_slot(job->down, offset),
+                                               .finish = FINISH_STORE,
+                                               .scale = 1,
+                                               .tokens = tokens,
+                                               .input = inner,
+                                               .output = job->outputs,
+                                               .output_rows = self->sorted_choices + start}
+                                   : (product){.weights = in_slot(job->gate, offset),
+                                               .up = in_slot(job->up, offset),
+                                               .norm = job->norm,
+                                               .finish = FINISH_GATE,
+                                               .tokens = tokens,
+                                               .input = job->input,
+                                               .input_rows = self->sorted_rows + start,
+                                               .output = inner};
+    }
+    run_products(self->threads, self->kernels, self->jobs, count);
+}
+
+typedef struct shared_op {
+    const plan *owner;
+    const op *step;
+    size_t rows;
+    size_t rows_per_task;
+    atomic_size_t next;
+} shared_op;
+
+static void share_attention(void *context, void *workspace) {
+    shared_op *work = context;
+    const batch *input = &work->owner->input;
+    const attend_op *job = &work->step->attend;
+    size_t group = job->heads / job->cache.heads;
+    size_t task = atomic_fetch_add(&work->next, 1), span_start = 0;
+    for (const span *rows = input->spans; rows < input->spans + input->counts->spans; rows++) {
+        size_t queries = rows->rows * group, parts = divide_up(queries, MAX_ATTENTION_QUERIES);
+        size_t span_end = span_start + parts * job->cache.heads;
+        for (; task < span_end; task = atomic_fetch_add(&work->next, 1)) {
+            /* Late rows see the most positions, so they go first. */
+            size_t first = (parts - 1 - (task - span_start) % parts) * MAX_ATTENTION_QUERIES;
+            attention_part part = {.job = job,
+                                   .rows = rows,
+                                   .pages = input->pages + rows->first_page,
+                                   .kv_head = (task - span_start) / parts,
+                                   .first_query = first,
+                                   .queries = size_min(MAX_ATTENTION_QUERIES, queries - first)};
+            work->owner->kernels->attend(&part, workspace);
+        }
+        span_start = span_end;
+    }
+}
+
+static void run_rows(void *context, size_t index, void *workspace) {
+    (void)workspace;
+    const shared_op *work = context;
+    const op *step = work->step;
+    size_t end = size_min((index + 1) * work->rows_per_task, work->rows);
+    for (size_t row = index * work->rows_per_task; row < end; row++) {
+        if (step->kind == OP_EMBED)
+            embed_row(&step->embed, &work->owner->input, row);
+        else if (step->kind == OP_ROTATE)
+            rotate_row(&step->rotate, &work->owner->input, row);
+        else if (step->kind == OP_ROUTE)
+            route_row(&step->route, &work->owner->input, row);
+        else
+            combine_row(&step->combine, row);
+    }
+}
+
+static void run_op(plan *self, const op *step, size_t rows) {
+    shared_op work = {.owner = self, .step = step, .rows = rows};
+    if (step->kind == OP_LINEAR) {
+        run_linear(self, &step->linear, rows);
+    } else if (step->kind == OP_EXPERTS) {
+        sort_choices(self, &step->experts, rows);
+        run_slots(self, &step->experts, false);
+        run_slots(self, &step->experts, true);
+    } else if (step->kind == OP_ATTEND) {
+        pool_share(self->threads, share_attention, &work);
+    } else {
+        /* Neighbouring rows write the same cache lines of a KV page, so they stay together. */
+        work.rows_per_task = size_min(divide_up(rows, pool_threads(self->threads)), PAGE_TOKENS);
+        pool_for(self->threads, divide_up(rows, work.rows_per_task), run_rows, &work);
+    }
+}
+
+void plan_replay(plan *self, size_t index) {
+    for (size_t i = self->segment_starts[index]; i < self->segment_starts[index + 1]; i++) {
+        const op *step = &self->ops[i];
+        size_t rows = step->wanted_only ? self->input.counts->wanted : self->input.counts->rows;
+        if (rows > 0)
+            run_op(self, step, rows);
+    }
+}

@@ -1,0 +1,151 @@
+#include "backend/cpu/rows.h"
+
+#include <float.h>
+
+#include "backend/cpu/kernels.h"
+#include "base/arithmetic.h"
+
+/* The C library's sine differs between versions and processors. `angle` is not negative. */
+static void sine_and_cosine(double angle, double *sine, double *cosine) {
+    int64_t quarters = (int64_t)(angle * M_2_PI + 0.5);
+    double r = angle - (double)quarters * 0x1.921fb54p0 - (double)quarters * 0x1.10b4611a62633p-30;
+    double s = 1, c = 1;
+    for (int n = 12; n > 0; n -= 2) {
+        s = 1 - s * (r * r) * (1.0 / (n * (n + 1)));
+        c = 1 - c * (r * r) * (1.0 / (n * (n - 1)));
+    }
+    s *= r;
+    const double turned[] = {s, c, -s, -c};
+    *sine = turned[quarters % 4];
+    *cosine = turned[(quarters + 1) % 4];
+}
+
+void embed_row(const embed_op *job, const batch *input, size_t row) {
+    float *output = row_of(job->output, NULL, row);
+    for (size_t i = 0; i < job->table.columns; i++)
+        output[i] = matrix_at(&job->table, (size_t)input->tokens[row], i) * job->scale;
+    float *rotation = row_of(job->rotations, NULL, row);
+    for (size_t i = 0; i < job->pairs; i++) {
+        /* Models are trained on angles that were rounded to float32. */
+        float angle = (float)input->positions[row] * job->frequencies[i];
+        double sine, cosine;
+        sine_and_cosine(angle, &sine, &cosine);
+        rotation[i] = (float)cosine * job->rotation_scale;
+        rotation[job->pairs + i] = (float)sine * job->rotation_scale;
+    }
+}
+
+static void normalise(float *values, size_t count, size_t width, rms_norm norm) {
+    for (float *end = values + count; norm.weight && values < end; values += width) {
+        float scale = inverse_rms(values, width, norm.epsilon);
+        for (size_t i = 0; i < width; i++)
+            values[i] = norm.weight[i] * (values[i] * scale);
+    }
+}
+
+/* NaN becomes the limit too. */
+static void clamp(float *values, size_t count, float limit) {
+    for (size_t i = 0; i < count; i++) {
+        float below = values[i] < limit ? values[i] : limit;
+        values[i] = below > -limit ? below : -limit;
+    }
+}
+
+static void turn(float *values, size_t heads, size_t pairs, const float *restrict rotation) {
+    for (size_t head = 0; head < heads; head++, values += 2 * pairs) {
+        for (size_t i = 0; i < pairs; i++) {
+            float x = values[i], y = values[pairs + i];
+            values[i] = x * rotation[i] - y * rotation[pairs + i];
+            values[pairs + i] = y * rotation[i] + x * rotation[pairs + i];
+        }
+    }
+}
+
+static void store_in_cache(const kv_layer *cache, size_t cell, float *keys, float *values) {
+    float largest = cache->dtype == BERTH_FLOAT16    ? 65504.0F
+                    : cache->dtype == BERTH_BFLOAT16 ? 0x1.fep127F
+                                                     : FLT_MAX;
+    clamp(keys, cache->heads * cache->head_size, largest);
+    clamp(values, cache->heads * cache->head_size, largest);
+    size_t page = cell / PAGE_TOKENS, offset = cell % PAGE_TOKENS, size = cache->head_size;
+    berth_dtype dtype = cache->dtype;
+    for (size_t head = 0; head < cache->heads; head++, keys += size, values += size) {
+        char *to_keys = cached_keys(cache, page, head);
+        char *to_values = cached_values(cache, page, head);
+        for (size_t i = 0; i < size; i++) {
+            float_store(to_keys, dtype, key_index(dtype, offset, i), keys[i]);
+            float_store(to_values, dtype, value_index(dtype, offset, i), values[i]);
+        }
+    }
+}
+
+void rotate_row(const rotate_op *job, const batch *input, size_t row) {
+    float *queries = row_of(job->queries, NULL, row);
+    float *keys = row_of(job->keys, NULL, row);
+    float *values = row_of(job->values, NULL, row);
+    size_t size = job->cache.head_size;
+    size_t query_count = job->heads * size, key_count = job->cache.heads * size;
+    normalise(queries, query_count, job->norm_per_head ? size : query_count, job->query_norm);
+    normalise(keys, key_count, job->norm_per_head ? size : key_count, job->key_norm);
+    if (job->clip > 0) {
+        clamp(queries, query_count, job->clip);
+        clamp(keys, key_count, job->clip);
+        clamp(values, key_count, job->clip);
+    }
+    turn(queries, job->heads, size / 2, row_of(job->rotations, NULL, row));
+    turn(keys, job->cache.heads, size / 2, row_of(job->rotations, NULL, row));
+    store_in_cache(&job->cache, input->cells[row], keys, values);
+}
+
+/* Fills `best` with distinct experts whatever the scores are. Ties go to the lower index. */
+static void pick_experts(const float *scores, size_t experts, uint16_t *best, size_t count) {
+    for (size_t expert = 0; expert < experts; expert++) {
+        size_t rank = size_min(expert, count);
+        for (; rank > 0 && scores[expert] > scores[best[rank - 1]]; rank--)
+            if (rank < count)
+                best[rank] = best[rank - 1];
+        if (rank < count)
+            best[rank] = (uint16_t)expert;
+    }
+}
+
+void route_row(const route_op *job, const batch *input, size_t row) {
+    const float *scores = row_of(job->scores, NULL, row);
+    size_t cell = input->cells[row];
+    uint16_t *best = (uint16_t *)(job->record + cell / PAGE_TOKENS * job->page_bytes) +
+                     cell % PAGE_TOKENS * job->per_token;
+    pick_experts(scores, job->experts, best, job->per_token);
+
+    float peak = scores[best[0]], total = 0;
+    for (size_t i = 0; i < (job->renormalise ? job->per_token : job->experts); i++)
+        total += exponential(scores[job->renormalise ? best[i] : i] - peak);
+    for (size_t i = 0; i < job->per_token; i++) {
+        const uint16_t *replicas = job->map + best[i] * job->map_stride;
+        job->choices[row * job->per_token + i] = (choice){
+            .slot = replicas[1 + input->cells[row] % replicas[0]],
+            .weight = exponential(scores[best[i]] - peak) / total,
+        };
+        __atomic_fetch_add(&job->load[best[i]], 1, __ATOMIC_RELAXED);
+    }
+}
+
+static void add_weighted(float *restrict sums, const float *restrict values, size_t count,
+                         float weight) {
+    for (size_t i = 0; i < count; i++)
+        sums[i] += values[i] * weight;
+}
+
+void combine_row(const combine_op *job, size_t row) {
+    enum { STRETCH = 512 };
+    for (size_t at = 0; at < job->width; at += STRETCH) {
+        size_t count = size_min(STRETCH, job->width - at);
+        float sums[STRETCH] = {0};
+        /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
+        for (size_t i = row * job->per_token; i < (row + 1) * job->per_token; i++)
+            add_weighted(sums, row_of(job->outputs, NULL, i) + at, count, job->choices[i].weight);
+        if (job->shared.data)
+            add_weighted(sums, row_of(job->shared, NULL, row) + at, count,
+                         1.0F / (1.0F + exponential(-*row_of(job->shared_switch, NULL, row))));
+        add_weighted(row_of(job->hidden, NULL, row) + at, sums, count, job->scale);
+    }
+}

@@ -1,0 +1,13 @@
+/* The operations that take one row at a time. They cost little, so their plain form is the only
+ * one, and every kernel set shares it. */
+#ifndef BERTH_BACKEND_CPU_ROWS_H
+#define BERTH_BACKEND_CPU_ROWS_H
+
+#include "backend/op.h"
+
+void embed_row(const embed_op *job, const batch *input, size_t row);
+void rotate_row(const rotate_op *job, const batch *input, size_t row);
+void route_row(const route_op *job, const batch *input, size_t row);
+void combine_row(const combine_op *job, size_t row);
+
+#endif

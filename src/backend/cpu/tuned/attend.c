@@ -1,0 +1,156 @@
+/* Attention as two products for each block: queries times keys, then weights times values.
+ *
+ * Tiles always cover whole pages. A position that a query must not see gets the weight 0, and since
+ * the cache only ever holds finite values, what it happens to hold there changes no sum. */
+#include "backend/cpu/softmax.h"
+#include "backend/cpu/tuned/tile.h"
+
+enum { BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS };
+
+typedef struct attention_room {
+    float queries[MAX_ATTENTION_QUERIES * MAX_HEAD_SIZE];                 /* each tile's in turn */
+    float scores[(BLOCK_PAGES + MAX_TILE_PANELS) * TILE_TOKENS * CHUNK]; /* [page][query][16] */
+    float block_sums[TILE_TOKENS][MAX_HEAD_SIZE];
+    softmax folded[MAX_ATTENTION_QUERIES];
+    query_place places[MAX_ATTENTION_QUERIES];
+} attention_room;
+
+/* One tile's queries, and the pages of one block that any of them sees. */
+typedef struct visit {
+    const attention_part *part;
+    size_t panel_count, first_query, queries;
+    size_t first_page, pages;
+} visit;
+
+static void score(const visit *at, attention_room *room) {
+    const kv_layer *cache = &at->part->job->cache;
+    size_t chunks = divide_up(cache->head_size, CHUNK);
+    tile work = {.dtype = cache->dtype,
+                 .panel_count = at->panel_count,
+                 .tokens = at->queries,
+                 .chunks = chunks,
+                 .input = room->queries + at->first_query * chunks * CHUNK,
+                 .token_stride = CHUNK,
+                 .panel_stride = at->queries * CHUNK,
+                 .ahead = (ptrdiff_t)keys_bytes(cache->head_size, cache->dtype), /* the values */
+                 .ahead_step = 64,
+                 .turn = SIZE_MAX};
+    for (size_t page = 0; page < at->pages; page += at->panel_count) {
+        for (size_t p = 0; p < at->panel_count; p++) {
+            size_t index = at->first_page + size_min(page + p, at->pages - 1);
+            work.panels[p] = cached_keys(cache, at->part->pages[index], at->part->kv_head);
+        }
+        work.sums = room->scores + page * work.panel_stride;
+        TUNED(run_tile)(&work);
+    }
+}
+
+/* Turns one query's scores into weights. It sees [first, last], counted from the first page. */
+static softmax weigh(float *scores, size_t stride, size_t pages, int32_t first, int32_t last,
+                     float scale) {
+    float peaks[CHUNK], totals[SUM_LANES] = {0};
+    for (size_t lane = 0; lane < CHUNK; lane++)
+        peaks[lane] = -INFINITY;
+    for (size_t page = 0; page < pages; page++) {
+        float *line = scores + page * stride;
+#pragma GCC unroll 1
+        for (int32_t lane = 0; lane < CHUNK; lane++) {
+            int32_t position = (int32_t)page * PAGE_TOKENS + lane;
+            line[lane] = float_from_bits(choose_bits((position >= first) & (position <= last),
+                                                     float_bits(line[lane] * scale),
+                                                     float_bits(-INFINITY)));
+            peaks[lane] = line[lane] > peaks[lane] ? line[lane] : peaks[lane];
+        }
+    }
+    softmax block = EMPTY_SOFTMAX;
+    for (size_t lane = 0; lane < CHUNK; lane++)
+        block.peak = peaks[lane] > block.peak ? peaks[lane] : block.peak;
+    for (size_t page = 0; page < pages; page++) {
+        float *line = scores + page * stride;
+#pragma GCC unroll 1
+        for (size_t lane = 0; lane < CHUNK; lane++) {
+            line[lane] = exponential(line[lane] - block.peak);
+            totals[lane] += line[lane];
+        }
+    }
+    block.total = lanes_total(totals);
+    return block;
+}
+
+static void sum_values(const visit *at, attention_room *room) {
+    const kv_layer *cache = &at->part->job->cache;
+    size_t offsets[BLOCK_PAGES];
+    for (size_t page = 0; page < at->pages; page++)
+        offsets[page] = at->part->pages[at->first_page + page] * cache->page_bytes;
+    tile work = {.dtype = cache->dtype,
+                 .panel_count = at->panel_count,
+                 .tokens = at->queries,
+                 .chunks = at->pages,
+                 .chunk_offsets = offsets,
+                 .input = room->scores,
+                 .token_stride = MAX_HEAD_SIZE,
+                 .panel_stride = PANEL,
+                 .ahead = (ptrdiff_t)offsets[0],
+                 .turn = SIZE_MAX};
+    size_t panels = divide_up(cache->head_size, PANEL);
+    for (size_t panel = 0; panel < panels; panel += at->panel_count) {
+        for (size_t p = 0; p < at->panel_count; p++)
+            work.panels[p] = cached_values(cache, 0, at->part->kv_head) +
+                             size_min(panel + p, panels - 1) * chunk_bytes(cache->dtype);
+        work.sums = &room->block_sums[0][panel * PANEL];
+        TUNED(run_tile)(&work);
+    }
+}
+
+static void visit_block(visit at, size_t block_start, attention_room *room) {
+    const attend_op *job = at.part->job;
+    const query_place *places = room->places + at.first_query;
+    size_t first = size_max(places[0].first, block_start);
+    size_t last = size_min(places[at.queries - 1].last, block_start + ATTENTION_BLOCK - 1);
+    if (first > last)
+        return;
+    at.first_page = first / PAGE_TOKENS;
+    at.pages = last / PAGE_TOKENS + 1 - at.first_page;
+    score(&at, room);
+    softmax blocks[TILE_TOKENS];
+    int32_t origin = (int32_t)(at.first_page * PAGE_TOKENS);
+    for (size_t q = 0; q < at.queries; q++)
+        blocks[q] = weigh(room->scores + q * CHUNK, at.queries * CHUNK, at.pages,
+                          (int32_t)places[q].first - origin, (int32_t)places[q].last - origin,
+                          job->scale);
+    sum_values(&at, room);
+    for (size_t q = 0; q < at.queries; q++)
+        if (places[q].first <= last && places[q].last >= first)
+            softmax_fold(&room->folded[at.first_query + q], places[q].output, blocks[q],
+                         room->block_sums[q], job->cache.head_size);
+}
+
+void TUNED(attend)(const attention_part *part, void *workspace) {
+    attention_room *room = workspace;
+    size_t head_size = part->job->cache.head_size, chunks = divide_up(head_size, CHUNK);
+    tiling cut = tile_tokens(part->queries);
+    for (size_t index = 0; index < cut.tiles; index++) {
+        size_t first = tile_start(cut, index), queries = tile_start(cut, index + 1) - first;
+        for (size_t q = first; q < first + queries; q++) {
+            room->places[q] = place_query(part, q);
+            room->folded[q] = EMPTY_SOFTMAX;
+            memset(room->places[q].output, 0, head_size * sizeof(float));
+            interleave_row(room->queries + (first * chunks + q - first) * CHUNK, queries, chunks,
+                           room->places[q].query, head_size, NULL, 1);
+        }
+    }
+    /* Blocks outermost: one block's keys and values stay in cache for all the tiles. */
+    size_t start = room->places[0].first / ATTENTION_BLOCK * ATTENTION_BLOCK;
+    for (; start <= room->places[part->queries - 1].last; start += ATTENTION_BLOCK) {
+        for (size_t index = 0; index < cut.tiles; index++) {
+            visit at = {part, cut.panel_count, .first_query = tile_start(cut, index)};
+            at.queries = tile_start(cut, index + 1) - at.first_query;
+            visit_block(at, start, room);
+        }
+    }
+    for (size_t q = 0; q < part->queries; q++) {
+        float *output = room->places[q].output, total = room->folded[q].total;
+        for (size_t i = 0; i < head_size; i++)
+            output[i] /= total;
+    }
+}

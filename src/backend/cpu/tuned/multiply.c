@@ -1,0 +1,101 @@
+/* Tokens times a matrix, a band of outputs at a time. */
+#include "backend/cpu/tuned/tile.h"
+#include "base/arithmetic.h"
+
+/* With one tile the weights pass through once, and memory is the limit. */
+enum { STREAM_AHEAD_BYTES = 1024 };
+
+typedef struct product_room {
+    float sums[2][MAX_PRODUCT_TOKENS][BAND];
+    float input[]; /* each tile's in turn */
+} product_room;
+
+static void interleave_tokens(const product_part *part, tiling cut, size_t chunks, float *to) {
+    const product *job = part->job;
+    size_t columns = job->weights.columns;
+    for (size_t index = 0; index < cut.tiles; index++) {
+        size_t first = tile_start(cut, index), tokens = tile_start(cut, index + 1) - first;
+        for (size_t t = 0; t < tokens; t++) {
+            const float *row = row_of(job->input, job->input_rows, part->first_token + first + t);
+            float scale = job->norm.weight ? inverse_rms(row, columns, job->norm.epsilon) : 1;
+            interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
+                           job->norm.weight, scale);
+        }
+    }
+}
+
+static const char *band_address(const matrix *weights, size_t band) {
+    return (const char *)weights->data + band * MAX_TILE_PANELS * panel_bytes(weights);
+}
+
+/* `next` is the band that will be read after this one. */
+static void multiply_band(const matrix *weights, size_t band, const char *next, tiling cut,
+                          size_t chunks, const float *input, float (*sums)[BAND]) {
+    size_t bytes = panel_bytes(weights);
+    tile work = {.dtype = weights->dtype,
+                 .panel_count = cut.panel_count,
+                 .chunks = chunks,
+                 .token_stride = BAND,
+                 .panel_stride = PANEL,
+                 .ahead_step = (ptrdiff_t)divide_up(64, cut.tiles),
+                 .turn = SIZE_MAX};
+    for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += cut.panel_count) {
+        const char *at = band_address(weights, band) + panel * bytes;
+        for (size_t p = 0; p < cut.panel_count; p++)
+            work.panels[p] = at + p * bytes;
+        bool last = panel + cut.panel_count == MAX_TILE_PANELS;
+        ptrdiff_t following = last ? next - at : (ptrdiff_t)(cut.panel_count * bytes);
+        for (size_t index = 0; index < cut.tiles; index++) {
+            size_t first = tile_start(cut, index);
+            work.tokens = tile_start(cut, index + 1) - first;
+            work.input = input + first * chunks * CHUNK;
+            work.sums = &sums[first][panel * PANEL];
+            if (cut.tiles == 1) {
+                work.ahead = STREAM_AHEAD_BYTES;
+                work.turn = chunks - size_min(chunks, STREAM_AHEAD_BYTES / chunk_bytes(work.dtype));
+                work.ahead_after_turn = following;
+            } else { /* each tile fetches its share of the following panels */
+                work.ahead = following + (ptrdiff_t)(index * bytes / cut.tiles);
+            }
+            TUNED(run_tile)(&work);
+        }
+    }
+    for (size_t token = 0; weights->bias && token < cut.tokens; token++)
+        for (size_t i = 0; i < BAND; i++)
+            sums[token][i] += weights->bias[band * BAND + i];
+}
+
+static void finish_row(const product *job, float *restrict output, const float *restrict sums,
+                       const float *restrict up) {
+    float scale = job->scale;
+    if (job->finish == FINISH_GATE)
+        for (size_t i = 0; i < BAND; i++)
+            output[i] = silu(sums[i]) * up[i];
+    else if (job->finish == FINISH_ADD)
+        for (size_t i = 0; i < BAND; i++)
+            output[i] += sums[i] * scale;
+    else
+        for (size_t i = 0; i < BAND; i++)
+            output[i] = sums[i] * scale;
+}
+
+void TUNED(multiply)(const product_part *part, void *workspace) {
+    const product *job = part->job;
+    product_room *room = workspace;
+    tiling cut = tile_tokens(part->tokens);
+    size_t chunks = divide_up(job->weights.columns, CHUNK);
+    if (!part->same_tokens)
+        interleave_tokens(part, cut, chunks, room->input);
+    for (size_t band = part->first_band; band < part->first_band + part->bands; band++) {
+        const char *next = band_address(&job->weights, band + 1);
+        bool gated = job->finish == FINISH_GATE;
+        multiply_band(&job->weights, band, gated ? band_address(&job->up, band) : next, cut, chunks,
+                      room->input, room->sums[0]);
+        if (gated)
+            multiply_band(&job->up, band, next, cut, chunks, room->input, room->sums[1]);
+        for (size_t t = 0; t < part->tokens; t++)
+            finish_row(job,
+                       row_of(job->output, job->output_rows, part->first_token + t) + band * BAND,
+                       room->sums[0][t], room->sums[1][t]);
+    }
+}

@@ -1,0 +1,111 @@
+#include "backend/cpu/tuned/tile.h"
+
+#define UNROLL _Pragma("GCC unroll 24")
+
+/* Vector `index` of a panel's weights for the first or second input of the pair at `at`. */
+INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t index) {
+    if (dtype == BERTH_FLOAT32)
+        return vector_load(at + (second * PANEL + index * LANES) * 4);
+    if (dtype == BERTH_FLOAT16)
+        return vector_load_float16(at + (second * PANEL + index * LANES) * 2);
+    word_vector pairs = (word_vector)vector_load(at + index * LANES * 4);
+    return (vector)(second ? pairs & 0xffff0000U : pairs << 16);
+}
+
+/* One input's products. Whichever is fewer, weights or tokens, is held in the spare registers. */
+INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
+                       const char *const panels[], size_t offset, size_t second,
+                       const float *input) {
+    vector held[TILE_TOKENS];
+    if (tokens < vectors) {
+        UNROLL for (size_t t = 0; t < tokens; t++) held[t] = vector_splat(input[t * CHUNK]);
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            vector weights =
+                widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
+            UNROLL for (size_t t = 0; t < tokens; t++) {
+                sums[t * vectors + v] = vector_fma(weights, held[t], sums[t * vectors + v]);
+            }
+        }
+        return;
+    }
+    UNROLL for (size_t v = 0; v < vectors; v++) {
+        held[v] = widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
+    }
+    UNROLL for (size_t t = 0; t < tokens; t++) {
+        vector value = vector_splat(input[t * CHUNK]);
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            sums[t * vectors + v] = vector_fma(held[v], value, sums[t * vectors + v]);
+        }
+    }
+}
+
+/* Inlined with constant arguments, once for each shape that fits in the registers. */
+INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, const tile *work) {
+    size_t vectors = panel_count * PANEL_VECTORS;
+    if (tokens > TILE_TOKENS || vectors * tokens > ACCUMULATORS)
+        __builtin_unreachable();
+    size_t pair_bytes = chunk_bytes(dtype) / (CHUNK / 2);
+    vector sums[ACCUMULATORS];
+    const char *panels[MAX_TILE_PANELS];
+    UNROLL for (size_t i = 0; i < vectors * tokens; i++) sums[i] = vector_splat(0);
+    UNROLL for (size_t p = 0; p < panel_count; p++) panels[p] = work->panels[p];
+    ptrdiff_t ahead = work->ahead, ahead_step = work->ahead_step;
+
+    for (size_t chunk = 0; chunk < work->chunks; chunk++) {
+        size_t offset =
+            work->chunk_offsets ? work->chunk_offsets[chunk] : chunk * chunk_bytes(dtype);
+        const float *input = work->input + chunk * tokens * CHUNK;
+        if (chunk == work->turn)
+            ahead = work->ahead_after_turn;
+#pragma GCC unroll 1
+        for (const float *end = input + CHUNK; input < end; input += 2, offset += pair_bytes) {
+            UNROLL for (size_t line = 0; line < pair_bytes / 64; line++, ahead += ahead_step) {
+                UNROLL for (size_t p = 0; p < panel_count; p++) {
+                    __builtin_prefetch(panels[p] + ahead, 0, 2);
+                }
+            }
+            accumulate(dtype, vectors, tokens, sums, panels, offset, 0, input);
+            /* Loading a pair again is free; keeping it in a register would spill a sum. */
+            __asm__("" : "+r"(offset));
+            accumulate(dtype, vectors, tokens, sums, panels, offset, 1, input + 1);
+        }
+    }
+
+    UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
+        size_t v = i % vectors;
+        vector_store(work->sums + i / vectors * work->token_stride +
+                         v / PANEL_VECTORS * work->panel_stride + v % PANEL_VECTORS * LANES,
+                     sums[i]);
+    }
+}
+
+INLINE void run_tokens(berth_dtype dtype, size_t tokens, const tile *work) {
+    bool always_paired = 2 * PANEL_VECTORS * TILE_TOKENS <= ACCUMULATORS;
+    if (work->panel_count == 4)
+        run_shape(dtype, 4, tokens, work);
+    else if (work->panel_count == 2 || always_paired)
+        run_shape(dtype, 2, tokens, work);
+    else
+        run_shape(dtype, 1, tokens, work);
+}
+
+#define SHAPE(tokens)                                                                              \
+    static void run_##tokens(const tile *work) {                                                   \
+        if (work->dtype == BERTH_BFLOAT16)                                                         \
+            run_tokens(BERTH_BFLOAT16, tokens, work);                                              \
+        else if (work->dtype == BERTH_FLOAT16)                                                     \
+            run_tokens(BERTH_FLOAT16, tokens, work);                                               \
+        else                                                                                       \
+            run_tokens(BERTH_FLOAT32, tokens, work);                                               \
+    }
+#define ENTRY(tokens) run_##tokens,
+#define EACH_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+
+EACH_COUNT(SHAPE)
+
+void TUNED(run_tile)(const tile *work) {
+    static void (*const shapes[])(const tile *) = {EACH_COUNT(ENTRY)};
+    shapes[work->tokens - 1](work);
+}
+
+const kernel_set TUNED(kernels) = {TUNED_NAME, TUNED(multiply), TUNED(attend)};

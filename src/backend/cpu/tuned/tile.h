@@ -1,0 +1,63 @@
+/* The inner loop of every tuned kernel: a few panels times a few tokens, summed in registers. */
+#ifndef BERTH_BACKEND_CPU_TUNED_TILE_H
+#define BERTH_BACKEND_CPU_TUNED_TILE_H
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/tuned/vector.h"
+
+enum { PANEL_VECTORS = PANEL / LANES, MAX_TILE_PANELS = BAND / PANEL };
+
+typedef struct tile {
+    berth_dtype dtype;
+    size_t panel_count, tokens, chunks;
+    const char *panels[MAX_TILE_PANELS];
+    const size_t *chunk_offsets; /* from each panel's start; NULL if its chunks are consecutive */
+    const float *input;          /* [chunks][tokens][CHUNK] */
+    float *sums;
+    size_t token_stride, panel_stride; /* in `sums` */
+    /* Prefetching, in bytes from each panel's start. It begins at `ahead`, moves by `ahead_step`
+     * for every cache line that is read, and jumps to `ahead_after_turn` at chunk `turn`. */
+    ptrdiff_t ahead, ahead_step, ahead_after_turn;
+    size_t turn;
+} tile;
+
+void TUNED(run_tile)(const tile *work);
+void TUNED(multiply)(const product_part *part, void *workspace);
+void TUNED(attend)(const attention_part *part, void *workspace);
+
+/* Tokens are spread evenly over the fewest tiles, since a nearly empty tile would be slow. */
+typedef struct tiling {
+    size_t tiles, tokens;
+    size_t panel_count; /* as many as there are registers for */
+} tiling;
+
+INLINE tiling tile_tokens(size_t tokens) {
+    tiling cut = {divide_up(tokens, TILE_TOKENS), tokens, MAX_TILE_PANELS};
+    while (cut.panel_count * PANEL_VECTORS * divide_up(tokens, cut.tiles) > ACCUMULATORS)
+        cut.panel_count /= 2;
+    return cut;
+}
+
+INLINE size_t tile_start(tiling cut, size_t index) {
+    return index * cut.tokens / cut.tiles;
+}
+
+/* Puts one token's row into a tile's input, times `scale` and `weights` if there are any. */
+INLINE void interleave_row(float *restrict to, size_t tokens, size_t chunks,
+                           const float *restrict row, size_t count, const float *restrict weights,
+                           float scale) {
+    size_t whole = count / CHUNK * CHUNK;
+    for (size_t i = 0; i < whole; i += CHUNK)
+        for (size_t lane = 0; lane < CHUNK; lane += LANES) {
+            vector value = vector_load(row + i + lane);
+            if (weights)
+                value = vector_load(weights + i + lane) * (value * scale);
+            vector_store(to + i * tokens + lane, value);
+        }
+    for (size_t i = whole; i < chunks * CHUNK; i++)
+        to[i / CHUNK * CHUNK * tokens + i % CHUNK] = i >= count ? 0
+                                                     : weights  ? weights[i] * (row[i] * scale)
+                                                                : row[i];
+}
+
+#endif

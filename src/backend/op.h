@@ -1,0 +1,183 @@
+/* The operations that a forward pass is made of.
+ *
+ * An operation holds addresses and constants only. What changes from step to step (the rows, their
+ * positions and pages, the expert maps) is read from buffers whose addresses never change, so a
+ * captured list of operations stays right for the engine's whole life.
+ *
+ * A row is one token. No operation lets one row's result depend on which other rows are present. */
+#ifndef BERTH_BACKEND_OP_H
+#define BERTH_BACKEND_OP_H
+
+#include "berth.h"
+
+enum {
+    PAGE_TOKENS = 16,
+    /* Rows of activations, biases and norms have room for a multiple of this many values. */
+    WIDTH_MULTIPLE = 64,
+    /* Attention takes its softmax over blocks of this many absolute positions, then folds them. */
+    ATTENTION_BLOCK = 256,
+    MAX_HEAD_SIZE = 512,
+    MAX_EXPERTS_PER_TOKEN = 64
+};
+
+/* Consecutive rows that are consecutive positions of one sequence. */
+typedef struct span {
+    uint32_t first_row, rows;
+    uint32_t first_position;
+    uint32_t first_page; /* where the sequence's page table starts in the batch's `pages` */
+} span;
+
+typedef struct batch_counts {
+    uint32_t rows;
+    uint32_t wanted; /* the rows whose logits are wanted come first */
+    uint32_t spans, pages;
+} batch_counts;
+
+/* One step's input. */
+typedef struct batch {
+    batch_counts *counts;
+    int32_t *tokens;
+    uint32_t *positions;
+    uint32_t *cells; /* where each row's keys and values go: page * PAGE_TOKENS + offset */
+    span *spans;
+    uint32_t *pages;
+} batch;
+
+/* Weights in the back end's own layout; `rows` are the outputs. */
+typedef struct matrix {
+    const void *data;
+    size_t rows, columns;
+    berth_dtype dtype;
+    const float *bias; /* or NULL */
+} matrix;
+
+typedef struct activations {
+    float *data;
+    size_t stride; /* in floats */
+} activations;
+
+typedef struct rms_norm {
+    const float *weight; /* NULL for no norm */
+    float epsilon;
+} rms_norm;
+
+/* One layer's share of every KV page. */
+typedef struct kv_layer {
+    char *data; /* in page 0 */
+    size_t page_bytes;
+    size_t heads, head_size;
+    berth_dtype dtype;
+} kv_layer;
+
+/* Looks up each row's token, and works out the rotation for its position. */
+typedef struct embed_op {
+    matrix table;
+    float scale;
+    activations output;
+    const float *frequencies;
+    size_t pairs;
+    float rotation_scale;
+    activations rotations; /* `pairs` cosines, then as many sines */
+} embed_op;
+
+typedef enum linear_finish {
+    FINISH_STORE, /* output = scale * part */
+    FINISH_ADD,   /* output += scale * part */
+    FINISH_GATE   /* the first output = silu(first part) * second part */
+} linear_finish;
+
+/* Multiplies one input, normalised or not, by up to three matrices. */
+typedef struct linear_op {
+    activations input;
+    rms_norm norm;
+    size_t part_count;
+    matrix parts[3];
+    activations outputs[3];
+    linear_finish finish;
+    float scale;
+} linear_op;
+
+/* Normalises, clips and rotates queries and keys in place, and stores keys and values. A stored
+ * value is always finite: one that the cache's format can't hold saturates. */
+typedef struct rotate_op {
+    activations queries, keys, values, rotations;
+    size_t heads;
+    rms_norm query_norm, key_norm;
+    bool norm_per_head;
+    float clip; /* 0 for none */
+    kv_layer cache;
+} rotate_op;
+
+typedef struct attend_op {
+    activations queries, output;
+    size_t heads;
+    size_t window; /* the positions that a query sees, its own included; 0 for all */
+    float scale;
+    kv_layer cache;
+} attend_op;
+
+typedef struct choice {
+    uint32_t slot;
+    float weight;
+} choice;
+
+/* Picks each row's experts from the router's scores. This is the only place where a logical expert
+ * becomes a slot. */
+typedef struct route_op {
+    activations scores;
+    size_t experts, per_token;
+    bool renormalise;
+    const uint16_t *map; /* [experts][map_stride]: the number of slots, then the slots */
+    size_t map_stride;
+    uint64_t *load;  /* [experts], added to */
+    choice *choices; /* [rows][per_token], best first */
+    char *record;    /* in page 0: uint16_t [PAGE_TOKENS][per_token], the logical experts */
+    size_t page_bytes;
+} route_op;
+
+/* Runs each choice's row through the expert in its slot. */
+typedef struct experts_op {
+    activations input;
+    rms_norm norm;
+    const choice *choices;
+    size_t per_token, slots;
+    matrix gate, up, down; /* of slot 0 */
+    size_t block_bytes;    /* from one slot to the next */
+    activations inner, outputs; /* a row for each choice */
+} experts_op;
+
+/* Adds each row's weighted expert outputs, in the order of its choices, to the hidden state. */
+typedef struct combine_op {
+    activations outputs;
+    const choice *choices;
+    size_t per_token, width;
+    activations shared, shared_switch; /* if present, adds shared * sigmoid(switch) */
+    float scale;
+    activations hidden;
+} combine_op;
+
+typedef enum op_kind {
+    OP_EMBED,
+    OP_LINEAR,
+    OP_ROTATE,
+    OP_ATTEND,
+    OP_ROUTE,
+    OP_EXPERTS,
+    OP_COMBINE
+} op_kind;
+
+typedef struct op {
+    op_kind kind;
+    bool wanted_only; /* runs only for the rows whose logits are wanted */
+    union {
+        embed_op embed;
+        linear_op linear;
+        rotate_op rotate;
+        attend_op attend;
+        route_op route;
+        experts_op experts;
+        combine_op combine;
+    };
+} op;
+
+#endif

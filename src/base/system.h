@@ -1,0 +1,22 @@
+/* What the operating system lets this process have. */
+#ifndef BERTH_BASE_SYSTEM_H
+#define BERTH_BASE_SYSTEM_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+/* By the process's affinity and its container's quota. */
+size_t usable_cores(void);
+
+/* Memory that can be touched without swapping or meeting a container's limit; SIZE_MAX if unknown.
+ * Linux grants more than this and kills the process later, so ask before allocating. */
+size_t available_memory(void);
+
+/* Returns the heap's free pages to the system, as after parsing a large file. */
+void trim_heap(void);
+
+/* Starts a thread with signals blocked, which leaves them to the host program's threads. */
+bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
+
+#endif
