@@ -1,0 +1,37 @@
+/* Added tokens, which are cut out of the text before the model sees it. */
+#ifndef BERTH_TEXT_TOKENIZER_ADDED_H
+#define BERTH_TEXT_TOKENIZER_ADDED_H
+
+#include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/vocabulary.h"
+
+typedef struct added_token {
+    char *text; /* what to look for: the content, normalized if the token is */
+    size_t length;
+    int32_t id;
+    uint32_t position; /* in the file's list */
+    bool strip_left, strip_right, single_word;
+} added_token;
+
+typedef struct added_set {
+    added_token *tokens; /* sorted by text, so that those with one prefix are neighbours */
+    size_t count;
+    bool first_bytes[256];
+} added_set;
+
+typedef struct added_tokens {
+    added_set raw;        /* found in the caller's text */
+    added_set normalized; /* found in what the normalizer makes of the rest */
+} added_tokens;
+
+/* Fills a zeroed struct, which must be freed even after a failure, and gives the new tokens their
+ * places in `tokens`. */
+berth_status added_read(added_tokens *self, json_object *list, vocabulary *tokens,
+                        const pipeline *normalizer, berth_error *error);
+void added_free(added_tokens *self);
+
+/* Finds tokens leftmost first and then longest. In order, appends their int32_t ids to `ids` and
+ * feeds the text between them to `rest`. */
+berth_status added_split(const added_set *set, text_piece piece, buffer *ids, pipeline_run *rest);
+
+#endif
