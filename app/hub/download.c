@@ -1,0 +1,159 @@
+#include "app/hub/download.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "app/hub/progress.h"
+#include "app/hub/sha256.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/sizes.h"
+
+/* A blob on its way in. Bytes are hashed as they arrive, so that the file is never read back. */
+typedef struct transfer {
+    const char *path;
+    int descriptor;
+    hub_sha256 hash;
+    hub_progress progress;
+} transfer;
+
+static berth_status write_piece(void *context, size_t offset, const char *bytes, size_t count,
+                                berth_error *error) {
+    transfer *self = context;
+    for (size_t done = 0; done < count;) {
+        ssize_t put = pwrite(self->descriptor, bytes + done, count - done, (off_t)(offset + done));
+        if (put < 0 && errno != EINTR)
+            return fail_errno(error, "write", self->path);
+        if (put > 0)
+            done += (size_t)put;
+    }
+    if (offset == 0)
+        hub_sha256_start(&self->hash);
+    hub_sha256_add(&self->hash, bytes, count);
+    hub_progress_update(&self->progress, offset + count);
+    return BERTH_OK;
+}
+
+static berth_status hash_held_bytes(transfer *self, size_t held, berth_error *error) {
+    char piece[64 * KIB];
+    hub_sha256_start(&self->hash);
+    for (size_t offset = 0; offset < held; offset += sizeof piece) {
+        size_t count = size_min(sizeof piece, held - offset);
+        TRY(file_read_at(self->descriptor, self->path, offset, piece, count, error));
+        hub_sha256_add(&self->hash, piece, count);
+    }
+    return BERTH_OK;
+}
+
+/* Completes the partial file, whose first `held` bytes are kept, and gives its digest. */
+static berth_status fill(const hub_remote *remote, const hub_file *file, const char *path,
+                         size_t held, char digest[HUB_SHA256_TEXT], berth_error *error) {
+    transfer self = {.path = path, .descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)};
+    if (self.descriptor < 0)
+        return fail_errno(error, "create", path);
+    self.progress = hub_progress_start(file->name, file->size, held, remote->settings->quiet);
+    berth_status status = hash_held_bytes(&self, held, error);
+    if (status == BERTH_OK)
+        status = hub_remote_read(remote, file, held, (hub_sink){write_piece, &self}, error);
+    hub_progress_finish(&self.progress, self.hash.length);
+    hub_sha256_finish(&self.hash, digest);
+
+    /* A leftover may be longer than the file. And a blob is trusted for good once it has its name,
+     * so its bytes must reach the disk before the name does. */
+    if (status == BERTH_OK &&
+        (ftruncate(self.descriptor, (off_t)file->size) != 0 || fdatasync(self.descriptor) != 0))
+        status = fail_errno(error, "write", path);
+    close(self.descriptor);
+    return status;
+}
+
+static berth_status fetch_blob(const hub_remote *remote, const hub_file *file, const hub_blob *blob,
+                               berth_error *error) {
+    /* Without a hash to check it by, a leftover can't be trusted. Such files are small. */
+    bool has_hash = hub_is_sha256(file->etag);
+    for (size_t held = has_hash ? hub_blob_partial_size(blob, file->size) : 0;; held = 0) {
+        char digest[HUB_SHA256_TEXT];
+        TRY(fill(remote, file, blob->partial, held, digest, error));
+        if (!has_hash || strcmp(digest, file->etag) == 0)
+            break;
+        unlink(blob->partial);
+        /* The fault may be in what an earlier run left, so that case gets a fresh start. */
+        if (held == 0)
+            return fail(error, BERTH_IO, "the download has SHA-256 %s, but the Hub announced %s",
+                        digest, file->etag);
+    }
+    /* Where locks don't work, another process may have renamed it first. */
+    if (rename(blob->partial, blob->path) != 0 &&
+        (errno != ENOENT || !hub_blob_is_whole(blob, file->size)))
+        return fail_errno(error, "create", blob->path);
+    return BERTH_OK;
+}
+
+static berth_status fetch_file(const hub_remote *remote, const hub_snapshot *snapshot,
+                               const hub_file *file, berth_error *error) {
+    hub_blob blob;
+    int lock = -1;
+    TRY(hub_blob_locate(&blob, snapshot->cache, file->etag, error));
+    TRY(hub_blob_lock(&blob, file->name, &lock, error));
+    berth_status status =
+        hub_blob_is_whole(&blob, file->size) ? BERTH_OK : fetch_blob(remote, file, &blob, error);
+    if (status == BERTH_OK)
+        status = hub_snapshot_link(snapshot, file->name, file->etag, error);
+    close(lock);
+    return status;
+}
+
+static berth_status check_room(const hub_cache *cache, const hub_file *files, size_t count,
+                               berth_error *error) {
+    /* Room first: what another process adds to these blobs meanwhile must not count twice. */
+    size_t room = hub_cache_free_bytes(cache);
+    size_t needed = 0;
+    for (size_t i = 0; i < count; i++) {
+        hub_blob blob;
+        size_t size = files[i].size;
+        TRY(hub_blob_locate(&blob, cache, files[i].etag, error));
+        if (!hub_blob_is_whole(&blob, size))
+            needed = size_add(needed, size - hub_blob_partial_size(&blob, size));
+    }
+    if (needed > room)
+        return fail(error, BERTH_IO,
+                    "the download needs %s, but %s has %s free; make room, or set HF_HUB_CACHE to "
+                    "a folder on a larger disk",
+                    hub_size(needed).text, cache->folder, hub_size(room).text);
+    return BERTH_OK;
+}
+
+static berth_status about(const char *name, berth_status status, berth_error *error) {
+    if (status != BERTH_OK)
+        error_prefix(error, "%s", name);
+    return status;
+}
+
+static berth_status download_missing(const hub_remote *remote, const hub_snapshot *snapshot,
+                                     json_object *names, hub_file *files, berth_error *error) {
+    size_t count = 0;
+    json_object_iter entry;
+    json_object_object_foreachC(names, entry) {
+        if (!hub_snapshot_has(snapshot, entry.key))
+            TRY(about(entry.key, hub_remote_describe(remote, entry.key, &files[count++], error),
+                      error));
+    }
+    TRY(check_room(snapshot->cache, files, count, error));
+    for (size_t i = 0; i < count; i++)
+        TRY(about(files[i].name, fetch_file(remote, snapshot, &files[i], error), error));
+    return BERTH_OK;
+}
+
+berth_status hub_download(const hub_remote *remote, const hub_snapshot *snapshot,
+                          json_object *names, berth_error *error) {
+    hub_file *files = calloc((size_t)json_object_object_length(names), sizeof *files);
+    if (!files)
+        return fail_memory(error, "a list of files");
+    berth_status status = download_missing(remote, snapshot, names, files, error);
+    free(files);
+    return status;
+}

@@ -1,0 +1,145 @@
+#include "app/hub/hub.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "app/hub/download.h"
+#include "app/hub/selection.h"
+#include "base/error.h"
+
+/* What the cache can offer for a revision without the Hub. */
+typedef struct cached_copy {
+    hub_snapshot snapshot;
+    bool exists;
+    bool is_complete;
+    berth_error lack; /* why it is not complete */
+} cached_copy;
+
+static void find_cached(cached_copy *copy, const hub_cache *cache, const char *revision,
+                        hub_files files) {
+    copy->exists = hub_snapshot_find(&copy->snapshot, cache, revision);
+    copy->is_complete =
+        copy->exists && hub_snapshot_check(&copy->snapshot, files, &copy->lack) == BERTH_OK;
+    if (copy->exists && !copy->is_complete)
+        error_prefix(&copy->lack, "the cached copy is incomplete");
+    if (!copy->exists)
+        error_set(&copy->lack, BERTH_NOT_FOUND, "revision %s is not cached in %s", revision,
+                  cache->folder);
+}
+
+/* Points the revision at the new snapshot, unless the old one can do more: a look at a new commit's
+ * config must not hide the weights that an offline run depends on. */
+static void publish(const hub_snapshot *snapshot, const cached_copy *old, const char *revision,
+                    hub_files files) {
+    if (hub_is_commit(revision) ||
+        (old->exists && strcmp(old->snapshot.commit, snapshot->commit) == 0))
+        return;
+    for (hub_files more = files + 1; old->exists && more <= HUB_EVERYTHING; more++)
+        if (hub_snapshot_check(&old->snapshot, more, NULL) == BERTH_OK &&
+            hub_snapshot_check(snapshot, more, NULL) != BERTH_OK)
+            return;
+    berth_error problem;
+    if (hub_snapshot_publish(snapshot, revision, &problem) != BERTH_OK)
+        fprintf(stderr, "An offline run will not find this download: %s\n", problem.message);
+}
+
+static berth_status fill_snapshot(const hub_remote *remote, const hub_snapshot *snapshot,
+                                  json_object *listing, hub_files files, json_object *chosen,
+                                  berth_error *error) {
+    TRY(hub_listing_check(listing, files, error));
+    if (hub_select_needs_index(listing, files)) {
+        json_object *index = json_object_new_object();
+        berth_status status = hub_listing_add(index, HUB_INDEX, error);
+        if (status == BERTH_OK)
+            status = hub_download(remote, snapshot, index, error);
+        json_object_put(index);
+        TRY(status);
+    }
+    TRY(hub_select(snapshot, listing, files, chosen, error));
+    TRY(hub_download(remote, snapshot, chosen, error));
+    if (files >= HUB_WITHOUT_WEIGHTS)
+        hub_snapshot_note_listing(snapshot, listing);
+    return BERTH_OK;
+}
+
+static berth_status download_revision(const hub_remote *remote, const hub_cache *cache,
+                                      const cached_copy *cached, json_object *listing,
+                                      hub_files files, char folder[PATH_MAX], berth_error *error) {
+    hub_snapshot snapshot;
+    TRY(hub_snapshot_locate(&snapshot, cache, remote->commit, error));
+    json_object *chosen = json_object_new_object();
+    berth_status status = fill_snapshot(remote, &snapshot, listing, files, chosen, error);
+    json_object_put(chosen);
+    TRY(status);
+    publish(&snapshot, cached, remote->revision, files);
+    memcpy(folder, snapshot.folder, PATH_MAX);
+    return BERTH_OK;
+}
+
+static berth_status resolve_id(const char *id, const char *revision, hub_files files,
+                               char folder[PATH_MAX], berth_error *error) {
+    if (!hub_is_inner_path(revision))
+        return fail(error, BERTH_INVALID, "\"%.200s\" can't be a branch, tag or commit", revision);
+    hub_settings settings;
+    hub_cache cache;
+    cached_copy cached;
+    TRY(hub_settings_read(&settings, error));
+    TRY(hub_cache_locate(&cache, settings.cache, id, error));
+    find_cached(&cached, &cache, revision, files);
+
+    hub_remote remote = {.settings = &settings, .id = id, .revision = revision};
+    json_object *listing = json_object_new_object();
+    berth_error refusal;
+    berth_status status = settings.offline
+                              ? fail(&refusal, BERTH_NOT_FOUND, "%s is set", settings.offline)
+                              : hub_client_open(&settings, &remote.client, &refusal);
+    /* With a complete copy to fall back on, a struggling Hub is not worth waiting for. */
+    if (status == BERTH_OK)
+        status = hub_remote_list(&remote, !cached.is_complete, listing, &refusal);
+
+    if (status == BERTH_OK) {
+        status = download_revision(&remote, &cache, &cached, listing, files, folder, error);
+    } else if (cached.is_complete) {
+        if (remote.client)
+            fprintf(stderr, "Using the cached copy of %s: %s\n", id, refusal.message);
+        memcpy(folder, cached.snapshot.folder, PATH_MAX);
+        status = BERTH_OK;
+    } else if (cached.exists || !remote.client) {
+        error_set(error, status, "%s, and %s", refusal.message, cached.lack.message);
+    } else {
+        error_set(error, status, "%s", refusal.message);
+    }
+    hub_client_close(remote.client);
+    json_object_put(listing);
+    return status;
+}
+
+berth_status hub_resolve(const char *model, const char *revision, hub_files files,
+                         char folder[PATH_MAX], berth_error *error) {
+    struct stat facts;
+    TRY(hub_expand_home(folder, model, error));
+    if (stat(folder, &facts) == 0)
+        return S_ISDIR(facts.st_mode)
+                   ? BERTH_OK
+                   : fail(error, BERTH_INVALID,
+                          "%s is a file, but a model is the folder that holds config.json", folder);
+
+    bool is_absent = errno == ENOENT || errno == ENOTDIR;
+    bool is_id = hub_is_repository_id(model);
+    if (!is_id && !is_absent)
+        return fail_errno(error, "open", folder);
+    /* Likely a local model on a disk that is not mounted, even if its name could be an id. */
+    if (lstat(folder, &facts) == 0)
+        return fail(error, BERTH_NOT_FOUND, "%s is a link to a folder that can't be found", folder);
+    if (!is_id)
+        return fail(error, BERTH_NOT_FOUND,
+                    "\"%s\" is neither a folder nor a Hub id, which has the form OWNER/NAME",
+                    model);
+
+    berth_status status = resolve_id(model, revision ? revision : "main", files, folder, error);
+    if (status != BERTH_OK)
+        error_prefix(error, "%s", model);
+    return status;
+}
