@@ -22,13 +22,22 @@ static berth_status collect(void *out, text_piece piece) {
     return BERTH_OK;
 }
 
-static berth_status normalize(const pipeline *normalizer, span text, buffer *out,
+static berth_status normalize(added_builder *builder, int32_t id, span content, buffer *out,
                               berth_error *error) {
     pipeline_run run;
-    pipeline_run_init(&run, normalizer, text.length, collect, out, error);
-    berth_status status = pipeline_run_feed(&run, (text_piece){.text = text});
+    pipeline_run_init(&run, builder->normalizer, content.length, collect, out, error);
+    berth_status status = pipeline_run_feed(&run, (text_piece){.text = content});
     pipeline_run_free(&run);
-    return status;
+    TRY(status);
+    if (out->failed)
+        return fail_memory(error, "its content");
+    /* In proportion, so that a small file can't fill memory with tokens that each blow up. */
+    size_t most = size_min(8 * (content.length + 1), LONGEST_TOKEN);
+    if (out->length == 0 || out->length > most)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "content has %zu bytes once normalized, but must have from 1 to %zu",
+                    out->length, most);
+    return vocabulary_set_normalized(builder->vocabulary, id, content, span_of(out), error);
 }
 
 /* The tokenizers library ignores the id in the file: a token has its id in model.vocab, or else the
@@ -42,6 +51,26 @@ static int32_t assign_id(added_builder *builder, json_reader *reader, span conte
     if (id >= builder->next_id)
         builder->next_id = id + 1;
     return id;
+}
+
+static berth_status add_to_set(added_builder *builder, added_token token, span content,
+                               bool normalized, berth_error *error) {
+    buffer text = {0};
+    berth_status status = BERTH_OK;
+    if (normalized)
+        status = normalize(builder, token.id, content, &text, error);
+    else
+        buffer_append(&text, content.data, content.length);
+    token.length = text.length;
+    token.text = buffer_take(&text);
+    if (status != BERTH_OK || !token.text) {
+        free(token.text);
+        return status != BERTH_OK ? status : fail_memory(error, "its content");
+    }
+    added_set *set = normalized ? &builder->added->normalized : &builder->added->raw;
+    set->first_bytes[(uint8_t)token.text[0]] = true;
+    set->tokens[set->count++] = token;
+    return BERTH_OK;
 }
 
 static berth_status read_token(added_builder *builder, json_object *entry, size_t position,
@@ -67,28 +96,9 @@ static berth_status read_token(added_builder *builder, json_object *entry, size_
     TRY(reader.status);
     builder->vocabulary->entries[token.id].special |= special;
 
-    buffer text = {0};
-    berth_status status = BERTH_OK;
-    if (normalized)
-        status = normalize(builder->normalizer, content, &text, error);
-    else
-        buffer_append(&text, content.data, content.length);
-    added_set *set = normalized ? &builder->added->normalized : &builder->added->raw;
+    berth_status status = add_to_set(builder, token, content, normalized, error);
     if (status != BERTH_OK)
         error_prefix(error, "%s", place);
-    else if (text.failed)
-        status = fail_memory(error, place);
-    else if (text.length == 0 || text.length > LONGEST_TOKEN)
-        status = fail(error, BERTH_UNSUPPORTED,
-                      "%s has %zu bytes once normalized, but must have from 1 to %d", place,
-                      text.length, LONGEST_TOKEN);
-    if (status == BERTH_OK) {
-        set->first_bytes[(uint8_t)text.data[0]] = true;
-        token.length = text.length;
-        token.text = buffer_take(&text);
-        set->tokens[set->count++] = token;
-    }
-    buffer_free(&text);
     return status;
 }
 

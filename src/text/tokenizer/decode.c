@@ -115,7 +115,7 @@ size_t text_decoder_push(text_decoder *decoder, int32_t token, char *out) {
     const vocabulary *tokens = &decoder->tokenizer->vocabulary;
     if (!vocabulary_has(tokens, token) || (decoder->skip_special && tokens->entries[token].special))
         return 0;
-    char *end = put_token(decoder, vocabulary_spelling(tokens, token), out);
+    char *end = put_token(decoder, vocabulary_text(tokens, token), out);
     decoder->started = true;
     return (size_t)(end - out);
 }

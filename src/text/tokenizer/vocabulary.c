@@ -46,6 +46,19 @@ void vocabulary_add(vocabulary *self, json_reader *reader, span spelling, int32_
     *slot_for(self, spelling) = id;
 }
 
+berth_status vocabulary_set_normalized(vocabulary *self, int32_t id, span spelling, span normalized,
+                                       berth_error *error) {
+    size_t offset = self->spellings.length;
+    buffer_append(&self->spellings, spelling.data, spelling.length);
+    buffer_append(&self->spellings, normalized.data, normalized.length);
+    if (self->spellings.failed)
+        return fail_memory(error, "the vocabulary");
+    self->entries[id].offset = (uint32_t)offset;
+    self->entries[id].normalized_length = (uint16_t)normalized.length;
+    self->longest = size_max(self->longest, normalized.length);
+    return BERTH_OK;
+}
+
 /* Checks every id, and returns one more than the largest. */
 static size_t check_ids(json_reader *reader, json_object *vocab, size_t count) {
     size_t limit = 0;

@@ -13,9 +13,10 @@ enum { MOST_UNUSED_IDS = 65536 };
 typedef struct vocabulary_entry {
     uint32_t offset; /* into `spellings` */
     uint16_t length;
+    uint16_t normalized_length; /* of a second spelling that follows the first; 0 if none does */
     bool present;
-    bool in_model : 1; /* in model.vocab, and not only in added_tokens */
-    bool special : 1;
+    bool in_model; /* in model.vocab, and not only in added_tokens */
+    bool special;
 } vocabulary_entry;
 
 typedef struct vocabulary {
@@ -38,6 +39,10 @@ void vocabulary_free(vocabulary *self);
 void vocabulary_add(vocabulary *self, json_reader *reader, span spelling, int32_t id,
                     bool in_model);
 
+/* Makes a token decode to `normalized`, while it is still found by `spelling`. */
+berth_status vocabulary_set_normalized(vocabulary *self, int32_t id, span spelling, span normalized,
+                                       berth_error *error);
+
 /* The id, or NO_TOKEN. */
 int32_t vocabulary_find(const vocabulary *self, span spelling);
 
@@ -47,6 +52,14 @@ static inline bool vocabulary_has(const vocabulary *self, int64_t id) {
 
 static inline span vocabulary_spelling(const vocabulary *self, int32_t id) {
     return (span){self->spellings.data + self->entries[id].offset, self->entries[id].length};
+}
+
+/* What the decoder reads. An added token stands for the normalized text that it was cut from, which
+ * may have gained a space mark. */
+static inline span vocabulary_text(const vocabulary *self, int32_t id) {
+    span spelling = vocabulary_spelling(self, id);
+    size_t length = self->entries[id].normalized_length;
+    return length > 0 ? (span){spelling.data + spelling.length, length} : spelling;
 }
 
 /* Scales a hash's top half to a table's size, which therefore need not be a power of two. */
