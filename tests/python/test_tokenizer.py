@@ -1,0 +1,331 @@
+"""Every shape of pipeline, on small trained files, against the tokenizers library."""
+
+import itertools
+import random
+import re
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from native import BerthError, Status
+from tokenizing import (
+    BYTE_TOKENS,
+    CONTRACTIONS,
+    NFC,
+    QWEN_WORDS,
+    SPACES,
+    Tokenizer,
+    add_to_vocab,
+    add_token,
+    assert_same,
+    byte_document,
+    byte_level,
+    character_document,
+    metaspace,
+    open_both,
+    random_texts,
+    replace,
+    save,
+    sequence,
+    split,
+    splits_then_bytes,
+    strip,
+    template,
+)
+
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+CASED_WORDS = (
+    f"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+)
+MARKED_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")
+SYMBOL_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
+    r" ?[\p{P}\p{S}]+[\r\n]*|" + SPACES
+)
+
+
+def digits_then_bytes(individual):
+    digits = {"type": "Digits", "individual_digits": individual}
+    return sequence("pretokenizers", digits, byte_level())
+
+
+def shape(make, **components):
+    return lambda: make(**components)
+
+
+FAMILIES = {
+    "qwen3": shape(byte_document, normalizer=NFC, pre_tokenizer=splits_then_bytes(QWEN_WORDS)),
+    "qwen3_5": shape(byte_document, normalizer=NFC, pre_tokenizer=splits_then_bytes(MARKED_WORDS)),
+    "llama3": shape(
+        byte_document,
+        model={"ignore_merges": True},
+        pre_tokenizer=splits_then_bytes(QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")),
+        post_processor=sequence("processors", byte_level(), template("<s>", "A")),
+    ),
+    "olmoe": shape(byte_document, normalizer=NFC, post_processor=byte_level()),
+    "granitemoe": shape(byte_document, pre_tokenizer=digits_then_bytes(True)),
+    "deepseek_v2": shape(
+        byte_document,
+        pre_tokenizer=splits_then_bytes(
+            "[\r\n]", r"\s?[A-Za-zÀ-Ö𐐀-𐑏]+", r"\s?[!-/:-~‘-‟　-。]+", r"\s+$", "[一-龥가-퟿]+"
+        ),
+    ),
+    "deepseek_v3": shape(
+        byte_document,
+        normalizer=sequence("normalizers"),
+        pre_tokenizer=splits_then_bytes(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", SYMBOL_WORDS),
+    ),
+    "gpt_oss": shape(
+        byte_document, model={"ignore_merges": True}, pre_tokenizer=splits_then_bytes(CASED_WORDS)
+    ),
+    "mixtral": character_document,
+    "llama2": shape(
+        character_document,
+        normalizer=sequence("normalizers", {"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")),
+        pre_tokenizer=None,
+    ),
+}
+
+VARIANTS = {
+    "runs of digits": shape(byte_document, pre_tokenizer=digits_then_bytes(False)),
+    "prefix space": shape(
+        byte_document,
+        pre_tokenizer=sequence("pretokenizers", split(","), byte_level(add_prefix_space=True)),
+        decoder=sequence("decoders", byte_level(), strip(start=2)),
+    ),
+    "split after bytes": shape(
+        byte_document, pre_tokenizer=sequence("pretokenizers", byte_level(), split("[0-9]{2}|Ġ"))
+    ),
+    "replace by regex": shape(
+        byte_document,
+        normalizer=sequence("normalizers", replace(" {2,}", " ", "Regex"), replace(".", "")),
+    ),
+    "tokens on both sides": shape(
+        byte_document, post_processor=template("<s>", "<s>", "A", "</s>")
+    ),
+    "no decoder": shape(byte_document, decoder=None),
+    "unknown fused": shape(character_document, model={"byte_fallback": False}),
+    "unknown apart": shape(character_document, model={"byte_fallback": False, "fuse_unk": False}),
+    "unknown dropped": shape(character_document, model={"byte_fallback": False, "unk_token": None}),
+    "some byte tokens missing": shape(character_document, byte_tokens=BYTE_TOKENS[:0xE8]),
+    "metaspace after a split": shape(
+        character_document,
+        pre_tokenizer=sequence("pretokenizers", split("[.,\n]", "Removed"), metaspace("first")),
+    ),
+    "older metaspace": shape(
+        character_document,
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "add_prefix_space": True},
+    ),
+    **{
+        f"metaspace {scheme} {splits}": shape(
+            character_document, pre_tokenizer=metaspace(scheme, splits), decoder=metaspace(scheme)
+        )
+        for scheme in ("always", "first", "never")
+        for splits in (False, True)
+    },
+}
+
+ADDED = {
+    "<think>": {},
+    "<think>\n": {},
+    "<|end|>": {"special": True},
+    "<|专家|>": {"special": True},
+    "<left>": {"lstrip": True},
+    "<right>": {"rstrip": True},
+    "<both>": {"lstrip": True, "rstrip": True, "special": True},
+    "word": {"single_word": True},
+    "expert": {"single_word": True, "normalized": True},
+    "cafe\u0301": {"normalized": True},
+    "   ": {"normalized": True},
+    "ab": {},
+    "nul\0": {},
+}
+
+
+def with_added_tokens(document):
+    for content, flags in ADDED.items():
+        add_token(document, content, **flags)
+    return document
+
+
+@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
+def test_ids_and_text_equal_the_library(name, tmp_path):
+    document = with_added_tokens((FAMILIES | VARIANTS)[name]())
+    texts = random_texts(name, 400, [*ADDED, "<s>", "café"])
+    assert_same(*open_both(save(tmp_path, document)), ["", " ", *texts])
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+)
+def test_every_split_behavior_cuts_where_the_library_does(behavior, invert, tmp_path):
+    texts = ["".join(text) for size in range(6) for text in itertools.product("a.é", repeat=size)]
+    vocab = {text: i for i, text in enumerate(texts[1:])}  # so that each id names its piece
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": True}
+    patterns = [(".", "String"), ("", "String"), (r"\.+|é", "Regex"), (r"\.*", "Regex")]
+    for pattern, kind in [*patterns, ("(?=a)|é", "Regex")]:
+        document = {"model": model, "pre_tokenizer": split(pattern, behavior, invert, kind)}
+        assert_same(*open_both(save(tmp_path, document)), texts)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *[r"\s", r"\S", r"[\S]", r"[^\S\n]", r"\d+", r"\P{L}", r"\u00e9|\x{20ac}|\x2e"],
+        *[r"^.", r".$", r"\A.|.\z", r"(?<=e).", r"(?<!\s)(?>\s+)", r"[]a]", r"a{|(e|o){1,2}?"],
+        *[r"\p{L}++", "\0"],
+    ],
+)
+def test_patterns_mean_what_they_mean_to_the_library(pattern, tmp_path):
+    spaces = [chr(code) for code in range(0x3100) if chr(code).isspace()]
+    around_spaces = "".join(chr(ord(space) + step) for space in spaces for step in (-1, 0, 1))
+    document = byte_document(normalizer=replace(pattern, "#", "Regex"))
+    texts = [around_spaces, "a{]", *random_texts(pattern, 60)]
+    assert_same(*open_both(save(tmp_path, document)), texts)
+
+
+def test_nfc_equals_pythons(tmp_path):
+    ours = Tokenizer(save(tmp_path, byte_document(normalizer=NFC)))
+    # NFC never changes for an assigned character, so an old release is right for any utf8proc.
+    old = [c for c in map(chr, range(0x30000)) if unicodedata.ucd_3_2_0.category(c)[0] != "C"]
+    composed = [c for c in old if unicodedata.normalize("NFD", c) != c]
+    parts = sorted(set(unicodedata.normalize("NFD", "".join(composed))) | {"\u11a7"})
+    marks = [c for c in old if unicodedata.combining(c)]
+    generator = random.Random(1)
+    mixed = [generator.choice(generator.choice([composed, parts, marks])) for _ in range(50_000)]
+    for text in ["".join(old), unicodedata.normalize("NFD", "".join(composed)), "".join(mixed)]:
+        assert list(ours.decode(ours.encode(text))) == list(unicodedata.normalize("NFC", text))
+
+
+def test_ignore_merges_takes_a_token_that_no_merge_makes(tmp_path):
+    for ignore_merges in (False, True):
+        document = byte_document(model={"ignore_merges": ignore_merges})
+        add_to_vocab(document, ["Ġberths"])
+        add_token(document, "quay", single_word=True)
+        ours, oracle = open_both(save(tmp_path, document))
+        assert (len(ours.encode(" berths")) == 1) == ignore_merges
+        assert_same(ours, oracle, ["two berths", "1quay"])
+
+
+def test_merges_as_strings_or_pairs_give_the_same_ids(tmp_path):
+    document = byte_document()
+    texts = random_texts(2, 100)
+    from_pairs = list(map(Tokenizer(save(tmp_path, document)).encode, texts))
+    document["model"]["merges"] = ["#version: 0.2", *map(" ".join, document["model"]["merges"])]
+    ours, oracle = open_both(save(tmp_path, document))
+    assert list(map(ours.encode, texts)) == from_pairs
+    assert_same(ours, oracle, texts)
+
+
+def test_shuffled_and_repeated_merges_rank_as_in_the_library(tmp_path):
+    document = byte_document(pre_tokenizer=byte_level(use_regex=False))
+    document["model"]["merges"] *= 2
+    random.Random(3).shuffle(document["model"]["merges"])
+    assert_same(*open_both(save(tmp_path, document)), random_texts(3, 300))
+
+
+def test_tokens_that_hold_a_nul_stay_apart(tmp_path):
+    vocab = {"a": 0, "\0": 1, "a\0": 2, "a\0a": 3, "\\u0000": 4, "\\": 5}
+    model = {"type": "BPE", "vocab": vocab, "merges": ["a \0", "a\0 a"]}
+    ours, oracle = open_both(save(tmp_path, {"model": model}))
+    assert ours.encode("\0a\0a\0a") == [1, 2, 3]
+    assert ours.decode(range(6)) == oracle.decode(list(range(6)))
+
+
+def test_a_special_token_is_hidden_even_if_the_normalizer_changes_it(tmp_path):
+    document = FAMILIES["llama2"]()
+    add_token(document, "<stop>", special=True, normalized=True)
+    ours = Tokenizer(save(tmp_path, document))
+    ids = ours.encode("a <stop> b")
+    assert (ours.decode(ids), ours.decode(ids, skip_special=True)) == ("a <stop> b", "a b")
+
+
+def test_added_tokens_are_numbered_as_the_library_numbers_them(tmp_path):
+    document = with_added_tokens(byte_document())
+    for token in document["added_tokens"]:
+        token["id"] += 7
+    assert_same(*open_both(save(tmp_path, document)), ["<s>".join(ADDED)])
+
+
+@pytest.mark.parametrize("flags", [["lstrip"], ["rstrip"], ["lstrip", "rstrip"]], ids=" ".join)
+def test_added_tokens_that_are_themselves_spaces(flags, tmp_path):
+    document = byte_document()
+    add_token(document, "\n", **dict.fromkeys(flags, True))
+    ours, oracle = open_both(save(tmp_path, document))
+    assert_same(ours, oracle, ["a \n\n b", "\n \n", "a\n\t\n\nb", " \n"])
+    assert set(ours.encode("\n" * 500_000)) == {oracle.token_to_id("\n")}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "deepseek_v3", "mixtral"])
+def test_huge_pieces_give_the_librarys_ids(name, tmp_path):
+    ours, oracle = open_both(save(tmp_path, FAMILIES[name]()))
+    for unit in ["\n", " ", "ab", "THE", "专", "7", "\u0307\u0323"]:
+        text = "x" + unit * (50_000 // len(unit)) + "x"
+        assert ours.encode(text) == oracle.encode(text, add_special_tokens=False).ids, ascii(unit)
+
+
+def test_a_match_too_deep_for_the_jit_stack_still_succeeds(tmp_path):
+    document = byte_document(pre_tokenizer=splits_then_bytes("(?:a|(b))+c?"))
+    assert_same(*open_both(save(tmp_path, document)), ["ab" * 10_000])
+
+
+def test_any_ids_decode_as_in_the_library(tmp_path):
+    ours, oracle = open_both(save(tmp_path, with_added_tokens(byte_document())))
+    generator = random.Random(4)
+    size = oracle.get_vocab_size()
+    for _ in range(5000):
+        limit = generator.choice([259, size + 20])  # single bytes, or anything and some spare ids
+        ids = [generator.randrange(limit) for _ in range(generator.randrange(10))]
+        skip = generator.random() < 0.5
+        assert ours.decode(ids, skip) == oracle.decode(ids, skip), ids
+
+
+def test_broken_runs_of_byte_tokens_keep_only_what_was_already_whole(tmp_path):
+    ours, oracle = open_both(save(tmp_path, character_document()))
+    edges = bytes.fromhex("0a 41 7f 80 8f 90 9f a0 bf c0 c2 df e0 e1 ed ef f0 f4 f5 ff")
+    generator = random.Random(5)
+    word = oracle.token_to_id("e")
+    for _ in range(5000):
+        run = bytes(generator.choices(edges, k=generator.randrange(1, 6)))
+        ids = [oracle.token_to_id(BYTE_TOKENS[byte]) for byte in run]
+        whole = re.match("[^\udc80-\udcff]*", run.decode(errors="surrogateescape"))[0]
+        rest = oracle.decode([word, *ids[len(whole.encode()) :], word])
+        assert ours.decode([word, *ids, word]) == "e" + whole + rest[1:], run
+
+
+def test_ids_past_the_tokenizer_decode_to_nothing(tmp_path):
+    ours, oracle = open_both(save(tmp_path, byte_document()))
+    first, *rest = ours.encode("𐍈")
+    spare = [oracle.get_vocab_size(), 2**31 - 1, -1, -(2**31)]
+    assert ours.decode([first, *spare, *rest]) == "𐍈"
+
+
+def test_a_limit_inside_a_character_leaves_valid_text(tmp_path):
+    ours = Tokenizer(save(tmp_path, byte_document()))
+    assert ours.decode(ours.encode("a𐍈")[:-1]) == "a\ufffd"
+
+
+def test_a_text_that_writes_bos_gets_no_second_one(tmp_path):
+    ours, oracle = open_both(save(tmp_path, FAMILIES["llama3"]()))
+    assert ours.encode("<s>the") == ours.encode("the", add_special=True)
+    assert ours.encode("<s>the").count(oracle.token_to_id("<s>")) == 1
+
+
+@pytest.mark.parametrize(
+    "bad", [b"\x80", b"\xc0\x80", b"\xe2\x82", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xff"]
+)
+def test_text_that_is_not_utf8_is_refused_with_its_offset(bad, tmp_path):
+    ours = Tokenizer(save(tmp_path, byte_document()))
+    with pytest.raises(BerthError, match=f"not UTF-8.*0x{bad[0]:02X} at offset 3") as caught:
+        ours.encode("aé".encode() + bad)
+    assert caught.value.status == Status.INVALID
+
+
+def test_threads_share_one_tokenizer(tmp_path):
+    ours, oracle = open_both(save(tmp_path, with_added_tokens(FAMILIES["qwen3"]())))
+    texts = [text * 50 for text in random_texts(6, 200, list(ADDED))]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ours.encode, texts)) == [oracle.encode(text).ids for text in texts]
