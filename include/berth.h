@@ -278,7 +278,7 @@ typedef struct berth_sample {
 BERTH_API void berth_request_reply(berth_request *request, berth_reply *reply);
 
 /* False if the request has no such sample. */
-BERTH_API bool berth_request_sample(berth_request *request, size_t index, berth_sample *sample);
+BERTH_API bool berth_request_sample(berth_request *request, size_t index, berth_sample *view);
 
 /* ---- Pausing and sleeping ------------------------------------------------------------------ */
 
@@ -357,9 +357,10 @@ typedef struct berth_tensor {
 } berth_tensor;
 
 /* An update lets the requests that can run finish on the old weights, wakes the weights if they
- * sleep, and then writes. What it is given is checked before the first byte is written, and a
- * refusal at that point changes nothing. If it fails after a write, all that it touched is missing
- * until an update that finishes has written it. A NULL `version` keeps the present one. */
+ * sleep, and then writes. What a call is given is checked before its first byte is written. Any
+ * error fails the whole update, and publishes no version: if nothing was written yet, the old
+ * weights go on serving; otherwise all that it touched is missing until an update that finishes has
+ * written it. A NULL `version` keeps the present one. */
 
 /* An update from a folder, which must hold the whole model. NULL reads the latest folder again. */
 BERTH_API berth_status berth_update_folder(berth_engine *engine, const char *folder,
@@ -372,8 +373,8 @@ BERTH_API berth_status berth_update_tensors(berth_engine *engine, const berth_te
 
 BERTH_API berth_status berth_update_begin(berth_engine *engine, berth_error *error);
 
-/* BERTH_CONFLICT if the update has failed. So are its further writes, until it is finished or
- * abandoned, or another is begun. */
+/* BERTH_CONFLICT if the update has failed. So are its further tensors, until it is finished or
+ * abandoned, or another is begun, or a folder is written. */
 BERTH_API berth_status berth_update_finish(berth_engine *engine, const char *version,
                                            berth_error *error);
 

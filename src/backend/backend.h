@@ -49,6 +49,7 @@ struct backend {
 
     void (*upload)(void *address, const void *host, size_t bytes);
     void (*copy)(void *address, const void *from, size_t bytes);
+    void (*swap)(void *address, void *other, size_t bytes);
     /* The bytes at `address`, readable by the host until the next replay or write. */
     const void *(*view)(const void *address, size_t bytes);
 

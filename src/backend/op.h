@@ -141,8 +141,8 @@ typedef struct experts_op {
     rms_norm norm;
     const choice *choices;
     size_t per_token, slots;
-    matrix gate, up, down; /* of slot 0 */
-    size_t block_bytes;    /* from one slot to the next */
+    matrix gate, up, down;      /* of slot 0 */
+    size_t block_bytes;         /* from one slot to the next */
     activations inner, outputs; /* a row for each choice */
 } experts_op;
 

@@ -56,6 +56,15 @@ berth_status file_open(const char *path, int *descriptor, size_t *size, berth_er
     return status;
 }
 
+berth_status path_absolute(char path[PATH_MAX], const char *name, berth_error *error) {
+    if (name[0] == '\0')
+        return fail(error, BERTH_INVALID, "the folder's name is empty");
+    char here[PATH_MAX] = "";
+    if (name[0] != '/' && !getcwd(here, sizeof here))
+        return fail_errno(error, "find the directory of", name);
+    return path_join(path, here, name + (name[0] == '/'), error);
+}
+
 berth_status file_read_at(int descriptor, const char *path, size_t offset, void *bytes,
                           size_t count, berth_error *error) {
     for (size_t done = 0; done < count;) {

@@ -10,6 +10,9 @@
 berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
                        berth_error *error);
 
+/* Keeps `name` meaning the same after a change of directory. Links are left as they are. */
+berth_status path_absolute(char path[PATH_MAX], const char *name, berth_error *error);
+
 /* Opens a regular file for reading. BERTH_NOT_FOUND if nothing has that name; a link to nowhere
  * and a Git LFS pointer are BERTH_INVALID, so that they never pass for an absent optional file. */
 berth_status file_open(const char *path, int *descriptor, size_t *size, berth_error *error);

@@ -50,8 +50,8 @@ static inline float float16_widen(uint16_t half) {
     uint32_t magnitude = half & 0x7fffU;
     uint32_t normal = (magnitude << 13) + (choose_bits(magnitude >= 0x7c00, 224, 112) << 23);
     uint32_t subnormal = float_bits((float)(int32_t)magnitude * 0x1p-24F);
-    return float_from_bits(choose_bits(magnitude < 0x400, subnormal, normal) |
-                           (half & 0x8000U) << 16);
+    return float_from_bits(choose_bits(magnitude < 0x400, subnormal, normal) | (half & 0x8000U)
+                                                                                   << 16);
 }
 
 static inline uint16_t float16_narrow(float value) {

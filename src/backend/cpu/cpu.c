@@ -60,6 +60,15 @@ static void copy(void *address, const void *from, size_t bytes) {
     memcpy(address, from, bytes);
 }
 
+static void swap(void *address, void *other, size_t bytes) {
+    char *restrict a = address, *restrict b = other;
+    for (size_t i = 0; i < bytes; i++) {
+        char kept = a[i];
+        a[i] = b[i];
+        b[i] = kept;
+    }
+}
+
 static const void *view(const void *address, size_t bytes) {
     (void)bytes;
     return address;
@@ -78,6 +87,7 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .unreserve = unreserve,
         .upload = copy,
         .copy = copy,
+        .swap = swap,
         .view = view,
         .matrix_bytes = packed_matrix_bytes,
         .kv_layer_bytes = packed_kv_bytes,

@@ -5,10 +5,7 @@
 
 #include "backend/cpu/panel.h"
 
-enum {
-    MAX_PRODUCT_TOKENS = 192,
-    MAX_ATTENTION_QUERIES = 48
-};
+enum { MAX_PRODUCT_TOKENS = 192, MAX_ATTENTION_QUERIES = 48 };
 
 /* Some tokens times one matrix, or times a gate and an up matrix. */
 typedef struct product {

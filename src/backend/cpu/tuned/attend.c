@@ -8,7 +8,7 @@
 enum { BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS };
 
 typedef struct attention_room {
-    float queries[MAX_ATTENTION_QUERIES * MAX_HEAD_SIZE];                 /* each tile's in turn */
+    float queries[MAX_ATTENTION_QUERIES * MAX_HEAD_SIZE];                /* each tile's in turn */
     float scores[(BLOCK_PAGES + MAX_TILE_PANELS) * TILE_TOKENS * CHUNK]; /* [page][query][16] */
     float block_sums[TILE_TOKENS][MAX_HEAD_SIZE];
     softmax folded[MAX_ATTENTION_QUERIES];
@@ -56,9 +56,9 @@ static softmax weigh(float *scores, size_t stride, size_t pages, int32_t first, 
 #pragma GCC unroll 1
         for (int32_t lane = 0; lane < CHUNK; lane++) {
             int32_t position = (int32_t)page * PAGE_TOKENS + lane;
-            line[lane] = float_from_bits(choose_bits((position >= first) & (position <= last),
-                                                     float_bits(line[lane] * scale),
-                                                     float_bits(-INFINITY)));
+            line[lane] =
+                float_from_bits(choose_bits((position >= first) & (position <= last),
+                                            float_bits(line[lane] * scale), float_bits(-INFINITY)));
             peaks[lane] = line[lane] > peaks[lane] ? line[lane] : peaks[lane];
         }
     }
@@ -115,9 +115,9 @@ static void visit_block(visit at, size_t block_start, attention_room *room) {
     softmax blocks[TILE_TOKENS];
     int32_t origin = (int32_t)(at.first_page * PAGE_TOKENS);
     for (size_t q = 0; q < at.queries; q++)
-        blocks[q] = weigh(room->scores + q * CHUNK, at.queries * CHUNK, at.pages,
-                          (int32_t)places[q].first - origin, (int32_t)places[q].last - origin,
-                          job->scale);
+        blocks[q] =
+            weigh(room->scores + q * CHUNK, at.queries * CHUNK, at.pages,
+                  (int32_t)places[q].first - origin, (int32_t)places[q].last - origin, job->scale);
     sum_values(&at, room);
     for (size_t q = 0; q < at.queries; q++)
         if (places[q].first <= last && places[q].last >= first)

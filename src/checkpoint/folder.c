@@ -1,0 +1,153 @@
+#include "checkpoint/folder.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/sizes.h"
+#include "base/system.h"
+#include "checkpoint/safetensors.h"
+
+static const char single_name[] = "model.safetensors";
+static const char index_name[] = "model.safetensors.index.json";
+enum { MAX_SHARDS = 4096 };
+
+static bool folder_has(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    struct stat about;
+    return path_join(path, folder, name, NULL) == BERTH_OK && lstat(path, &about) == 0;
+}
+
+berth_status checkpoint_check_side_files(const char *folder, berth_error *error) {
+    static const char *const names[] = {"hf_quant_config.json", "quant_model_description.json",
+                                        "quantize_config.json", "quant_config.json"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (folder_has(folder, names[i]))
+            return fail(error, BERTH_UNSUPPORTED,
+                        "%s/%s describes a quantized checkpoint, and only float ones are supported",
+                        folder, names[i]);
+    return BERTH_OK;
+}
+
+/* Adds the file's tensors: all of them, or those that the index places in it. Those are taken out
+ * of `unfound`. */
+static berth_status add_shard(checkpoint *self, const char *folder, const char *name,
+                              json_object *unfound, berth_error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    shard *added = &self->shards[self->shard_count++];
+    *added = (shard){.file = {.path = strdup(path), .descriptor = -1}};
+    if (!added->file.path)
+        return fail_memory(error, "a path");
+    size_t size = 0, count = 0;
+    int descriptor = -1;
+    TRY(file_open(path, &descriptor, &size, error));
+    added->file.descriptor = descriptor;
+    TRY(safetensors_list(&added->file, size, &added->listed, &count, error));
+
+    tensor_source *grown = reallocarray(self->tensors, self->count + count + 1, sizeof *grown);
+    if (!grown)
+        return fail_memory(error, "the list of tensors");
+    self->tensors = grown;
+    for (const tensor_source *tensor = added->listed; tensor < added->listed + count; tensor++) {
+        if (unfound) {
+            json_object *home = json_member(unfound, tensor->name);
+            if (!home || strcmp(json_object_get_string(home), name) != 0)
+                continue;
+            json_object_object_del(unfound, tensor->name);
+        }
+        self->tensors[self->count++] = *tensor;
+    }
+    return BERTH_OK;
+}
+
+/* Collects the shards' names as the keys of `files`. */
+static berth_status name_shards(json_object *map, const char *index, json_object *files,
+                                berth_error *error) {
+    json_reader reader = {.source = index, .error = error};
+    json_object_iter member;
+    json_object_object_foreachC(map, member) {
+        reader_require(&reader, map, member.key);
+        const char *name = reader_string(&reader, map, member.key, "");
+        TRY(reader.status);
+        if (name[0] == '\0' || name[0] == '/' || strstr(name, "../"))
+            return fail(error, BERTH_INVALID, "%s puts %s in \"%s\", which is not in the folder",
+                        index, member.key, name);
+        if (json_object_object_add(files, name, NULL) != 0)
+            return fail_memory(error, "the list of shards");
+        if (json_object_object_length(files) > MAX_SHARDS)
+            return fail(error, BERTH_UNSUPPORTED, "%s names over %d shards", index, MAX_SHARDS);
+    }
+    return BERTH_OK;
+}
+
+static berth_status follow_index(checkpoint *self, const char *folder, const char *path,
+                                 json_object *index, json_object *files, berth_error *error) {
+    json_reader reader = {.source = path, .error = error};
+    reader_require(&reader, index, "weight_map");
+    json_object *map = reader_object(&reader, index, "weight_map");
+    TRY(reader.status);
+    TRY(name_shards(map, path, files, error));
+    self->shards = calloc((size_t)json_object_object_length(files) + 1, sizeof *self->shards);
+    if (!self->shards)
+        return fail_memory(error, "the list of shards");
+    json_object_iter member;
+    json_object_object_foreachC(files, member) {
+        TRY(add_shard(self, folder, member.key, map, error));
+    }
+    json_object_object_foreachC(map, member) {
+        return fail(error, BERTH_INVALID, "%s puts %s in %s, which does not hold it", path,
+                    member.key, json_object_get_string(member.val));
+    }
+    return BERTH_OK;
+}
+
+static berth_status open_files(checkpoint *self, const char *folder, berth_error *error) {
+    struct stat about;
+    if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode))
+        return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
+    TRY(checkpoint_check_side_files(folder, error));
+    if (folder_has(folder, single_name)) {
+        self->shards = calloc(1, sizeof *self->shards);
+        return self->shards ? add_shard(self, folder, single_name, NULL, error)
+                            : fail_memory(error, "the list of shards");
+    }
+    if (!folder_has(folder, index_name))
+        return fail(error, BERTH_NOT_FOUND, "%s has neither %s nor %s", folder, single_name,
+                    index_name);
+    char path[PATH_MAX];
+    json_object *index = NULL;
+    TRY(path_join(path, folder, index_name, error));
+    TRY(json_load_file(path, 128 * MIB, &index, error));
+    json_object *files = json_object_new_object();
+    berth_status status = files ? follow_index(self, folder, path, index, files, error)
+                                : fail_memory(error, "the list of shards");
+    json_object_put(files);
+    json_object_put(index);
+    return status;
+}
+
+berth_status checkpoint_open(const char *folder, checkpoint *opened, berth_error *error) {
+    *opened = (checkpoint){0};
+    berth_status status = open_files(opened, folder, error);
+    if (status != BERTH_OK)
+        checkpoint_close(opened);
+    trim_heap(); /* parsed headers take tens of megabytes for a large model */
+    return status;
+}
+
+void checkpoint_close(checkpoint *self) {
+    for (size_t i = 0; i < self->shard_count; i++) {
+        if (self->shards[i].file.descriptor >= 0)
+            close(self->shards[i].file.descriptor);
+        free(self->shards[i].file.path);
+        free(self->shards[i].listed);
+    }
+    free(self->shards);
+    free(self->tensors);
+    *self = (checkpoint){0};
+}

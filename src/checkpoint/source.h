@@ -1,0 +1,34 @@
+/* A tensor on its way in: where its bytes are, and what they claim to be. */
+#ifndef BERTH_CHECKPOINT_SOURCE_H
+#define BERTH_CHECKPOINT_SOURCE_H
+
+#include "berth.h"
+
+enum { MAX_RANK = 4 };
+
+typedef struct source_file {
+    char *path;
+    int descriptor;
+} source_file;
+
+typedef struct tensor_source {
+    const char *name;
+    berth_dtype dtype;       /* BERTH_DTYPE_AUTO if it is not one of the float formats */
+    const char *stored_type; /* as the file spells it */
+    size_t rank;             /* only the first MAX_RANK extents are kept */
+    size_t shape[MAX_RANK];
+    size_t bytes;
+    const void *data; /* in memory; or */
+    const source_file *file;
+    size_t offset;
+} tensor_source;
+
+/* Lends `count` bytes from `offset` on. A file's are read into `staging`. */
+berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,
+                         const void **bytes, berth_error *error);
+
+/* The digest of the values as `dtype`; the same as that of a slot that they were written to. */
+berth_status source_digest(const tensor_source *source, berth_dtype dtype, uint64_t *digest,
+                           berth_error *error);
+
+#endif

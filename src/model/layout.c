@@ -1,0 +1,193 @@
+#include "model/layout.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/sizes.h"
+
+static tensor_place matrix_of(size_t rows, size_t columns) {
+    return (tensor_place){.rows = rows, .columns = rows > 0 ? columns : 0};
+}
+
+static tensor_place vector_if(bool present, size_t length) {
+    return (tensor_place){.rows = 1, .columns = present ? length : 0, .is_vector = true};
+}
+
+/* The gate, up and down matrices are consecutive roles. */
+static void shape_feed_forward(tensor_place *gate, size_t width, size_t hidden) {
+    gate[0] = gate[1] = matrix_of(width, hidden);
+    gate[2] = matrix_of(hidden, width);
+}
+
+static void shape_layer(const model_config *config, size_t layer, tensor_place *places) {
+    size_t hidden = config->hidden;
+    size_t queries = config->heads * config->head_size, keys = config->kv_heads * config->head_size;
+    qk_norm norm = config->family->qk_norm;
+    places[ROLE_ATTENTION_NORM] = places[ROLE_FEED_NORM] = vector_if(true, hidden);
+    places[ROLE_QUERY] = matrix_of(queries, hidden);
+    places[ROLE_KEY] = places[ROLE_VALUE] = matrix_of(keys, hidden);
+    places[ROLE_OUTPUT] = matrix_of(hidden, queries);
+    places[ROLE_QUERY_BIAS] = vector_if(config->qkv_bias, queries);
+    places[ROLE_KEY_BIAS] = places[ROLE_VALUE_BIAS] = vector_if(config->qkv_bias, keys);
+    places[ROLE_OUTPUT_BIAS] = vector_if(config->output_bias, hidden);
+    places[ROLE_QUERY_NORM] =
+        vector_if(norm != QK_NORM_NONE, norm == QK_NORM_WHOLE ? queries : config->head_size);
+    places[ROLE_KEY_NORM] =
+        vector_if(norm != QK_NORM_NONE, norm == QK_NORM_WHOLE ? keys : config->head_size);
+    if (config->layer[layer].sparse) {
+        places[ROLE_ROUTER] = matrix_of(config->experts, hidden);
+        places[ROLE_SHARED_SWITCH] = matrix_of(config->shared_width > 0, hidden);
+        shape_feed_forward(&places[ROLE_SHARED_GATE], config->shared_width, hidden);
+        shape_feed_forward(&places[ROLE_EXPERT_GATE], config->expert_width, hidden);
+    } else {
+        shape_feed_forward(&places[ROLE_GATE], config->dense_width, hidden);
+        places[ROLE_GATE_BIAS] = vector_if(config->feed_bias, config->dense_width);
+        places[ROLE_UP_BIAS] = places[ROLE_GATE_BIAS];
+        places[ROLE_DOWN_BIAS] = vector_if(config->feed_bias, hidden);
+    }
+}
+
+static const tensor_source *find_stored(const tensor_source *stored, size_t count, role part) {
+    tensor_key key;
+    for (size_t i = 0; i < count; i++)
+        if (name_parse(stored[i].name, &key) && key.part == part && dtype_is_float(stored[i].dtype))
+            return &stored[i];
+    return NULL;
+}
+
+/* As in transformers, a stored head that differs from the embedding overrules the config. */
+static berth_status decide_tying(layout *self, const tensor_source *stored, size_t count,
+                                 berth_error *error) {
+    const tensor_source *embedding = find_stored(stored, count, ROLE_EMBEDDING);
+    const tensor_source *head = find_stored(stored, count, ROLE_HEAD);
+    self->tied = self->config->tied;
+    if (!self->tied || !embedding || !head)
+        return BERTH_OK;
+    berth_dtype common = head->dtype == embedding->dtype ? head->dtype : BERTH_FLOAT32;
+    uint64_t embedding_digest = 0, head_digest = 0;
+    TRY(source_digest(embedding, common, &embedding_digest, error));
+    TRY(source_digest(head, common, &head_digest, error));
+    self->tied = head_digest == embedding_digest;
+    return BERTH_OK;
+}
+
+/* A layer's experts share their formats, so if theirs differ, float32 holds them all. */
+static void take_stored_formats(layout *self, const tensor_source *stored, size_t count) {
+    for (const tensor_source *source = stored; source < stored + count; source++) {
+        tensor_key key;
+        if (!dtype_is_float(source->dtype) || !name_parse(source->name, &key) ||
+            !layout_find(self, key))
+            continue;
+        for (size_t i = 0; i < size_min(2, layout_unit_count(self, key)); i++) {
+            tensor_place *place = (tensor_place *)layout_find(self, layout_unit_key(key, i));
+            bool agrees = place->dtype == BERTH_DTYPE_AUTO || place->dtype == source->dtype;
+            place->dtype = agrees ? source->dtype : BERTH_FLOAT32;
+        }
+    }
+}
+
+static void place_layer(layout *self, layer_layout *layer, const backend *device,
+                        berth_dtype usual) {
+    for (role part = 0; part < ROLE_COUNT; part++) {
+        tensor_place *place = &layer->places[part];
+        place->first_unit = self->units;
+        if (place->columns == 0)
+            continue;
+        if (place->dtype == BERTH_DTYPE_AUTO)
+            place->dtype = usual;
+        size_t bytes = place->is_vector
+                           ? round_up(place->columns, WIDTH_MULTIPLE) * sizeof(float)
+                           : device->matrix_bytes(place->rows, place->columns, place->dtype);
+        place->offset = carve(role_is_expert(part) ? &layer->block_bytes : &self->bytes, bytes);
+        self->units += role_is_expert(part) ? self->config->experts : 1;
+        self->most_columns = size_max(self->most_columns, place->columns);
+    }
+    layer->slots_offset = carve(&self->bytes, size_multiply(self->slots, layer->block_bytes));
+}
+
+berth_status layout_create(layout *self, const model_config *config, const backend *device,
+                           size_t redundant_experts, berth_dtype dtype, const tensor_source *stored,
+                           size_t stored_count, berth_error *error) {
+    *self = (layout){.config = config,
+                     .slots = config->experts > 0 ? config->experts + redundant_experts : 0};
+    TRY(decide_tying(self, stored, stored_count, error));
+    self->layers = calloc(config->layers, sizeof *self->layers);
+    if (!self->layers)
+        return fail_memory(error, "the layout of the weights");
+    for (size_t i = 0; i < config->layers; i++)
+        shape_layer(config, i, self->layers[i].places);
+    tensor_place *outer = self->layers[0].places;
+    outer[ROLE_EMBEDDING] = matrix_of(config->vocabulary, config->hidden);
+    outer[ROLE_FINAL_NORM] = vector_if(true, config->hidden);
+    outer[ROLE_HEAD] = matrix_of(self->tied ? 0 : config->vocabulary, config->hidden);
+    if (dtype == BERTH_DTYPE_AUTO && stored_count > 0)
+        take_stored_formats(self, stored, stored_count);
+    for (size_t i = 0; i < config->layers; i++)
+        place_layer(self, &self->layers[i], device,
+                    dtype == BERTH_DTYPE_AUTO ? config->dtype : dtype);
+    return BERTH_OK;
+}
+
+void layout_destroy(layout *self) {
+    free(self->layers);
+    self->layers = NULL;
+}
+
+const tensor_place *layout_find(const layout *self, tensor_key key) {
+    if (key.layer >= self->config->layers ||
+        (role_is_expert(key.part) && key.expert >= self->config->experts))
+        return NULL;
+    role part = key.part == ROLE_HEAD && self->tied ? ROLE_EMBEDDING : key.part;
+    const tensor_place *place = &self->layers[key.layer].places[part];
+    return place->columns > 0 ? place : NULL;
+}
+
+static size_t units_per_expert(tensor_key key) {
+    return key.fused && key.part == ROLE_EXPERT_GATE ? 2 : 1;
+}
+
+size_t layout_shape(const layout *self, tensor_key key, size_t shape[MAX_RANK]) {
+    const tensor_place *place = layout_find(self, key);
+    size_t rank = 0;
+    if (key.fused)
+        shape[rank++] = self->config->experts;
+    if (!place->is_vector)
+        shape[rank++] = place->rows * units_per_expert(key);
+    shape[rank++] = place->columns;
+    return rank;
+}
+
+size_t layout_unit_count(const layout *self, tensor_key key) {
+    return key.fused ? self->config->experts * units_per_expert(key) : 1;
+}
+
+tensor_key layout_unit_key(tensor_key key, size_t index) {
+    if (!key.fused)
+        return key;
+    size_t each = units_per_expert(key);
+    return (tensor_key){.part = index % each ? ROLE_EXPERT_UP : key.part,
+                        .layer = key.layer,
+                        .expert = index / each};
+}
+
+size_t layout_unit(const layout *self, tensor_key key) {
+    return layout_find(self, key)->first_unit + key.expert;
+}
+
+tensor_key layout_key(const layout *self, size_t unit) {
+    tensor_key key = {.part = ROLE_COUNT - 1, .layer = self->config->layers - 1};
+    while (self->layers[key.layer].places[0].first_unit > unit)
+        key.layer--;
+    const tensor_place *places = self->layers[key.layer].places;
+    while (places[key.part].first_unit > unit)
+        key.part--;
+    key.expert = unit - places[key.part].first_unit;
+    return key;
+}
+
+size_t layout_offset(const layout *self, tensor_key key, size_t slot) {
+    const layer_layout *layer = &self->layers[key.layer];
+    size_t block = role_is_expert(key.part) ? layer->slots_offset + slot * layer->block_bytes : 0;
+    return block + layout_find(self, key)->offset;
+}

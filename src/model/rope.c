@@ -1,0 +1,138 @@
+#include "model/rope.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/sizes.h"
+
+typedef struct scaling {
+    json_reader *reader;
+    json_object *parameters;
+    size_t pairs;
+    double theta;
+    double trained; /* the positions that the model saw before it was scaled */
+} scaling;
+
+static double parameter(const scaling *from, const char *key, double fallback) {
+    if (isnan(fallback))
+        reader_require(from->reader, from->parameters, key);
+    return reader_number(from->reader, from->parameters, key, isnan(fallback) ? 1 : fallback, 1e-9,
+                         1e9);
+}
+
+static double clamp_to_unit(double value) {
+    return fmin(fmax(value, 0), 1);
+}
+
+/* Keeps `share` of a frequency as it is, and slows the rest by `factor`. */
+static void blend(float *frequency, double share, double factor) {
+    *frequency = (float)(*frequency * (share + (1 - share) / factor));
+}
+
+static void lengthen(rope *result, double positions) {
+    result->positions = size_max(result->positions, (size_t)fmin(positions, 1e15));
+}
+
+static void scale_linear(const scaling *from, rope *result) {
+    double factor = parameter(from, "factor", NAN);
+    for (size_t i = 0; i < from->pairs; i++)
+        blend(&result->frequencies[i], 0, factor);
+    lengthen(result, from->trained * factor);
+}
+
+static void scale_llama3(const scaling *from, rope *result) {
+    double factor = parameter(from, "factor", NAN);
+    double low = parameter(from, "low_freq_factor", NAN);
+    double high = parameter(from, "high_freq_factor", NAN);
+    if (high < low)
+        reader_fail(from->reader, BERTH_INVALID, "high_freq_factor is below low_freq_factor");
+    for (size_t i = 0; i < from->pairs; i++) {
+        double turns = from->trained * result->frequencies[i] / (2 * M_PI);
+        blend(&result->frequencies[i], clamp_to_unit((turns - low) / (high - low)), factor);
+    }
+}
+
+/* The pair that makes so many turns over the trained length. */
+static double pair_with_turns(const scaling *from, double turns) {
+    return (double)from->pairs * log(from->trained / (2 * M_PI * turns)) / log(from->theta);
+}
+
+static double yarn_magnitude(double factor, double strength) {
+    return factor <= 1 ? 1 : 1 + 0.1 * strength * log(factor);
+}
+
+static double optional(const scaling *from, const char *key) {
+    return reader_number(from->reader, from->parameters, key, 0, 0, 1e9);
+}
+
+static void scale_yarn(const scaling *from, rope *result) {
+    double factor = parameter(from, "factor", (double)result->positions / from->trained);
+    double fast = optional(from, "beta_fast"), slow = optional(from, "beta_slow");
+    double low = pair_with_turns(from, fast > 0 ? fast : 32);
+    double high = pair_with_turns(from, slow > 0 ? slow : 1);
+    if (reader_boolean(from->reader, from->parameters, "truncate", true)) {
+        low = floor(low);
+        high = ceil(high);
+    }
+    low = fmax(low, 0);
+    high = fmin(high, 2 * (double)from->pairs - 1);
+    double ramp = high == low ? 0.001 : high - low;
+    for (size_t i = 0; i < from->pairs; i++)
+        blend(&result->frequencies[i], 1 - clamp_to_unit(((double)i - low) / ramp), factor);
+
+    double own = optional(from, "mscale"), all = optional(from, "mscale_all_dim");
+    double usual = own > 0 && all > 0 ? yarn_magnitude(factor, own) / yarn_magnitude(factor, all)
+                                      : yarn_magnitude(factor, 1);
+    result->scale = (float)parameter(from, "attention_factor", usual);
+    lengthen(result, from->trained * factor);
+}
+
+static const struct {
+    const char *name;
+    void (*apply)(const scaling *from, rope *result);
+} kinds[] = {{"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn}};
+
+static void refuse_variants(json_reader *reader, json_object *object) {
+    static const char *const keys[] = {"mrope_section", "full_attention", "sliding_attention"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (json_member(object, keys[i]))
+            reader_fail(reader, BERTH_UNSUPPORTED, "RoPE with %s is not supported", keys[i]);
+    if (reader_number(reader, object, "partial_rotary_factor", 1, 0, 1) != 1)
+        reader_fail(reader, BERTH_UNSUPPORTED, "a partial_rotary_factor below 1 is not supported");
+}
+
+void rope_read(json_reader *reader, json_object *config, size_t head_size, double usual_theta,
+               size_t positions, rope *result) {
+    /* Later places win. rope_scaling replaces the kind in rope_parameters, but not its theta. */
+    json_object *places[] = {config, reader_object(reader, config, "rope_parameters"),
+                             reader_object(reader, config, "rope_scaling")};
+    scaling from = {.reader = reader, .pairs = head_size / 2, .theta = usual_theta};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        refuse_variants(reader, places[i]);
+        from.theta = reader_number(reader, places[i], "rope_theta", from.theta, 1.001, 1e30);
+        if (i > 0 && places[i] && json_object_object_length(places[i]) > 0)
+            from.parameters = places[i];
+    }
+    const char *trained_key = "original_max_position_embeddings";
+    from.trained = reader_number(reader, config, trained_key,
+                                 parameter(&from, trained_key, (double)positions), 1, 1e9);
+
+    *result = (rope){.scale = 1, .positions = positions};
+    /* Rounded as training rounds them: far into a sequence, the last bit moves an angle. */
+    for (size_t i = 0; i < from.pairs; i++)
+        result->frequencies[i] = 1.0F / (float)pow(from.theta, (float)(2 * i) / (float)head_size);
+
+    const char *kind = reader_string(reader, from.parameters, "type", "default");
+    kind = reader_string(reader, from.parameters, "rope_type", kind);
+    if (strcmp(kind, "default") == 0)
+        return;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        if (strcmp(kind, kinds[i].name) == 0) {
+            kinds[i].apply(&from, result);
+            return;
+        }
+    }
+    reader_fail(reader, BERTH_UNSUPPORTED,
+                "rope_type \"%s\" is not supported; these are: default, linear, llama3, yarn",
+                kind);
+}
