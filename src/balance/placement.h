@@ -1,0 +1,25 @@
+/* One layer's placement: the logical expert in each slot. Pure. */
+#ifndef BERTH_BALANCE_PLACEMENT_H
+#define BERTH_BALANCE_PLACEMENT_H
+
+#include "berth.h"
+
+enum { MAX_SLOTS = 8192 };
+
+/* Every slot must hold an expert, and every expert must have a slot. */
+berth_status placement_check(const int32_t *row, size_t slots, size_t experts, berth_error *error);
+
+/* The inverse, as [experts][stride]: the number of an expert's slots, those slots, then zeros. */
+void placement_invert(const int32_t *row, size_t slots, size_t experts, uint16_t *map,
+                      size_t stride);
+
+typedef struct block_move {
+    size_t to, from;
+    bool swap; /* the two slots trade blocks; otherwise `from` is copied over `to` */
+} block_move;
+
+/* Lists the moves, at most one for each slot, that turn `row` into `target`. None overwrites an
+ * expert's last block, so they need no spare room. Returns their number. */
+size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, block_move *moves);
+
+#endif

@@ -1,0 +1,196 @@
+#include "schedule/scheduler.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages, bool caching,
+                              berth_error *error) {
+    *self = (scheduler){.limits = limits,
+                        .caching = caching,
+                        .stints = calloc(limits.sequences, sizeof *self->stints),
+                        .wanted = calloc(limits.wanted_rows, sizeof *self->wanted)};
+    if (!self->stints || !self->wanted)
+        return fail_memory(error, "the scheduler");
+    return pages_create(&self->pool, pages, error);
+}
+
+void scheduler_destroy(scheduler *self) {
+    pages_destroy(&self->pool);
+    free(self->stints);
+    free(self->wanted);
+}
+
+void scheduler_add(scheduler *self, sequence *added) {
+    added->before = self->last;
+    *(self->last ? &self->last->after : &self->first) = added;
+    self->last = added;
+    if (!self->first_waiting)
+        self->first_waiting = added;
+    self->waiting++;
+}
+
+/* Finishing, cancelling and preempting all come through here. Later pages go first, so that the
+ * cache loses the end of a prefix before its start. */
+static void release(scheduler *self, sequence *holder) {
+    while (holder->page_count > 0)
+        pages_release(&self->pool, holder->pages[--holder->page_count]);
+    holder->computed = holder->published = 0;
+    holder->running = false;
+    self->running--;
+    self->waiting++;
+}
+
+void scheduler_remove(scheduler *self, sequence *removed) {
+    if (removed->running)
+        release(self, removed);
+    if (self->first_waiting == removed)
+        self->first_waiting = removed->after;
+    *(removed->before ? &removed->before->after : &self->first) = removed->after;
+    *(removed->after ? &removed->after->before : &self->last) = removed->before;
+    self->waiting--;
+}
+
+static void preempt_last(scheduler *self) {
+    sequence *victim = self->first_waiting ? self->first_waiting->before : self->last;
+    release(self, victim);
+    self->first_waiting = victim;
+    victim->preemptions++;
+    self->preemptions++;
+}
+
+void scheduler_retract(scheduler *self) {
+    while (self->running > 0)
+        preempt_last(self);
+}
+
+static page_key next_key(const sequence *owner) {
+    page_key key = {.parent = owner->parent};
+    for (size_t i = 0; i < PAGE_TOKENS; i++)
+        key.tokens[i] = sequence_token(owner, owner->published * PAGE_TOKENS + i);
+    return key;
+}
+
+/* Gives the sequence pages for all the tokens that it has, or none. */
+static bool grow(scheduler *self, sequence *owner) {
+    size_t needed = divide_up(owner->length, PAGE_TOKENS);
+    if (needed - owner->page_count > self->pool.unused)
+        return false;
+    while (owner->page_count < needed)
+        owner->pages[owner->page_count++] = pages_take(&self->pool);
+    return true;
+}
+
+static bool admit_next(scheduler *self) {
+    sequence *next = self->first_waiting;
+    /* A prompt's scores must all come from the same weights. */
+    if (next->epoch != self->pool.epoch && next->wanted_from + 1 < next->prompt_length)
+        next->wanted_from = 0;
+    next->epoch = self->pool.epoch;
+    next->parent = pages_root(&self->pool, next->salt);
+    size_t hits = 0, unused_hits = 0;
+    for (; self->caching && hits < next->wanted_from / PAGE_TOKENS; next->published = ++hits) {
+        page_key key = next_key(next);
+        uint32_t found = pages_find(&self->pool, &key);
+        if (found == NO_PAGE)
+            break;
+        next->pages[hits] = found;
+        next->parent = self->pool.pages[found].serial;
+        unused_hits += self->pool.pages[found].users == 0;
+    }
+    if (divide_up(next->length, PAGE_TOKENS) - hits > self->pool.unused - unused_hits) {
+        next->published = 0;
+        return false;
+    }
+    for (; next->page_count < hits; next->page_count++)
+        pages_share(&self->pool, next->pages[next->page_count]);
+    grow(self, next);
+    next->computed = hits * PAGE_TOKENS;
+    if (next->preemptions == 0) {
+        next->first_hits = next->computed;
+        self->cached_tokens += next->computed;
+    }
+    next->running = true;
+    self->running++;
+    self->waiting--;
+    self->first_waiting = next->after;
+    return true;
+}
+
+typedef struct step_size {
+    size_t stints, rows, wanted;
+} step_size;
+
+/* Adds as much of a running sequence as the step has room for; false if that is not all. */
+static bool add_stint(scheduler *self, sequence *owner, step_size *size) {
+    size_t first = owner->computed, first_wanted = size_max(first, owner->wanted_from);
+    size_t end = size_min(owner->length, first + self->limits.rows - size->rows);
+    end = size_min(end, first_wanted + self->limits.wanted_rows - size->wanted);
+    if (end == first)
+        return false;
+    stint added = {owner, first, end - first, end - size_min(end, first_wanted)};
+    self->stints[size->stints++] = added;
+    size->rows += added.rows;
+    size->wanted += added.wanted;
+    owner->computed = end;
+    owner->wanted_from = size_max(owner->wanted_from, end);
+    /* Pages are published before they are filled. A layer stores all its keys before it attends,
+     * so a sequence that joins this same step can share them: n samples prefill once. */
+    bool current = self->caching && owner->epoch == self->pool.epoch;
+    for (; current && owner->published < end / PAGE_TOKENS; owner->published++) {
+        page_key key = next_key(owner);
+        owner->parent = pages_publish(&self->pool, owner->pages[owner->published], &key);
+    }
+    return end == owner->length;
+}
+
+static void add_span(const batch *step, const sequence *owner, size_t first, size_t rows,
+                     uint32_t *next_row) {
+    if (rows > 0)
+        step->spans[step->counts->spans++] =
+            (span){*next_row, (uint32_t)rows, (uint32_t)first, step->counts->pages};
+    for (size_t position = first; position < first + rows; position++, ++*next_row) {
+        step->tokens[*next_row] = sequence_token(owner, position);
+        step->positions[*next_row] = (uint32_t)position;
+        step->cells[*next_row] =
+            (uint32_t)(owner->pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS);
+    }
+}
+
+static void write_batch(scheduler *self, step_size size, const batch *step) {
+    *step->counts = (batch_counts){.rows = (uint32_t)size.rows, .wanted = (uint32_t)size.wanted};
+    uint32_t next_wanted = 0, next_other = (uint32_t)size.wanted;
+    for (const stint *part = self->stints; part < self->stints + size.stints; part++) {
+        size_t end = part->first + part->rows, first_wanted = end - part->wanted;
+        for (size_t i = 0; i < part->wanted; i++)
+            self->wanted[next_wanted + i] = (wanted_row){part->owner, first_wanted + i};
+        add_span(step, part->owner, part->first, part->rows - part->wanted, &next_other);
+        add_span(step, part->owner, first_wanted, part->wanted, &next_wanted);
+        size_t pages = divide_up(end, PAGE_TOKENS);
+        memcpy(step->pages + step->counts->pages, part->owner->pages, pages * sizeof(uint32_t));
+        step->counts->pages += (uint32_t)pages;
+    }
+}
+
+bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
+    step_size size = {0};
+    bool room = true;
+    uint64_t preemptions = self->preemptions;
+    for (sequence *next = self->first; room && next && next->running; next = next->after) {
+        while (next->running && !grow(self, next))
+            preempt_last(self);
+        room = next->running && add_stint(self, next, &size);
+    }
+    room = room && self->preemptions == preemptions;
+    while (room && self->first_waiting && self->first_waiting->ticket < barrier &&
+           self->running < self->limits.sequences && size.rows < self->limits.rows &&
+           size.wanted < self->limits.wanted_rows) {
+        sequence *next = self->first_waiting;
+        room = admit_next(self) && add_stint(self, next, &size);
+    }
+    write_batch(self, size, step);
+    self->computed_tokens += size.rows;
+    return size.rows > 0;
+}

@@ -1,0 +1,76 @@
+/* Decides what each step computes. Pure: no device, clock or I/O, and no allocation after start.
+ *
+ * Sequences are served in the order of their arrival. Those at the front of the line are running:
+ * they hold KV pages. When pages run out, the last of them is preempted, and is computed again
+ * later. */
+#ifndef BERTH_SCHEDULE_SCHEDULER_H
+#define BERTH_SCHEDULE_SCHEDULER_H
+
+#include "model/buffers.h"
+#include "schedule/pages.h"
+
+typedef struct sequence sequence;
+
+struct sequence {
+    /* The owner sets these, and after a step that wanted the last position, adds a token. */
+    const int32_t *prompt, *output;
+    size_t prompt_length, length;
+    size_t wanted_from; /* the first position whose logits are still wanted */
+    uint32_t *pages;    /* with room for its greatest length */
+    uint64_t ticket;    /* never lower than that of a sequence added before */
+    uint64_t salt;
+
+    /* The scheduler's own, zero at first. */
+    sequence *before, *after;
+    bool running;
+    size_t page_count, computed;
+    size_t published;  /* pages */
+    uint64_t parent;   /* of the next page to publish */
+    uint64_t epoch;    /* when it was admitted */
+    size_t first_hits; /* tokens found in the cache when it was first admitted */
+    size_t preemptions;
+};
+
+static inline int32_t sequence_token(const sequence *self, size_t position) {
+    return position < self->prompt_length ? self->prompt[position]
+                                          : self->output[position - self->prompt_length];
+}
+
+/* Some consecutive positions of a sequence, of which the last `wanted` need logits. */
+typedef struct stint {
+    sequence *owner;
+    size_t first, rows, wanted;
+} stint;
+
+typedef struct wanted_row {
+    sequence *owner;
+    size_t position;
+} wanted_row;
+
+typedef struct scheduler {
+    step_limits limits;
+    bool caching;
+    page_pool pool;
+    sequence *first, *first_waiting, *last;
+    size_t running, waiting;
+    uint64_t computed_tokens, cached_tokens, preemptions;
+    stint *stints;
+    wanted_row *wanted; /* of the latest step */
+} scheduler;
+
+/* `pages` must hold the longest sequence. Destroy the scheduler even if this fails. */
+berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages, bool caching,
+                              berth_error *error);
+void scheduler_destroy(scheduler *self);
+
+void scheduler_add(scheduler *self, sequence *added);
+void scheduler_remove(scheduler *self, sequence *removed);
+
+/* Preempts every running sequence. */
+void scheduler_retract(scheduler *self);
+
+/* Fills in the next step, which must then be run; false if there is nothing to do. A sequence whose
+ * ticket is `barrier` or later is not admitted. */
+bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step);
+
+#endif

@@ -1,0 +1,45 @@
+#include "weights/dummy.h"
+
+#include <math.h>
+
+#include "base/floats.h"
+#include "base/random.h"
+
+typedef struct spread {
+    float mean, deviation;
+} spread;
+
+/* Each matrix keeps the size of its input, and embeddings outweigh what attention averages into
+ * every row, so that tokens spread over the experts. */
+static spread spread_of(const layout *model, tensor_key key) {
+    const tensor_place *place = layout_find(model, key);
+    float unit_output = 1 / sqrtf((float)place->columns);
+    switch (key.part) {
+    case ROLE_EMBEDDING:
+        return (spread){0, 1};
+    case ROLE_FINAL_NORM: /* random signs keep a tied model from repeating its input */
+        return model->tied ? (spread){0, unit_output} : (spread){1, 0.1F};
+    case ROLE_ATTENTION_NORM:
+    case ROLE_FEED_NORM:
+    case ROLE_QUERY_NORM:
+    case ROLE_KEY_NORM:
+        return (spread){1, 0.1F};
+    case ROLE_OUTPUT:
+        return (spread){0, unit_output / 4};
+    default:
+        return (spread){0, place->is_vector ? 0.02F : unit_output};
+    }
+}
+
+void dummy_values(const layout *model, tensor_key key, size_t first, size_t count,
+                  uint16_t *values) {
+    spread shape = spread_of(model, key);
+    float step = shape.deviation * sqrtf(3) / 32768; /* uniform, from 16 random bits */
+    uint64_t seed = random_mix(layout_unit(model, key)), bits = 0;
+    for (size_t i = first; i < first + count; i++) {
+        if (i == first || i % 4 == 0)
+            bits = random_at(seed, i / 4);
+        int32_t drawn = (int32_t)(bits >> i % 4 * 16 & 0xffff) - 32768;
+        *values++ = (uint16_t)(float_bits(shape.mean + (float)drawn * step) >> 16);
+    }
+}

@@ -1,0 +1,11 @@
+/* Seeded random weights: a function of a value's place in the model, and of nothing else. */
+#ifndef BERTH_WEIGHTS_DUMMY_H
+#define BERTH_WEIGHTS_DUMMY_H
+
+#include "model/layout.h"
+
+/* Gives values [first, first + count) of a unit, as bfloat16. */
+void dummy_values(const layout *model, tensor_key key, size_t first, size_t count,
+                  uint16_t *values);
+
+#endif

@@ -1,0 +1,42 @@
+/* Tensors that have been checked against the model and are ready for the writer. Making a parcel
+ * touches no weight, so it can be done on any thread while the engine runs. */
+#ifndef BERTH_WEIGHTS_PARCEL_H
+#define BERTH_WEIGHTS_PARCEL_H
+
+#include "model/layout.h"
+
+typedef struct parcel_item {
+    tensor_key key;              /* of one unit */
+    const tensor_source *source; /* NULL for dummy weights */
+    size_t offset;               /* of the unit, in the source's bytes */
+} parcel_item;
+
+typedef struct parcel {
+    parcel_item *items;
+    size_t count;
+    bool whole; /* it covers the model */
+    /* A tied model's head is never written. If it came without the embedding, this is what the
+     * embedding's digest must turn out to be. */
+    bool has_lone_head;
+    uint64_t head_digest;
+} parcel;
+
+/* Checks names, shapes, types and sizes, and with `whole` that no tensor is lacking. The parcel
+ * borrows `sources`. After a failure it is empty. */
+berth_status parcel_check(parcel *self, const layout *model, const tensor_source *sources,
+                          size_t count, bool whole, berth_error *error);
+
+berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error);
+void parcel_free(parcel *self);
+
+/* Looks up a name in any layout. */
+berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
+                         berth_error *error);
+
+/* Says "`lead`: a, b, c and 5 more" for the units whose flag is 0, and returns their number. */
+size_t name_absent_units(const layout *model, const uint8_t *flags, berth_status status,
+                         const char *lead, berth_error *error);
+
+berth_status fail_head_differs(berth_error *error);
+
+#endif

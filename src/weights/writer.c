@@ -1,0 +1,176 @@
+/* The only code that writes weight memory or expert maps. */
+#include <math.h>
+#include <pthread.h>
+
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/sizes.h"
+#include "weights/dummy.h"
+#include "weights/store.h"
+
+/* Some rows of one unit: what a thread stages at a time. */
+typedef struct piece {
+    const parcel_item *item;
+    const tensor_place *place;
+    berth_dtype dtype; /* of the source */
+    size_t first_row, rows;
+} piece;
+
+typedef struct delivery {
+    const weight_store *store;
+    pthread_mutex_t lock; /* for the rest */
+    const parcel_item *next_item, *end;
+    size_t next_row;
+    berth_status status;
+    berth_error *error;
+} delivery;
+
+static bool take_piece(delivery *work, piece *taken) {
+    pthread_mutex_lock(&work->lock);
+    bool any = work->status == BERTH_OK && work->next_item < work->end;
+    if (any) {
+        const parcel_item *item = work->next_item;
+        const tensor_place *place = layout_find(work->store->model, item->key);
+        berth_dtype dtype = item->source ? item->source->dtype : BERTH_BFLOAT16;
+        *taken = (piece){item, place, dtype, work->next_row,
+                         size_min(piece_rows(place, dtype), place->rows - work->next_row)};
+        work->next_row = (work->next_row + taken->rows) % place->rows;
+        work->next_item += work->next_row == 0;
+    }
+    pthread_mutex_unlock(&work->lock);
+    return any;
+}
+
+static bool write_vector(const backend *device, char *address, const piece *part,
+                         const void *values, float *room) {
+    size_t count = part->place->columns, padded = round_up(count, WIDTH_MULTIPLE);
+    bool finite = true;
+    for (size_t i = 0; i < padded; i++) {
+        float narrowed = 0;
+        if (i < count)
+            float_store(&narrowed, part->place->dtype, 0, float_load(values, part->dtype, i));
+        room[i] = float_load(&narrowed, part->place->dtype, 0);
+        finite &= isfinite(room[i]) != 0;
+    }
+    device->upload(address, room, padded * sizeof *room);
+    return finite;
+}
+
+static berth_status fail_not_finite(const layout *model, const piece *part, berth_error *error) {
+    const tensor_source *source = part->item->source;
+    char unit_name[BERTH_NAME_BYTES];
+    name_format(model->config->family->names, part->item->key, unit_name);
+    error_set(error, BERTH_INVALID, "%s holds NaN or infinity, or a value too large for %s",
+              source ? source->name : unit_name, dtype_name(part->place->dtype));
+    if (source && source->file)
+        error_prefix(error, "%s", source->file->path);
+    return BERTH_INVALID;
+}
+
+static berth_status write_piece(const weight_store *store, const piece *part, float *staging,
+                                berth_error *error) {
+    const parcel_item *item = part->item;
+    const tensor_place *place = part->place;
+    size_t first = part->first_row * place->columns, count = part->rows * place->columns;
+    size_t size = dtype_size(part->dtype);
+    const void *values = staging;
+    if (item->source)
+        TRY(source_read(item->source, item->offset + first * size, count * size, staging, &values,
+                        error));
+    else
+        dummy_values(store->model, item->key, first, count, (uint16_t *)staging);
+
+    matrix shape = {.rows = place->rows, .columns = place->columns, .dtype = place->dtype};
+    slot_list homes = store_slots(store, item->key);
+    for (size_t i = 0; i < homes.count; i++) {
+        char *address = store->memory.base + layout_offset(store->model, item->key, homes.slots[i]);
+        bool finite = place->is_vector
+                          ? write_vector(store->device, address, part, values, staging + count)
+                          : store->device->pack(address, &shape, part->first_row, part->rows,
+                                                values, part->dtype);
+        if (!finite)
+            return fail_not_finite(store->model, part, error);
+    }
+    return BERTH_OK;
+}
+
+static void share_delivery(void *context, void *workspace) {
+    delivery *work = context;
+    berth_error error;
+    for (piece part; take_piece(work, &part);) {
+        berth_status status = write_piece(work->store, &part, workspace, &error);
+        if (status == BERTH_OK)
+            continue;
+        pthread_mutex_lock(&work->lock);
+        if (work->status == BERTH_OK && work->error)
+            *work->error = error;
+        if (work->status == BERTH_OK)
+            work->status = status;
+        pthread_mutex_unlock(&work->lock);
+    }
+}
+
+berth_status store_write(weight_store *self, const parcel *tensors, berth_error *error) {
+    for (size_t i = 0; i < tensors->count; i++) {
+        uint8_t *state = &self->states[layout_unit(self->model, tensors->items[i].key)];
+        self->missing -= *state == UNIT_MISSING;
+        self->touched += *state != UNIT_TOUCHED;
+        *state = UNIT_TOUCHED;
+    }
+    if (tensors->has_lone_head || tensors->whole) {
+        self->head_unchecked = tensors->has_lone_head;
+        self->head_digest = tensors->head_digest;
+    }
+    delivery work = {.store = self,
+                     .lock = PTHREAD_MUTEX_INITIALIZER,
+                     .next_item = tensors->items,
+                     .end = tensors->items + tensors->count,
+                     .error = error};
+    pool_share(self->threads, share_delivery, &work);
+    pthread_mutex_destroy(&work.lock);
+    return work.status;
+}
+
+/* Threads divide a block's bytes, and each makes all the moves, in order, on its own stretch. */
+static const size_t stretch_bytes = 64 * KIB;
+
+typedef struct removal {
+    const weight_store *store;
+    const layer_layout *layer;
+    size_t move_count;
+} removal;
+
+static void move_stretch(void *context, size_t index, void *workspace) {
+    (void)workspace;
+    const removal *work = context;
+    const weight_store *store = work->store;
+    size_t block = work->layer->block_bytes;
+    size_t bytes = size_min(stretch_bytes, block - index * stretch_bytes);
+    char *slots = store->memory.base + work->layer->slots_offset + index * stretch_bytes;
+    for (const block_move *move = store->moves; move < store->moves + work->move_count; move++) {
+        if (move->swap)
+            store->device->swap(slots + move->to * block, slots + move->from * block, bytes);
+        else
+            store->device->copy(slots + move->to * block, slots + move->from * block, bytes);
+    }
+}
+
+size_t store_place(weight_store *self, size_t layer, const int32_t *target) {
+    size_t slots = self->model->slots, experts = self->model->config->experts;
+    int32_t *row = self->placement + layer * slots;
+    removal work = {self, &self->model->layers[layer],
+                    placement_moves(row, target, slots, self->moves)};
+    if (self->memory.held && work.move_count > 0)
+        pool_for(self->threads, divide_up(work.layer->block_bytes, stretch_bytes), move_stretch,
+                 &work);
+    size_t changed = 0;
+    for (size_t slot = 0; slot < slots; slot++) {
+        changed += row[slot] != target[slot];
+        row[slot] = target[slot];
+    }
+    size_t entries = experts * self->map_stride;
+    uint16_t *map = self->maps + layer * entries;
+    placement_invert(row, slots, experts, map, self->map_stride);
+    self->device->upload(self->device_maps + layer * entries, map, entries * sizeof *map);
+    return changed;
+}
