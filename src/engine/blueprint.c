@@ -1,0 +1,175 @@
+#include "engine/blueprint.h"
+
+#include <math.h>
+
+#include "balance/placement.h"
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/sizes.h"
+#include "base/system.h"
+#include "engine/sampler.h"
+#include "weights/store.h"
+
+enum {
+    MAX_THREADS = 1024,
+    MAX_BATCH = 65536,
+    MAX_TOTAL_TOKENS = 1 << 30,
+    FEWEST_WANTED_ROWS = 64 /* so that scoring a prompt is not slowed by a small max_num_seqs */
+};
+
+static const size_t default_kv_bytes = 2 * GIB;
+
+static berth_status settle(size_t *value, size_t usual, size_t most, const char *name,
+                           berth_error *error) {
+    if (*value > most)
+        return fail(error, BERTH_INVALID, "%s is %zu, but can be at most %zu", name, *value, most);
+    *value = *value ? *value : usual;
+    return BERTH_OK;
+}
+
+static berth_status settle_options(berth_options *options, berth_error *error) {
+    TRY(settle(&options->threads, size_min(usable_cores(), MAX_THREADS), MAX_THREADS, "threads",
+               error));
+    TRY(settle(&options->max_batch_tokens, 512, MAX_BATCH, "max_batch_tokens", error));
+    TRY(settle(&options->max_num_seqs, 256, MAX_BATCH, "max_num_seqs", error));
+    TRY(settle(&options->max_requests, 4096, SIZE_MAX, "max_requests", error));
+    TRY(settle(&options->max_total_tokens, 0, MAX_TOTAL_TOKENS, "max_total_tokens", error));
+    TRY(settle(&options->redundant_experts, 0, MAX_SLOTS - MAX_EXPERTS, "redundant_experts",
+               error));
+    options->max_num_seqs = size_min(options->max_num_seqs, options->max_batch_tokens);
+    if (options->kv_dtype == BERTH_DTYPE_AUTO)
+        options->kv_dtype = BERTH_FLOAT16;
+    if (!dtype_is_float(options->kv_dtype))
+        return fail(error, BERTH_INVALID, "kv_dtype is %d, which is not a berth_dtype",
+                    (int)options->kv_dtype);
+    if (options->dtype != BERTH_DTYPE_AUTO && !dtype_is_float(options->dtype))
+        return fail(error, BERTH_INVALID, "dtype is %d, which is not a berth_dtype",
+                    (int)options->dtype);
+    if (options->update_idle_seconds < 0 || isnan(options->update_idle_seconds))
+        return fail(error, BERTH_INVALID, "update_idle_seconds is %g, but must be positive",
+                    options->update_idle_seconds);
+    if (options->update_idle_seconds == 0)
+        options->update_idle_seconds = 300;
+    return BERTH_OK;
+}
+
+berth_status blueprint_read(blueprint *self, const berth_options *options, berth_error *error) {
+    *self = (blueprint){.options = *options};
+    self->options.model = self->options.kernels = NULL;
+    if (!options->model || !options->model[0])
+        return fail(error, BERTH_INVALID, "model must name a folder");
+    TRY(settle_options(&self->options, error));
+    TRY(backend_choose(options->device, options->kernels, &self->device, error));
+    return config_read(options->model, &self->config, error);
+}
+
+static berth_status size_cache(blueprint *self, berth_error *error) {
+    berth_options *options = &self->options;
+    size_t trained = size_min(self->config.rope.positions, MAX_POSITIONS);
+    if (options->max_model_len > trained)
+        return fail(error, BERTH_INVALID, "max_model_len is %zu, but config.json allows only %zu",
+                    options->max_model_len, trained);
+    size_t longest = options->max_model_len ? options->max_model_len : trained;
+    size_t total = options->max_total_tokens;
+    if (total == 0) {
+        total = size_min(size_max(default_kv_bytes / self->page.bytes, 1) * PAGE_TOKENS,
+                         options->max_num_seqs * round_up(longest, PAGE_TOKENS));
+        total = size_max(total, options->max_model_len);
+    }
+    self->page_count = divide_up(total, PAGE_TOKENS);
+    options->max_total_tokens = self->page_count * PAGE_TOKENS;
+    if (options->max_model_len > options->max_total_tokens)
+        return fail(error, BERTH_INVALID, "max_model_len (%zu) exceeds max_total_tokens (%zu)",
+                    options->max_model_len, options->max_total_tokens);
+    options->max_model_len = size_min(longest, options->max_total_tokens);
+    self->limits =
+        (step_limits){.rows = options->max_batch_tokens,
+                      .wanted_rows = size_min(size_max(options->max_num_seqs, FEWEST_WANTED_ROWS),
+                                              options->max_batch_tokens),
+                      .sequences = options->max_num_seqs,
+                      .sequence_pages = divide_up(options->max_model_len, PAGE_TOKENS)};
+    if (self->limits.sequences * self->limits.sequence_pages > UINT32_MAX)
+        return fail(error, BERTH_INVALID,
+                    "max_num_seqs (%zu) is too many at a max_model_len of %zu",
+                    options->max_num_seqs, options->max_model_len);
+    return BERTH_OK;
+}
+
+static void count_tensor(const blueprint *self, tensor_key key, size_t *largest, berth_info *info) {
+    const model_config *config = &self->config;
+    const tensor_place *place = layout_find(&self->weights, key);
+    size_t values = place->rows * place->columns;
+    size_t stored = size_multiply(values, role_is_expert(key.part) ? config->experts : 1);
+    size_t used = size_multiply(values, role_is_expert(key.part) ? config->per_token : 1);
+    if (key.part != ROLE_HEAD || !self->weights.tied) {
+        info->parameters = size_add(info->parameters, stored);
+        info->active_parameters = size_add(info->active_parameters, used);
+    }
+    if (stored > *largest) {
+        *largest = stored;
+        info->dtype = place->dtype;
+    }
+    if (key.part == ROLE_EMBEDDING || place->is_vector)
+        return;
+    info->decode_bytes += used * dtype_size(place->dtype);
+    bool before_last_experts = key.layer + 1 < config->layers || key.part < ROLE_GATE ||
+                               key.part == ROLE_ROUTER || key.part == ROLE_SHARED_SWITCH;
+    *(before_last_experts && key.part != ROLE_HEAD ? &info->token_flops : &info->logits_flops) +=
+        2 * used;
+}
+
+static berth_info describe(const blueprint *self) {
+    const model_config *config = &self->config;
+    const berth_options *options = &self->options;
+    berth_info info = {.family = config->family->model_type,
+                       .kernels = self->device.kernels,
+                       .threads = options->threads,
+                       .kv_dtype = options->kv_dtype,
+                       .vocabulary = config->vocabulary,
+                       .hidden_size = config->hidden,
+                       .layers = config->layers,
+                       .experts = config->experts,
+                       .experts_per_token = config->per_token,
+                       .expert_slots = self->weights.slots,
+                       .weights_bytes = self->weights.bytes,
+                       .kv_bytes = size_multiply(self->page_count, self->page.bytes),
+                       .scratch_bytes =
+                           size_add(self->scratch.bytes, options->threads * self->workspace_bytes),
+                       .available_bytes = self->device.available_bytes(),
+                       .max_total_tokens = options->max_total_tokens,
+                       .max_model_len = options->max_model_len,
+                       .max_num_seqs = options->max_num_seqs,
+                       .max_batch_tokens = options->max_batch_tokens,
+                       .trained_model_len = config->rope.positions,
+                       .position_flops = config->layers * 4 * config->heads * config->head_size,
+                       .temperature = config->suggested.temperature,
+                       .top_p = config->suggested.top_p,
+                       .min_p = config->suggested.min_p,
+                       .repetition_penalty = config->suggested.repetition_penalty,
+                       .top_k = config->suggested.top_k};
+    size_t largest = 0;
+    for (tensor_key key = {0}; key.layer < config->layers; key.layer++)
+        for (key.part = 0; key.part < ROLE_COUNT; key.part++)
+            if (layout_find(&self->weights, key))
+                count_tensor(self, key, &largest, &info);
+    return info;
+}
+
+berth_status blueprint_complete(blueprint *self, const tensor_source *stored, size_t stored_count,
+                                berth_error *error) {
+    TRY(layout_create(&self->weights, &self->config, &self->device, self->options.redundant_experts,
+                      self->options.dtype, stored, stored_count, error));
+    self->page = lay_out_page(&self->config, &self->device, self->options.kv_dtype);
+    TRY(size_cache(self, error));
+    self->scratch = lay_out_scratch(&self->config, &self->limits);
+    self->tables = lay_out_tables(&self->weights);
+    self->workspace_bytes = size_max(self->device.workspace_bytes(self->weights.most_columns),
+                                     size_max(store_workspace_bytes(&self->weights),
+                                              sampler_workspace_bytes(self->config.vocabulary)));
+    self->info = describe(self);
+    return BERTH_OK;
+}
+
+void blueprint_destroy(blueprint *self) {
+    layout_destroy(&self->weights);
+}

@@ -1,0 +1,79 @@
+/* What other threads can ask of the decider. A command lives on its caller's stack. */
+#ifndef BERTH_ENGINE_COMMAND_H
+#define BERTH_ENGINE_COMMAND_H
+
+#include "weights/parcel.h"
+
+typedef enum command_kind {
+    COMMAND_PAUSE,
+    COMMAND_RESUME,
+    COMMAND_SLEEP,
+    COMMAND_WAKE,
+    COMMAND_ABORT,
+    COMMAND_FLUSH,
+    COMMAND_BEGIN,
+    COMMAND_WRITE,
+    COMMAND_REFUSE, /* a write that failed its checks */
+    COMMAND_FINISH,
+    COMMAND_ABANDON,
+    COMMAND_READ,
+    COMMAND_DIGEST,
+    COMMAND_GET_PLACEMENT,
+    COMMAND_SET_PLACEMENT,
+    COMMAND_GET_LOAD
+} command_kind;
+
+typedef struct command command;
+
+struct command {
+    command_kind kind;
+    union {
+        struct {
+            berth_pause_mode mode;
+            unsigned tags;
+            unsigned dropped; /* the tags whose memory a sleep gives back */
+        } halt;
+        struct {
+            const parcel *tensors;
+            const char *version;
+            const char *folder; /* to remember, or NULL */
+        } write;
+        struct {
+            const tensor_key *key; /* NULL for the digest of the model */
+            berth_dtype dtype;
+            void *data;
+        } read;
+        struct {
+            const int32_t *target;
+            size_t layer; /* the next to move */
+        } move;
+        struct {
+            void *data;
+            bool reset;
+        } table;
+    };
+    size_t count;      /* a result: requests aborted, or slots moved */
+    berth_error error; /* the outcome */
+
+    command *next;
+    uint64_t ticket; /* of the first request that came after it */
+    bool unfinished; /* it has done a part, and wants another turn after the next step */
+    bool answered;
+};
+
+/* Whether the requests before it that can run must finish first. */
+bool command_drains(const command *self);
+
+/* Whether it must wait for an earlier command of its kind. */
+bool command_queues(const command *self);
+
+void command_run(command *self, berth_engine *engine);
+
+/* The rows of update.c. */
+berth_status run_begin(berth_engine *engine, command *order);
+berth_status run_write(berth_engine *engine, command *order);
+berth_status run_refuse(berth_engine *engine, command *order);
+berth_status run_finish(berth_engine *engine, command *order);
+berth_status run_abandon(berth_engine *engine, command *order);
+
+#endif

@@ -1,0 +1,182 @@
+/* Starting and closing an engine, and the public calls about requests and sleep. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/system.h"
+#include "checkpoint/folder.h"
+#include "engine/engine.h"
+#include "engine/sized.h"
+
+berth_status berth_inspect(const berth_options *options, berth_info *info, berth_error *error) {
+    berth_options given;
+    TRY(sized_read(&given, sizeof given, options, "berth_options", error));
+    blueprint design;
+    berth_status status = blueprint_read(&design, &given, error);
+    if (status == BERTH_OK)
+        status = blueprint_complete(&design, NULL, 0, error);
+    if (status == BERTH_OK)
+        sized_write(info, &design.info, sizeof design.info);
+    blueprint_destroy(&design);
+    return status;
+}
+
+static void destroy(berth_engine *self) {
+    scheduler_destroy(&self->line);
+    worker_destroy(&self->rank);
+    berth_tokenizer_close(self->tokenizer);
+    blueprint_destroy(&self->design);
+    pthread_cond_destroy(&self->mail.answered);
+    pthread_cond_destroy(&self->mail.posted);
+    pthread_mutex_destroy(&self->mail.lock);
+    free(self);
+}
+
+/* All that can be refused is checked before the model's memory is touched. `files` and `tensors`
+ * are the caller's to release. */
+static berth_status prepare(berth_engine *self, const berth_options *options, checkpoint *files,
+                            parcel *tensors, berth_error *error) {
+    blueprint *design = &self->design;
+    TRY(blueprint_read(design, options, error));
+    if (!options->dummy_weights) {
+        TRY(path_absolute(self->mail.folder, options->model, error));
+        TRY(checkpoint_open(options->model, files, error));
+    }
+    TRY(blueprint_complete(design, files->tensors, files->count, error));
+    TRY(worker_check_fit(design, error));
+    TRY(options->dummy_weights
+            ? parcel_dummy(tensors, &design->weights, error)
+            : parcel_check(tensors, &design->weights, files->tensors, files->count, true, error));
+    berth_status status = berth_tokenizer_open(options->model, &self->tokenizer, error);
+    if (status == BERTH_OK)
+        config_add_end_token(&design->config, tokenizer_end_token(self->tokenizer));
+    else if (status != BERTH_NOT_FOUND)
+        return status;
+    TRY(scheduler_create(&self->line, design->limits, design->page_count, !options->no_prefix_cache,
+                         error));
+    return worker_create(&self->rank, design, error);
+}
+
+/* The first load is an update like any other. */
+static berth_status start(berth_engine *self, const parcel *tensors, berth_error *error) {
+    if (!start_thread(&self->decider, engine_decide, self)) {
+        destroy(self);
+        return fail(error, BERTH_NO_MEMORY, "can't start the engine's thread");
+    }
+    command load = {.kind = COMMAND_WRITE, .write = {.tensors = tensors, .version = "default"}};
+    berth_status status = engine_post_command(self, &load, error);
+    if (status != BERTH_OK)
+        berth_close(self);
+    return status;
+}
+
+berth_status berth_open(const berth_options *options, berth_engine **engine, berth_error *error) {
+    berth_options given;
+    TRY(sized_read(&given, sizeof given, options, "berth_options", error));
+    berth_engine *self = calloc(1, sizeof *self);
+    if (!self)
+        return fail_memory(error, "an engine");
+    pthread_mutex_init(&self->mail.lock, NULL);
+    condition_init(&self->mail.posted);
+    condition_init(&self->mail.answered);
+    checkpoint files = {0};
+    parcel tensors = {0};
+    berth_status status = prepare(self, &given, &files, &tensors, error);
+    if (status == BERTH_OK)
+        status = start(self, &tensors, error);
+    else
+        destroy(self);
+    parcel_free(&tensors);
+    checkpoint_close(&files);
+    if (status == BERTH_OK)
+        *engine = self;
+    return status;
+}
+
+void berth_close(berth_engine *engine) {
+    if (!engine)
+        return;
+    pthread_mutex_lock(&engine->mail.lock);
+    engine->mail.closing = engine->mail.has_mail = true;
+    pthread_cond_signal(&engine->mail.posted);
+    pthread_mutex_unlock(&engine->mail.lock);
+    pthread_join(engine->decider, NULL);
+    destroy(engine);
+}
+
+void berth_get_info(const berth_engine *engine, berth_info *info) {
+    sized_write(info, &engine->design.info, sizeof engine->design.info);
+}
+
+const berth_tokenizer *berth_get_tokenizer(const berth_engine *engine) {
+    return engine->tokenizer;
+}
+
+void berth_get_report(berth_engine *engine, berth_report *report) {
+    pthread_mutex_lock(&engine->mail.lock);
+    sized_write(report, &engine->mail.report, sizeof engine->mail.report);
+    pthread_mutex_unlock(&engine->mail.lock);
+}
+
+berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t count,
+                          const berth_sampling *sampling, berth_request **request,
+                          berth_error *error) {
+    berth_request *created = NULL;
+    TRY(request_create(&engine->design, engine->tokenizer, prompt, count, sampling, &created,
+                       error));
+    berth_status status = engine_post_request(engine, created, error);
+    if (status == BERTH_OK)
+        *request = created;
+    else
+        request_let_go(created);
+    return status;
+}
+
+enum { ALL_TAGS = BERTH_WEIGHTS | BERTH_KV_CACHE };
+
+static berth_status post_halt(berth_engine *engine, command_kind kind, berth_pause_mode mode,
+                              unsigned tags, unsigned kept, berth_error *error) {
+    if ((unsigned)mode > BERTH_RETRACT)
+        return fail(error, BERTH_INVALID, "mode is %d, which is not a berth_pause_mode", (int)mode);
+    if (tags > ALL_TAGS)
+        return fail(error, BERTH_INVALID,
+                    "tags is %u, but only BERTH_WEIGHTS and BERTH_KV_CACHE exist", tags);
+    tags = tags ? tags : ALL_TAGS;
+    command order = {.kind = kind, .halt = {mode, tags, .dropped = tags & ~kept}};
+    return engine_post_command(engine, &order, error);
+}
+
+berth_status berth_pause(berth_engine *engine, berth_pause_mode mode, berth_error *error) {
+    return post_halt(engine, COMMAND_PAUSE, mode, 0, 0, error);
+}
+
+void berth_resume(berth_engine *engine) {
+    engine_post_command(engine, &(command){.kind = COMMAND_RESUME}, NULL);
+}
+
+berth_status berth_sleep(berth_engine *engine, int level, berth_pause_mode mode,
+                         berth_error *error) {
+    if (level != 1 && level != 2)
+        return fail(error, BERTH_INVALID, "the sleep level is %d, but must be 1 or 2", level);
+    return post_halt(engine, COMMAND_SLEEP, mode, ALL_TAGS, level == 1 ? BERTH_WEIGHTS : 0, error);
+}
+
+berth_status berth_release(berth_engine *engine, unsigned tags, berth_pause_mode mode,
+                           berth_error *error) {
+    return post_halt(engine, COMMAND_SLEEP, mode, tags, 0, error);
+}
+
+berth_status berth_wake(berth_engine *engine, unsigned tags, berth_error *error) {
+    return post_halt(engine, COMMAND_WAKE, BERTH_KEEP, tags, 0, error);
+}
+
+size_t berth_abort_all(berth_engine *engine) {
+    command order = {.kind = COMMAND_ABORT};
+    engine_post_command(engine, &order, NULL);
+    return order.count;
+}
+
+void berth_flush_cache(berth_engine *engine) {
+    engine_post_command(engine, &(command){.kind = COMMAND_FLUSH}, NULL);
+}

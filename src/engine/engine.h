@@ -1,0 +1,90 @@
+/* The engine. One thread, the decider, owns all state that changes. Other threads leave requests
+ * and commands in its mailbox, and read the report that it puts there. So a step, a write, a move,
+ * a sleep and a wake can never overlap. */
+#ifndef BERTH_ENGINE_ENGINE_H
+#define BERTH_ENGINE_ENGINE_H
+
+#include <limits.h>
+
+#include "engine/command.h"
+#include "engine/request.h"
+#include "engine/worker.h"
+
+typedef struct request_list {
+    berth_request *first, *last;
+} request_list;
+
+typedef struct mailbox {
+    pthread_mutex_t lock; /* for the rest */
+    pthread_cond_t posted, answered;
+    bool has_mail, has_cancels, closing;
+    request_list arrivals;
+    command *commands;
+    uint64_t next_ticket;
+    berth_report report;
+    berth_error incomplete; /* what is missing, while the report's state says so */
+    char folder[PATH_MAX];  /* the latest that was written; empty for dummy weights */
+} mailbox;
+
+typedef enum update_stage {
+    UPDATE_NONE,
+    UPDATE_OPEN,
+    UPDATE_FAILED, /* its caller may not know yet, so further tensors are refused */
+    UPDATE_CLOSED_FAILED
+} update_stage;
+
+typedef struct update {
+    update_stage stage;
+    double deadline;
+    char version[BERTH_VERSION_BYTES]; /* to publish when it finishes */
+    berth_error failure;
+} update;
+
+struct berth_engine {
+    blueprint design;
+    berth_tokenizer *tokenizer;
+    pthread_t decider;
+    mailbox mail;
+
+    /* The decider's own. */
+    worker rank;
+    scheduler line;
+    request_list requests;
+    command *commands;
+    bool paused;
+    unsigned asleep; /* tags */
+    berth_pause_mode pause_mode, sleep_mode;
+    update update;
+    char version[BERTH_VERSION_BYTES];
+    uint64_t steps, sampled_tokens;
+};
+
+/* ---- decider.c ---- */
+
+void *engine_decide(void *engine);
+
+/* Brings the mailbox's report up to date. Called before anyone is told of a change. */
+void engine_report(berth_engine *self);
+
+/* From any thread. Posting a command waits for its result. */
+berth_status engine_post_request(berth_engine *self, berth_request *request, berth_error *error);
+berth_status engine_post_command(berth_engine *self, command *order, berth_error *error);
+void engine_post_cancel(berth_engine *self);
+
+/* Ends a sample, and with the last one its request, which may then be gone. */
+void engine_end_sample(berth_engine *self, sample *ending, berth_finish finish);
+
+/* Aborts the requests that came before `ticket`, and returns their number. */
+size_t engine_abort(berth_engine *self, uint64_t ticket);
+
+/* ---- step.c ---- */
+
+/* Schedules, runs and samples one step; false if there was nothing to do. */
+bool engine_step(berth_engine *self, uint64_t barrier);
+
+/* ---- update.c ---- */
+
+/* Makes all that the open update touched missing. */
+void update_fail(berth_engine *self, const berth_error *cause);
+
+#endif

@@ -1,0 +1,72 @@
+/* A request and its samples. All the memory that it will need is taken when it is made.
+ *
+ * The decider appends to a sample's arrays without a lock, past what readers have been shown, and
+ * then shows them more under `lock`. That lock is taken before the engine's, never after. */
+#ifndef BERTH_ENGINE_REQUEST_H
+#define BERTH_ENGINE_REQUEST_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "engine/blueprint.h"
+#include "schedule/scheduler.h"
+#include "text/tokenizer.h"
+
+typedef struct sample {
+    sequence line; /* first, so that the scheduler's pointer is the sample's */
+    berth_request *request;
+    size_t index;
+    int32_t *tokens;
+    float *logprobs;
+    berth_token_value *top;
+    char *text;
+    size_t text_end; /* with what is held back */
+    uint16_t *routed;
+    text_decoder decoder;
+    atomic_bool broken; /* a row of its logits gave no distribution */
+    berth_sample own;   /* the decider's view, which runs ahead of */
+    berth_sample shown;
+} sample;
+
+struct berth_request {
+    berth_sampling rules; /* with defaults filled in, and end tokens among its stop tokens */
+    bool has_text;
+    float *prompt_logprobs;
+    berth_token_value *prompt_top;
+    sample *samples;
+    atomic_bool cancelled;
+    atomic_int holders; /* the caller and the engine */
+
+    /* The decider's. */
+    berth_request *before, *after;
+    uint64_t ticket;
+    size_t unfinished;
+    berth_reply own;
+
+    pthread_mutex_t lock; /* for the rest, the samples' `shown`, and rules.notify */
+    pthread_cond_t changed;
+    berth_engine *engine; /* valid until `shown` says that the request has ended */
+    berth_reply shown;
+};
+
+/* Checks and copies everything that it is given. `tokenizer` may be NULL. */
+berth_status request_create(const blueprint *design, const berth_tokenizer *tokenizer,
+                            const int32_t *prompt, size_t count, const berth_sampling *sampling,
+                            berth_request **created, berth_error *error);
+
+/* The last holder to let go frees it. */
+void request_let_go(berth_request *self);
+
+/* Shows readers the decider's view of one sample, and of the request. */
+void request_show(sample *changed);
+
+/* ---- stopping.c ---- */
+
+/* Takes in the token that the sampler has put after the sample's others: decodes it, and says
+ * whether the sample goes on. */
+berth_finish sample_accept(sample *self);
+
+/* Releases the text that was held back. */
+void sample_finish(sample *self, berth_finish finish);
+
+#endif
