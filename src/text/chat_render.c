@@ -1,0 +1,209 @@
+/* From a request to a prompt. */
+#include "base/buffer.h"
+#include "base/error.h"
+#include "text/chat.h"
+
+/* Both are appended to a message to see where, or whether, the template writes it. The space shows
+ * whether the template trims. The first is spelt as in transformers. */
+static const char continuation_mark[] = "CONTINUE_FINAL_MESSAGE_TAG ";
+static const char presence_mark[] = "BERTH_MESSAGE_IS_PRESENT";
+
+typedef struct rendering {
+    const berth_chat *chat;
+    jinja_span json;
+    const jinja_template *template;
+    jinja_table variables;
+    jinja_items messages;  /* as the request gave them */
+    jinja_value continued; /* the field of the last message to leave open, or absent */
+    chat_dialect dialect;
+    jinja_span text;
+} rendering;
+
+static jinja_value read_objects(jinja_context *context, jinja_value request, const char *key) {
+    jinja_value list = chat_member(context, request, "", key, JINJA_KIND(LIST), "a list");
+    if (!jinja_truth(list))
+        return jinja_none(); /* templates that ask `is not none` would announce no tools at all */
+    for (size_t i = 0; i < list.items.count; i++)
+        if (list.items.at[i].kind != JINJA_DICT)
+            jinja_fail(context, "%s[%zu] is %s, but must be an object", key, i,
+                       jinja_describe(list.items.at[i]));
+    return list;
+}
+
+static const jinja_template *choose_template(jinja_context *context, const berth_chat *chat,
+                                             jinja_value request, bool has_tools) {
+    jinja_value source =
+        chat_member(context, request, "", "chat_template", JINJA_KIND(STRING), "a string");
+    if (jinja_given(source))
+        return jinja_compile(context, "chat_template", source.text);
+    const chat_template *chosen = &chat->templates[has_tools ? CHAT_TOOL_USE : CHAT_DEFAULT];
+    if (chosen->problem.status == BERTH_NOT_FOUND)
+        chosen = &chat->templates[CHAT_DEFAULT];
+    if (chosen->compiled)
+        return chosen->compiled;
+    context->error = chosen->problem;
+    jinja_throw(context);
+}
+
+/* The caller's extra variables may replace a special token, but not a field of the request. */
+static void add_variables(jinja_context *context, rendering *job, jinja_value request) {
+    jinja_value extras =
+        chat_member(context, request, "", "chat_template_kwargs", JINJA_KIND(DICT), "an object");
+    const jinja_table fields = job->variables, *tokens = &job->chat->special_tokens;
+    for (size_t i = 0; jinja_given(extras) && i < extras.table->count; i++) {
+        jinja_entry extra = extras.table->entries[i];
+        if (jinja_given(jinja_get(context, &fields, extra.key)))
+            jinja_fail(context, "chat_template_kwargs has '%.*s', which belongs in the request",
+                       JINJA_QUOTE(extra.key.text));
+        jinja_add(context, &job->variables, extra.key, extra.value);
+    }
+    for (size_t i = 0; i < tokens->count; i++)
+        if (!jinja_given(jinja_get(context, &job->variables, tokens->entries[i].key)))
+            jinja_add(context, &job->variables, tokens->entries[i].key, tokens->entries[i].value);
+}
+
+static void read_request(jinja_context *context, rendering *job) {
+    jinja_value request = chat_parse_json(context, job->json, "the chat request");
+    if (!jinja_given(request))
+        jinja_throw(context);
+    jinja_value messages = read_objects(context, request, "messages");
+    if (messages.kind != JINJA_LIST)
+        jinja_fail(context, "messages is missing or empty");
+    job->messages = messages.items;
+
+    jinja_value continued =
+        chat_member(context, request, "", "continue_final_message",
+                    JINJA_KIND(BOOLEAN) | JINJA_KIND(STRING), "true, false or the name of a field");
+    jinja_value prompt = chat_member(context, request, "", "add_generation_prompt",
+                                     JINJA_KIND(BOOLEAN), "true or false");
+    if (jinja_truth(continued) && jinja_truth(prompt))
+        jinja_fail(context, "continue_final_message and add_generation_prompt are both set, but "
+                            "a reply can't both continue a message and start one");
+    if (jinja_truth(continued))
+        job->continued = continued.kind == JINJA_STRING ? continued : jinja_word("content");
+
+    jinja_value tools = read_objects(context, request, "tools");
+    jinja_add(context, &job->variables, jinja_word("messages"), messages);
+    jinja_add(context, &job->variables, jinja_word("tools"), tools);
+    jinja_add(context, &job->variables, jinja_word("documents"),
+              read_objects(context, request, "documents"));
+    jinja_add(context, &job->variables, jinja_word("add_generation_prompt"),
+              jinja_given(prompt) ? prompt : jinja_boolean(!jinja_truth(continued)));
+    add_variables(context, job, request);
+    job->template = choose_template(context, job->chat, request, jinja_truth(tools));
+    job->dialect.knows_developer = jinja_has_literal(job->template, "developer");
+}
+
+static jinja_span render(jinja_context *context, rendering *job, jinja_items messages) {
+    jinja_set(context, &job->variables, jinja_word("messages"),
+              jinja_sequence(JINJA_LIST, messages));
+    return jinja_render(context, job->template, &job->variables);
+}
+
+static jinja_span render_continued(jinja_context *context, rendering *job, jinja_items messages) {
+    jinja_value last = messages.at[messages.count - 1];
+    jinja_value begun = jinja_get(context, last.table, job->continued);
+    if (begun.kind != JINJA_STRING)
+        jinja_fail(context,
+                   "the final message's '%.*s' is %s, but must be a string to be continued",
+                   JINJA_QUOTE(job->continued.text), jinja_describe(begun));
+    chat_mark(context, last, job->continued.text, continuation_mark);
+    jinja_span text = render(context, job, messages), mark = jinja_span_of(continuation_mark);
+    size_t end = jinja_find_last(context, text, jinja_strip(context, mark, JINJA_RIGHT, NULL));
+    if (end == JINJA_NOWHERE ||
+        jinja_find(context, text, jinja_strip(context, begun.text, JINJA_BOTH, NULL)) ==
+            JINJA_NOWHERE)
+        jinja_fail(context,
+                   "the template changes or leaves out the final message's '%.*s', so it "
+                   "can't be continued",
+                   JINJA_QUOTE(job->continued.text));
+    bool trims = !jinja_starts_with(jinja_after(text, end), mark);
+    text = jinja_cut(text, 0, end);
+    return trims ? jinja_strip(context, text, JINJA_RIGHT, NULL) : text;
+}
+
+static void render_prompt(jinja_context *context, void *argument) {
+    rendering *job = argument;
+    jinja_items messages = chat_normalize(context, job->messages, job->dialect);
+    job->text = (jinja_given(job->continued) ? render_continued : render)(context, job, messages);
+}
+
+static bool has_tool_calls(jinja_context *context, jinja_items messages) {
+    for (size_t i = 0; i < messages.count; i++)
+        if (jinja_truth(jinja_get(context, messages.at[i].table, jinja_word("tool_calls"))))
+            return true;
+    return false;
+}
+
+/* Most templates want a tool call's arguments as a dict, but some add them to a string and fail
+ * on one. Nothing declares which, so the second kind is found by its failure. */
+static void render_in_either_dialect(jinja_context *context, rendering *job) {
+    bool has_choice = has_tool_calls(context, job->messages);
+    berth_status status = jinja_protect(context, render_prompt, job);
+    if (status == BERTH_OK)
+        return;
+    berth_error first = context->error;
+    job->dialect.arguments_as_text = true;
+    if (status == BERTH_INVALID && has_choice &&
+        jinja_protect(context, render_prompt, job) == BERTH_OK)
+        return;
+    context->error = first;
+    jinja_throw(context);
+}
+
+static bool is_instruction(jinja_context *context, jinja_value message) {
+    jinja_span role = jinja_get(context, message.table, jinja_word("role")).text;
+    return jinja_is(role, "system") || jinja_is(role, "developer");
+}
+
+/* Some templates read instructions from the first message alone, and skip later ones in silence. */
+static void require_later_instructions(jinja_context *context, rendering *job) {
+    size_t count = 0, first = 0;
+    for (size_t i = job->messages.count; i-- > 1;) {
+        if (is_instruction(context, job->messages.at[i])) {
+            first = i;
+            count++;
+        }
+    }
+    if (count == 0)
+        return;
+    jinja_items messages = chat_normalize(context, job->messages, job->dialect);
+    for (size_t i = first; i < messages.count; i++)
+        if (is_instruction(context, messages.at[i]))
+            chat_mark(context, messages.at[i], jinja_span_of("content"), presence_mark);
+    jinja_span rest = render(context, job, messages), mark = jinja_span_of(presence_mark);
+    for (size_t seen = 0; seen < count; seen++) {
+        size_t match = jinja_find(context, rest, mark);
+        if (match == JINJA_NOWHERE)
+            jinja_fail(context,
+                       "the template would drop a system or developer message from "
+                       "messages[%zu] on; put all instructions in the first message",
+                       first);
+        rest = jinja_after(rest, match + mark.length);
+    }
+}
+
+static void answer(jinja_context *context, void *argument) {
+    read_request(context, argument);
+    render_in_either_dialect(context, argument);
+    require_later_instructions(context, argument);
+}
+
+berth_status berth_chat_render(const berth_chat *chat, const char *json, size_t json_length,
+                               char **text, size_t *length, berth_error *error) {
+    if (!chat || !json || !text || !length)
+        return fail(error, BERTH_INVALID, "berth_chat_render got a NULL argument");
+    jinja_context context = {.limits = JINJA_DEFAULT_LIMITS};
+    rendering job = {.chat = chat, .json = {json, json_length}};
+    buffer result = {0};
+    berth_status status = jinja_protect(&context, answer, &job);
+    if (status == BERTH_OK)
+        buffer_append(&result, job.text.data, job.text.length);
+    else if (error)
+        *error = context.error;
+    jinja_context_free(&context);
+    TRY(status);
+    *length = result.length;
+    *text = buffer_take(&result);
+    return *text ? BERTH_OK : fail_memory(error, "the rendered chat");
+}

@@ -1,0 +1,178 @@
+#include "text/jinja/builtins.h"
+#include "text/jinja/interpreter.h"
+
+static jinja_value look_up(jinja_context *context, const jinja_scope *scope, jinja_span name) {
+    for (; scope; scope = scope->outer) {
+        jinja_spend(context, 1);
+        jinja_value value = jinja_get(context, &scope->variables, jinja_string(name));
+        if (jinja_given(value))
+            return value;
+    }
+    jinja_value global = jinja_find_global(context, name);
+    return jinja_given(global) ? global : jinja_undefined(name);
+}
+
+static jinja_items evaluate_all(jinja_context *context, jinja_scope *scope,
+                                const jinja_node *node) {
+    size_t count = jinja_count_nodes(node);
+    jinja_value *items = jinja_allocate(context, count, sizeof *items);
+    for (size_t i = 0; node; node = node->next)
+        items[i++] = jinja_evaluate(context, scope, node);
+    return (jinja_items){items, count};
+}
+
+static jinja_value evaluate_dict(jinja_context *context, jinja_scope *scope,
+                                 const jinja_node *node) {
+    jinja_items parts = evaluate_all(context, scope, node->operands);
+    jinja_value dict = jinja_dict(context);
+    for (size_t i = 0; i + 1 < parts.count; i += 2)
+        jinja_set(context, dict.table, parts.at[i], parts.at[i + 1]);
+    return dict;
+}
+
+static jinja_arguments evaluate_arguments(jinja_context *context, jinja_scope *scope,
+                                          const jinja_node *call) {
+    jinja_list positional = {0};
+    jinja_table named = {0};
+    for (const jinja_node *argument = call->operands; argument; argument = argument->next) {
+        jinja_value value = jinja_evaluate(context, scope, argument->subject);
+        if (argument->name.length)
+            jinja_set(context, &named, jinja_string(argument->name), value);
+        else
+            jinja_append(context, &positional, value);
+    }
+    context->line = call->line;
+    return (jinja_arguments){jinja_listed(positional), named};
+}
+
+/* The argument for the parameter at `index`, or an absent value. */
+static jinja_value macro_argument(jinja_context *context, const jinja_arguments *arguments,
+                                  const jinja_node *parameter, size_t index) {
+    return index < arguments->positional.count
+               ? arguments->positional.at[index]
+               : jinja_get(context, &arguments->named, jinja_string(parameter->name));
+}
+
+static jinja_value call_macro(jinja_context *context, jinja_value macro,
+                              const jinja_arguments *arguments) {
+    const jinja_node *definition = macro.macro.definition, *parameter;
+    jinja_scope *scope = jinja_new_scope(context, macro.macro.scope);
+    size_t index = 0, used = 0;
+    for (parameter = definition->operands; parameter; parameter = parameter->next) {
+        jinja_value value = macro_argument(context, arguments, parameter, index++);
+        used += jinja_given(value);
+        jinja_set(context, &scope->variables, jinja_string(parameter->name),
+                  jinja_given(value) ? value : jinja_undefined(parameter->name));
+    }
+    size_t given = arguments->positional.count + arguments->named.count;
+    if (used != given)
+        jinja_fail(context, "the macro '%.*s' has parameters for only %zu of these %zu arguments",
+                   JINJA_QUOTE(definition->target->name), used, given);
+
+    /* Defaults come second, since they may read any other parameter. */
+    index = 0;
+    for (parameter = definition->operands; parameter; parameter = parameter->next)
+        if (!jinja_given(macro_argument(context, arguments, parameter, index++)) &&
+            parameter->subject)
+            jinja_set(context, &scope->variables, jinja_string(parameter->name),
+                      jinja_evaluate(context, scope, parameter->subject));
+    return jinja_capture(context, scope, definition->body);
+}
+
+static jinja_value evaluate_call(jinja_context *context, jinja_scope *scope, const jinja_node *node,
+                                 jinja_value callee) {
+    jinja_arguments arguments = evaluate_arguments(context, scope, node);
+    jinja_require_defined(context, callee);
+    if (callee.kind == JINJA_MACRO)
+        return call_macro(context, callee, &arguments);
+    if (callee.kind != JINJA_FUNCTION)
+        jinja_fail(context, "%s can't be called", jinja_describe(callee));
+    jinja_value self = callee.function.self ? *callee.function.self : jinja_none();
+    return jinja_invoke(context, callee.function.builtin, self, &arguments);
+}
+
+/* An unknown name fails only when it is reached: templates have branches for other engines. */
+static jinja_value evaluate_filter(jinja_context *context, jinja_scope *scope,
+                                   const jinja_node *node, jinja_value subject) {
+    if (!node->builtin)
+        jinja_refuse(context, "the %s '%.*s'", node->kind == NODE_TEST ? "test" : "filter",
+                     JINJA_QUOTE(node->name));
+    jinja_arguments arguments = evaluate_arguments(context, scope, node);
+    return jinja_invoke(context, node->builtin, subject, &arguments);
+}
+
+static jinja_value evaluate_links(jinja_context *context, jinja_scope *scope,
+                                  const jinja_node *node, jinja_value left) {
+    jinja_value result = left;
+    for (const jinja_node *link = node->operands; link; link = link->next) {
+        jinja_value right = jinja_evaluate(context, scope, link->subject);
+        context->line = link->line;
+        result = jinja_operate(context, link->operation, left, right);
+        if (node->kind == NODE_COMPARISON && !jinja_truth(result))
+            break;
+        left = node->kind == NODE_COMPARISON ? right : result;
+    }
+    return result;
+}
+
+/* The kinds of node that start by evaluating their subject. */
+static jinja_value evaluate_on(jinja_context *context, jinja_scope *scope, const jinja_node *node,
+                               jinja_value subject) {
+    context->line = node->line;
+    switch (node->kind) {
+    case NODE_ATTRIBUTE:
+        return jinja_attribute(context, subject, node->name);
+    case NODE_SUBSCRIPT:
+        return jinja_subscript(context, subject, jinja_evaluate(context, scope, node->operands));
+    case NODE_SLICE: {
+        jinja_items bounds = evaluate_all(context, scope, node->operands);
+        return jinja_slice(context, subject, bounds.at[0], bounds.at[1], bounds.at[2]);
+    }
+    case NODE_CALL:
+        return evaluate_call(context, scope, node, subject);
+    case NODE_FILTER:
+    case NODE_TEST:
+        return evaluate_filter(context, scope, node, subject);
+    case NODE_NOT:
+        return jinja_boolean(!jinja_truth(subject));
+    case NODE_SIGN:
+        return jinja_sign(context, node->operation, subject);
+    case NODE_AND:
+    case NODE_OR:
+        return jinja_truth(subject) == (node->kind == NODE_OR)
+                   ? subject
+                   : jinja_evaluate(context, scope, node->operands);
+    default:
+        return evaluate_links(context, scope, node, subject);
+    }
+}
+
+static jinja_value evaluate(jinja_context *context, jinja_scope *scope, const jinja_node *node) {
+    switch (node->kind) {
+    case NODE_CONSTANT:
+        return node->constant;
+    case NODE_NAME:
+        return look_up(context, scope, node->name);
+    case NODE_LIST:
+        return jinja_sequence(JINJA_LIST, evaluate_all(context, scope, node->operands));
+    case NODE_TUPLE:
+        return jinja_sequence(JINJA_TUPLE, evaluate_all(context, scope, node->operands));
+    case NODE_DICT:
+        return evaluate_dict(context, scope, node);
+    case NODE_CONDITIONAL: {
+        bool chosen = jinja_truth(jinja_evaluate(context, scope, node->condition));
+        return jinja_evaluate(context, scope, chosen ? node->subject : node->operands);
+    }
+    case NODE_CAPTURE:
+        return jinja_capture(context, jinja_new_scope(context, scope), node->body);
+    default:
+        return evaluate_on(context, scope, node, jinja_evaluate(context, scope, node->subject));
+    }
+}
+
+jinja_value jinja_evaluate(jinja_context *context, jinja_scope *scope, const jinja_node *node) {
+    jinja_enter(context);
+    jinja_value value = evaluate(context, scope, node);
+    jinja_leave(context);
+    return value;
+}
