@@ -1,0 +1,20 @@
+/* The two inner loops that find what a core can do, in the widest vectors that it has. */
+#ifndef BERTH_APP_BENCH_LOOPS_H
+#define BERTH_APP_BENCH_LOOPS_H
+
+#include <stddef.h>
+
+enum { LINE_BYTES = 64 };
+
+typedef struct loops {
+    const char *name;
+    /* Reads `streams` runs of `length` bytes, which lie back to back, a line of each in turn. */
+    void (*read)(const char *memory, size_t streams, size_t length);
+    /* Runs independent chains of float32 multiply-adds, and returns their FLOPs. */
+    size_t (*multiply_add)(size_t rounds);
+} loops;
+
+/* Whatever kernels the engine uses: a limit is the machine's. */
+const loops *widest_loops(void);
+
+#endif

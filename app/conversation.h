@@ -1,0 +1,36 @@
+/* The turns of a chat so far, and the prompt that asks for the next answer. */
+#ifndef BERTH_APP_CONVERSATION_H
+#define BERTH_APP_CONVERSATION_H
+
+#include "base/json.h"
+#include "berth.h"
+
+typedef struct conversation {
+    const berth_tokenizer *tokenizer;
+    berth_chat *chat;      /* NULL for plain completion */
+    json_object *messages; /* the system message if any, then questions and answers in turn */
+    size_t first_turn;     /* the index of the oldest question */
+} conversation;
+
+typedef struct prompt {
+    int32_t *tokens; /* released with berth_free */
+    size_t count;
+    size_t forgotten_turns; /* to make it fit */
+} prompt;
+
+/* Uses the chat template in `folder`, unless it is `raw` or there is none. `system` may be NULL.
+ * `tokenizer` is kept. Close `self` even after a failure. */
+berth_status conversation_open(conversation *self, const char *folder,
+                               const berth_tokenizer *tokenizer, bool raw, const char *system,
+                               berth_error *error);
+void conversation_close(conversation *self);
+
+/* Adds a question, and gives the prompt for its answer. The oldest turns are forgotten until `room`
+ * of the `context` tokens are left, or none remain. A failure leaves the conversation as it was. */
+berth_status conversation_ask(conversation *self, const char *question, size_t length,
+                              size_t context, size_t room, prompt *next, berth_error *error);
+
+berth_status conversation_add_answer(conversation *self, const char *answer, size_t length,
+                                     berth_error *error);
+
+#endif

@@ -1,0 +1,50 @@
+/* Command-line flags as rows of tables. The same rows parse the arguments and print the help. */
+#ifndef BERTH_APP_FLAGS_H
+#define BERTH_APP_FLAGS_H
+
+#include "berth.h"
+
+typedef struct flag flag;
+
+/* Stores the value `text` in `field`, which may keep the pointer. A switch gets NULL. */
+typedef berth_status flag_parser(const flag *self, const char *text, void *field,
+                                 berth_error *error);
+
+struct flag {
+    const char *name;  /* with its dashes; NULL ends a table */
+    const char *alias; /* another spelling, or NULL */
+    const char *value; /* what the help calls its value; NULL for a switch */
+    flag_parser *parse;
+    size_t offset;      /* of its field, from the start of its group */
+    double least, most; /* for numbers */
+    const char *help;
+};
+
+/* A table, and where its fields begin in a command's settings. Commands share tables this way. */
+typedef struct flag_group {
+    const char *title; /* NULL ends a list of groups */
+    const flag *flags;
+    size_t offset;
+} flag_group;
+
+flag_parser parse_switch; /* bool */
+flag_parser parse_text;   /* const char * */
+flag_parser parse_size;   /* size_t */
+flag_parser parse_real;   /* double */
+flag_parser parse_choice; /* an int or an enum: the index of the word in a `value` like "a|b|c" */
+
+/* True if the `length` bytes of `text` are decimal digits alone, and the number fits. */
+bool read_digits(const char *text, size_t length, uint64_t *number);
+
+typedef struct arguments {
+    const char *operand; /* the one word that is not a flag, or NULL */
+    bool wants_help;     /* parsing stopped at --help */
+} arguments;
+
+/* Parses NULL-terminated `words`, as "--flag value" or "--flag=value". "--" ends the flags. */
+berth_status flags_parse(const flag_group *groups, char **words, void *settings, arguments *found,
+                         berth_error *error);
+
+void flags_print_help(const flag_group *groups);
+
+#endif

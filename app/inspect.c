@@ -1,0 +1,113 @@
+/* berth inspect: what an engine would be, from config.json alone. */
+#include <stdio.h>
+
+#include "app/command.h"
+#include "app/launch.h"
+#include "app/output.h"
+#include "base/error.h"
+#include "base/sizes.h"
+
+typedef struct inspect_settings {
+    launch engine;
+    bool json;
+} inspect_settings;
+
+static size_t total_bytes(const berth_info *info) {
+    return size_add(info->weights_bytes, size_add(info->kv_bytes, info->scratch_bytes));
+}
+
+static bool fits(const berth_info *info) {
+    return total_bytes(info) <= info->available_bytes;
+}
+
+static void print_info(const berth_info *info) {
+    printf("supported   yes, as %s, on %s kernels\n", info->family, info->kernels);
+    printf("shape       %zu layers, hidden size %zu, vocabulary %zu\n", info->layers,
+           info->hidden_size, info->vocabulary);
+    if (info->experts)
+        printf("experts     %zu a layer in %zu slots, %zu for each token\n", info->experts,
+               info->expert_slots, info->experts_per_token);
+    else
+        printf("experts     none: the model is dense\n");
+    printf("parameters  %s, of which %s are active\n", in_words(info->parameters).text,
+           in_words(info->active_parameters).text);
+    printf("context     %zu tokens, of the model's %zu\n", info->max_model_len,
+           info->trained_model_len);
+    printf("weights     %s in %s\n", in_bytes(info->weights_bytes).text, dtype_name(info->dtype));
+    printf("KV cache    %s in %s, for %zu tokens\n", in_bytes(info->kv_bytes).text,
+           dtype_name(info->kv_dtype), info->max_total_tokens);
+    printf("scratch     %s, for steps of %zu tokens and %zu sequences\n",
+           in_bytes(info->scratch_bytes).text, info->max_batch_tokens, info->max_num_seqs);
+    printf("fits here   %s: it needs %s, and %s is available\n", fits(info) ? "yes" : "no",
+           in_bytes(total_bytes(info)).text, in_bytes(info->available_bytes).text);
+}
+
+static void put_info(json_object *reply, const berth_info *info) {
+    put_size(reply, "total_bytes", total_bytes(info));
+    put_size(reply, "available_bytes", info->available_bytes);
+    put_boolean(reply, "fits", fits(info));
+    put_size(reply, "layers", info->layers);
+    put_size(reply, "hidden_size", info->hidden_size);
+    put_size(reply, "vocabulary", info->vocabulary);
+    put_size(reply, "experts", info->experts);
+    put_size(reply, "expert_slots", info->expert_slots);
+    put_size(reply, "experts_per_token", info->experts_per_token);
+    put_size(reply, "parameters", info->parameters);
+    put_size(reply, "active_parameters", info->active_parameters);
+    put_size(reply, "trained_model_len", info->trained_model_len);
+    put_size(reply, "max_model_len", info->max_model_len);
+    put_size(reply, "max_total_tokens", info->max_total_tokens);
+    put_size(reply, "max_num_seqs", info->max_num_seqs);
+    put_size(reply, "max_num_batched_tokens", info->max_batch_tokens);
+}
+
+static berth_status report(const launch *engine, json_object *reply, berth_error *error) {
+    berth_info info = {.size = sizeof info};
+    berth_status status = berth_inspect(&engine->options, &info, error);
+    if (status != BERTH_OK && status != BERTH_UNSUPPORTED)
+        return status;
+    put_boolean(reply, "supported", status == BERTH_OK);
+    if (status != BERTH_OK) {
+        put_text(reply, "reason", error->message);
+        if (!reply)
+            puts("supported   no");
+    } else if (reply) {
+        launch_describe(engine, &info, reply);
+        put_info(reply, &info);
+    } else {
+        print_info(&info);
+    }
+    TRY(reply_print(reply, error));
+    return status;
+}
+
+static berth_status inspect(const char *model, void *parsed, berth_error *error) {
+    inspect_settings *settings = parsed;
+    json_object *reply = NULL;
+    TRY(launch_resolve(&settings->engine, model, HUB_CONFIG, error));
+    TRY(reply_start(settings->json, model, &reply, error));
+    berth_status status = report(&settings->engine, reply, error);
+    json_object_put(reply);
+    return status;
+}
+
+/* clang-format off */
+static const flag inspect_flags[] = {
+    {.name = "--json", .parse = parse_switch, .offset = offsetof(inspect_settings, json),
+     .help = "Print one JSON object"},
+    {0},
+};
+/* clang-format on */
+
+const command inspect_command = {
+    .name = "inspect",
+    .operand = "MODEL",
+    .summary = "Says whether a model is supported, and what memory it takes",
+    .details = "It needs only config.json, and downloads no weights.",
+    .groups = (const flag_group[]){{"Flags", inspect_flags, 0},
+                                   {"Engine", engine_flags, offsetof(inspect_settings, engine)},
+                                   {0}},
+    .defaults = &(const inspect_settings){.json = false},
+    .settings_size = sizeof(inspect_settings),
+    .run = inspect,
+};
