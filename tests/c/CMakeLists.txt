@@ -7,3 +7,7 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE core PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+target_link_options(test_allocations PRIVATE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc
+  LINKER:--wrap=mmap,--wrap=mprotect)

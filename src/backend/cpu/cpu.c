@@ -1,6 +1,7 @@
 /* The CPU's memory, and its table of calls. */
 #include "backend/cpu/cpu.h"
 
+#include <stdio.h>
 #include <sys/mman.h>
 
 #include "backend/cpu/kernels.h"
@@ -74,9 +75,22 @@ static const void *view(const void *address, size_t bytes) {
     return address;
 }
 
+static berth_status choose_kernels(const char *name, const kernel_set **chosen,
+                                   berth_error *error) {
+    char names[64] = "";
+    for (size_t i = 0; (*chosen = kernels_available(i)); i++) {
+        if (!name || strcmp(name, "auto") == 0 || strcmp(name, (*chosen)->name) == 0)
+            return BERTH_OK;
+        size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", (*chosen)->name);
+    }
+    return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not among this processor's: %s", name,
+                names);
+}
+
 berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *error) {
     const kernel_set *set = NULL;
-    TRY(kernels_choose(kernels, &set, error));
+    TRY(choose_kernels(kernels, &set, error));
     *chosen = (backend){
         .kernels = set->name,
         .kernel_set = set,

@@ -1,10 +1,6 @@
 /* Which kernels this processor runs, and how much room they need. */
 #include "backend/cpu/kernels.h"
 
-#include <stdio.h>
-
-#include "base/error.h"
-
 const kernel_set *kernels_available(size_t index) {
     const kernel_set *sets[3];
     size_t count = 0;
@@ -20,18 +16,6 @@ const kernel_set *kernels_available(size_t index) {
 #endif
     sets[count++] = &reference_kernels;
     return index < count ? sets[index] : NULL;
-}
-
-berth_status kernels_choose(const char *name, const kernel_set **chosen, berth_error *error) {
-    char names[64] = "";
-    for (size_t i = 0; (*chosen = kernels_available(i)); i++) {
-        if (!name || strcmp(name, "auto") == 0 || strcmp(name, (*chosen)->name) == 0)
-            return BERTH_OK;
-        size_t used = strlen(names);
-        snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", (*chosen)->name);
-    }
-    return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not among this processor's: %s", name,
-                names);
 }
 
 /* A part's tokens are read again for every panel, so they should stay in a core's second-level

@@ -73,8 +73,6 @@ extern const kernel_set reference_kernels, avx2_kernels, avx512_kernels, neon_ke
 /* The sets that this processor runs, fastest first; NULL past the last. */
 const kernel_set *kernels_available(size_t index);
 
-berth_status kernels_choose(const char *name, const kernel_set **chosen, berth_error *error);
-
 size_t product_token_limit(size_t columns);
 size_t kernels_workspace_bytes(size_t columns);
 

@@ -1,0 +1,193 @@
+/* The scheduler drives a pretend model whose KV cell holds a hash of its whole prefix, its salt and
+ * the weights that computed it. Any wrong page, stale hit or gap then shows in what a row reads. */
+#include "testing.h"
+
+#include <string.h>
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "schedule/scheduler.h"
+
+enum { CLIENTS = 10, PAGES = 14, LONGEST = 96, TABLE = LONGEST / PAGE_TOKENS, MOST_ROWS = 128 };
+
+typedef struct client {
+    sequence line;
+    bool live;
+    int32_t tokens[LONGEST];
+    uint32_t pages[TABLE];
+    size_t final_length, next_wanted;
+} client;
+
+typedef struct world {
+    scheduler line;
+    client clients[CLIENTS];
+    uint64_t cells[PAGES * PAGE_TOKENS];
+    uint64_t seed, draws, tickets, weights, finished;
+    batch_counts counts;
+    int32_t tokens[MOST_ROWS];
+    uint32_t positions[MOST_ROWS], row_cells[MOST_ROWS], tables[CLIENTS * TABLE];
+    span spans[2 * CLIENTS];
+} world;
+
+static size_t pick(world *self, size_t least, size_t most) {
+    return least + random_at(self->seed, self->draws++) % (most - least + 1);
+}
+
+static uint64_t prefix_hash(const world *self, const sequence *owner, size_t position) {
+    uint64_t hash = random_at(owner->salt, self->weights);
+    for (size_t i = 0; i <= position; i++)
+        hash = random_at(hash, (uint64_t)sequence_token(owner, i));
+    return hash;
+}
+
+static void submit(world *self, client *who, size_t prompt, size_t output, size_t group) {
+    *who = (client){.live = true, .final_length = prompt + output, .next_wanted = prompt - 1};
+    for (size_t i = 0; i < prompt; i++) /* groups share their first page, then part ways */
+        who->tokens[i] = (int32_t)(i < 20 ? i : i * (group + 1));
+    who->line = (sequence){.prompt = who->tokens,
+                           .output = who->tokens + prompt,
+                           .prompt_length = prompt,
+                           .length = prompt,
+                           .wanted_from = prompt - 1,
+                           .pages = who->pages,
+                           .ticket = self->tickets++};
+    scheduler_add(&self->line, &who->line);
+}
+
+static void leave(world *self, client *who) {
+    scheduler_remove(&self->line, &who->line);
+    who->live = false;
+}
+
+static const sequence *owner_of(const world *self, const span *rows) {
+    uint32_t offset = 0;
+    const stint *part = self->line.stints;
+    for (; offset < rows->first_page; part++)
+        offset += (uint32_t)divide_up(part->first + part->rows, PAGE_TOKENS);
+    return part->owner;
+}
+
+static void run_model(world *self) {
+    for (int reading = 0; reading < 2; reading++) {
+        for (const span *rows = self->spans; rows < self->spans + self->counts.spans; rows++) {
+            const sequence *owner = owner_of(self, rows);
+            const uint32_t *table = self->tables + rows->first_page;
+            for (size_t i = 0; !reading && i < rows->rows; i++) {
+                size_t row = rows->first_row + i, position = rows->first_position + i;
+                assert_int_equal(self->positions[row], position);
+                assert_int_equal(self->tokens[row], sequence_token(owner, position));
+                self->cells[self->row_cells[row]] = prefix_hash(self, owner, position);
+            }
+            for (size_t at = 0; reading && at < rows->first_position + rows->rows; at++)
+                assert_int_equal(self->cells[table[at / 16] * 16 + at % 16],
+                                 prefix_hash(self, owner, at));
+        }
+    }
+}
+
+static bool step(world *self) {
+    batch input = {&self->counts,   self->tokens, self->positions,
+                   self->row_cells, self->spans,  self->tables};
+    if (!scheduler_plan(&self->line, UINT64_MAX, &input))
+        return false;
+    assert_in_range(self->counts.rows, 1, self->line.limits.rows);
+    assert_in_range(self->counts.wanted, 0, self->line.limits.wanted_rows);
+    assert_in_range(self->line.running, 1, self->line.limits.sequences);
+    run_model(self);
+    for (size_t row = 0; row < self->counts.wanted; row++) {
+        client *who = (client *)self->line.wanted[row].owner;
+        size_t position = self->line.wanted[row].position;
+        assert_int_equal(position, self->positions[row]);
+        bool scoring_again = position == 0 && who->next_wanted + 1 < who->line.prompt_length;
+        assert_true(position == who->next_wanted || scoring_again);
+        who->next_wanted = position + 1;
+        if (position + 1 < who->line.length)
+            continue;
+        who->tokens[who->line.length++] = (int32_t)pick(self, 0, 1);
+        if (who->line.length == who->final_length) {
+            leave(self, who);
+            self->finished++;
+        }
+    }
+    return true;
+}
+
+static void act(world *self) {
+    client *who = &self->clients[pick(self, 0, CLIENTS - 1)];
+    size_t action = pick(self, 0, 99);
+    if (action < 30 && !who->live) {
+        size_t prompt = pick(self, 1, 60), output = pick(self, 1, LONGEST - prompt);
+        submit(self, who, prompt, output, pick(self, 0, 2));
+        who->line.salt = pick(self, 0, 3) == 0;
+        if (pick(self, 0, 4) == 0)
+            who->line.wanted_from = who->next_wanted = 0;
+    } else if (action < 2) {
+        leave(self, who);
+    } else if (action == 99) {
+        scheduler_retract(&self->line);
+        pages_advance_epoch(&self->line.pool);
+        self->weights++;
+    } else {
+        bool has_work = self->line.first != NULL;
+        assert_int_equal(step(self), has_work);
+    }
+}
+
+static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
+    (void)state;
+    for (uint64_t seed = 1; seed <= 30; seed++) {
+        world self = {.seed = random_mix(seed)};
+        step_limits limits = {.rows = pick(&self, 1, 48), .sequence_pages = TABLE};
+        limits.sequences = pick(&self, 1, size_min(limits.rows, CLIENTS));
+        limits.wanted_rows = pick(&self, limits.sequences, limits.rows);
+        size_t pages = pick(&self, TABLE, PAGES);
+        assert_int_equal(scheduler_create(&self.line, limits, pages, seed % 5, NULL), BERTH_OK);
+        for (int i = 0; i < 1500; i++)
+            act(&self);
+        for (int steps = 0; step(&self); steps++)
+            assert_in_range(steps, 0, CLIENTS * LONGEST * 4);
+        assert_null(self.line.first);
+        assert_int_equal(self.line.running + self.line.waiting, 0);
+        assert_int_equal(self.line.pool.unused, pages);
+        assert_true(self.finished > 0 && self.line.preemptions > 0);
+        assert_true(seed % 5 || self.line.cached_tokens == 0);
+        scheduler_destroy(&self.line);
+    }
+}
+
+static const step_limits roomy = {MOST_ROWS, CLIENTS, CLIENTS, TABLE};
+
+static void samples_of_one_prompt_prefill_once_in_one_step(void **state) {
+    (void)state;
+    world self = {0};
+    assert_int_equal(scheduler_create(&self.line, roomy, PAGES, true, NULL), BERTH_OK);
+    for (size_t i = 0; i < 4; i++)
+        submit(&self, &self.clients[i], 67, 5, 0);
+    assert_true(step(&self));
+    assert_int_equal(self.counts.rows, 67 + 3 * 3);
+    assert_int_equal(self.counts.wanted, 4);
+    scheduler_destroy(&self.line);
+}
+
+static void a_sequence_carried_across_an_update_publishes_nothing(void **state) {
+    (void)state;
+    world self = {0};
+    assert_int_equal(scheduler_create(&self.line, roomy, PAGES, true, NULL), BERTH_OK);
+    submit(&self, &self.clients[0], 10, 60, 0);
+    assert_true(step(&self));
+    pages_advance_epoch(&self.line.pool);
+    while (step(&self))
+        continue;
+    for (size_t i = 0; i < PAGES; i++)
+        assert_int_equal(self.line.pool.pages[i].serial, 0);
+    scheduler_destroy(&self.line);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_row_reads_its_own_prefix_and_no_page_leaks),
+        cmocka_unit_test(samples_of_one_prompt_prefill_once_in_one_step),
+        cmocka_unit_test(a_sequence_carried_across_an_update_publishes_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
