@@ -205,6 +205,7 @@ typedef struct berth_sampling {
     size_t top_logprobs;               /* likeliest tokens to report at each position */
     bool prompt_logprobs;
     bool routed_experts;
+    bool sampling_mask;     /* report the tokens left by min-p, top-k and top-p; one must be on */
     const char *cache_salt; /* only requests with equal salts share cached prefixes */
 
     /* Called on the engine's thread whenever the request has news, the last time when it ends. It
@@ -247,6 +248,7 @@ typedef struct berth_reply {
     size_t scored_tokens;                /* prompt tokens with entries below */
     const float *prompt_logprobs;        /* of each token given those before it; the first is NaN */
     const berth_token_value *prompt_top; /* [scored_tokens][top_logprobs]; the first row is empty */
+    const uint32_t *prompt_ranks; /* of each token, from 1 for the likeliest; the first is 0 */
 } berth_reply;
 
 typedef enum berth_finish {
@@ -273,6 +275,9 @@ typedef struct berth_sample {
                              * first; zeros in a dense layer */
     char first_version[BERTH_VERSION_BYTES]; /* the weights that gave its first token */
     char last_version[BERTH_VERSION_BYTES];  /* and its last */
+    /* Output token i was drawn from mask_tokens[mask_starts[i]] up to mask_starts[i + 1]. */
+    const int32_t *mask_tokens;
+    const size_t *mask_starts;
 } berth_sample;
 
 BERTH_API void berth_request_reply(berth_request *request, berth_reply *reply);
@@ -380,6 +385,36 @@ BERTH_API berth_status berth_update_finish(berth_engine *engine, const char *ver
 
 /* Ends an open update as a failure. */
 BERTH_API void berth_update_abandon(berth_engine *engine);
+
+/* A safetensors file that arrives in pieces of any size, with any subset of the tensors. Between
+ * begin and finish it is part of that update, which can't finish before it has. Otherwise it is an
+ * update of its own, and other updates wait for it. One thread uses an upload at a time. */
+typedef struct berth_upload berth_upload;
+
+/* `bytes` is the file's length, or SIZE_MAX if that is not known. With it, a short file is refused
+ * before anything is written. The update starts when the header has come and been checked. */
+BERTH_API berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *version,
+                                         berth_upload **upload, berth_error *error);
+
+/* May wait for requests to drain. After an error, every later call gives the same one. */
+BERTH_API berth_status berth_upload_write(berth_upload *upload, const void *data, size_t bytes,
+                                          berth_error *error);
+
+/* Says that the file has ended. `tensors`, which may be NULL, gets the number that it held. */
+BERTH_API berth_status berth_upload_finish(berth_upload *upload, size_t *tensors,
+                                           berth_error *error);
+
+/* Fails the update if the upload had started and not finished. Call it before berth_close. */
+BERTH_API void berth_upload_close(berth_upload *upload);
+
+/* Renames the present weights, once the requests that can run have finished. In an open update it
+ * sets the version to publish. */
+BERTH_API berth_status berth_set_version(berth_engine *engine, const char *version,
+                                         berth_error *error);
+
+/* Makes every tensor missing, once the requests that can run have finished, and keeps the memory.
+ * A trainer uses this to prove that its next update writes everything. */
+BERTH_API void berth_forget_weights(berth_engine *engine);
 
 enum { BERTH_NAME_BYTES = 128 };
 
