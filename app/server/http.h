@@ -1,0 +1,151 @@
+/* What a route sees of the server: its row, one exchange with a client, and the ways to answer.
+ *
+ * One thread runs every socket and never waits. A route's code runs on the threads that its `lane`
+ * names, and never on two at once for one exchange, so it needs no locks of its own. */
+#ifndef BERTH_SERVER_HTTP_H
+#define BERTH_SERVER_HTTP_H
+
+#include "base/buffer.h"
+#include "base/json.h"
+#include "berth.h"
+
+typedef struct server_limits {
+    size_t body_bytes;  /* of a JSON body; an upload has no limit */
+    size_t samples;     /* `n` */
+    size_t prompts;     /* in one request */
+    size_t logprobs;    /* likeliest tokens reported at one position */
+    size_t connections; /* that may be generating at once */
+    double idle_seconds;
+} server_limits;
+
+/* What is served. Nothing here changes while the server runs. */
+typedef struct service {
+    berth_engine *engine;
+    berth_info info;
+    const berth_tokenizer *tokenizer; /* NULL if the model has none */
+    const berth_chat *chat;           /* NULL if the model has no tokenizer */
+    const char *model;                /* as the command line gave it */
+    const char *folder;
+    const char *name;       /* what clients call the model */
+    bool has_logprobs_mode; /* without it, each dialect keeps its engine's default */
+    berth_logprobs_mode logprobs_mode;
+    server_limits limits;
+    bool memory_saver, return_routed_experts, sleep_mode; /* flags that are only echoed */
+} service;
+
+typedef struct exchange exchange;
+
+/* ---- Routes -------------------------------------------------------------------------------- */
+
+enum { GET = 1, POST = 2, PUT = 4 };
+
+/* The shape of an error. */
+typedef enum dialect {
+    DIALECT_OPENAI,  /* {"error": {"message", "type", "param", "code"}}; vLLM's and Berth's too */
+    DIALECT_SGLANG,  /* {"error": {"message"}} */
+    DIALECT_SUCCESS, /* {"success": false, "message"}, from SGLang's weight routes */
+    DIALECT_PLAIN    /* {"error": "message"}, from vLLM's pause and resume */
+} dialect;
+
+typedef enum access_class {
+    ACCESS_USER,  /* needs --api-key, if there is one */
+    ACCESS_ADMIN, /* changes state or reads weights */
+    ACCESS_OPEN
+} access_class;
+
+typedef enum lane {
+    LANE_WORK,    /* may compute for long, but never waits; counts against `limits.connections` */
+    LANE_CONTROL, /* may wait for the engine, so each gets a thread of its own */
+    LANE_INSTANT  /* runs on the sockets' thread, and any body is ignored */
+} lane;
+
+typedef enum body_kind {
+    BODY_JSON,    /* an object; an empty body reads as {} */
+    BODY_IGNORED, /* read and dropped */
+    BODY_STREAMED /* the handler runs at once, and pulls it with exchange_read */
+} body_kind;
+
+/* On BERTH_OK it has replied or called exchange_follow; with neither, the reply is an empty 200.
+ * Any other status becomes an error in the route's dialect, and cancels what was submitted:
+ * 400 for INVALID, UNSUPPORTED, NOT_FOUND and IO, 409 for CONFLICT, 429 for BUSY, 503 for
+ * INCOMPLETE and 500 for NO_MEMORY, unless exchange_blame has chosen another. */
+typedef berth_status route_handler(exchange *call, berth_error *error);
+
+/* Zeros describe a generation route. */
+typedef struct route {
+    unsigned methods;
+    const char *path; /* NULL ends a table; a last `*` matches any rest */
+    route_handler *handle;
+    const char *summary; /* a few words for the page at / */
+    dialect dialect;
+    access_class access;
+    lane lane;
+    body_kind body;
+} route;
+
+extern const route generation_routes[];
+
+/* ---- Reading the request. Everything is lent until the exchange ends. ---------------------- */
+
+const service *exchange_service(const exchange *call);
+
+/* For BODY_JSON. It is released when the handler returns: json_object_get what must outlive it. */
+json_object *exchange_body(const exchange *call);
+
+const char *exchange_path(const exchange *call);
+
+/* NULL if absent. `index` counts a query parameter's repeats. */
+const char *exchange_query(const exchange *call, const char *name, size_t index);
+const char *exchange_header(const exchange *call, const char *name);
+
+/* For BODY_STREAMED: the length that the client declared, or SIZE_MAX. */
+size_t exchange_length(const exchange *call);
+
+/* Waits for the next piece, which is lent until the next call; `*count` is 0 after the last.
+ * BERTH_IO if the client went away first. */
+berth_status exchange_read(exchange *call, const void **bytes, size_t *count, berth_error *error);
+
+/* ---- Replying ------------------------------------------------------------------------------ */
+
+/* Takes the bytes of `body`; if that buffer has failed, the reply is a 500. `type` is static. */
+void exchange_reply(exchange *call, unsigned code, const char *type, buffer *body);
+
+/* A 200. Releases `reply`; NULL stands for an allocation that failed. */
+void exchange_reply_json(exchange *call, json_object *reply);
+
+/* Chooses the HTTP status (or 0 for the usual one) and OpenAI's `param` (static, or NULL) of the
+ * error that is about to be returned. */
+void exchange_blame(exchange *call, unsigned code, const char *parameter);
+
+/* ---- Generating ---------------------------------------------------------------------------- */
+
+/* berth_submit, for a request that the exchange owns: it is cancelled if the client hangs up or an
+ * abort names `id`, counted in the log and the metrics, and closed when the exchange ends. Several
+ * requests may share an id. `sampling->notify` is replaced. Only a handler may call this. */
+berth_status exchange_submit(exchange *call, const char *id, const int32_t *prompt, size_t count,
+                             const berth_sampling *sampling, berth_request **request,
+                             berth_error *error);
+
+/* How an exchange goes on after its handler has returned. It holds no thread in between. */
+typedef struct follower {
+    /* For a whole reply. Called once, when every request has ended; it answers as a handler does.
+     */
+    berth_status (*reply)(exchange *call, void *state, berth_error *error);
+
+    /* For a stream. Appends whole events ("data: ...\n\n"), or nothing, to `events`. It is called
+     * when there is news and the client has taken the earlier events, so a slow client gets fewer
+     * and larger calls. `last` says that every request had ended before this call, which is then
+     * the final one; the server adds "data: [DONE]". An error is sent as an event in the route's
+     * dialect, after `events`, and ends the stream. */
+    berth_status (*stream)(exchange *call, void *state, bool last, buffer *events,
+                           berth_error *error);
+
+    /* Called exactly once, whatever happens, and before the requests are closed. */
+    void (*release)(void *state);
+} follower;
+
+/* Hands `state` over, even if the handler goes on to fail. `type` is static. A stream's 200 and
+ * headers are sent when the handler returns. */
+void exchange_follow(exchange *call, const follower *type, void *state, bool streamed);
+
+#endif
