@@ -22,7 +22,7 @@ static const struct method_set {
 static const char refused_globals[] = "cycler joiner lipsum self";
 
 static jinja_span take_word(const char **words) {
-    jinja_span word = {*words, strcspn(*words, " ")};
+    jinja_span word = {*words, (size_t)(strchrnul(*words, ' ') - *words)};
     *words += word.length + (word.data[word.length] == ' ');
     return word;
 }
@@ -36,7 +36,7 @@ static bool has_word(const char *words, jinja_span name) {
 
 static const jinja_builtin *find_row(const jinja_builtin *row, jinja_span name) {
     for (; row && row->name; row++)
-        if (jinja_is(name, row->name))
+        if (name.length && name.data[0] == row->name[0] && jinja_is(name, row->name))
             return row;
     return NULL;
 }
@@ -63,6 +63,7 @@ jinja_value jinja_find_method(jinja_context *context, jinja_value owner, jinja_s
         if (++set == method_sets + COUNT_OF(method_sets))
             return (jinja_value){0};
     const jinja_builtin *row = find_row(set->rows, name);
+    jinja_spend_bytes(context, strlen(set->hidden) + strlen(set->refused));
     /* A safe string's methods escape their arguments and mark their results, each in its way. */
     if ((row && owner.safe) || (!row && has_word(set->refused, name)))
         jinja_refuse(context, "'%.*s' of %s", JINJA_QUOTE(name),
@@ -101,6 +102,7 @@ jinja_value jinja_invoke(jinja_context *context, const jinja_builtin *builtin, j
         .name = builtin->name, .variant = builtin->variant, .self = self, .arguments = arguments};
     if (builtin->parameters[0] != '*')
         bind(context, builtin->parameters, &call);
+    jinja_spend(context, JINJA_MAX_PARAMETERS);
     jinja_enter(context); /* `map` can call itself */
     jinja_value result = builtin->function(context, &call);
     jinja_leave(context);

@@ -129,10 +129,10 @@ static const void *extend(jinja_context *context, const void *head, size_t head_
         size_t capacity = total + total / 2;
         room = jinja_allocate(context, 1, sizeof *room + capacity);
         room->capacity = capacity;
-        if (head_bytes)
+        if (head)
             memcpy(room + 1, head, head_bytes);
     }
-    if (tail_bytes)
+    if (tail)
         memcpy((char *)(room + 1) + head_bytes, tail, tail_bytes);
     room->used = total;
     return room + 1;

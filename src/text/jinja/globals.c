@@ -82,6 +82,7 @@ static jinja_value global_strftime(jinja_context *context, const jinja_call *cal
     jinja_span format = jinja_expect_string(context, call->at[0], call->name);
     struct timespec now;
     struct tm local;
+    jinja_spend(context, 64 + format.length);
     clock_gettime(CLOCK_REALTIME, &now);
     localtime_r(&now.tv_sec, &local);
     const char *c_format = c_time_format(context, format, now.tv_nsec);

@@ -65,6 +65,7 @@ jinja_flow jinja_run_loop(jinja_context *context, jinja_scope *scope, const jinj
         jinja_value item = item_or_absent(context, loop, index);
         if (!jinja_given(item))
             break;
+        jinja_spend(context, 2);
         loop->index = index;
         inner->variables.count = 0; /* a `set` does not outlive its pass */
         jinja_add(context, &inner->variables, jinja_word("loop"),

@@ -98,6 +98,11 @@ static int shortest_digits(jinja_context *context, double real, char digits[DBL_
     for (int places = 0; places < DBL_DECIMAL_DIG; places++) {
         jinja_spend(context, 64);
         snprintf(text, sizeof text, "%.*e", places, real);
+        /* Below a power of two the doubles lie twice as close, so the nearest decimal can miss
+         * it where the one above does not. */
+        char *last = strchr(text, 'e') - 1;
+        if (strtod(text, NULL) < real && *last != '9')
+            ++*last;
         if (strtod(text, NULL) == real)
             break;
     }

@@ -87,8 +87,8 @@ static jinja_node *parse_literal(jinja_parser *parser) {
 static jinja_node *parse_collection(jinja_parser *parser, jinja_node_kind kind,
                                     const char *closer) {
     jinja_node *node = jinja_new_node(parser->context, kind);
-    for (jinja_node **tail = &node->operands; jinja_more_items(parser, closer, !node->operands);
-         tail = &(*tail)->next) {
+    for (jinja_node **tail = &node->operands;
+         jinja_more_items(parser, closer, tail == &node->operands); tail = &(*tail)->next) {
         *tail = jinja_parse_expression(parser);
         if (kind == NODE_DICT) {
             jinja_require(parser, ":");

@@ -63,6 +63,8 @@ static jinja_value filter_format(jinja_context *context, const jinja_call *call)
 
 /* An indentation is a string, or a number of spaces. */
 static jinja_span indentation(jinja_context *context, jinja_value width) {
+    if (width.safe)
+        jinja_refuse(context, "an indentation marked by `%s`", "safe");
     if (width.kind == JINJA_STRING)
         return width.text;
     return jinja_operate(context, JINJA_MULTIPLY, jinja_word(" "), width).text;

@@ -54,7 +54,11 @@ static jinja_value filter_end(jinja_context *context, const jinja_call *call) {
     jinja_items items = jinja_iterate(context, call->self);
     if (items.count == 0)
         return jinja_undefined(jinja_span_of(call->name));
-    return items.at[call->variant == JINJA_LEFT ? 0 : items.count - 1];
+    if (call->variant == JINJA_LEFT)
+        return items.at[0];
+    /* By index, as Python does, which keeps a safe string's mark. */
+    jinja_value all = call->self.safe ? call->self : jinja_sequence(JINJA_LIST, items);
+    return jinja_subscript(context, all, jinja_integer(-1));
 }
 
 static jinja_value filter_reverse(jinja_context *context, const jinja_call *call) {
