@@ -270,6 +270,7 @@ REFUSALS = [
     ("{{ '٣' | int }}", "U+0663"),
     ("{{ '²'.isdigit() }}", "U+00B2"),
     ("{{ 'ß' | capitalize }}", "U+00DF"),
+    ("{{ 1.5 | round(none) }}", "rounding to none places"),
     ("{{ 15 | round(-1) }}", "rounding to -1 places"),
     ("{{ people | sort(attribute='age,name') }}", "several attributes"),
     ("{{ '\\N{EN DASH}' }}", "the escape at '\\N"),

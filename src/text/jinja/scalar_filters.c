@@ -157,6 +157,8 @@ static jinja_value filter_round(jinja_context *context, const jinja_call *call) 
     int64_t places = jinja_integer_or(context, call, 0, 0);
     jinja_span method =
         jinja_given(call->at[1]) ? jinja_print(context, call->at[1]) : jinja_span_of("common");
+    if (call->at[0].kind == JINJA_NONE)
+        jinja_refuse(context, "rounding to %s places", "none");
     if (places < 0 || places > DBL_DIG)
         jinja_refuse(context, "rounding to %lld places", (long long)places);
     if (jinja_is(method, "ceil") || jinja_is(method, "floor")) {
