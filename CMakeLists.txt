@@ -14,7 +14,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 include(cmake/flags.cmake)
 add_compile_options(${BERTH_FLAGS})
 if(BERTH_SANITIZE)
-  add_compile_options(-g -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-O1 -g1 -fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${BERTH_SANITIZE})
 endif()
 

@@ -120,7 +120,8 @@ typedef struct berth_info {
     size_t vocabulary, hidden_size, layers;
     size_t experts, experts_per_token, expert_slots; /* in one layer; 0 in a dense model */
     size_t parameters, active_parameters;
-    size_t weights_bytes, kv_bytes, scratch_bytes;
+    size_t weights_bytes, kv_bytes;
+    size_t scratch_bytes;   /* activations, and each thread's workspace */
     size_t available_bytes; /* memory that was free before anything was allocated */
     size_t max_total_tokens, max_model_len, max_num_seqs, max_batch_tokens;
     size_t trained_model_len; /* the longest sequence that config.json allows */
@@ -133,8 +134,8 @@ typedef struct berth_info {
     size_t top_k;
 } berth_info;
 
-/* What an engine with these options would be. Needs only config.json, and succeeds even if the
- * model would not fit in memory. */
+/* What an engine with these options would be. Needs only config.json, but takes the formats
+ * of the weights from their files if those are there. Succeeds even if the model would not fit. */
 BERTH_API berth_status berth_inspect(const berth_options *options, berth_info *info,
                                      berth_error *error);
 
@@ -243,8 +244,8 @@ typedef struct berth_reply {
     berth_status status; /* not BERTH_OK if a sample failed */
     const char *message; /* why it failed, or "" */
     uint64_t seed;
-    size_t cached_tokens; /* of the prompt, found in the prefix cache */
-    size_t preemptions;
+    size_t cached_tokens;                /* of the prompt, found in the prefix cache */
+    size_t preemptions;                  /* up to the latest news */
     size_t scored_tokens;                /* prompt tokens with entries below */
     const float *prompt_logprobs;        /* of each token given those before it; the first is NaN */
     const berth_token_value *prompt_top; /* [scored_tokens][top_logprobs]; the first row is empty */
@@ -318,7 +319,8 @@ typedef struct berth_report {
 /* Never waits for a step or a command. */
 BERTH_API void berth_get_report(berth_engine *engine, berth_report *report);
 
-/* What becomes of the requests that were submitted before the call. */
+/* What becomes of the requests that were submitted before the call. A call that only repeats the
+ * last one leaves those that were queued in between. */
 typedef enum berth_pause_mode {
     BERTH_ABORT,  /* they end now, with what they have */
     BERTH_DRAIN,  /* those that can run finish first */
@@ -404,7 +406,7 @@ BERTH_API berth_status berth_upload_write(berth_upload *upload, const void *data
 BERTH_API berth_status berth_upload_finish(berth_upload *upload, size_t *tensors,
                                            berth_error *error);
 
-/* Fails the update if the upload had started and not finished. Call it before berth_close. */
+/* Fails the update if the upload has not finished. Call it before berth_close. */
 BERTH_API void berth_upload_close(berth_upload *upload);
 
 /* Renames the present weights, once the requests that can run have finished. In an open update it

@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "base/sizes.h"
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
+enum { LENGTH_BYTES = SAFETENSORS_LENGTH_BYTES, MAX_HEADER_BYTES = 100000000 };
 
 typedef struct stored_type {
     const char *name;
@@ -113,13 +113,51 @@ static berth_status check_coverage(tensor_source *tensors, size_t count, size_t 
                     "it has %zu bytes, but its header says %zu: the file is cut short, as by an "
                     "incomplete download",
                     size, end);
-    if (end < size)
+    if (end < size && size != SIZE_MAX)
         return fail(error, BERTH_INVALID, "%zu bytes follow its last tensor", size - end);
     return BERTH_OK;
 }
 
-static berth_status load_header(const source_file *file, size_t size, json_object **header,
-                                size_t *start, berth_error *error) {
+berth_status safetensors_parse(const char *text, size_t length, const char *name, size_t size,
+                               tensor_source **tensors, size_t *count, size_t *end,
+                               berth_error *error) {
+    json_object *header = NULL;
+    TRY(json_load_text(text, length, name, &header, error));
+    json_object_object_del(header, "__metadata__");
+
+    size_t entries = (size_t)json_object_object_length(header), name_bytes = 1;
+    json_object_iter member;
+    json_object_object_foreachC(header, member) name_bytes += strlen(member.key) + 1;
+    tensor_source *list = calloc(1, entries * sizeof *list + name_bytes);
+    berth_status status = list ? BERTH_OK : fail_memory(error, "its list of tensors");
+    *end = LENGTH_BYTES + length;
+    if (list) {
+        tensor_source *next = list;
+        char *names = (char *)(list + entries);
+        json_object_object_foreachC(header, member) {
+            next->name = names;
+            names = stpcpy(names, member.key) + 1;
+            status = read_entry(member.val, next, error);
+            if (status != BERTH_OK)
+                break;
+            *end = size_add(*end, next++->bytes);
+        }
+    }
+    json_object_put(header);
+    if (status == BERTH_OK)
+        status = check_coverage(list, entries, LENGTH_BYTES + length, size, error);
+    if (status != BERTH_OK) {
+        error_prefix(error, "%s", name);
+        free(list);
+        return status;
+    }
+    *tensors = list;
+    *count = entries;
+    return BERTH_OK;
+}
+
+berth_status safetensors_list(const source_file *file, size_t size, tensor_source **tensors,
+                              size_t *count, berth_error *error) {
     uint64_t length = 0;
     if (size >= LENGTH_BYTES)
         TRY(file_read_at(file->descriptor, file->path, 0, &length, LENGTH_BYTES, error));
@@ -128,8 +166,7 @@ static berth_status load_header(const source_file *file, size_t size, json_objec
         return fail(error, BERTH_INVALID,
                     "%s is not a safetensors file: its header would be over %d bytes", file->path,
                     MAX_HEADER_BYTES);
-    *start = LENGTH_BYTES + length;
-    if (*start > size)
+    if (LENGTH_BYTES + length > size)
         return fail(error, BERTH_INVALID,
                     "%s ends inside its header, after %zu bytes: the file is cut short, as by an "
                     "incomplete download",
@@ -137,46 +174,13 @@ static berth_status load_header(const source_file *file, size_t size, json_objec
     char *text = calloc(1, length + 1);
     if (!text)
         return fail_memory(error, "a safetensors header");
+    size_t end = 0;
     berth_status status =
         file_read_at(file->descriptor, file->path, LENGTH_BYTES, text, length, error);
     if (status == BERTH_OK)
-        status = json_load_text(text, length, file->path, header, error);
+        status = safetensors_parse(text, length, file->path, size, tensors, count, &end, error);
+    for (size_t i = 0; status == BERTH_OK && i < *count; i++)
+        (*tensors)[i].file = file;
     free(text);
     return status;
-}
-
-berth_status safetensors_list(const source_file *file, size_t size, tensor_source **tensors,
-                              size_t *count, berth_error *error) {
-    json_object *header = NULL;
-    size_t start = 0;
-    TRY(load_header(file, size, &header, &start, error));
-    json_object_object_del(header, "__metadata__");
-
-    size_t entries = (size_t)json_object_object_length(header), name_bytes = 1;
-    json_object_iter member;
-    json_object_object_foreachC(header, member) name_bytes += strlen(member.key) + 1;
-    tensor_source *list = calloc(1, entries * sizeof *list + name_bytes);
-    berth_status status = list ? BERTH_OK : fail_memory(error, "its list of tensors");
-    if (list) {
-        tensor_source *next = list;
-        char *names = (char *)(list + entries);
-        json_object_object_foreachC(header, member) {
-            *next = (tensor_source){.name = names, .file = file};
-            names = stpcpy(names, member.key) + 1;
-            status = read_entry(member.val, next++, error);
-            if (status != BERTH_OK)
-                break;
-        }
-    }
-    json_object_put(header);
-    if (status == BERTH_OK)
-        status = check_coverage(list, entries, start, size, error);
-    if (status != BERTH_OK) {
-        error_prefix(error, "%s", file->path);
-        free(list);
-        return status;
-    }
-    *tensors = list;
-    *count = entries;
-    return BERTH_OK;
 }

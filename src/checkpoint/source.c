@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include <xxhash.h>
-
 #include "base/error.h"
 #include "base/file.h"
 #include "base/floats.h"
@@ -20,23 +18,31 @@ berth_status source_read(const tensor_source *source, size_t offset, size_t coun
                         staging, count, error);
 }
 
+void digest_values(XXH3_state_t *hash, berth_dtype dtype, const void *values,
+                   berth_dtype given_dtype, size_t count) {
+    float converted[1024];
+    for (size_t at = 0; at < count; at += COUNT_OF(converted)) {
+        size_t some = size_min(COUNT_OF(converted), count - at);
+        floats_convert(converted, dtype, (const char *)values + at * dtype_size(given_dtype),
+                       given_dtype, some);
+        XXH3_64bits_update(hash, converted, some * dtype_size(dtype));
+    }
+}
+
 berth_status source_digest(const tensor_source *source, berth_dtype dtype, uint64_t *digest,
                            berth_error *error) {
-    enum { STRETCH = 16384 };
-    float *staging = malloc((size_t)2 * STRETCH * sizeof *staging);
+    const size_t stretch = 64 * KIB;
+    void *staging = malloc(stretch);
     XXH3_state_t *hash = XXH3_createState();
     berth_status status = staging && hash ? BERTH_OK : fail_memory(error, "a digest");
     if (status == BERTH_OK)
         XXH3_64bits_reset(hash);
-    size_t size = dtype_size(source->dtype), values = source->bytes / size;
-    for (size_t at = 0; status == BERTH_OK && at < values; at += STRETCH) {
-        size_t count = size_min(STRETCH, values - at);
+    for (size_t at = 0; status == BERTH_OK && at < source->bytes; at += stretch) {
+        size_t count = size_min(stretch, source->bytes - at);
         const void *bytes = NULL;
-        status = source_read(source, at * size, count * size, staging, &bytes, error);
-        if (status == BERTH_OK) {
-            floats_convert(staging + STRETCH, dtype, bytes, source->dtype, count);
-            XXH3_64bits_update(hash, staging + STRETCH, count * dtype_size(dtype));
-        }
+        status = source_read(source, at, count, staging, &bytes, error);
+        if (status == BERTH_OK)
+            digest_values(hash, dtype, bytes, source->dtype, count / dtype_size(source->dtype));
     }
     if (status == BERTH_OK)
         *digest = XXH3_64bits_digest(hash);

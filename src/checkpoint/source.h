@@ -2,6 +2,8 @@
 #ifndef BERTH_CHECKPOINT_SOURCE_H
 #define BERTH_CHECKPOINT_SOURCE_H
 
+#include <xxhash.h>
+
 #include "berth.h"
 
 enum { MAX_RANK = 4 };
@@ -18,8 +20,8 @@ typedef struct tensor_source {
     size_t rank;             /* only the first MAX_RANK extents are kept */
     size_t shape[MAX_RANK];
     size_t bytes;
-    const void *data; /* in memory; or */
-    const source_file *file;
+    const void *data;        /* in memory, or */
+    const source_file *file; /* in a file; with neither, in a stream that has not come yet */
     size_t offset;
 } tensor_source;
 
@@ -30,5 +32,9 @@ berth_status source_read(const tensor_source *source, size_t offset, size_t coun
 /* The digest of the values as `dtype`; the same as that of a slot that they were written to. */
 berth_status source_digest(const tensor_source *source, berth_dtype dtype, uint64_t *digest,
                            berth_error *error);
+
+/* Adds values to such a digest. */
+void digest_values(XXH3_state_t *hash, berth_dtype dtype, const void *values,
+                   berth_dtype given_dtype, size_t count);
 
 #endif

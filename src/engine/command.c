@@ -31,11 +31,8 @@ static berth_status run_sleep(berth_engine *engine, command *order) {
         engine_abort(engine, order->ticket);
     scheduler_retract(&engine->line);
     pages_advance_epoch(&engine->line.pool);
-    if (drops_weights && store->touched > 0) {
-        berth_error cause;
-        error_set(&cause, BERTH_CONFLICT, "the weights were released while it was open");
-        update_fail(engine, &cause);
-    }
+    if (drops_weights)
+        update_lose_writes(engine);
     worker_release(&engine->rank, order->halt.dropped);
     engine->asleep |= order->halt.tags;
     engine->sleep_mode = order->halt.mode;
@@ -96,29 +93,50 @@ static berth_status run_get_load(berth_engine *engine, command *order) {
     return BERTH_OK;
 }
 
+static bool behind_a_move(const berth_engine *engine, const command *order) {
+    const command *earlier = engine->commands;
+    while (earlier->kind != COMMAND_SET_PLACEMENT)
+        earlier = earlier->next;
+    return earlier != order;
+}
+
+static bool behind_an_upload(const berth_engine *engine, const command *order) {
+    (void)order;
+    return engine->update.stage == UPDATE_OPEN && engine->update.uploads > 0;
+}
+
+static bool behind_a_lone_upload(const berth_engine *engine, const command *order) {
+    return behind_an_upload(engine, order) && engine->update.alone;
+}
+
 typedef enum drain_rule { DRAINS_NEVER, DRAINS_ALWAYS, DRAINS_BY_MODE } drain_rule;
 
 static const struct {
     berth_status (*run)(berth_engine *engine, command *order);
     drain_rule drains;
-    bool queues;
+    bool (*blocked)(const berth_engine *engine, const command *order);
 } rules[] = {
-    [COMMAND_PAUSE] = {.run = run_pause, .drains = DRAINS_BY_MODE},
-    [COMMAND_RESUME] = {.run = run_resume},
-    [COMMAND_SLEEP] = {.run = run_sleep, .drains = DRAINS_BY_MODE},
-    [COMMAND_WAKE] = {.run = run_wake},
-    [COMMAND_ABORT] = {.run = run_abort},
-    [COMMAND_FLUSH] = {.run = run_flush},
-    [COMMAND_BEGIN] = {.run = run_begin, .drains = DRAINS_ALWAYS},
-    [COMMAND_WRITE] = {.run = run_write, .drains = DRAINS_ALWAYS},
-    [COMMAND_REFUSE] = {.run = run_refuse},
-    [COMMAND_FINISH] = {.run = run_finish},
-    [COMMAND_ABANDON] = {.run = run_abandon},
-    [COMMAND_READ] = {.run = run_read},
-    [COMMAND_DIGEST] = {.run = run_digest},
-    [COMMAND_GET_PLACEMENT] = {.run = run_get_placement},
-    [COMMAND_SET_PLACEMENT] = {.run = run_set_placement, .queues = true},
-    [COMMAND_GET_LOAD] = {.run = run_get_load},
+    [COMMAND_PAUSE] = {run_pause, DRAINS_BY_MODE, NULL},
+    [COMMAND_RESUME] = {run_resume, DRAINS_NEVER, NULL},
+    [COMMAND_SLEEP] = {run_sleep, DRAINS_BY_MODE, NULL},
+    [COMMAND_WAKE] = {run_wake, DRAINS_NEVER, NULL},
+    [COMMAND_ABORT] = {run_abort, DRAINS_NEVER, NULL},
+    [COMMAND_FLUSH] = {run_flush, DRAINS_NEVER, NULL},
+    [COMMAND_BEGIN] = {run_begin, DRAINS_ALWAYS, behind_a_lone_upload},
+    [COMMAND_WRITE] = {run_write, DRAINS_ALWAYS, behind_a_lone_upload},
+    [COMMAND_REFUSE] = {run_refuse, DRAINS_NEVER, NULL},
+    [COMMAND_FINISH] = {run_finish, DRAINS_NEVER, behind_an_upload},
+    [COMMAND_ABANDON] = {run_abandon, DRAINS_NEVER, NULL},
+    [COMMAND_UPLOAD_START] = {run_upload_start, DRAINS_ALWAYS, behind_a_lone_upload},
+    [COMMAND_UPLOAD_WRITE] = {run_upload_write, DRAINS_NEVER, NULL},
+    [COMMAND_UPLOAD_END] = {run_upload_end, DRAINS_NEVER, NULL},
+    [COMMAND_SET_VERSION] = {run_set_version, DRAINS_ALWAYS, behind_a_lone_upload},
+    [COMMAND_FORGET] = {run_forget, DRAINS_ALWAYS, behind_a_lone_upload},
+    [COMMAND_READ] = {run_read, DRAINS_NEVER, behind_an_upload},
+    [COMMAND_DIGEST] = {run_digest, DRAINS_NEVER, behind_an_upload},
+    [COMMAND_GET_PLACEMENT] = {run_get_placement, DRAINS_NEVER, NULL},
+    [COMMAND_SET_PLACEMENT] = {run_set_placement, DRAINS_NEVER, behind_a_move},
+    [COMMAND_GET_LOAD] = {run_get_load, DRAINS_NEVER, NULL},
 };
 
 bool command_drains(const command *self) {
@@ -126,8 +144,8 @@ bool command_drains(const command *self) {
     return rule == DRAINS_ALWAYS || (rule == DRAINS_BY_MODE && self->halt.mode == BERTH_DRAIN);
 }
 
-bool command_queues(const command *self) {
-    return rules[self->kind].queues;
+bool command_blocked(const command *self, const berth_engine *engine) {
+    return rules[self->kind].blocked && rules[self->kind].blocked(engine, self);
 }
 
 void command_run(command *self, berth_engine *engine) {

@@ -16,6 +16,11 @@ typedef enum command_kind {
     COMMAND_REFUSE, /* a write that failed its checks */
     COMMAND_FINISH,
     COMMAND_ABANDON,
+    COMMAND_UPLOAD_START,
+    COMMAND_UPLOAD_WRITE,
+    COMMAND_UPLOAD_END, /* as a failure, if its error says so */
+    COMMAND_SET_VERSION,
+    COMMAND_FORGET,
     COMMAND_READ,
     COMMAND_DIGEST,
     COMMAND_GET_PLACEMENT,
@@ -37,6 +42,7 @@ struct command {
             const parcel *tensors;
             const char *version;
             const char *folder; /* to remember, or NULL */
+            uint64_t update;    /* the one that an upload is part of */
         } write;
         struct {
             const tensor_key *key; /* NULL for the digest of the model */
@@ -64,8 +70,8 @@ struct command {
 /* Whether the requests before it that can run must finish first. */
 bool command_drains(const command *self);
 
-/* Whether it must wait for an earlier command of its kind. */
-bool command_queues(const command *self);
+/* Whether it must let another command, or an upload, finish first. */
+bool command_blocked(const command *self, const berth_engine *engine);
 
 void command_run(command *self, berth_engine *engine);
 
@@ -75,5 +81,13 @@ berth_status run_write(berth_engine *engine, command *order);
 berth_status run_refuse(berth_engine *engine, command *order);
 berth_status run_finish(berth_engine *engine, command *order);
 berth_status run_abandon(berth_engine *engine, command *order);
+berth_status run_upload_start(berth_engine *engine, command *order);
+berth_status run_upload_write(berth_engine *engine, command *order);
+berth_status run_upload_end(berth_engine *engine, command *order);
+berth_status run_set_version(berth_engine *engine, command *order);
+berth_status run_forget(berth_engine *engine, command *order);
+
+/* A version goes into headers, logs and metrics. NULL passes. */
+berth_status check_version(const char *version, berth_error *error);
 
 #endif

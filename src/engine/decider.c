@@ -114,8 +114,7 @@ void engine_end_sample(berth_engine *self, sample *ending, berth_finish finish) 
     berth_request *request = ending->request;
     scheduler_remove(&self->line, &ending->line);
     sample_finish(ending, finish);
-    request->own.cached_tokens = request->samples[0].line.first_hits;
-    request->own.preemptions += ending->line.preemptions;
+
     if (--request->unfinished > 0) {
         request_show(ending);
         return;
@@ -183,10 +182,7 @@ static bool must_wait(const berth_engine *self, const command *order) {
     if (command_drains(order) && state_of(self) == BERTH_STATE_SERVING && self->requests.first &&
         self->requests.first->ticket < order->ticket)
         return true;
-    for (const command *earlier = self->commands; earlier != order; earlier = earlier->next)
-        if (command_queues(order) && earlier->kind == order->kind)
-            return true;
-    return false;
+    return command_blocked(order, self);
 }
 
 /* Runs every command that need not wait, so one that drains delays no other. Says whether any ran,
@@ -215,22 +211,13 @@ static bool run_commands(berth_engine *self, uint64_t *barrier) {
     return any;
 }
 
-static void expire_update(berth_engine *self) {
-    if (self->update.stage != UPDATE_OPEN || clock_seconds() < self->update.deadline)
-        return;
-    berth_error cause;
-    error_set(&cause, BERTH_CONFLICT, "it was idle for %g seconds",
-              self->design.options.update_idle_seconds);
-    update_fail(self, &cause);
-}
-
 void *engine_decide(void *engine) {
     berth_engine *self = engine;
     fesetenv(FE_DFL_ENV);
     for (bool busy = false; collect_mail(self, !busy);) {
         uint64_t barrier = UINT64_MAX;
         busy = run_commands(self, &barrier);
-        expire_update(self);
+        busy |= update_expire(self);
         if (state_of(self) == BERTH_STATE_SERVING && engine_step(self, barrier))
             busy = true;
         engine_report(self);

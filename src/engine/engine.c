@@ -14,8 +14,13 @@ berth_status berth_inspect(const berth_options *options, berth_info *info, berth
     TRY(sized_read(&given, sizeof given, options, "berth_options", error));
     blueprint design;
     berth_status status = blueprint_read(&design, &given, error);
+    /* The files' own formats decide, if they are there to be read. */
+    checkpoint files = {0};
+    if (status == BERTH_OK && !given.dummy_weights)
+        checkpoint_open(given.model, &files, NULL);
     if (status == BERTH_OK)
-        status = blueprint_complete(&design, NULL, 0, error);
+        status = blueprint_complete(&design, files.tensors, files.count, error);
+    checkpoint_close(&files);
     if (status == BERTH_OK)
         sized_write(info, &design.info, sizeof design.info);
     blueprint_destroy(&design);

@@ -35,6 +35,9 @@ typedef enum update_stage {
 
 typedef struct update {
     update_stage stage;
+    uint64_t number;
+    bool alone;     /* one call or upload opened it, and ends it */
+    size_t uploads; /* under way */
     double deadline;
     char version[BERTH_VERSION_BYTES]; /* to publish when it finishes */
     berth_error failure;
@@ -84,7 +87,10 @@ bool engine_step(berth_engine *self, uint64_t barrier);
 
 /* ---- update.c ---- */
 
-/* Makes all that the open update touched missing. */
-void update_fail(berth_engine *self, const berth_error *cause);
+/* Fails an open update that has idled too long, and says whether it did. */
+bool update_expire(berth_engine *self);
+
+/* Fails an open update whose writes are about to be lost. */
+void update_lose_writes(berth_engine *self);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 
 #include <utf8proc.h>
@@ -77,6 +78,9 @@ static berth_status check_distribution(const berth_sampling *rules, size_t vocab
     TRY(check_range("frequency_penalty", rules->frequency_penalty, -1e6, 1e6, error));
     TRY(check_range("top_logprobs", (double)rules->top_logprobs, 0, BERTH_MAX_TOP_LOGPROBS, error));
     TRY(check_range("logprobs_mode", rules->logprobs_mode, 0, BERTH_LOGPROBS_PROCESSED, error));
+    bool filtered = rules->top_k > 0 || rules->min_p > 0 || (rules->top_p > 0 && rules->top_p < 1);
+    if (rules->sampling_mask && rules->temperature > 0 && !filtered)
+        return fail(error, BERTH_INVALID, "a sampling_mask needs min_p, top_k or top_p");
     TRY(check_list("logit_bias", rules->logit_bias, rules->logit_bias_count, vocabulary, error));
     for (size_t i = 0; i < rules->logit_bias_count; i++) {
         TRY(check_token("logit_bias", i, rules->logit_bias[i].token, vocabulary, error));
@@ -170,6 +174,11 @@ static sample lay_out_sample(arena *room, const order *given) {
     made.top = take(room, tokens * rules->top_logprobs, sizeof *made.top);
     made.text = take(room, tokens + 1, token_bytes);
     made.routed = take(room, routed_rows * config->layers * config->per_token, sizeof *made.routed);
+    if (rules->sampling_mask) {
+        size_t most = size_min(rules->top_k > 0 ? rules->top_k : SIZE_MAX, config->vocabulary);
+        made.mask_tokens = take(room, tokens * most, sizeof *made.mask_tokens);
+        made.mask_starts = take_copy(room, &(size_t){0}, 1, tokens, sizeof *made.mask_starts);
+    }
     if (given->tokenizer)
         text_decoder_init(&made.decoder, given->tokenizer, !rules->keep_special_text, true);
     made.shown = made.own = (berth_sample){.stop_token = -1,
@@ -178,7 +187,9 @@ static sample lay_out_sample(arena *room, const order *given) {
                                            .logprobs = made.logprobs,
                                            .top = made.top,
                                            .text = made.text,
-                                           .routed = made.routed};
+                                           .routed = made.routed,
+                                           .mask_tokens = made.mask_tokens,
+                                           .mask_starts = made.mask_starts};
     return made;
 }
 
@@ -188,6 +199,7 @@ static berth_request *lay_out(arena *room, const order *given) {
     size_t scored = made.rules.prompt_logprobs ? given->count : 0;
     const int32_t *prompt = take_copy(room, given->prompt, given->count, 0, sizeof *prompt);
     made.prompt_logprobs = take(room, scored, sizeof *made.prompt_logprobs);
+    made.prompt_ranks = take(room, scored, sizeof *made.prompt_ranks);
     made.prompt_top = take(room, scored * made.rules.top_logprobs, sizeof *made.prompt_top);
     made.samples = take(room, made.rules.n, sizeof *made.samples);
     const char *salt = given->rules->cache_salt;
@@ -204,6 +216,21 @@ static berth_request *lay_out(arena *room, const order *given) {
     if (self)
         *self = made;
     return self;
+}
+
+/* The block has room for the longest answer, and most answers are far shorter. So a large one is
+ * only addresses, whose pages come as they are written. */
+static const size_t least_mapped_bytes = 256 * KIB;
+
+static void *allocate_block(size_t bytes) {
+    if (bytes < least_mapped_bytes)
+        return malloc(bytes);
+    void *block = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (block == MAP_FAILED)
+        return NULL;
+    madvise(block, bytes, MADV_NOHUGEPAGE);
+    return block;
 }
 
 static uint64_t fresh_seed(void) {
@@ -227,7 +254,7 @@ berth_status request_create(const blueprint *design, const berth_tokenizer *toke
     order given = {design, tokenizer, prompt, count, &rules};
     arena measured = {0};
     lay_out(&measured, &given);
-    arena room = {.base = malloc(measured.used)}; /* what a short answer never reaches is free */
+    arena room = {.base = allocate_block(measured.used)};
     if (!room.base)
         return fail(error, BERTH_NO_MEMORY, "out of memory for %zu samples of up to %zu tokens",
                     rules.n, rules.max_tokens);
@@ -235,14 +262,17 @@ berth_status request_create(const blueprint *design, const berth_tokenizer *toke
     if (rules.prompt_logprobs) {
         self->samples[0].line.wanted_from = 0;
         self->prompt_logprobs[0] = NAN;
+        self->prompt_ranks[0] = 0;
         for (size_t i = 0; i < rules.top_logprobs; i++)
             self->prompt_top[i] = (berth_token_value){-1, -INFINITY};
     }
+    self->bytes = room.used;
     self->unfinished = rules.n;
     self->shown = self->own = (berth_reply){.message = "",
                                             .seed = rules.seed,
                                             .prompt_logprobs = self->prompt_logprobs,
-                                            .prompt_top = self->prompt_top};
+                                            .prompt_top = self->prompt_top,
+                                            .prompt_ranks = self->prompt_ranks};
     atomic_init(&self->holders, 1);
     pthread_mutex_init(&self->lock, NULL);
     condition_init(&self->changed);
@@ -255,5 +285,8 @@ void request_let_go(berth_request *self) {
         return;
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
-    free(self);
+    if (self->bytes < least_mapped_bytes)
+        free(self);
+    else
+        munmap(self, self->bytes);
 }

@@ -22,7 +22,10 @@ typedef struct sample {
     char *text;
     size_t text_end; /* with what is held back */
     uint16_t *routed;
+    int32_t *mask_tokens;
+    size_t *mask_starts;
     text_decoder decoder;
+    size_t preemptions_counted;
     atomic_bool broken; /* a row of its logits gave no distribution */
     berth_sample own;   /* the decider's view, which runs ahead of */
     berth_sample shown;
@@ -30,8 +33,10 @@ typedef struct sample {
 
 struct berth_request {
     berth_sampling rules; /* with defaults filled in, and end tokens among its stop tokens */
+    size_t bytes;         /* of the one block that holds it and all its arrays */
     bool has_text;
     float *prompt_logprobs;
+    uint32_t *prompt_ranks;
     berth_token_value *prompt_top;
     sample *samples;
     atomic_bool cancelled;

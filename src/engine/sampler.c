@@ -93,23 +93,31 @@ static size_t rank_tokens(logits_row row, size_t most, float floor) {
     return count;
 }
 
-static void list_top(logits_row row, distribution whole, berth_token_value *top, size_t count) {
+static void list_top(logits_row row, distribution whole, verdict *result) {
     const uint64_t *ranks = row.workspace;
-    size_t ranked = rank_tokens(row, count, -INFINITY);
-    for (size_t i = 0; i < count; i++) {
-        top[i] = (berth_token_value){-1, -INFINITY};
-        if (i < ranked)
-            top[i] = (berth_token_value){(int32_t)ranked_token(ranks[i]),
-                                         logprob_of(row.values[ranked_token(ranks[i])], whole)};
+    size_t ranked = rank_tokens(row, result->top_count, -INFINITY);
+    for (size_t i = 0; i < ranked; i++) {
+        uint32_t token = ranked_token(ranks[i]);
+        result->top[i] = (berth_token_value){(int32_t)token, logprob_of(row.values[token], whole)};
     }
+    for (size_t i = ranked; i < result->top_count; i++)
+        result->top[i] = (berth_token_value){-1, -INFINITY};
 }
 
-bool score_token(logits_row row, int32_t token, float *logprob, berth_token_value *top,
-                 size_t top_count) {
+bool score_token(logits_row row, verdict *result) {
     distribution whole = measure(row);
-    *logprob = logprob_of(row.values[token], whole);
-    list_top(row, whole, top, top_count);
+    result->logprob = logprob_of(row.values[result->token], whole);
+    list_top(row, whole, result);
     return !isnan(whole.total);
+}
+
+uint32_t token_rank(logits_row row, int32_t token) {
+    uint32_t rank = 1;
+    for (size_t i = 0; i < (size_t)token; i++)
+        rank += row.values[i] >= row.values[token];
+    for (size_t i = (size_t)token; i < row.count; i++)
+        rank += row.values[i] > row.values[token];
+    return rank;
 }
 
 static void penalise(float *logits, uint32_t *counts, const berth_sampling *rules,
@@ -201,42 +209,52 @@ static int32_t draw(logits_row row, distribution whole, double fraction) {
     return (int32_t)token;
 }
 
+/* Says whether any filter is on. */
+static bool filter(float *logits, logits_row row, const berth_sampling *rules) {
+    size_t top_k = rules->top_k > 0 ? rules->top_k : row.count;
+    double top_p = rules->top_p > 0 ? rules->top_p : 1;
+    if (rules->min_p > 0)
+        drop_below(logits, row.count, (float)log(rules->min_p));
+    if (top_k < row.count || top_p < 1)
+        keep_likeliest(logits, row, top_k, top_p);
+    return rules->min_p > 0 || top_k < row.count || top_p < 1;
+}
+
 bool sample_token(logits_row row, const berth_sampling *rules, const sequence *history,
-                  size_t sample_index, int32_t *token, float *logprob, berth_token_value *top) {
+                  size_t sample_index, verdict *result) {
     float *logits = (float *)((uint64_t *)row.workspace + row.count);
     logits_row changed = {logits, row.count, row.workspace};
     memcpy(logits, row.values, row.count * sizeof *logits);
     adjust(logits, row.count, rules, history);
-    distribution whole = measure(changed);
-    if (isnan(whole.total))
+    distribution tempered = measure(changed), processed = tempered;
+    if (isnan(tempered.total))
         return false;
-
-    /* Filters leave the logits that they keep as they were, so only the total is needed later. */
-    distribution reported = whole;
     if (rules->logprobs_mode == BERTH_LOGPROBS_TEMPERATURE)
-        list_top(changed, reported, top, rules->top_logprobs);
+        list_top(changed, tempered, result);
+
     if (rules->temperature > 0) {
-        size_t top_k = rules->top_k > 0 ? rules->top_k : row.count;
-        double top_p = rules->top_p > 0 ? rules->top_p : 1;
-        if (rules->min_p > 0)
-            drop_below(logits, row.count, (float)log(rules->min_p));
-        if (top_k < row.count || top_p < 1)
-            keep_likeliest(logits, changed, top_k, top_p);
-        if (rules->min_p > 0 || top_k < row.count || top_p < 1)
-            whole = measure(changed);
+        if (filter(logits, changed, rules))
+            processed = measure(changed);
         uint64_t bits =
             random_at(random_at(random_mix(rules->seed), sample_index), history->length);
-        *token = draw(changed, whole, random_fraction(bits));
+        result->token = draw(changed, processed, random_fraction(bits));
+        for (size_t token = 0; result->mask && token < row.count; token++)
+            if (logits[token] > -INFINITY)
+                result->mask[result->mask_count++] = (int32_t)token;
     } else {
-        for (*token = 0; logits[*token] != whole.peak;)
-            ++*token;
+        for (result->token = 0; logits[result->token] != tempered.peak;)
+            result->token++;
+        if (result->mask)
+            result->mask[result->mask_count++] = result->token;
     }
+
     if (rules->logprobs_mode == BERTH_LOGPROBS_RAW)
-        return score_token(row, *token, logprob, top, rules->top_logprobs);
-    if (rules->logprobs_mode == BERTH_LOGPROBS_PROCESSED) {
-        reported = whole;
-        list_top(changed, reported, top, rules->top_logprobs);
-    }
-    *logprob = logprob_of(logits[*token], reported);
+        return score_token(row, result);
+    if (rules->logprobs_mode == BERTH_LOGPROBS_PROCESSED)
+        list_top(changed, processed, result);
+    /* Filters leave the logits that they keep as they were. */
+    result->logprob =
+        logprob_of(logits[result->token],
+                   rules->logprobs_mode == BERTH_LOGPROBS_PROCESSED ? processed : tempered);
     return true;
 }

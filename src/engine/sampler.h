@@ -13,15 +13,26 @@ typedef struct logits_row {
 
 size_t sampler_workspace_bytes(size_t vocabulary);
 
+typedef struct verdict {
+    int32_t token;
+    float logprob;
+    berth_token_value *top; /* where to list the likeliest tokens */
+    size_t top_count;
+    int32_t *mask; /* where to list the tokens that the filters left, or NULL */
+    size_t mask_count;
+} verdict;
+
 /* Both fail if the logits give no distribution: one is NaN, or no token is left to choose. */
 
-/* The raw logprob of `token`, and the `top_count` likeliest tokens. */
-bool score_token(logits_row row, int32_t token, float *logprob, berth_token_value *top,
-                 size_t top_count);
+/* Fills in the raw logprobs for a token that is given. */
+bool score_token(logits_row row, verdict *result);
 
 /* Chooses the token that follows `history`. `rules` has its seed, and lists every token that stops
  * a sample among its stop tokens. */
 bool sample_token(logits_row row, const berth_sampling *rules, const sequence *history,
-                  size_t sample_index, int32_t *token, float *logprob, berth_token_value *top);
+                  size_t sample_index, verdict *result);
+
+/* 1 for the likeliest token. */
+uint32_t token_rank(logits_row row, int32_t token);
 
 #endif

@@ -10,22 +10,42 @@ typedef struct step_logits {
     size_t stride;
 } step_logits;
 
+static bool score_prompt_token(logits_row row, const sample *owner, size_t position) {
+    const berth_request *request = owner->request;
+    size_t top_count = request->rules.top_logprobs;
+    verdict result = {.token = owner->line.prompt[position],
+                      .top = request->prompt_top + position * top_count,
+                      .top_count = top_count};
+    bool sound = score_token(row, &result);
+    request->prompt_logprobs[position] = result.logprob;
+    request->prompt_ranks[position] = token_rank(row, result.token);
+    return sound;
+}
+
+static bool choose_next_token(logits_row row, const sample *owner) {
+    const berth_sampling *rules = &owner->request->rules;
+    size_t made = owner->own.token_count;
+    verdict result = {.top = owner->top + made * rules->top_logprobs,
+                      .top_count = rules->top_logprobs};
+    if (rules->sampling_mask)
+        result.mask = owner->mask_tokens + owner->mask_starts[made];
+    bool sound = sample_token(row, rules, &owner->line, owner->index, &result);
+    owner->tokens[made] = result.token;
+    owner->logprobs[made] = result.logprob;
+    if (rules->sampling_mask)
+        owner->mask_starts[made + 1] = owner->mask_starts[made] + result.mask_count;
+    return sound;
+}
+
 static void sample_row(void *context, size_t index, void *workspace) {
     const step_logits *logits = context;
     wanted_row wanted = logits->engine->line.wanted[index];
     sample *owner = (sample *)wanted.owner;
-    const berth_request *request = owner->request;
     logits_row row = {logits->values + index * logits->stride,
                       logits->engine->design.config.vocabulary, workspace};
-    size_t top_count = request->rules.top_logprobs, next = wanted.position + 1;
-    size_t made = owner->own.token_count;
-    bool sound = true;
-    if (next < owner->line.prompt_length)
-        sound = score_token(row, owner->line.prompt[next], &request->prompt_logprobs[next],
-                            request->prompt_top + next * top_count, top_count);
-    else if (request->rules.max_tokens > 0)
-        sound = sample_token(row, &request->rules, &owner->line, owner->index, &owner->tokens[made],
-                             &owner->logprobs[made], owner->top + made * top_count);
+    bool sound = wanted.position + 1 < owner->line.prompt_length
+                     ? score_prompt_token(row, owner, wanted.position + 1)
+                     : owner->request->rules.max_tokens == 0 || choose_next_token(row, owner);
     if (!sound)
         atomic_store(&owner->broken, true);
 }
@@ -58,7 +78,6 @@ static void advance(berth_engine *self, sample *owner) {
     memcpy(owner->own.last_version, self->version, sizeof self->version);
     if (owner->index == 0 && request->rules.prompt_logprobs)
         request->own.scored_tokens = owner->line.prompt_length;
-    request->own.cached_tokens = request->samples[0].line.first_hits;
 
     berth_finish finish = BERTH_LENGTH;
     if (request->rules.max_tokens > 0) {

@@ -8,18 +8,6 @@
 #include "engine/engine.h"
 #include "engine/sized.h"
 
-static berth_status check_version(const char *version, berth_error *error) {
-    size_t length = version ? strnlen(version, BERTH_VERSION_BYTES) : 0;
-    bool plain = length < BERTH_VERSION_BYTES;
-    for (size_t i = 0; i < length; i++)
-        plain &= version[i] >= ' ' && version[i] <= '~';
-    if (!plain)
-        return fail(error, BERTH_INVALID,
-                    "a weight version must be at most %d printable ASCII characters",
-                    BERTH_VERSION_BYTES - 1);
-    return BERTH_OK;
-}
-
 /* Posts the parcel if its checks passed, or else their refusal, which `order` holds. */
 static berth_status deliver(berth_engine *engine, command *order, berth_status checked,
                             parcel *tensors, berth_error *error) {
@@ -112,6 +100,16 @@ berth_status berth_update_finish(berth_engine *engine, const char *version, bert
 
 void berth_update_abandon(berth_engine *engine) {
     engine_post_command(engine, &(command){.kind = COMMAND_ABANDON}, NULL);
+}
+
+berth_status berth_set_version(berth_engine *engine, const char *version, berth_error *error) {
+    TRY(check_version(version, error));
+    command order = {.kind = COMMAND_SET_VERSION, .write = {.version = version}};
+    return engine_post_command(engine, &order, error);
+}
+
+void berth_forget_weights(berth_engine *engine) {
+    engine_post_command(engine, &(command){.kind = COMMAND_FORGET}, NULL);
 }
 
 bool berth_tensor_name(const berth_engine *engine, size_t index, char name[BERTH_NAME_BYTES]) {

@@ -6,19 +6,51 @@
 #include "base/error.h"
 #include "engine/engine.h"
 
+berth_status check_version(const char *version, berth_error *error) {
+    size_t length = version ? strnlen(version, BERTH_VERSION_BYTES) : 0;
+    bool plain = length < BERTH_VERSION_BYTES;
+    for (size_t i = 0; i < length; i++)
+        plain &= version[i] >= ' ' && version[i] <= '~';
+    if (!plain)
+        return fail(error, BERTH_INVALID,
+                    "a weight version must be at most %d printable ASCII characters",
+                    BERTH_VERSION_BYTES - 1);
+    return BERTH_OK;
+}
+
+static void set_version(char to[BERTH_VERSION_BYTES], const char *version) {
+    if (version)
+        snprintf(to, BERTH_VERSION_BYTES, "%s", version);
+}
+
 static void extend_deadline(berth_engine *engine) {
     engine->update.deadline = clock_seconds() + engine->design.options.update_idle_seconds;
 }
 
-static void set_version(update *open, const char *version) {
-    if (version)
-        snprintf(open->version, sizeof open->version, "%s", version);
+static void open_update(berth_engine *engine, bool alone) {
+    update *current = &engine->update;
+    if (current->stage != UPDATE_OPEN) {
+        *current = (update){.stage = UPDATE_OPEN, .number = current->number + 1, .alone = alone};
+        set_version(current->version, engine->version);
+    }
+    extend_deadline(engine);
 }
 
-void update_fail(berth_engine *self, const berth_error *cause) {
-    store_abandon(&self->rank.store);
-    self->update.stage = UPDATE_FAILED;
-    self->update.failure = *cause;
+/* All that the open update touched becomes missing. */
+static berth_status fail_update(berth_engine *engine, const berth_error *cause) {
+    store_abandon(&engine->rank.store);
+    engine->update.stage = engine->update.alone ? UPDATE_CLOSED_FAILED : UPDATE_FAILED;
+    engine->update.failure = *cause;
+    return cause->status;
+}
+
+static berth_status finish_update(berth_engine *engine, berth_error *error) {
+    engine->update.alone = true; /* whatever happens, it is over */
+    if (store_finish(&engine->rank.store, error) != BERTH_OK)
+        return fail_update(engine, error);
+    set_version(engine->version, engine->update.version);
+    engine->update.stage = UPDATE_NONE;
+    return BERTH_OK;
 }
 
 static berth_status refuse_failed(const update *failed, berth_error *error) {
@@ -26,13 +58,27 @@ static berth_status refuse_failed(const update *failed, berth_error *error) {
                 failed->failure.message);
 }
 
+bool update_expire(berth_engine *self) {
+    if (self->update.stage != UPDATE_OPEN || clock_seconds() < self->update.deadline)
+        return false;
+    berth_error cause;
+    error_set(&cause, BERTH_CONFLICT, "it was idle for %g seconds",
+              self->design.options.update_idle_seconds);
+    fail_update(self, &cause);
+    return true;
+}
+
+void update_lose_writes(berth_engine *self) {
+    if (self->rank.store.touched == 0)
+        return;
+    berth_error cause;
+    error_set(&cause, BERTH_CONFLICT, "the weights were dropped while it was open");
+    fail_update(self, &cause);
+}
+
 berth_status run_begin(berth_engine *engine, command *order) {
     (void)order;
-    if (engine->update.stage != UPDATE_OPEN) {
-        engine->update.stage = UPDATE_OPEN;
-        set_version(&engine->update, engine->version);
-    }
-    extend_deadline(engine);
+    open_update(engine, false);
     return BERTH_OK;
 }
 
@@ -40,33 +86,23 @@ berth_status run_finish(berth_engine *engine, command *order) {
     update *current = &engine->update;
     if (current->stage == UPDATE_NONE)
         return BERTH_OK;
-    bool open = current->stage == UPDATE_OPEN;
-    current->stage = UPDATE_CLOSED_FAILED;
-    if (!open)
+    if (current->stage != UPDATE_OPEN) {
+        current->stage = UPDATE_CLOSED_FAILED;
         return refuse_failed(current, &order->error);
-    if (store_finish(&engine->rank.store, &current->failure) != BERTH_OK) {
-        order->error = current->failure;
-        return current->failure.status;
     }
-    set_version(current, order->write.version);
-    memcpy(engine->version, current->version, sizeof engine->version);
-    current->stage = UPDATE_NONE;
-    return BERTH_OK;
+    set_version(current->version, order->write.version);
+    return finish_update(engine, &order->error);
 }
 
-static berth_status write_parcel(berth_engine *engine, command *order) {
-    TRY(worker_wake(&engine->rank, BERTH_WEIGHTS, &order->error));
+static berth_status write_parcel(berth_engine *engine, const parcel *tensors, berth_error *error) {
+    if (worker_wake(&engine->rank, BERTH_WEIGHTS, error) != BERTH_OK)
+        return fail_update(engine, error);
     engine->asleep &= ~(unsigned)BERTH_WEIGHTS;
     engine_report(engine);
     pages_advance_epoch(&engine->line.pool); /* KV never outlives the weights that made it */
-    TRY(store_write(&engine->rank.store, order->write.tensors, &order->error));
-    set_version(&engine->update, order->write.version);
+    if (store_write(&engine->rank.store, tensors, error) != BERTH_OK)
+        return fail_update(engine, error);
     extend_deadline(engine);
-    if (order->write.folder) {
-        pthread_mutex_lock(&engine->mail.lock);
-        snprintf(engine->mail.folder, sizeof engine->mail.folder, "%s", order->write.folder);
-        pthread_mutex_unlock(&engine->mail.lock);
-    }
     return BERTH_OK;
 }
 
@@ -74,30 +110,72 @@ berth_status run_write(berth_engine *engine, command *order) {
     /* Taking these as an update of their own would serve the second half of a model. */
     if (engine->update.stage == UPDATE_FAILED && !order->write.tensors->whole)
         return refuse_failed(&engine->update, &order->error);
-    bool alone = engine->update.stage != UPDATE_OPEN;
-    run_begin(engine, order);
-    berth_status status = write_parcel(engine, order);
-    if (status == BERTH_OK)
-        return alone ? run_finish(engine, order) : BERTH_OK;
-    update_fail(engine, &order->error);
-    if (alone)
-        engine->update.stage = UPDATE_CLOSED_FAILED;
-    return status;
+    open_update(engine, true);
+    TRY(write_parcel(engine, order->write.tensors, &order->error));
+    set_version(engine->update.version, order->write.version);
+    if (order->write.folder) {
+        pthread_mutex_lock(&engine->mail.lock);
+        snprintf(engine->mail.folder, sizeof engine->mail.folder, "%s", order->write.folder);
+        pthread_mutex_unlock(&engine->mail.lock);
+    }
+    return engine->update.alone ? finish_update(engine, &order->error) : BERTH_OK;
 }
 
 /* Some trainers ignore errors, so an update with a part refused must not be able to finish. */
 berth_status run_refuse(berth_engine *engine, command *order) {
-    if (engine->update.stage == UPDATE_OPEN)
-        update_fail(engine, &order->error);
+    if (engine->update.stage == UPDATE_OPEN && !engine->update.alone)
+        fail_update(engine, &order->error);
     return order->error.status;
 }
 
 berth_status run_abandon(berth_engine *engine, command *order) {
     if (engine->update.stage == UPDATE_OPEN) {
         error_set(&order->error, BERTH_CONFLICT, "it was abandoned");
-        update_fail(engine, &order->error);
+        fail_update(engine, &order->error);
     }
     if (engine->update.stage == UPDATE_FAILED)
         engine->update.stage = UPDATE_CLOSED_FAILED;
+    return BERTH_OK;
+}
+
+berth_status run_upload_start(berth_engine *engine, command *order) {
+    if (engine->update.stage == UPDATE_FAILED)
+        return refuse_failed(&engine->update, &order->error);
+    open_update(engine, true);
+    engine->update.uploads++;
+    order->write.update = engine->update.number;
+    return BERTH_OK;
+}
+
+static berth_status check_still_open(const update *current, uint64_t number, berth_error *error) {
+    if (current->number != number)
+        return fail(error, BERTH_CONFLICT, "the update has failed, and another has begun since");
+    return current->stage == UPDATE_OPEN ? BERTH_OK : refuse_failed(current, error);
+}
+
+berth_status run_upload_write(berth_engine *engine, command *order) {
+    TRY(check_still_open(&engine->update, order->write.update, &order->error));
+    return write_parcel(engine, order->write.tensors, &order->error);
+}
+
+berth_status run_upload_end(berth_engine *engine, command *order) {
+    TRY(check_still_open(&engine->update, order->write.update, &order->error));
+    if (order->error.status != BERTH_OK)
+        return fail_update(engine, &order->error);
+    engine->update.uploads--;
+    set_version(engine->update.version, order->write.version);
+    return engine->update.alone ? finish_update(engine, &order->error) : BERTH_OK;
+}
+
+berth_status run_set_version(berth_engine *engine, command *order) {
+    set_version(engine->update.stage == UPDATE_OPEN ? engine->update.version : engine->version,
+                order->write.version);
+    return BERTH_OK;
+}
+
+berth_status run_forget(berth_engine *engine, command *order) {
+    (void)order;
+    update_lose_writes(engine);
+    store_forget(&engine->rank.store);
     return BERTH_OK;
 }

@@ -90,7 +90,8 @@ static berth_status add_units(gathering *self, const tensor_source *source, tens
             return fail(error, BERTH_INVALID, "%s is given twice, under this name or another",
                         source->name);
         self->result->items[self->result->count++] =
-            (parcel_item){unit_key, source, source->bytes / units * i};
+            (parcel_item){unit_key, source, source->bytes / units * i,
+                          .end_row = layout_find(self->model, unit_key)->rows};
     }
     return BERTH_OK;
 }
@@ -100,10 +101,13 @@ static berth_status settle_tied_head(gathering *self, berth_error *error) {
     if (!self->embedding && self->result->whole) /* some savers keep the head's name of the two */
         return add_units(self, self->tied_head, key, error);
     berth_dtype dtype = layout_find(self->model, key)->dtype;
-    TRY(source_digest(self->tied_head, dtype, &self->result->head_digest, error));
-    self->result->has_lone_head = !self->embedding;
-    if (!self->embedding)
+    bool streamed = !self->tied_head->data && !self->tied_head->file;
+    if (!streamed)
+        TRY(source_digest(self->tied_head, dtype, &self->result->head_digest, error));
+    if (streamed || !self->embedding) {
+        self->result->lone_head = self->tied_head;
         return BERTH_OK;
+    }
     uint64_t digest = 0;
     TRY(source_digest(self->embedding, dtype, &digest, error));
     return digest == self->result->head_digest ? BERTH_OK : fail_head_differs(error);
@@ -153,8 +157,10 @@ berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error)
     *self = (parcel){.items = calloc(model->units, sizeof *self->items), .whole = true};
     if (!self->items)
         return fail_memory(error, "a list of tensors");
-    for (; self->count < model->units; self->count++)
-        self->items[self->count].key = layout_key(model, self->count);
+    for (; self->count < model->units; self->count++) {
+        tensor_key key = layout_key(model, self->count);
+        self->items[self->count] = (parcel_item){key, .end_row = layout_find(model, key)->rows};
+    }
     return BERTH_OK;
 }
 

@@ -9,6 +9,8 @@ typedef struct parcel_item {
     tensor_key key;              /* of one unit */
     const tensor_source *source; /* NULL for dummy weights */
     size_t offset;               /* of the unit, in the source's bytes */
+    size_t first_row, end_row;   /* all of them, unless the source is a stream */
+    const char *staged;          /* a stream's bytes for those rows */
 } parcel_item;
 
 typedef struct parcel {
@@ -17,8 +19,8 @@ typedef struct parcel {
     bool whole; /* it covers the model */
     /* A tied model's head is never written. If it came without the embedding, this is what the
      * embedding's digest must turn out to be. */
-    bool has_lone_head;
-    uint64_t head_digest;
+    const tensor_source *lone_head;
+    uint64_t head_digest; /* left to the caller if the head is in a stream */
 } parcel;
 
 /* Checks names, shapes, types and sizes, and with `whole` that no tensor is lacking. The parcel

@@ -66,6 +66,10 @@ slot_list store_slots(const weight_store *self, tensor_key key) {
 
 void store_drop(weight_store *self) {
     self->device->release(&self->memory);
+    store_forget(self);
+}
+
+void store_forget(weight_store *self) {
     memset(self->states, UNIT_MISSING, self->model->units);
     self->missing = self->model->units;
     self->touched = 0;

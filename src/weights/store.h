@@ -41,7 +41,8 @@ void store_destroy(weight_store *self);
 /* The room that each thread needs for staging. */
 size_t store_workspace_bytes(const layout *model);
 
-/* Releases the memory. Everything is missing; the placement stays. */
+/* Both make everything missing, and leave the placement. Dropping releases the memory too. */
+void store_forget(weight_store *self);
 void store_drop(weight_store *self);
 
 /* Ends an update. Finishing can fail only on a tied head, and then it abandons. */

@@ -20,7 +20,7 @@ typedef struct delivery {
     const weight_store *store;
     pthread_mutex_t lock; /* for the rest */
     const parcel_item *next_item, *end;
-    size_t next_row;
+    size_t rows_taken; /* of the next item */
     berth_status status;
     berth_error *error;
 } delivery;
@@ -32,10 +32,11 @@ static bool take_piece(delivery *work, piece *taken) {
         const parcel_item *item = work->next_item;
         const tensor_place *place = layout_find(work->store->model, item->key);
         berth_dtype dtype = item->source ? item->source->dtype : BERTH_BFLOAT16;
-        *taken = (piece){item, place, dtype, work->next_row,
-                         size_min(piece_rows(place, dtype), place->rows - work->next_row)};
-        work->next_row = (work->next_row + taken->rows) % place->rows;
-        work->next_item += work->next_row == 0;
+        size_t row = item->first_row + work->rows_taken;
+        *taken = (piece){item, place, dtype, row,
+                         size_min(piece_rows(place, dtype), item->end_row - row)};
+        work->rows_taken = row + taken->rows < item->end_row ? work->rows_taken + taken->rows : 0;
+        work->next_item += work->rows_taken == 0;
     }
     pthread_mutex_unlock(&work->lock);
     return any;
@@ -74,7 +75,9 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
     size_t first = part->first_row * place->columns, count = part->rows * place->columns;
     size_t size = dtype_size(part->dtype);
     const void *values = staging;
-    if (item->source)
+    if (item->staged)
+        values = item->staged + (first - item->first_row * place->columns) * size;
+    else if (item->source)
         TRY(source_read(item->source, item->offset + first * size, count * size, staging, &values,
                         error));
     else
@@ -117,8 +120,8 @@ berth_status store_write(weight_store *self, const parcel *tensors, berth_error 
         self->touched += *state != UNIT_TOUCHED;
         *state = UNIT_TOUCHED;
     }
-    if (tensors->has_lone_head || tensors->whole) {
-        self->head_unchecked = tensors->has_lone_head;
+    if (tensors->lone_head || tensors->whole) {
+        self->head_unchecked = tensors->lone_head != NULL;
         self->head_digest = tensors->head_digest;
     }
     delivery work = {.store = self,

@@ -1,0 +1,38 @@
+# The front door. CMake does the building.
+
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+BUILD ?= build
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+
+.PHONY: build run test lint python clean
+.NOTPARALLEL:
+
+build:
+	@tools/install-packages build
+	cmake -S . -B $(BUILD) -G Ninja $(CMAKE_FLAGS)
+	cmake --build $(BUILD)
+
+run: build
+	@if [ -d '$(MODEL)' ] || $(BUILD)/berth download '$(MODEL)' >/dev/null; then \
+	    $(BUILD)/berth check '$(MODEL)'; \
+	else \
+	    echo "$(MODEL) can't be had, so this drills a small Qwen3-MoE shape with seeded weights."; \
+	    $(BUILD)/berth check bench/shapes/small-qwen3-moe --load-format dummy; \
+	fi
+
+python:
+	@tools/install-packages test
+	@tools/install-python
+
+test: python
+	@$(MAKE) --no-print-directory build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
+	@tools/run-tests $(BUILD) $(PYTEST_FLAGS)
+
+lint: python
+	@tools/install-packages lint
+	@$(MAKE) --no-print-directory build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
+	@tools/lint $(BUILD)
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,229 @@
+/* A safetensors file that arrives as a stream. It passes through one fixed buffer, from which whole
+ * pieces of rows go to the writer, so a tensor may be any size. */
+#include <endian.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/floats.h"
+#include "base/system.h"
+#include "checkpoint/safetensors.h"
+#include "engine/engine.h"
+#include "engine/sized.h"
+
+/* It holds the header first, and so bounds that too. */
+static const size_t least_buffer_bytes = 16 * MIB;
+static const size_t batch_bytes = 2 * MIB; /* handed on while they are still in cache */
+static const char upload_name[] = "the upload";
+
+struct berth_upload {
+    berth_engine *engine;
+    char version_text[BERTH_VERSION_BYTES];
+    const char *version;
+    berth_error outcome;
+    bool started, ended;
+    uint64_t update;
+
+    size_t size; /* of the file; SIZE_MAX until it is known */
+    char *buffer;
+    size_t capacity;
+    size_t buffer_start, received; /* places in the file */
+
+    tensor_source *sources;
+    size_t source_count;
+    parcel tensors;
+    size_t next_item; /* whose first_row moves on as its rows are written */
+    XXH3_state_t *head_hash;
+    size_t head_hashed;
+};
+
+berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *version,
+                               berth_upload **upload, berth_error *error) {
+    command refusal = {.kind = COMMAND_REFUSE};
+    if (check_version(version, &refusal.error) != BERTH_OK)
+        return engine_post_command(engine, &refusal, error);
+    size_t capacity =
+        size_max(least_buffer_bytes, batch_bytes + store_workspace_bytes(&engine->design.weights));
+    berth_upload *self = calloc(1, sizeof *self);
+    if (self)
+        *self = (berth_upload){.engine = engine,
+                               .version = version ? self->version_text : NULL,
+                               .size = bytes,
+                               .buffer = malloc(capacity),
+                               .capacity = capacity,
+                               .head_hash = XXH3_createState()};
+    if (!self || !self->buffer || !self->head_hash) {
+        berth_upload_close(self);
+        error_set(&refusal.error, BERTH_NO_MEMORY, "out of memory for an upload");
+        return engine_post_command(engine, &refusal, error);
+    }
+    snprintf(self->version_text, sizeof self->version_text, "%s", version ? version : "");
+    XXH3_64bits_reset(self->head_hash);
+    *upload = self;
+    return BERTH_OK;
+}
+
+static berth_status post(berth_upload *self, command_kind kind, const parcel *tensors,
+                         berth_error *error) {
+    command order = {
+        .kind = kind,
+        .write = {.tensors = tensors, .version = self->version, .update = self->update},
+        .error = self->outcome};
+    berth_status status = engine_post_command(self->engine, &order, error);
+    self->update = order.write.update;
+    return status;
+}
+
+/* Tells the engine of a failure, once, and gives the caller the upload's outcome so far. */
+static berth_status conclude(berth_upload *self, berth_error *error) {
+    if (self->outcome.status == BERTH_OK)
+        return BERTH_OK;
+    if (!self->ended)
+        post(self, self->started ? COMMAND_UPLOAD_END : COMMAND_REFUSE, NULL, NULL);
+    self->ended = true;
+    if (error)
+        *error = self->outcome;
+    return self->outcome.status;
+}
+
+static berth_status take_header(berth_upload *self, berth_error *error) {
+    uint64_t length = 0;
+    if (self->received < sizeof length)
+        return BERTH_OK;
+    memcpy(&length, self->buffer, sizeof length);
+    length = le64toh(length);
+    if (length > least_buffer_bytes - sizeof length)
+        return fail(error, BERTH_INVALID,
+                    "%s is not a safetensors file with a header of at most %zu MiB", upload_name,
+                    least_buffer_bytes / MIB);
+    if (self->received < sizeof length + length)
+        return BERTH_OK;
+    TRY(safetensors_parse(self->buffer + sizeof length, length, upload_name, self->size,
+                          &self->sources, &self->source_count, &self->size, error));
+    trim_heap();
+    TRY(parcel_check(&self->tensors, &self->engine->design.weights, self->sources,
+                     self->source_count, false, error));
+    TRY(post(self, COMMAND_UPLOAD_START, NULL, error));
+    self->started = true;
+    return BERTH_OK;
+}
+
+static size_t row_bytes(const berth_upload *self, const parcel_item *item) {
+    return layout_find(&self->engine->design.weights, item->key)->columns *
+           dtype_size(item->source->dtype);
+}
+
+static size_t place_in_file(const berth_upload *self, const parcel_item *item) {
+    return item->source->offset + item->offset + item->first_row * row_bytes(self, item);
+}
+
+/* Returns the place of the first byte that it still needs. */
+static size_t hash_head(berth_upload *self) {
+    const tensor_source *head = self->tensors.lone_head;
+    if (!head || self->head_hashed == head->bytes)
+        return self->size;
+    size_t from = head->offset + self->head_hashed, size = dtype_size(head->dtype);
+    size_t count =
+        size_min(self->received - size_min(from, self->received), head->bytes - self->head_hashed) /
+        size;
+    tensor_key embedding = {.part = ROLE_EMBEDDING};
+    if (count > 0)
+        digest_values(self->head_hash, tensor_dtype(&self->engine->design.weights, embedding),
+                      self->buffer + (from - self->buffer_start), head->dtype, count);
+    self->head_hashed += count * size;
+    return self->head_hashed == head->bytes ? self->size : from + count * size;
+}
+
+/* Writes the pieces that are whole, and keeps only the bytes after them. */
+static berth_status write_pieces(berth_upload *self, berth_error *error) {
+    parcel_item *first = self->tensors.items + self->next_item;
+    parcel_item *item = first, *end = self->tensors.items + self->tensors.count;
+    size_t rows = 0;
+    for (; item < end; item++) {
+        size_t at = size_min(place_in_file(self, item), self->received);
+        item->staged = self->buffer + (at - self->buffer_start);
+        rows = (self->received - at) / row_bytes(self, item);
+        if (item->first_row + rows < item->end_row)
+            break;
+    }
+    self->next_item = (size_t)(item - self->tensors.items);
+    parcel ready = {.items = first, .count = (size_t)(item - first)};
+    parcel_item rest = item < end ? *item : (parcel_item){0};
+    if (item < end && rows >= PIECE_ROWS) {
+        rest.first_row = item->end_row = item->first_row + rows / PIECE_ROWS * PIECE_ROWS;
+        ready.count++;
+    }
+    if (ready.count > 0)
+        TRY(post(self, COMMAND_UPLOAD_WRITE, &ready, error));
+
+    size_t needed = size_min(hash_head(self), self->received);
+    if (item < end) {
+        *item = rest;
+        needed = size_min(needed, place_in_file(self, item));
+    }
+    memmove(self->buffer, self->buffer + (needed - self->buffer_start), self->received - needed);
+    self->buffer_start = needed;
+    return BERTH_OK;
+}
+
+static berth_status take_bytes(berth_upload *self, const char *data, size_t bytes,
+                               berth_error *error) {
+    while (bytes > 0) {
+        size_t held = self->received - self->buffer_start;
+        size_t count = size_min(
+            bytes, size_min(batch_bytes - self->received % batch_bytes, self->capacity - held));
+        memcpy(self->buffer + held, data, count);
+        self->received += count;
+        data += count;
+        bytes -= count;
+        if (!self->started)
+            TRY(take_header(self, error));
+        if (self->received > self->size)
+            return fail(error, BERTH_INVALID, "%s goes on past its end, at %zu bytes", upload_name,
+                        self->size);
+        if (self->started && self->received % batch_bytes == 0)
+            TRY(write_pieces(self, error));
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_upload_write(berth_upload *upload, const void *data, size_t bytes,
+                                berth_error *error) {
+    if (upload->outcome.status == BERTH_OK)
+        take_bytes(upload, data, bytes, &upload->outcome);
+    return conclude(upload, error);
+}
+
+static berth_status finish(berth_upload *self, berth_error *error) {
+    if (!self->started || self->received < self->size)
+        return fail(error, BERTH_INVALID, "%s is cut short: it ends after %zu bytes, inside %s",
+                    upload_name, self->received, self->started ? "its tensors" : "its header");
+    TRY(write_pieces(self, error));
+    parcel head = {.lone_head = self->tensors.lone_head,
+                   .head_digest = XXH3_64bits_digest(self->head_hash)};
+    if (head.lone_head)
+        TRY(post(self, COMMAND_UPLOAD_WRITE, &head, error));
+    self->ended = true;
+    return post(self, COMMAND_UPLOAD_END, NULL, error);
+}
+
+berth_status berth_upload_finish(berth_upload *upload, size_t *tensors, berth_error *error) {
+    if (!upload->ended)
+        finish(upload, &upload->outcome);
+    if (tensors)
+        *tensors = upload->source_count;
+    return conclude(upload, error);
+}
+
+void berth_upload_close(berth_upload *upload) {
+    if (!upload)
+        return;
+    /* Even one that wrote nothing is a part that its update now lacks. */
+    error_set(&upload->outcome, BERTH_IO, "%s broke off after %zu bytes", upload_name,
+              upload->received);
+    conclude(upload, NULL);
+    XXH3_freeState(upload->head_hash);
+    parcel_free(&upload->tensors);
+    free(upload->sources);
+    free(upload->buffer);
+    free(upload);
+}
