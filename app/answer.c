@@ -68,7 +68,10 @@ berth_status answer_generate(berth_engine *engine, const prompt *question,
                                  .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
     struct sigaction before;
     interrupted = false;
-    sigaction(SIGINT, &catching, &before);
+    sigaction(SIGINT, NULL, &before);
+    /* A shell makes its background jobs ignore Ctrl-C, which is then meant for another program. */
+    if (before.sa_handler != SIG_IGN)
+        sigaction(SIGINT, &catching, NULL);
     berth_status status = follow(request, start, shown, result, error);
     sigaction(SIGINT, &before, NULL);
     result->interrupted = interrupted;

@@ -22,8 +22,8 @@ static bool fits(const berth_info *info) {
 
 static void print_info(const berth_info *info) {
     printf("supported   yes, as %s, on %s kernels\n", info->family, info->kernels);
-    printf("shape       %zu layers, hidden size %zu, vocabulary %zu\n", info->layers,
-           info->hidden_size, info->vocabulary);
+    printf("shape       %zu layer%s, hidden size %zu, vocabulary %zu\n", info->layers,
+           info->layers == 1 ? "" : "s", info->hidden_size, info->vocabulary);
     if (info->experts)
         printf("experts     %zu a layer in %zu slots, %zu for each token\n", info->experts,
                info->expert_slots, info->experts_per_token);

@@ -144,7 +144,7 @@ static berth_status fit_decode(const bench *self, size_t batch, traffic *shape,
     while (2 * room * batch <= info->max_total_tokens)
         room *= 2;
     room = size_min(room, info->max_model_len);
-    size_t prompt = size_min(DECODE_PROMPT_TOKENS, info->max_batch_tokens / batch);
+    size_t prompt = size_max(1, size_min(DECODE_PROMPT_TOKENS, info->max_batch_tokens / batch));
     if (room < prompt + 2)
         return fail(error, BERTH_INVALID,
                     "at batch %zu a sequence has room for %zu tokens, but decode needs %zu "

@@ -108,7 +108,8 @@ static berth_status try_promises(drill *self, json_object *reply, berth_error *e
         return fail(error, BERTH_CONFLICT, "%zu of %zu promises did not hold", counts[BROKEN],
                     COUNT_OF(promises));
     if (!reply)
-        printf("\nAll %zu promises that could be tried held, in %s.\n", counts[HELD],
+        printf("\nAll %zu promises%s held, in %s.\n", counts[HELD],
+               counts[SKIPPED] ? " that could be tried" : "",
                in_seconds(clock_seconds() - start).text);
     return BERTH_OK;
 }

@@ -45,7 +45,8 @@ berth_status try_same_bits(drill *self, finding *result, berth_error *error) {
     chunked.max_num_seqs = size_min(self->info.max_num_seqs, chunked.max_batch_tokens);
     STAGE("in small chunks", expect_fresh_with(self, &chunked, error));
 
-    size_t batch = size_min(PROBE_SEQUENCES, self->info.max_num_seqs);
+    size_t batch =
+        size_min(PROBE_SEQUENCES, size_min(self->info.max_num_seqs, self->info.max_batch_tokens));
     buffer_format(&result->summary,
                   "%d logprobs equal at batch %zu and 1, in chunks of %zu and %zu, on %zu and %zu "
                   "threads, from %zu cached tokens; decode equals prefill",

@@ -33,10 +33,10 @@ berth_status try_one_address(drill *self, finding *result, berth_error *error) {
         return fail(error, self->moved.status, "%s", self->moved.message);
     size_t plans = self->at_start.plans_captured;
     buffer_format(&result->summary,
-                  "logprobs equal after both levels of sleep; at %zu looks, no address had moved "
-                  "and no plan was captured beyond the first %zu",
-                  self->looks, plans);
-    put_size(result->figures, "looks", self->looks);
+                  "logprobs equal after both levels of sleep; the same addresses at %zu points of "
+                  "the drill, and still %zu captured plan%s",
+                  self->looks, plans, plans == 1 ? "" : "s");
+    put_size(result->figures, "comparisons", self->looks);
     put_size(result->figures, "plans_captured", plans);
     return BERTH_OK;
 }

@@ -27,7 +27,8 @@ PROMISES = [
 ]
 SMALL_SHAPE = ROOT / "bench" / "shapes" / "small-qwen3-moe"
 SANITIZED = re.search(rb"__[amt]san_init", COMMAND.read_bytes()) is not None
-ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1"}
+# Python itself must run with the leak check off, but the command has no such excuse.
+ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1", "ASAN_OPTIONS": "detect_leaks=1"}
 PATIENCE = 120
 
 END = 256
@@ -79,7 +80,13 @@ def berth_json(*arguments, expect=0):
 
 
 def start(*arguments, **streams):
-    return subprocess.Popen([COMMAND, *map(str, arguments)], env=ENVIRONMENT, **streams)
+    """Ctrl-C reaches the command even if the tests run as a background job, which ignores it."""
+    return subprocess.Popen(
+        [COMMAND, *map(str, arguments)],
+        env=ENVIRONMENT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **streams,
+    )
 
 
 def write_json(path, value):
