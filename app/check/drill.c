@@ -62,14 +62,12 @@ static berth_status make_staging(drill *self, berth_error *error) {
 }
 
 berth_status drill_open(drill *self, const launch *settings, berth_error *error) {
-    *self = (drill){.options = settings->options, .info.size = sizeof self->info};
-    TRY(berth_inspect(&self->options, &self->info, error));
+    *self = (drill){.options = settings->options};
+    TRY(launch_open(settings, &self->engine, &self->info, error));
     if (self->info.max_model_len < PROBE_LONGEST)
         return fail(error, BERTH_INVALID,
                     "the longest sequence is %zu tokens, but the drill needs %d",
                     self->info.max_model_len, PROBE_LONGEST);
-    berth_info opened;
-    TRY(launch_open(settings, &self->engine, &opened, error));
     self->at_start = drill_report(self);
     TRY(drill_probe(self, &self->fresh, error));
     TRY(berth_digest(self->engine, NULL, &self->fresh_digest, error));

@@ -11,7 +11,7 @@
 
 typedef struct drill {
     berth_options options;
-    berth_info info; /* as `berth inspect` predicts it for these options */
+    berth_info info; /* what `berth inspect` predicts, but for the formats that the files hold */
     berth_engine *engine;
 
     trace fresh;

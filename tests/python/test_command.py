@@ -441,6 +441,15 @@ def test_check_fails_when_new_weights_change_nothing(reciter):
     assert "still those of the old weights" in drill["promises"][2]["summary"]
 
 
+def test_check_allows_for_the_format_of_the_files(reciter):
+    """This config names no format, so `inspect` can't know it."""
+    drill = berth_json("check", reciter, expect=1)
+    assert drill["dtype"] == "float32"
+    assert (
+        drill["weights_bytes"] == berth_json("inspect", reciter, "--dtype=float32")["weights_bytes"]
+    )
+
+
 def test_check_needs_room_for_its_probe(moe):
     assert "the drill needs" in berth("check", moe, "--max-model-len", 32, expect=1).stderr
 
