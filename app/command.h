@@ -15,6 +15,7 @@ typedef struct command {
     berth_status (*run)(const char *operand, void *settings, berth_error *error);
 } command;
 
-extern const command run_command, check_command, bench_command, inspect_command, download_command;
+extern const command run_command, serve_command, check_command, bench_command, inspect_command,
+    download_command;
 
 #endif

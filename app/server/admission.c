@@ -1,0 +1,83 @@
+/* What a request must pass before its route sees it. */
+#include <string.h>
+
+#include "app/server/core.h"
+#include "base/error.h"
+#include "base/sizes.h"
+
+static unsigned method_bit(const char *method) {
+    return strcmp(method, "GET") == 0    ? GET
+           : strcmp(method, "POST") == 0 ? POST
+           : strcmp(method, "PUT") == 0  ? PUT
+                                         : 0;
+}
+
+static berth_status refuse_unrouted(exchange *call, unsigned methods, berth_error *error) {
+    exchange_blame(call, methods ? MHD_HTTP_METHOD_NOT_ALLOWED : MHD_HTTP_NOT_FOUND, NULL);
+    if (!methods)
+        return fail(error, BERTH_NOT_FOUND, "there is no route %.200s; / lists those there are",
+                    exchange_path(call));
+    methods_spell(methods, call->allowed);
+    return fail(error, BERTH_INVALID, "%.200s takes %s, not %.20s", exchange_path(call),
+                call->allowed, exchange_method(call));
+}
+
+static berth_status refuse_large(exchange *call, berth_error *error) {
+    exchange_blame(call, MHD_HTTP_CONTENT_TOO_LARGE, NULL);
+    return fail(error, BERTH_INVALID, "the body has more than %zu bytes (--max-body-bytes)",
+                call->server->served.limits.body_bytes);
+}
+
+berth_status exchange_admit(exchange *call, berth_error *error) {
+    server *owner = call->server;
+    const server_limits *limits = &owner->served.limits;
+    unsigned methods = 0;
+    call->route = route_find(method_bit(exchange_method(call)), exchange_path(call), &methods);
+    TRY(access_check(call, error));
+    if (!call->route)
+        return refuse_unrouted(call, methods, error);
+
+    lane chosen = call->route->lane;
+    if (owner->draining && chosen != LANE_INSTANT)
+        return refuse_draining(call, error);
+    if (exchange_wants_json(call) && call->length != SIZE_MAX && call->length > limits->body_bytes)
+        return refuse_large(call, error);
+    if (chosen == LANE_WORK && owner->admitted[chosen] >= limits->connections)
+        return fail(error, BERTH_BUSY, "%zu connections are being served (--max-connections)",
+                    limits->connections);
+    if (chosen == LANE_CONTROL && owner->admitted[chosen] >= CONTROL_CALLS)
+        return fail(error, BERTH_BUSY, "%d control calls are under way, which is the most",
+                    CONTROL_CALLS);
+    owner->admitted[chosen]++;
+    call->admitted = true;
+    return BERTH_OK;
+}
+
+berth_status refuse_draining(exchange *call, berth_error *error) {
+    exchange_blame(call, MHD_HTTP_SERVICE_UNAVAILABLE, NULL);
+    return fail(error, BERTH_CONFLICT, "the server is shutting down");
+}
+
+berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
+                                berth_error *error) {
+    server *owner = call->server;
+    size_t limit = owner->served.limits.body_bytes;
+    if (call->received_bytes > limit)
+        return refuse_large(call, error);
+    if (call->route->lane == LANE_WORK) {
+        if (owner->body_bytes + count > size_multiply(limit, BODIES_HELD))
+            return fail(error, BERTH_BUSY,
+                        "%zu bytes of bodies are waiting, %d times --max-body-bytes",
+                        owner->body_bytes, BODIES_HELD);
+        owner->body_bytes += count;
+        call->held_bytes += count;
+    }
+    buffer_append(&call->text, bytes, count);
+    return BERTH_OK;
+}
+
+void exchange_release_body(exchange *call) {
+    buffer_free(&call->text);
+    call->server->body_bytes -= call->held_bytes;
+    call->held_bytes = 0;
+}

@@ -1,0 +1,166 @@
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "app/output.h"
+#include "app/server/core.h"
+#include "base/error.h"
+#include "base/sizes.h"
+
+const char *const state_names[STATE_KINDS] = {[BERTH_STATE_SERVING] = "serving",
+                                              [BERTH_STATE_PAUSED] = "paused",
+                                              [BERTH_STATE_ASLEEP] = "asleep",
+                                              [BERTH_STATE_UPDATING] = "updating",
+                                              [BERTH_STATE_INCOMPLETE] = "incomplete"};
+
+void controls_open(controls *self, const service *served) {
+    *self = (controls){.holds_lock = PTHREAD_MUTEX_INITIALIZER,
+                       .path_lock = PTHREAD_MUTEX_INITIALIZER,
+                       .snapshot_lock = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(self->model_path, sizeof self->model_path, "%s", served->model);
+}
+
+void controls_close(controls *self) {
+    buffer_free(&self->snapshot);
+}
+
+controls *controls_of(const exchange *call) {
+    return &call->server->controls;
+}
+
+berth_report report_of(const service *served) {
+    berth_report report = {.size = sizeof report};
+    berth_get_report(served->engine, &report);
+    return report;
+}
+
+size_t waiting_samples(const berth_report *report) {
+    return size_max(report->running + report->waiting, report->requests) - report->running;
+}
+
+berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error) {
+    const service *served = exchange_service(call);
+    controls *self = controls_of(call);
+    TRY(berth_pause(served->engine, mode, error));
+    pthread_mutex_lock(&self->holds_lock);
+    /* A lift may have come between the pause and the lock. */
+    berth_status status =
+        report_of(served).paused ? BERTH_OK : berth_pause(served->engine, BERTH_KEEP, error);
+    atomic_fetch_or(&self->holds, reason);
+    pthread_mutex_unlock(&self->holds_lock);
+    return status;
+}
+
+void control_lift(exchange *call, hold reason) {
+    controls *self = controls_of(call);
+    pthread_mutex_lock(&self->holds_lock);
+    if (atomic_fetch_and(&self->holds, ~(unsigned)reason) == reason)
+        berth_resume(exchange_service(call)->engine);
+    pthread_mutex_unlock(&self->holds_lock);
+}
+
+bool control_is_held(const exchange *call, hold reason) {
+    return atomic_load(&controls_of(call)->holds) & reason;
+}
+
+berth_status control_retract(exchange *call, berth_error *error) {
+    berth_engine *engine = exchange_service(call)->engine;
+    controls *self = controls_of(call);
+    pthread_mutex_lock(&self->holds_lock);
+    berth_status status = berth_pause(engine, BERTH_RETRACT, error);
+    berth_flush_cache(engine);
+    if (atomic_load(&self->holds) == 0)
+        berth_resume(engine);
+    pthread_mutex_unlock(&self->holds_lock);
+    return status;
+}
+
+size_t control_abort(exchange *call, const char *id) {
+    return submissions_cancel(call->server, id);
+}
+
+berth_status control_update_folder(exchange *call, const char *folder, const char *version,
+                                   berth_error *error) {
+    controls *self = controls_of(call);
+    TRY(berth_update_folder(exchange_service(call)->engine, folder, version, error));
+    if (folder) {
+        pthread_mutex_lock(&self->path_lock);
+        snprintf(self->model_path, sizeof self->model_path, "%s", folder);
+        pthread_mutex_unlock(&self->path_lock);
+    }
+    return BERTH_OK;
+}
+
+berth_status refuse_transport(const char *transport, berth_error *error) {
+    return fail(error, BERTH_UNSUPPORTED,
+                "Berth does not take weights by %s. Save them in a folder and POST "
+                "/update_weights_from_disk {\"model_path\"}, /update_weights {\"weight_dir\"} or "
+                "/collective_rpc {\"method\": \"reload_weights\"}, or POST safetensors files to "
+                "/berth/weights",
+                transport);
+}
+
+/* Some trainers ignore this error and go on to finish, which would give the old weights the new
+ * version. An empty upload is a part that the engine refuses, and so fails the update. */
+berth_status refuse_weights(exchange *call, const char *transport, berth_error *error) {
+    berth_upload *empty = NULL;
+    if (berth_upload_open(exchange_service(call)->engine, 0, NULL, &empty, NULL) == BERTH_OK) {
+        berth_upload_finish(empty, NULL, NULL);
+        berth_upload_close(empty);
+    }
+    return refuse_transport(transport, error);
+}
+
+unsigned reader_choice(json_reader *reader, const char *name, const char *text,
+                       const choice *choices) {
+    buffer words = {0};
+    const choice *row = choices;
+    for (; text && row->word && strcasecmp(text, row->word) != 0; row++)
+        buffer_format(&words, "%s%s", row == choices ? "" : ", ", row->word);
+    if (!row->word)
+        reader_fail(reader, BERTH_INVALID, "%s is \"%.60s\", but must be one of %s", name, text,
+                    words.data ? words.data : "a few words");
+    buffer_free(&words);
+    return row->word ? row->value : choices->value;
+}
+
+bool reader_query_boolean(json_reader *reader, const exchange *call, const char *name,
+                          bool fallback) {
+    static const choice spellings[] = {{"true", 1}, {"false", 0}, {"1", 1},   {"0", 0}, {"yes", 1},
+                                       {"no", 0},   {"on", 1},    {"off", 0}, {0}};
+    const char *text = exchange_query(call, name, 0);
+    return text ? reader_choice(reader, name, text, spellings) : fallback;
+}
+
+const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
+                               size_t index) {
+    json_object *element = json_object_array_get_idx(list, index);
+    if (json_object_is_type(element, json_type_string))
+        return json_object_get_string(element);
+    reader_fail(reader, BERTH_INVALID, "%s[%zu] is %s, but must be a string", name, index,
+                json_type_to_name(json_object_get_type(element)));
+    return "";
+}
+
+bool exchange_had_body(const exchange *call) {
+    return call->received_bytes > 0;
+}
+
+berth_status reply_text(exchange *call, const char *type, const char *text) {
+    buffer body = {0};
+    buffer_append_text(&body, text);
+    exchange_reply(call, MHD_HTTP_OK, type, &body);
+    return BERTH_OK;
+}
+
+berth_status reply_object(exchange *call, json_object *reply) {
+    exchange_reply_json(call, reply);
+    return BERTH_OK;
+}
+
+json_object *success_object(const char *message) {
+    json_object *reply = json_object_new_object();
+    put_boolean(reply, "success", true);
+    put_text(reply, "message", message);
+    return reply;
+}

@@ -1,0 +1,92 @@
+/* What the control routes of every dialect share: a few commands, and ways to read and answer. */
+#ifndef BERTH_SERVER_CONTROL_H
+#define BERTH_SERVER_CONTROL_H
+
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "app/server/http.h"
+
+#define JSON_TYPE "application/json"
+
+/* The engine has one pause, and clients have two reasons for it, which are lifted separately. */
+typedef enum hold { HOLD_PAUSE = 1, HOLD_LEVEL_0_SLEEP = 2 } hold;
+
+typedef struct controls {
+    pthread_mutex_t holds_lock; /* never held through a drain */
+    atomic_uint holds;
+    pthread_mutex_t path_lock;
+    char model_path[PATH_MAX]; /* where the latest whole model came from */
+    pthread_mutex_t snapshot_lock;
+    buffer snapshot; /* the weights checker's digests */
+} controls;
+
+void controls_open(controls *self, const service *served);
+void controls_close(controls *self);
+controls *controls_of(const exchange *call);
+
+/* For a row whose route changes state or reads weights. */
+#define COMMAND .access = ACCESS_ADMIN, .lane = LANE_CONTROL
+
+extern const route info_routes[], vllm_routes[], sglang_routes[], weights_routes[], tensor_routes[],
+    experts_routes[];
+
+/* ---- Commands ------------------------------------------------------------------------------ */
+
+berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error);
+void control_lift(exchange *call, hold reason);
+bool control_is_held(const exchange *call, hold reason);
+
+/* Makes the running requests compute their KV again, and leaves the state as it was. */
+berth_status control_retract(exchange *call, berth_error *error);
+
+/* Aborts the requests called `id`, and counts them. */
+size_t control_abort(exchange *call, const char *id);
+
+berth_status control_update_folder(exchange *call, const char *folder, const char *version,
+                                   berth_error *error);
+
+/* Refuses a way of sending weights that Berth lacks, and names those that it has. */
+berth_status refuse_transport(const char *transport, berth_error *error);
+
+/* The same for a call that carried weights, which also fails the open update, if there is one. */
+berth_status refuse_weights(exchange *call, const char *transport, berth_error *error);
+
+/* ---- State --------------------------------------------------------------------------------- */
+
+enum { STATE_KINDS = BERTH_STATE_INCOMPLETE + 1 };
+extern const char *const state_names[STATE_KINDS];
+
+berth_report report_of(const service *served);
+
+/* Counts requests that the engine has yet to take from its mailbox too. */
+size_t waiting_samples(const berth_report *report);
+
+/* ---- Reading and answering ----------------------------------------------------------------- */
+
+typedef struct choice {
+    const char *word; /* NULL ends a table */
+    unsigned value;
+} choice;
+
+/* `text` is what the request gave for `name`; NULL means the first choice. */
+unsigned reader_choice(json_reader *reader, const char *name, const char *text,
+                       const choice *choices);
+bool reader_query_boolean(json_reader *reader, const exchange *call, const char *name,
+                          bool fallback);
+
+/* Element `index` of the list called `name`, or "" after a failure. */
+const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
+                               size_t index);
+
+/* Tells no body from {}. */
+bool exchange_had_body(const exchange *call);
+
+berth_status reply_text(exchange *call, const char *type, const char *text);
+berth_status reply_object(exchange *call, json_object *reply);
+
+/* SGLang's {"success": true, "message"}, for the caller to add to. */
+json_object *success_object(const char *message);
+
+#endif

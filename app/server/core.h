@@ -1,0 +1,176 @@
+/* The server's insides.
+ *
+ * The sockets' thread, "the loop", makes every call into libmicrohttpd. To run a route's code it
+ * sends the exchange away to a crew, and touches none of the fields marked "holder" until the
+ * exchange comes back through the mailbox. The engine's news arrives through the same mailbox. */
+#ifndef BERTH_SERVER_CORE_H
+#define BERTH_SERVER_CORE_H
+
+#include <stdatomic.h>
+
+#include <microhttpd.h>
+
+#include "app/server/control.h"
+#include "app/server/crew.h"
+#include "app/server/intake.h"
+#include "app/server/metrics.h"
+#include "app/server/server.h"
+
+enum {
+    METHODS_BYTES = sizeof "GET, POST, PUT, ",
+    CONTROL_CALLS = CREW_MAX_THREADS,     /* at once */
+    RESERVED_SOCKETS = 2 * CONTROL_CALLS, /* beyond those that generation may hold */
+    BODIES_HELD = 16 /* unparsed bodies may take this many times the limit of one */
+};
+
+/* A place in a circular list, or the list's head. */
+typedef struct ring {
+    struct ring *before, *after;
+    void *owner;
+} ring;
+
+static inline void ring_init(ring *self, void *owner) {
+    *self = (ring){self, self, owner};
+}
+
+static inline void ring_append(ring *head, ring *self) {
+    self->before = head->before;
+    self->after = head;
+    head->before->after = self;
+    head->before = self;
+}
+
+static inline void ring_leave(ring *self) {
+    self->before->after = self->after;
+    self->after->before = self->before;
+    ring_init(self, self->owner);
+}
+
+typedef struct server {
+    service served;
+    server_options options;
+    bool loopback;
+    size_t started; /* in seconds since 1970 */
+    controls controls;
+    crew preparers, writers, controllers;
+
+    pthread_mutex_t mail_lock; /* taken on the engine's thread, so nothing is called under it */
+    ring mail;
+    int doorbell;
+
+    pthread_mutex_t submissions_lock;
+    ring submissions; /* of every exchange, for aborts */
+
+    /* The loop's own. */
+    struct MHD_Daemon *daemon;
+    int poller;
+    ring exchanges, idle_sockets;
+    size_t sockets, body_bytes;
+    size_t admitted[LANE_INSTANT + 1];
+    bool draining;
+    metrics metrics;
+    berth_report logged; /* the state that the log last named */
+} server;
+
+/* One request to the engine. */
+typedef struct submission {
+    ring everyone;
+    struct submission *next; /* of the same exchange */
+    exchange *call;
+    berth_request *request;
+    size_t prompt_tokens;
+    double first_news, last_news; /* written on the engine's thread until the request is closed */
+    char id[];
+} submission;
+
+struct exchange {
+    /* Fixed once the headers have come. */
+    server *server;
+    const route *route; /* NULL if none matched */
+    double began;
+    size_t length;
+    buffer head; /* method, path, then a kind, name and value for each field; a NUL after each */
+    char client[48];
+    char allowed[METHODS_BYTES]; /* the methods that a 405 names */
+
+    intake intake;
+    atomic_bool has_news, hung_up;
+    ring in_mail; /* this and the next are under `mail_lock` */
+    bool returned;
+
+    /* The loop's own. */
+    ring in_server;
+    struct MHD_Connection *connection; /* NULL once it has ended */
+    int socket;
+    size_t received_bytes, held_bytes;
+    bool admitted, received, away, suspended, responding, peer_closed, delivered;
+    errand errand;
+
+    /* The holder's. */
+    buffer text;
+    json_object *body;
+    submission *submissions, *unended;
+    const follower *follower;
+    void *state;
+    bool following, streamed;
+    unsigned code, blamed_code;
+    const char *type, *blamed_parameter;
+    buffer reply; /* the whole body, or the events not yet sent */
+    size_t reply_sent;
+    char *problem; /* the error's message, for the log */
+};
+
+static inline bool exchange_wants_json(const exchange *call) {
+    return call->route && call->route->body == BODY_JSON && call->route->lane != LANE_INSTANT;
+}
+
+static inline bool exchange_is_upload(const exchange *call) {
+    return call->admitted && call->route->body == BODY_STREAMED;
+}
+
+/* loop.c. Any thread may ask for an exchange to be looked at; `returning` gives it back. */
+void server_post(exchange *call, bool returning);
+
+/* connection.c */
+berth_status connections_start(server *self, int socket, berth_error *error);
+void connection_advance(exchange *call);
+void connection_peer_closed(exchange *call);
+void connection_drop(exchange *call);
+
+/* admission.c. Finds the route, and says whether the request may go on. */
+berth_status exchange_admit(exchange *call, berth_error *error);
+berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
+                                berth_error *error);
+void exchange_release_body(exchange *call);
+berth_status refuse_draining(exchange *call, berth_error *error);
+
+/* access.c */
+berth_status access_check(exchange *call, berth_error *error);
+
+/* exchange.c */
+exchange *exchange_create(server *owner, struct MHD_Connection *connection, const char *method,
+                          const char *path);
+void exchange_destroy(exchange *call);
+const char *exchange_method(const exchange *call);
+void exchange_fail(exchange *call, const berth_error *error);
+void exchange_run_handler(exchange *call);
+void exchange_run_follower(exchange *call);
+
+/* submissions.c */
+bool submissions_ended(exchange *call);
+
+/* Cancels the requests called `id`, or all for NULL, and counts those that had not ended. */
+size_t submissions_cancel(server *self, const char *id);
+
+/* Closes the exchange's requests, counts them in the metrics, and describes them in `summary`. */
+void submissions_close(exchange *call, buffer *summary);
+
+/* log.c */
+void log_exchange(const exchange *call, const buffer *summary);
+void log_state(server *self);
+
+/* routes.c. NULL if there is none; `*methods` then has those that the path does allow. */
+const route *route_find(unsigned method, const char *path, unsigned *methods);
+void methods_spell(unsigned methods, char text[static METHODS_BYTES]);
+
+#endif

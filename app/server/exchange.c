@@ -1,0 +1,269 @@
+/* An exchange as its route sees it, and the running of the route's code. */
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "app/flags.h"
+#include "app/output.h"
+#include "app/server/core.h"
+#include "base/clock.h"
+#include "base/error.h"
+
+enum { FIELD_HEADER = 'h', FIELD_QUERY = 'q' };
+
+static void append_string(buffer *head, const char *text) {
+    buffer_append(head, text, strlen(text) + 1);
+}
+
+static const char *after(const char *text) {
+    return text + strlen(text) + 1;
+}
+
+static enum MHD_Result copy_field(void *head, enum MHD_ValueKind kind, const char *name,
+                                  const char *value) {
+    buffer_append(head, &(char){kind == MHD_HEADER_KIND ? FIELD_HEADER : FIELD_QUERY}, 1);
+    append_string(head, name);
+    append_string(head, value ? value : "");
+    return MHD_YES;
+}
+
+exchange *exchange_create(server *owner, struct MHD_Connection *connection, const char *method,
+                          const char *path) {
+    exchange *call = calloc(1, sizeof *call);
+    if (!call)
+        return NULL;
+    call->server = owner;
+    call->connection = connection;
+    call->began = clock_seconds();
+    ring_init(&call->in_mail, call);
+    ring_init(&call->in_server, call);
+    intake_open(&call->intake);
+
+    /* Copied, because an upload's handler may outlive its connection. */
+    append_string(&call->head, method);
+    append_string(&call->head, path);
+    MHD_get_connection_values(connection, MHD_HEADER_KIND, copy_field, &call->head);
+    MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, copy_field, &call->head);
+    if (call->head.failed) {
+        exchange_destroy(call);
+        return NULL;
+    }
+    const char *declared = exchange_header(call, "Content-Length");
+    uint64_t length = 0;
+    bool known = declared && !exchange_header(call, "Transfer-Encoding") &&
+                 read_digits(declared, strlen(declared), &length);
+    call->length = known ? (size_t)length : SIZE_MAX;
+    return call;
+}
+
+void exchange_destroy(exchange *call) {
+    intake_close(&call->intake);
+    buffer_free(&call->head);
+    buffer_free(&call->text);
+    buffer_free(&call->reply);
+    free(call->problem);
+    free(call);
+}
+
+const service *exchange_service(const exchange *call) {
+    return &call->server->served;
+}
+
+json_object *exchange_body(const exchange *call) {
+    return call->body;
+}
+
+const char *exchange_method(const exchange *call) {
+    return call->head.data;
+}
+
+const char *exchange_path(const exchange *call) {
+    return after(call->head.data);
+}
+
+static const char *find_field(const exchange *call, char kind, const char *name, size_t index) {
+    int (*compare)(const char *, const char *) = kind == FIELD_HEADER ? strcasecmp : strcmp;
+    const char *end = call->head.data + call->head.length;
+    for (const char *at = after(exchange_path(call)); at < end; at = after(after(at)))
+        if (*at == kind && compare(at + 1, name) == 0 && index-- == 0)
+            return after(at);
+    return NULL;
+}
+
+const char *exchange_query(const exchange *call, const char *name, size_t index) {
+    return find_field(call, FIELD_QUERY, name, index);
+}
+
+const char *exchange_header(const exchange *call, const char *name) {
+    return find_field(call, FIELD_HEADER, name, 0);
+}
+
+size_t exchange_length(const exchange *call) {
+    return call->length;
+}
+
+berth_status exchange_read(exchange *call, const void **bytes, size_t *count, berth_error *error) {
+    bool was_full = false;
+    berth_status status = intake_take(&call->intake, bytes, count, &was_full, error);
+    if (was_full)
+        server_post(call, false);
+    return status;
+}
+
+void exchange_reply(exchange *call, unsigned code, const char *type, buffer *body) {
+    buffer_free(&call->reply);
+    call->reply = *body;
+    *body = (buffer){0};
+    call->code = code;
+    call->type = type;
+}
+
+/* Releases `value`. */
+static void append_json(buffer *text, json_object *value) {
+    const char *spelled =
+        value ? json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE) : NULL;
+    if (spelled)
+        buffer_append_text(text, spelled);
+    else
+        text->failed = true;
+    json_object_put(value);
+}
+
+void exchange_reply_json(exchange *call, json_object *reply) {
+    buffer text = {0};
+    append_json(&text, reply);
+    exchange_reply(call, MHD_HTTP_OK, JSON_TYPE, &text);
+}
+
+void exchange_blame(exchange *call, unsigned code, const char *parameter) {
+    call->blamed_code = code;
+    call->blamed_parameter = parameter;
+}
+
+void exchange_follow(exchange *call, const follower *type, void *state, bool streamed) {
+    call->follower = type;
+    call->state = state;
+    call->streamed = streamed;
+    call->following = true;
+}
+
+static unsigned usual_code(berth_status status) {
+    switch (status) {
+    case BERTH_CONFLICT:
+        return MHD_HTTP_CONFLICT;
+    case BERTH_BUSY:
+        return MHD_HTTP_TOO_MANY_REQUESTS;
+    case BERTH_INCOMPLETE:
+        return MHD_HTTP_SERVICE_UNAVAILABLE;
+    case BERTH_NO_MEMORY:
+        return MHD_HTTP_INTERNAL_SERVER_ERROR;
+    default:
+        return MHD_HTTP_BAD_REQUEST;
+    }
+}
+
+/* The names of the openai client's exceptions. */
+static const char *error_type(unsigned code) {
+    switch (code) {
+    case MHD_HTTP_UNAUTHORIZED:
+        return "AuthenticationError";
+    case MHD_HTTP_FORBIDDEN:
+        return "PermissionDeniedError";
+    case MHD_HTTP_NOT_FOUND:
+        return "NotFoundError";
+    case MHD_HTTP_CONFLICT:
+        return "ConflictError";
+    case MHD_HTTP_TOO_MANY_REQUESTS:
+        return "RateLimitError";
+    default:
+        return code < 500 ? "BadRequestError" : "InternalServerError";
+    }
+}
+
+static json_object *error_object(const exchange *call, unsigned code, const char *message) {
+    dialect shape = call->route ? call->route->dialect : DIALECT_OPENAI;
+    json_object *reply = json_object_new_object();
+    if (shape == DIALECT_PLAIN) {
+        put_text(reply, "error", message);
+        return reply;
+    }
+    json_object *details = shape == DIALECT_SUCCESS ? reply : put_object(reply, "error");
+    if (shape == DIALECT_SUCCESS)
+        put_boolean(details, "success", false);
+    put_text(details, "message", message);
+    if (shape == DIALECT_OPENAI) {
+        put_text(details, "type", error_type(code));
+        put_text(details, "param", call->blamed_parameter);
+        put_size(details, "code", code);
+    }
+    return reply;
+}
+
+static unsigned append_error(exchange *call, const berth_error *error) {
+    unsigned code = call->blamed_code ? call->blamed_code : usual_code(error->status);
+    append_json(&call->reply, error_object(call, code, error->message));
+    free(call->problem);
+    call->problem = strdup(error->message);
+    call->following = false;
+    return code;
+}
+
+void exchange_fail(exchange *call, const berth_error *error) {
+    buffer_free(&call->reply);
+    call->code = append_error(call, error);
+    call->type = JSON_TYPE;
+    call->streamed = false;
+}
+
+static void conclude(exchange *call, berth_status status, berth_error *error) {
+    if (status == BERTH_OK && call->reply.failed)
+        status = fail_memory(error, "the reply");
+    if (status == BERTH_OK)
+        return;
+    error->status = status;
+    exchange_fail(call, error);
+}
+
+static berth_status parse_body(exchange *call, berth_error *error) {
+    if (call->text.length == 0)
+        buffer_append_text(&call->text, "{}");
+    berth_status status = call->text.failed ? fail_memory(error, "the body")
+                                            : json_load_text(call->text.data, call->text.length,
+                                                             "the body", &call->body, error);
+    buffer_free(&call->text);
+    return status;
+}
+
+void exchange_run_handler(exchange *call) {
+    berth_error error = {0};
+    berth_status status = exchange_wants_json(call) ? parse_body(call, &error) : BERTH_OK;
+    if (status == BERTH_OK)
+        status = call->route->handle(call, &error);
+    json_object_put(call->body);
+    call->body = NULL;
+    call->unended = call->submissions;
+    atomic_store(&call->has_news, true);
+    conclude(call, status, &error);
+}
+
+void exchange_run_follower(exchange *call) {
+    berth_error error = {0};
+    if (!call->streamed) {
+        call->following = false;
+        conclude(call, call->follower->reply(call, call->state, &error), &error);
+        return;
+    }
+    /* Cleared before looking, so that news which comes meanwhile earns another call. */
+    atomic_store(&call->has_news, false);
+    bool last = submissions_ended(call);
+    error.status = call->follower->stream(call, call->state, last, &call->reply, &error);
+    if (error.status != BERTH_OK) {
+        buffer_append_text(&call->reply, "data: ");
+        append_error(call, &error);
+        buffer_append_text(&call->reply, "\n\n");
+    }
+    if (last || error.status != BERTH_OK) {
+        buffer_append_text(&call->reply, "data: [DONE]\n\n");
+        call->following = false;
+    }
+}

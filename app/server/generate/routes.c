@@ -1,0 +1,3 @@
+#include "app/server/http.h"
+
+const route generation_routes[] = {{0}};

@@ -1,0 +1,125 @@
+/* SGLang's control routes. */
+#include "app/output.h"
+#include "app/server/control.h"
+#include "base/error.h"
+
+static berth_status flush_cache(exchange *call, berth_error *error) {
+    (void)error;
+    berth_flush_cache(exchange_service(call)->engine);
+    return reply_text(call, "text/plain; charset=utf-8", "Cache flushed.\n");
+}
+
+/* Plans hold no memory of their own, so "cuda_graph" alone leaves `*tags` at 0. */
+static berth_status read_tags(exchange *call, unsigned *tags, berth_error *error) {
+    static const choice known[] = {
+        {"weights", BERTH_WEIGHTS}, {"kv_cache", BERTH_KV_CACHE}, {"cuda_graph", 0}, {0}};
+    json_reader body = {.source = "the body", .error = error};
+    json_object *list = reader_array(&body, exchange_body(call), "tags");
+    *tags = json_length(list) == 0 ? BERTH_WEIGHTS | BERTH_KV_CACHE : 0;
+    for (size_t i = 0; i < json_length(list); i++)
+        *tags |= reader_choice(&body, "a tag", reader_list_string(&body, list, "tags", i), known);
+    return body.status;
+}
+
+static berth_status release_memory(exchange *call, berth_error *error) {
+    unsigned tags = 0;
+    TRY(read_tags(call, &tags, error));
+    if (tags)
+        TRY(berth_release(exchange_service(call)->engine, tags, BERTH_RETRACT, error));
+    return reply_text(call, JSON_TYPE, "null");
+}
+
+static berth_status resume_memory(exchange *call, berth_error *error) {
+    unsigned tags = 0;
+    TRY(read_tags(call, &tags, error));
+    if (tags)
+        TRY(berth_wake(exchange_service(call)->engine, tags, error));
+    return reply_text(call, JSON_TYPE, "null");
+}
+
+static berth_status pause_generation(exchange *call, berth_error *error) {
+    static const choice modes[] = {
+        {"abort", BERTH_ABORT}, {"retract", BERTH_RETRACT}, {"in_place", BERTH_KEEP}, {0}};
+    json_reader body = {.source = "the body", .error = error};
+    unsigned mode = reader_choice(&body, "mode",
+                                  reader_string(&body, exchange_body(call), "mode", NULL), modes);
+    TRY(body.status);
+    TRY(control_hold(call, HOLD_PAUSE, (berth_pause_mode)mode, error));
+    return reply_text(call, JSON_TYPE,
+                      "{\"message\":\"Generation paused successfully.\",\"status\":\"ok\"}");
+}
+
+static berth_status continue_generation(exchange *call, berth_error *error) {
+    (void)error;
+    control_lift(call, HOLD_PAUSE);
+    return reply_text(call, JSON_TYPE,
+                      "{\"message\":\"Generation continued successfully.\",\"status\":\"ok\"}");
+}
+
+static berth_status abort_request(exchange *call, berth_error *error) {
+    json_reader body = {.source = "the body", .error = error};
+    const char *id = reader_string(&body, exchange_body(call), "rid", NULL);
+    bool all = reader_boolean(&body, exchange_body(call), "abort_all", false);
+    TRY(body.status);
+    if (all)
+        berth_abort_all(exchange_service(call)->engine);
+    else if (id)
+        control_abort(call, id);
+    return BERTH_OK;
+}
+
+/* flush_cache is not read: no prefix outlives an update, whatever it says. */
+static berth_status update_from_disk(exchange *call, berth_error *error) {
+    static const choice formats[] = {{"auto", 0}, {"safetensors", 0}, {0}};
+    const service *served = exchange_service(call);
+    json_object *request = exchange_body(call);
+    json_reader body = {.source = "the body", .error = error};
+    reader_require(&body, request, "model_path");
+    const char *folder = reader_string(&body, request, "model_path", NULL);
+    const char *version = reader_string(&body, request, "weight_version", NULL);
+    bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
+    reader_choice(&body, "load_format", reader_string(&body, request, "load_format", NULL),
+                  formats);
+    TRY(body.status);
+    if (aborts)
+        berth_abort_all(served->engine);
+    TRY(control_update_folder(call, folder, version, error));
+    berth_report now = report_of(served);
+    json_object *reply = success_object("The weights are updated.");
+    put_size(reply, "num_paused_requests", now.paused ? now.requests : 0);
+    return reply_object(call, reply);
+}
+
+static berth_status refuse_group(exchange *call, berth_error *error) {
+    (void)call;
+    return refuse_transport("a torch.distributed group", error);
+}
+
+static berth_status refuse_broadcast(exchange *call, berth_error *error) {
+    return refuse_weights(call, "a torch.distributed group", error);
+}
+
+static berth_status refuse_handles(exchange *call, berth_error *error) {
+    return refuse_weights(call, "pickled tensors or CUDA IPC handles", error);
+}
+
+/* clang-format off */
+#define SGLANG DIALECT_SGLANG, COMMAND
+#define REFUSED "Refused", DIALECT_SUCCESS, COMMAND, .body = BODY_IGNORED
+const route sglang_routes[] = {
+    {GET | POST, "/flush_cache", flush_cache, "Forget cached prefixes", SGLANG, .body = BODY_IGNORED},
+    {GET | POST, "/release_memory_occupation", release_memory, "Give memory back", SGLANG},
+    {GET | POST, "/resume_memory_occupation", resume_memory, "Take it again", SGLANG},
+    {POST, "/pause_generation", pause_generation, "Stop generating", SGLANG},
+    {POST, "/continue_generation", continue_generation, "Lift a pause", SGLANG, .body = BODY_IGNORED},
+    {POST, "/abort_request", abort_request, "End one request, or all", SGLANG},
+    {POST, "/update_weights_from_disk", update_from_disk, "Update from a folder", DIALECT_SUCCESS,
+     COMMAND},
+    {POST, "/init_weights_update_group", refuse_group, REFUSED},
+    {POST, "/destroy_weights_update_group", refuse_group, REFUSED},
+    {POST, "/update_weights_from_distributed", refuse_broadcast, REFUSED},
+    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED},
+    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED},
+    {0},
+};
+/* clang-format on */

@@ -1,0 +1,112 @@
+/* The engine's requests that exchanges own. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "app/server/core.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/sizes.h"
+
+static void on_news(void *context) {
+    submission *self = context;
+    self->last_news = clock_seconds();
+    if (self->first_news == 0)
+        self->first_news = self->last_news;
+    if (!atomic_exchange(&self->call->has_news, true))
+        server_post(self->call, false);
+}
+
+berth_status exchange_submit(exchange *call, const char *id, const int32_t *prompt, size_t count,
+                             const berth_sampling *sampling, berth_request **request,
+                             berth_error *error) {
+    server *owner = call->server;
+    size_t id_bytes = strlen(id) + 1;
+    submission *self = calloc(1, sizeof *self + id_bytes);
+    if (!self)
+        return fail_memory(error, "a request");
+    memcpy(self->id, id, id_bytes);
+    ring_init(&self->everyone, self);
+    self->call = call;
+    self->prompt_tokens = count;
+    berth_sampling watched = *sampling;
+    watched.notify = on_news;
+    watched.notify_context = self;
+    berth_status status =
+        berth_submit(owner->served.engine, prompt, count, &watched, &self->request, error);
+    if (status != BERTH_OK) {
+        free(self);
+        return status;
+    }
+    self->next = call->submissions;
+    call->submissions = self;
+    pthread_mutex_lock(&owner->submissions_lock);
+    ring_append(&owner->submissions, &self->everyone);
+    pthread_mutex_unlock(&owner->submissions_lock);
+    *request = self->request;
+    return BERTH_OK;
+}
+
+bool submissions_ended(exchange *call) {
+    while (call->unended && berth_request_wait(call->unended->request, 0))
+        call->unended = call->unended->next;
+    return !call->unended;
+}
+
+size_t submissions_cancel(server *self, const char *id) {
+    size_t count = 0;
+    pthread_mutex_lock(&self->submissions_lock);
+    for (ring *at = self->submissions.after; at->owner; at = at->after) {
+        submission *next = at->owner;
+        if ((!id || strcmp(id, next->id) == 0) && !berth_request_wait(next->request, 0)) {
+            berth_request_cancel(next->request);
+            count++;
+        }
+    }
+    pthread_mutex_unlock(&self->submissions_lock);
+    return count;
+}
+
+/* A sample that has not ended by now is about to be cancelled. */
+static void close_one(submission *self, outcome *result) {
+    server *owner = self->call->server;
+    pthread_mutex_lock(&owner->submissions_lock);
+    ring_leave(&self->everyone);
+    pthread_mutex_unlock(&owner->submissions_lock);
+
+    berth_reply reply = {.size = sizeof reply};
+    berth_sample sample = {.size = sizeof sample};
+    berth_request_reply(self->request, &reply);
+    *result = (outcome){.prompt_tokens = self->prompt_tokens, .cached_tokens = reply.cached_tokens};
+    for (size_t i = 0; berth_request_sample(self->request, i, &sample); i++) {
+        result->finishes[sample.finish == BERTH_UNFINISHED ? BERTH_ABORTED : sample.finish]++;
+        result->tokens += sample.token_count;
+        result->longest = size_max(result->longest, sample.token_count);
+    }
+    berth_request_close(self->request);
+    result->first_seconds = self->first_news - self->call->began;
+    result->seconds = (reply.ended ? self->last_news : clock_seconds()) - self->call->began;
+}
+
+void submissions_close(exchange *call, buffer *summary) {
+    outcome total = {0}, one;
+    while (call->submissions) {
+        submission *self = call->submissions;
+        call->submissions = self->next;
+        close_one(self, &one);
+        metrics_count_request(&call->server->metrics, &one);
+        total.prompt_tokens += one.prompt_tokens;
+        total.cached_tokens += one.cached_tokens;
+        total.tokens += one.tokens;
+        for (size_t i = 0; i < FINISH_KINDS; i++)
+            total.finishes[i] += one.finishes[i];
+        if (!call->submissions) {
+            buffer_format(summary, " prompt=%zu cached=%zu output=%zu", total.prompt_tokens,
+                          total.cached_tokens, total.tokens);
+            for (size_t i = BERTH_STOPPED; i < FINISH_KINDS; i++)
+                if (total.finishes[i] > 0)
+                    buffer_format(summary, " %s=%zu", finish_names[i], total.finishes[i]);
+            buffer_format(summary, " id=%.100s", self->id);
+        }
+        free(self);
+    }
+}

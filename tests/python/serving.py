@@ -1,0 +1,143 @@
+"""Starts `berth serve` on a free loopback port, and talks to it."""
+
+import contextlib
+import dataclasses
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+
+import pytest
+from native import COMMAND
+
+PATIENCE = 60
+SMALL = {"--threads": 1, "--max-total-tokens": 8192}
+
+
+def eventually(condition):
+    """Waits for something that no call reports directly, and returns it."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+@dataclasses.dataclass
+class Response:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    def json(self):
+        return json.loads(self.text)
+
+    def events(self):
+        """A stream's events, which must end with [DONE]."""
+        *events, done, rest = self.text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+class Call:
+    """A request that has been sent, on a connection of its own."""
+
+    def __init__(self, connection):
+        self.connection = connection
+
+    def response(self):
+        with contextlib.closing(self.connection):
+            reply = self.connection.getresponse()
+            return Response(reply.status, reply.headers, reply.read())
+
+    def result(self):
+        response = self.response()
+        assert response.status == 200, response.text
+        return response.json() if response.headers.get_content_subtype() == "json" else response.text
+
+    def hang_up(self):
+        self.connection.close()
+
+
+class Server:
+    """Leaving its `with` stops it, and fails unless it exits cleanly with no sanitizer's report."""
+
+    def __init__(self, model, *flags, environment=None):
+        flags = [str(flag) for flag in flags]
+        defaults = [f"{name}={value}" for name, value in SMALL.items() if name not in flags]
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
+        self.process = subprocess.Popen(
+            [COMMAND, "serve", model, "--port=0", *defaults, *flags],
+            stdout=subprocess.PIPE,
+            stderr=self.errors,
+            text=True,
+            env=os.environ | (environment or {}),
+        )
+        with self.process.stdout as lines:
+            found = next(filter(None, (re.match(r"listening on .*:(\d+)", x) for x in lines)), None)
+        if not found:
+            self.process.wait()
+            with self.errors:
+                raise RuntimeError(self.log())
+        self.port = int(found[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self.errors:
+            self.stop()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            status = self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+        strays = [line for line in self.log().splitlines() if not line.startswith("berth: ")]
+        assert (status, strays) == (0, []), "\n".join(strays) or self.log()[-2000:]
+
+    def log(self):
+        size = os.fstat(self.errors.fileno()).st_size
+        return os.pread(self.errors.fileno(), size, 0).decode()
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+
+    def send(self, method, path, body=None, headers=None):
+        """A dict or a list goes as JSON, bytes as they are, and an iterator of bytes in chunks."""
+        if isinstance(body, dict | list):
+            body = json.dumps(body).encode()
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.request(method, path, body, headers or {})
+        return Call(connection)
+
+    def request(self, method, path, body=None, headers=None):
+        return self.send(method, path, body, headers).response()
+
+    def get(self, path):
+        """The reply of a call that must succeed: its JSON, or else its text."""
+        return self.send("GET", path).result()
+
+    def post(self, path, body=None):
+        return self.send("POST", path, body).result()
+
+    def status(self):
+        return self.get("/berth/status")
+
+
+@pytest.fixture
+def serve():
+    """Starts servers that last as long as the test: serve(folder, "--flag", value, ...)."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Server(*arguments, **options))
