@@ -69,6 +69,11 @@ BERTH_API berth_status berth_decode(const berth_tokenizer *tokenizer, const int3
                                     size_t count, bool skip_special, char **text, size_t *length,
                                     berth_error *error);
 
+/* The bytes that one token adds after other text, which may be part of a character; a special
+ * token gives its name. Writes at most `capacity` of them, and returns how many there are. */
+BERTH_API size_t berth_token_bytes(const berth_tokenizer *tokenizer, int32_t token, char *bytes,
+                                   size_t capacity);
+
 typedef struct berth_chat berth_chat;
 
 /* Reads the chat templates of a model folder, and the special tokens that they may name.
@@ -82,6 +87,42 @@ BERTH_API void berth_chat_close(berth_chat *chat);
  * BERTH_NOT_FOUND if the model has no template and none is given. */
 BERTH_API berth_status berth_chat_render(const berth_chat *chat, const char *json,
                                          size_t json_length, char **text, size_t *length,
+                                         berth_error *error);
+
+/* Splits the answers to one chat request into reasoning, content and tool calls, as they arrive.
+ * However an answer is cut into pieces, the result is the same. One thread uses it at a time. */
+typedef struct berth_parser berth_parser;
+
+typedef struct berth_tool_call {
+    const char *name;
+    const char *arguments; /* a JSON object */
+} berth_tool_call;
+
+/* All of an answer that is certain so far; a later view only has more. It is lent until that
+ * answer is fed again. The texts end in a NUL, and may hold others. */
+typedef struct berth_answer {
+    size_t size;
+    const char *reasoning;
+    size_t reasoning_length;
+    const char *content;
+    size_t content_length;
+    const berth_tool_call *calls;
+    size_t call_count;
+} berth_answer;
+
+/* `json` is what berth_chat_render was given, and `prompt` what it gave. Only markup that the
+ * template knows is looked for: <think>, and <tool_call> if the request has tools and its
+ * `tool_choice` is not "none". All other text, and any malformed call, is content. */
+BERTH_API berth_status berth_parser_open(const berth_chat *chat, const char *json,
+                                         size_t json_length, const char *prompt,
+                                         size_t prompt_length, size_t answers,
+                                         berth_parser **parser, berth_error *error);
+BERTH_API void berth_parser_close(berth_parser *parser);
+
+/* Adds text to the answer numbered `index`. `last` releases what was held back as possible markup,
+ * and no text may follow it. */
+BERTH_API berth_status berth_parser_feed(berth_parser *parser, size_t index, const char *text,
+                                         size_t length, bool last, berth_answer *answer,
                                          berth_error *error);
 
 /* ---- Starting an engine -------------------------------------------------------------------- */

@@ -18,6 +18,12 @@ struct berth_chat {
     jinja_table special_tokens;
 };
 
+/* The template for a request with or without tools. It may be one that did not compile. */
+static inline const chat_template *chat_choose(const berth_chat *chat, bool has_tools) {
+    const chat_template *chosen = &chat->templates[has_tools ? CHAT_TOOL_USE : CHAT_DEFAULT];
+    return chosen->problem.status == BERTH_NOT_FOUND ? &chat->templates[CHAT_DEFAULT] : chosen;
+}
+
 /* ---- JSON as template values (chat_json.c) --------------------------------------------------- */
 
 /* Copies `object` into the arena. `source` names it in messages. */

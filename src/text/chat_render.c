@@ -36,9 +36,7 @@ static const jinja_template *choose_template(jinja_context *context, const berth
         chat_member(context, request, "", "chat_template", JINJA_KIND(STRING), "a string");
     if (jinja_given(source))
         return jinja_compile(context, "chat_template", source.text);
-    const chat_template *chosen = &chat->templates[has_tools ? CHAT_TOOL_USE : CHAT_DEFAULT];
-    if (chosen->problem.status == BERTH_NOT_FOUND)
-        chosen = &chat->templates[CHAT_DEFAULT];
+    const chat_template *chosen = chat_choose(chat, has_tools);
     if (chosen->compiled)
         return chosen->compiled;
     context->error = chosen->problem;

@@ -30,6 +30,16 @@ bool jinja_has_literal(const jinja_template *template, const char *text) {
     return false;
 }
 
+bool jinja_mentions(const jinja_template *template, const char *text) {
+    for (const jinja_token *token = template->tokens; token->kind != TOKEN_END; token++) {
+        jinja_span written =
+            token->literal.kind == JINJA_STRING ? token->literal.text : token->text;
+        if (written.length > 0 && memmem(written.data, written.length, text, strlen(text)))
+            return true;
+    }
+    return false;
+}
+
 jinja_span jinja_render(jinja_context *context, const jinja_template *template,
                         const jinja_table *variables) {
     jinja_writer output = {0};

@@ -17,6 +17,9 @@ const jinja_template *jinja_compile(jinja_context *context, const char *name, ji
 /* True if one of the template's expressions holds exactly this string. */
 bool jinja_has_literal(const jinja_template *template, const char *text);
 
+/* True if `text` is part of one of its strings, or of the text between its tags. */
+bool jinja_mentions(const jinja_template *template, const char *text);
+
 /* Threads may render one template at once, each with a context of its own. */
 jinja_span jinja_render(jinja_context *context, const jinja_template *template,
                         const jinja_table *variables);

@@ -130,6 +130,34 @@ size_t tokenizer_most_bytes(const berth_tokenizer *tokenizer) {
     return (3 + tokenizer->vocabulary.longest) * replacement_character.length;
 }
 
+static size_t put_raw(char *bytes, size_t capacity, size_t count, int byte) {
+    if (count < capacity)
+        bytes[count] = (char)byte;
+    return count + 1;
+}
+
+size_t berth_token_bytes(const berth_tokenizer *tokenizer, int32_t token, char *bytes,
+                         size_t capacity) {
+    if (!tokenizer || !vocabulary_has(&tokenizer->vocabulary, token))
+        return 0;
+    const decoder_rules *rules = &tokenizer->decoder;
+    span spelling = vocabulary_text(&tokenizer->vocabulary, token);
+    if (rules->byte_fallback && fallback_byte(spelling) >= 0)
+        return put_raw(bytes, capacity, 0, fallback_byte(spelling));
+    bool byte_level = rules->byte_level && spells_bytes(spelling);
+    size_t count = rules->space_separated ? put_raw(bytes, capacity, 0, ' ') : 0;
+    for (size_t at = 0; at < spelling.length;) {
+        size_t start = at;
+        int32_t code = unicode_next(spelling, &at);
+        if (byte_level || code == rules->space_mark)
+            count = put_raw(bytes, capacity, count, byte_level ? unicode_to_byte(code) : ' ');
+        else
+            while (start < at)
+                count = put_raw(bytes, capacity, count, (uint8_t)spelling.data[start++]);
+    }
+    return count;
+}
+
 berth_status berth_decode(const berth_tokenizer *tokenizer, const int32_t *tokens, size_t count,
                           bool skip_special, char **text, size_t *length, berth_error *error) {
     if (!tokenizer || (!tokens && count > 0) || !text || !length)
