@@ -115,7 +115,13 @@ static void write_numbers(scrape *self, const server *owner, const berth_report 
     }
 }
 
-static void write_labelled(scrape *self, const metrics *counted, const berth_report *now) {
+static void write_labelled(scrape *self, const server *owner, const berth_report *now) {
+    const metrics *counted = &owner->metrics;
+    char digits[24];
+    /* prime-rl sizes its concurrency by this label. */
+    snprintf(digits, sizeof digits, "%zu", owner->served.info.max_total_tokens);
+    family(self, "vllm:cache_config_info", "gauge", "The KV cache's capacity, as a label.");
+    point(self, "", "kv_cache_size_tokens", digits, 1);
     family(self, "vllm:request_success_total", "counter", "Samples ended, by reason.");
     for (size_t i = BERTH_STOPPED; i < FINISH_KINDS; i++)
         point(self, "", "finished_reason", finish_names[i], (double)counted->finishes[i]);
@@ -135,7 +141,6 @@ static void write_labelled(scrape *self, const metrics *counted, const berth_rep
     family(self, "berth:http_requests_total", "counter", "Replies by status; 499 was not taken.");
     for (unsigned code = 0; code < STATUS_CODES; code++)
         if (counted->replies[code] > 0) {
-            char digits[8];
             snprintf(digits, sizeof digits, "%u", code);
             point(self, "", "status", digits, (double)counted->replies[code]);
         }
@@ -163,7 +168,7 @@ berth_status serve_metrics(exchange *call, berth_error *error) {
     berth_report now = report_of(&owner->served);
     scrape page = {.model = owner->served.name};
     write_numbers(&page, owner, &now);
-    write_labelled(&page, counted, &now);
+    write_labelled(&page, owner, &now);
     write_histogram(&page, "vllm:time_to_first_token_seconds", &counted->first_token, LEAST_SECONDS,
                     "From a request's arrival to its first token.");
     write_histogram(&page, "vllm:request_time_per_output_token_seconds", &counted->per_token,

@@ -15,6 +15,8 @@ import time
 import pytest
 from native import COMMAND
 
+# Python can't load a library built with ThreadSanitizer, so such a server is named on its own.
+SERVER = os.environ.get("BERTH_SERVER", COMMAND)
 PATIENCE = 60
 SMALL = {"--threads": 1, "--max-total-tokens": 8192}
 
@@ -76,11 +78,11 @@ class Server:
         defaults = [f"{name}={value}" for name, value in SMALL.items() if name not in flags]
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self.process = subprocess.Popen(
-            [COMMAND, "serve", model, "--port=0", *defaults, *flags],
+            [SERVER, "serve", model, "--port=0", *defaults, *flags],
             stdout=subprocess.PIPE,
             stderr=self.errors,
             text=True,
-            env=os.environ | (environment or {}),
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=1"} | (environment or {}),
         )
         with self.process.stdout as lines:
             found = next(filter(None, (re.match(r"listening on .*:(\d+)", x) for x in lines)), None)
