@@ -22,6 +22,25 @@ static bool is_blank(const char *text, size_t length) {
     return true;
 }
 
+/* json-c would cut such a key short, and so take it for another. */
+static bool has_key_with_nul(const char *text, size_t length) {
+    static const char nul[] = "\\u0000";
+    const char *end = text + length;
+    bool in_string = false, string_has_nul = false;
+    for (const char *at = memmem(text, length, nul, strlen(nul)) ? text : end; at < end; at++) {
+        if (*at == '"') {
+            in_string = !in_string;
+            string_has_nul &= !in_string;
+        } else if (in_string && *at == '\\') {
+            string_has_nul |= (size_t)(end - at) > strlen(nul) && memcmp(at, nul, strlen(nul)) == 0;
+            at++;
+        } else if (!in_string && *at == ':' && string_has_nul) {
+            return true;
+        }
+    }
+    return false;
+}
+
 berth_status json_load_text(const char *text, size_t length, const char *source,
                             json_object **object, berth_error *error) {
     if (length > INT_MAX)
@@ -46,6 +65,8 @@ berth_status json_load_text(const char *text, size_t length, const char *source,
         reason = "more follows the first value";
     else if (!json_object_is_type(root, json_type_object))
         reason = "it is another kind of value";
+    else if (has_key_with_nul(text, length))
+        reason = "a key holds a NUL character";
     if (reason) {
         json_object_put(root);
         return fail(error, BERTH_INVALID, "%s is not a JSON object: %s (line %zu)", source, reason,
