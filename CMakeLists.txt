@@ -35,6 +35,7 @@ target_link_libraries(core PUBLIC kernels)
 
 add_library(berth SHARED)
 target_link_libraries(berth PRIVATE core)
+target_include_directories(berth INTERFACE include)
 set_target_properties(berth PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS app/*.c)
@@ -50,6 +51,8 @@ if(app_sources)
 endif()
 
 if(BERTH_TESTS)
+  add_executable(rl_step examples/rl_step.c)
+  target_link_libraries(rl_step PRIVATE berth)
   enable_testing()
   add_subdirectory(tests/c)
   add_subdirectory(tests/kernels)

@@ -26,15 +26,18 @@ static bool is_blank(const char *text, size_t length) {
 static bool has_key_with_nul(const char *text, size_t length) {
     static const char nul[] = "\\u0000";
     const char *end = text + length;
-    bool in_string = false, string_has_nul = false;
+    char quote = 0; /* of the string that is open; json-c takes both kinds */
+    bool string_has_nul = false;
     for (const char *at = memmem(text, length, nul, strlen(nul)) ? text : end; at < end; at++) {
-        if (*at == '"') {
-            in_string = !in_string;
-            string_has_nul &= !in_string;
-        } else if (in_string && *at == '\\') {
+        if (quote && *at == '\\') {
             string_has_nul |= (size_t)(end - at) > strlen(nul) && memcmp(at, nul, strlen(nul)) == 0;
             at++;
-        } else if (!in_string && *at == ':' && string_has_nul) {
+        } else if (quote && *at == quote) {
+            quote = 0;
+        } else if (!quote && (*at == '"' || *at == '\'')) {
+            quote = *at;
+            string_has_nul = false;
+        } else if (!quote && *at == ':' && string_has_nul) {
             return true;
         }
     }

@@ -51,18 +51,10 @@ jinja_value chat_from_json(jinja_context *context, json_object *object, const ch
 }
 
 /* Returns the offset just past the string that opens at `start`. */
-static size_t check_string(jinja_context *context, jinja_span json, size_t start) {
-    bool has_nul = false;
+static size_t skip_string(jinja_span json, size_t start) {
     size_t end = start + 1;
-    for (; end < json.length && json.data[end] != json.data[start]; end++) {
-        if (json.data[end] == '\\')
-            has_nul |= jinja_starts_with(jinja_after(json, ++end), jinja_span_of("u0000"));
-    }
-    size_t next = end + 1;
-    while (next < json.length && jinja_one_of(json.data[next], " \t\r\n"))
-        next++;
-    if (has_nul && next < json.length && json.data[next] == ':')
-        jinja_refuse(context, "the NUL in the key %.*s", JINJA_QUOTE(jinja_cut(json, start, next)));
+    while (end < json.length && json.data[end] != json.data[start])
+        end += json.data[end] == '\\' ? 2 : 1;
     return end + 1;
 }
 
@@ -76,12 +68,12 @@ static size_t check_number(jinja_context *context, jinja_span json, size_t start
     return end;
 }
 
-/* json-c clamps a huge integer and cuts a key at a NUL without a word, and the prompt would then
- * differ from the request. Only the text still shows either. */
+/* json-c clamps a huge integer without a word, and the prompt would then differ from the request.
+ * Only the text still shows it. */
 static void refuse_what_was_altered(jinja_context *context, jinja_span json) {
     for (size_t offset = 0; offset < json.length;) {
         if (jinja_one_of(json.data[offset], "\"'"))
-            offset = check_string(context, json, offset);
+            offset = skip_string(json, offset);
         else if (jinja_one_of(json.data[offset], "-0123456789"))
             offset = check_number(context, json, offset);
         else

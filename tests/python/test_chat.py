@@ -229,7 +229,7 @@ def test_a_bad_request_says_what_is_wrong(chat, fields, message):
         (b'{"messages": [', Status.INVALID, "the chat request is not a JSON object"),
         (b'{"messages": "\xed\xa0\x80"}', Status.INVALID, "0xed is not valid UTF-8"),
         (b'{"tools": [{"maximum": 99999999999999999999}]}', Status.UNSUPPORTED, "64 bits"),
-        (b'{"tools": [{"a\\u0000b" : 1}]}', Status.UNSUPPORTED, "the NUL in the key"),
+        (b'{"tools": [{"a\\u0000b" : 1}]}', Status.INVALID, "a key holds a NUL"),
     ],
 )
 def test_json_is_never_read_as_something_else(chat, request_bytes, status, message):
