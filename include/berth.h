@@ -94,19 +94,19 @@ typedef struct berth_options {
     size_t size;
     const char *model; /* a Hugging Face folder; without a tokenizer it serves token ids only */
     berth_device device;
-    const char *kernels;        /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
-    size_t threads;             /* default: the cores that this process may use */
-    berth_dtype dtype;          /* of the weight slots; default: as stored */
-    berth_dtype kv_dtype;       /* default: float16 */
-    size_t max_total_tokens;    /* KV capacity; default: up to 2 GiB of it */
-    size_t max_model_len;       /* default: the model's, lowered to fit the KV capacity */
-    size_t max_num_seqs;        /* sequences in a step; default 256 */
-    size_t max_batch_tokens;    /* tokens in a step, and so the size of a chunk; default 512 */
-    size_t max_requests;        /* requests not yet ended; default 4096 */
-    size_t redundant_experts;   /* extra expert slots in each layer */
-    double update_idle_seconds; /* an open update that idles this long fails; default 300 */
+    const char *kernels;      /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
+    size_t threads;           /* default: the cores that this process may use */
+    berth_dtype dtype;        /* of the weight slots; default: as stored */
+    berth_dtype kv_dtype;     /* default: float16 */
+    size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB of it */
+    size_t max_model_len;     /* default: the model's, lowered to fit the KV capacity */
+    size_t max_num_seqs;      /* sequences in a step; default 256 */
+    size_t max_batch_tokens;  /* tokens in a step, and so the size of a chunk; default 512 */
+    size_t max_requests;      /* requests not yet ended; default 4096 */
+    size_t redundant_experts; /* extra expert slots in each layer */
     bool no_prefix_cache;
-    bool dummy_weights; /* seeded random weights; only config.json is read */
+    bool dummy_weights;         /* seeded random weights; only config.json is read */
+    double update_idle_seconds; /* an open update that idles this long fails; default 300 */
 } berth_options;
 
 /* What never changes in an engine's life. Its strings are static. */
@@ -288,7 +288,9 @@ BERTH_API bool berth_request_sample(berth_request *request, size_t index, berth_
 
 /* ---- Pausing and sleeping ------------------------------------------------------------------ */
 
-/* Each call from here on is safe in every state, and repeating it changes nothing. */
+/* Each call from here on is safe in every state, and repeating it changes nothing. A pause, sleep
+ * or begin that is still draining fails with BERTH_CONFLICT if it is resumed, woken or abandoned.
+ */
 
 typedef enum berth_state {
     BERTH_STATE_SERVING,
@@ -336,7 +338,7 @@ BERTH_API void berth_resume(berth_engine *engine);
 BERTH_API berth_status berth_sleep(berth_engine *engine, int level, berth_pause_mode mode,
                                    berth_error *error);
 
-/* Like a level-2 sleep, for the tags given alone. */
+/* Like a level-2 sleep, for the tags given alone. There must be one. */
 BERTH_API berth_status berth_release(berth_engine *engine, unsigned tags, berth_pause_mode mode,
                                      berth_error *error);
 
@@ -369,7 +371,8 @@ typedef struct berth_tensor {
  * weights go on serving; otherwise all that it touched is missing until an update that finishes has
  * written it. A NULL `version` keeps the present one. */
 
-/* An update from a folder, which must hold the whole model. NULL reads the latest folder again. */
+/* An update from a folder, which must hold the whole model, and a config.json only if that computes
+ * the same. NULL reads the latest folder again, and by default gives it back its version. */
 BERTH_API berth_status berth_update_folder(berth_engine *engine, const char *folder,
                                            const char *version, berth_error *error);
 
@@ -380,21 +383,22 @@ BERTH_API berth_status berth_update_tensors(berth_engine *engine, const berth_te
 
 BERTH_API berth_status berth_update_begin(berth_engine *engine, berth_error *error);
 
-/* BERTH_CONFLICT if the update has failed. So are its further tensors, until it is finished or
- * abandoned, or another is begun, or a folder is written. */
+/* Waits for the update's uploads. BERTH_CONFLICT if it has failed, and so are further tensors and
+ * versions until it is finished or abandoned, or another is begun. */
 BERTH_API berth_status berth_update_finish(berth_engine *engine, const char *version,
                                            berth_error *error);
 
 /* Ends an open update as a failure. */
 BERTH_API void berth_update_abandon(berth_engine *engine);
 
-/* A safetensors file that arrives in pieces of any size, with any subset of the tensors. Between
- * begin and finish it is part of that update, which can't finish before it has. Otherwise it is an
- * update of its own, and other updates wait for it. One thread uses an upload at a time. */
+/* A safetensors file that arrives in pieces of any size, with any subset of the tensors. If it
+ * opens between begin and finish it is part of that update, which can't finish before it has.
+ * Otherwise it is an update of its own, and other updates wait for it. One thread uses an upload at
+ * a time. */
 typedef struct berth_upload berth_upload;
 
 /* `bytes` is the file's length, or SIZE_MAX if that is not known. With it, a short file is refused
- * before anything is written. The update starts when the header has come and been checked. */
+ * before anything is written. An update of its own starts when the header has been checked. */
 BERTH_API berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *version,
                                          berth_upload **upload, berth_error *error);
 
@@ -429,7 +433,7 @@ BERTH_API berth_status berth_tensor_describe(const berth_engine *engine, const c
                                              berth_tensor *tensor, berth_error *error);
 
 /* Unpacks a tensor into `data`, which must have exactly its bytes in `dtype` (by default, the
- * slot's). BERTH_INCOMPLETE if it is missing. */
+ * slot's). BERTH_INCOMPLETE if it is missing, and BERTH_CONFLICT during an upload. */
 BERTH_API berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dtype dtype,
                                          void *data, size_t bytes, berth_error *error);
 

@@ -113,10 +113,7 @@ void name_format(spelling style, tensor_key key, char name[BERTH_NAME_BYTES]) {
     *name = '\0';
 }
 
-bool name_is_extra(const char *name, size_t layers) {
-    tensor_key key = {0};
-    if (match(LAYER, name, &key) && key.layer >= layers)
-        return true;
+bool name_is_extra(const char *name) {
     const char *buffer = strstr(name, "rotary_emb.inv_freq");
     return buffer && strcmp(buffer, "rotary_emb.inv_freq") == 0;
 }

@@ -55,7 +55,7 @@ typedef enum spelling { SPELLING_COMMON, SPELLING_MIXTRAL, SPELLING_GRANITE } sp
 bool name_parse(const char *name, tensor_key *key);
 void name_format(spelling style, tensor_key key, char name[BERTH_NAME_BYTES]);
 
-/* True for what checkpoints carry beside the model: old RoPE buffers, and draft layers. */
-bool name_is_extra(const char *name, size_t layers);
+/* True for the RoPE buffers that old checkpoints carry. */
+bool name_is_extra(const char *name);
 
 #endif

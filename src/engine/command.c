@@ -16,8 +16,13 @@ static berth_status run_pause(berth_engine *engine, command *order) {
     return BERTH_OK;
 }
 
+void command_overrule(const command *self, berth_engine *engine, command_kind undone) {
+    for (command *earlier = engine->commands; earlier != self; earlier = earlier->next)
+        earlier->overruled |= earlier->kind == undone;
+}
+
 static berth_status run_resume(berth_engine *engine, command *order) {
-    (void)order;
+    command_overrule(order, engine, COMMAND_PAUSE);
     engine->paused = false;
     return BERTH_OK;
 }
@@ -41,6 +46,7 @@ static berth_status run_sleep(berth_engine *engine, command *order) {
 
 static berth_status run_wake(berth_engine *engine, command *order) {
     TRY(worker_wake(&engine->rank, order->halt.tags, &order->error));
+    command_overrule(order, engine, COMMAND_SLEEP);
     engine->asleep &= ~order->halt.tags;
     return BERTH_OK;
 }
@@ -56,12 +62,20 @@ static berth_status run_flush(berth_engine *engine, command *order) {
     return BERTH_OK;
 }
 
+static berth_status check_no_upload(const berth_engine *engine, berth_error *error) {
+    if (engine->update.stage == UPDATE_OPEN && engine->update.uploads > 0)
+        return fail(error, BERTH_CONFLICT, "tensors can't be read while an upload is under way");
+    return BERTH_OK;
+}
+
 static berth_status run_read(berth_engine *engine, command *order) {
+    TRY(check_no_upload(engine, &order->error));
     return store_read(&engine->rank.store, *order->read.key, order->read.dtype, order->read.data,
                       &order->error);
 }
 
 static berth_status run_digest(berth_engine *engine, command *order) {
+    TRY(check_no_upload(engine, &order->error));
     weight_store *store = &engine->rank.store;
     return order->read.key ? store_digest(store, *order->read.key, order->read.data, &order->error)
                            : store_digest_all(store, order->read.data, &order->error);
@@ -102,7 +116,7 @@ static bool behind_a_move(const berth_engine *engine, const command *order) {
 
 static bool behind_an_upload(const berth_engine *engine, const command *order) {
     (void)order;
-    return engine->update.stage == UPDATE_OPEN && engine->update.uploads > 0;
+    return check_no_upload(engine, NULL) != BERTH_OK;
 }
 
 static bool behind_a_lone_upload(const berth_engine *engine, const command *order) {
@@ -127,13 +141,14 @@ static const struct {
     [COMMAND_REFUSE] = {run_refuse, DRAINS_NEVER, NULL},
     [COMMAND_FINISH] = {run_finish, DRAINS_NEVER, behind_an_upload},
     [COMMAND_ABANDON] = {run_abandon, DRAINS_NEVER, NULL},
+    [COMMAND_UPLOAD_JOIN] = {run_upload_join, DRAINS_NEVER, NULL},
     [COMMAND_UPLOAD_START] = {run_upload_start, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_UPLOAD_WRITE] = {run_upload_write, DRAINS_NEVER, NULL},
     [COMMAND_UPLOAD_END] = {run_upload_end, DRAINS_NEVER, NULL},
     [COMMAND_SET_VERSION] = {run_set_version, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_FORGET] = {run_forget, DRAINS_ALWAYS, behind_a_lone_upload},
-    [COMMAND_READ] = {run_read, DRAINS_NEVER, behind_an_upload},
-    [COMMAND_DIGEST] = {run_digest, DRAINS_NEVER, behind_an_upload},
+    [COMMAND_READ] = {run_read, DRAINS_NEVER, NULL},
+    [COMMAND_DIGEST] = {run_digest, DRAINS_NEVER, NULL},
     [COMMAND_GET_PLACEMENT] = {run_get_placement, DRAINS_NEVER, NULL},
     [COMMAND_SET_PLACEMENT] = {run_set_placement, DRAINS_NEVER, behind_a_move},
     [COMMAND_GET_LOAD] = {run_get_load, DRAINS_NEVER, NULL},
@@ -149,5 +164,8 @@ bool command_blocked(const command *self, const berth_engine *engine) {
 }
 
 void command_run(command *self, berth_engine *engine) {
-    self->error.status = rules[self->kind].run(engine, self);
+    self->error.status = self->overruled
+                             ? fail(&self->error, BERTH_CONFLICT,
+                                    "a later call undid this one while it waited for requests")
+                             : rules[self->kind].run(engine, self);
 }

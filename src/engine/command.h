@@ -16,7 +16,8 @@ typedef enum command_kind {
     COMMAND_REFUSE, /* a write that failed its checks */
     COMMAND_FINISH,
     COMMAND_ABANDON,
-    COMMAND_UPLOAD_START,
+    COMMAND_UPLOAD_JOIN,  /* when it opens: the update that has been begun, if there is one */
+    COMMAND_UPLOAD_START, /* otherwise, once its header has been checked */
     COMMAND_UPLOAD_WRITE,
     COMMAND_UPLOAD_END, /* as a failure, if its error says so */
     COMMAND_SET_VERSION,
@@ -42,7 +43,8 @@ struct command {
             const parcel *tensors;
             const char *version;
             const char *folder; /* to remember, or NULL */
-            uint64_t update;    /* the one that an upload is part of */
+            bool again;         /* the folder is the latest one, read again */
+            uint64_t update;    /* the one that an upload is part of, or 0 */
         } write;
         struct {
             const tensor_key *key; /* NULL for the digest of the model */
@@ -64,6 +66,7 @@ struct command {
     command *next;
     uint64_t ticket; /* of the first request that came after it */
     bool unfinished; /* it has done a part, and wants another turn after the next step */
+    bool overruled;  /* a later command undid it while it waited */
     bool answered;
 };
 
@@ -75,12 +78,17 @@ bool command_blocked(const command *self, const berth_engine *engine);
 
 void command_run(command *self, berth_engine *engine);
 
+/* Makes the commands of a kind that still wait in front of this one fail. A caller that gives up on
+ * a pause and resumes must not find the engine paused later. */
+void command_overrule(const command *self, berth_engine *engine, command_kind undone);
+
 /* The rows of update.c. */
 berth_status run_begin(berth_engine *engine, command *order);
 berth_status run_write(berth_engine *engine, command *order);
 berth_status run_refuse(berth_engine *engine, command *order);
 berth_status run_finish(berth_engine *engine, command *order);
 berth_status run_abandon(berth_engine *engine, command *order);
+berth_status run_upload_join(berth_engine *engine, command *order);
 berth_status run_upload_start(berth_engine *engine, command *order);
 berth_status run_upload_write(berth_engine *engine, command *order);
 berth_status run_upload_end(berth_engine *engine, command *order);

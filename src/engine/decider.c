@@ -190,7 +190,7 @@ static bool must_wait(const berth_engine *self, const command *order) {
 static bool run_commands(berth_engine *self, uint64_t *barrier) {
     bool any = false;
     for (command **link = &self->commands, *order; (order = *link);) {
-        bool waits = must_wait(self, order);
+        bool waits = !order->overruled && must_wait(self, order);
         if (!waits) {
             command_run(order, self);
             any = true;

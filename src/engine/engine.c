@@ -12,6 +12,7 @@
 berth_status berth_inspect(const berth_options *options, berth_info *info, berth_error *error) {
     berth_options given;
     TRY(sized_read(&given, sizeof given, options, "berth_options", error));
+    TRY(sized_check(info, "berth_info", error));
     blueprint design;
     berth_status status = blueprint_read(&design, &given, error);
     /* The files' own formats decide, if they are there to be read. */
@@ -44,10 +45,8 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
                             parcel *tensors, berth_error *error) {
     blueprint *design = &self->design;
     TRY(blueprint_read(design, options, error));
-    if (!options->dummy_weights) {
-        TRY(path_absolute(self->mail.folder, options->model, error));
+    if (!options->dummy_weights)
         TRY(checkpoint_open(options->model, files, error));
-    }
     TRY(blueprint_complete(design, files->tensors, files->count, error));
     TRY(worker_check_fit(design, error));
     TRY(options->dummy_weights
@@ -64,12 +63,14 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
 }
 
 /* The first load is an update like any other. */
-static berth_status start(berth_engine *self, const parcel *tensors, berth_error *error) {
+static berth_status start(berth_engine *self, const parcel *tensors, const char *folder,
+                          berth_error *error) {
     if (!start_thread(&self->decider, engine_decide, self)) {
         destroy(self);
         return fail(error, BERTH_NO_MEMORY, "can't start the engine's thread");
     }
-    command load = {.kind = COMMAND_WRITE, .write = {.tensors = tensors, .version = "default"}};
+    command load = {.kind = COMMAND_WRITE,
+                    .write = {.tensors = tensors, .version = "default", .folder = folder}};
     berth_status status = engine_post_command(self, &load, error);
     if (status != BERTH_OK)
         berth_close(self);
@@ -88,8 +89,11 @@ berth_status berth_open(const berth_options *options, berth_engine **engine, ber
     checkpoint files = {0};
     parcel tensors = {0};
     berth_status status = prepare(self, &given, &files, &tensors, error);
+    char folder[PATH_MAX] = "";
+    if (status == BERTH_OK && !given.dummy_weights)
+        status = path_absolute(folder, given.model, error);
     if (status == BERTH_OK)
-        status = start(self, &tensors, error);
+        status = start(self, &tensors, folder, error);
     else
         destroy(self);
     parcel_free(&tensors);
@@ -169,6 +173,8 @@ berth_status berth_sleep(berth_engine *engine, int level, berth_pause_mode mode,
 
 berth_status berth_release(berth_engine *engine, unsigned tags, berth_pause_mode mode,
                            berth_error *error) {
+    if (tags == 0)
+        return fail(error, BERTH_INVALID, "tags is 0, but must name what to release");
     return post_halt(engine, COMMAND_SLEEP, mode, tags, 0, error);
 }
 

@@ -59,6 +59,8 @@ struct berth_engine {
     berth_pause_mode pause_mode, sleep_mode;
     update update;
     char version[BERTH_VERSION_BYTES];
+    bool left_folder; /* tensors have been written since the latest folder */
+    char folder_version[BERTH_VERSION_BYTES]; /* the version until then */
     uint64_t steps, sampled_tokens;
 };
 

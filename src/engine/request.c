@@ -220,7 +220,7 @@ static berth_request *lay_out(arena *room, const order *given) {
 
 /* The block has room for the longest answer, and most answers are far shorter. So a large one is
  * only addresses, whose pages come as they are written. */
-static const size_t least_mapped_bytes = 256 * KIB;
+static const size_t least_mapped_bytes = 256 * KIB, most_block_bytes = 64 * GIB;
 
 static void *allocate_block(size_t bytes) {
     if (bytes < least_mapped_bytes)
@@ -254,6 +254,11 @@ berth_status request_create(const blueprint *design, const berth_tokenizer *toke
     order given = {design, tokenizer, prompt, count, &rules};
     arena measured = {0};
     lay_out(&measured, &given);
+    if (measured.used > most_block_bytes)
+        return fail(error, BERTH_INVALID,
+                    "the answer could take over %zu GiB; lower n or max_tokens%s",
+                    most_block_bytes / GIB,
+                    rules.sampling_mask ? ", or bound the sampling_mask with top_k" : "");
     arena room = {.base = allocate_block(measured.used)};
     if (!room.base)
         return fail(error, BERTH_NO_MEMORY, "out of memory for %zu samples of up to %zu tokens",
@@ -261,6 +266,7 @@ berth_status request_create(const blueprint *design, const berth_tokenizer *toke
     berth_request *self = lay_out(&room, &given);
     if (rules.prompt_logprobs) {
         self->samples[0].line.wanted_from = 0;
+        self->samples[0].line.scoring = true;
         self->prompt_logprobs[0] = NAN;
         self->prompt_ranks[0] = 0;
         for (size_t i = 0; i < rules.top_logprobs; i++)

@@ -8,19 +8,39 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
+/* A field that was added inside the padding at a struct's end would not change its size. */
+#define ENDS_WITH(type, field)                                                                     \
+    _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
+                   #type " is padded")
+/* NOLINTBEGIN(bugprone-sizeof-expression) */
+ENDS_WITH(berth_options, update_idle_seconds);
+ENDS_WITH(berth_info, top_k);
+ENDS_WITH(berth_sampling, notify_context);
+ENDS_WITH(berth_reply, prompt_ranks);
+ENDS_WITH(berth_sample, mask_starts);
+ENDS_WITH(berth_report, preemptions);
+ENDS_WITH(berth_tensor, bytes);
+/* NOLINTEND(bugprone-sizeof-expression) */
+
 static inline size_t sized_size(const void *theirs) {
     size_t size;
     memcpy(&size, theirs, sizeof size);
     return size;
 }
 
-/* Fields that the caller does not know are zero. One that we don't know must be. */
-static inline berth_status sized_read(void *ours, size_t our_size, const void *theirs,
-                                      const char *type, berth_error *error) {
+static inline berth_status sized_check(const void *theirs, const char *type, berth_error *error) {
     size_t size = theirs ? sized_size(theirs) : 0;
     if (size <= sizeof size || size > 4 * KIB || size % sizeof size != 0)
         return fail(error, BERTH_INVALID, "the size field of a %s must be its sizeof, but is %zu",
                     type, size);
+    return BERTH_OK;
+}
+
+/* Fields that the caller does not know are zero. One that we don't know must be. */
+static inline berth_status sized_read(void *ours, size_t our_size, const void *theirs,
+                                      const char *type, berth_error *error) {
+    TRY(sized_check(theirs, type, error));
+    size_t size = sized_size(theirs);
     for (size_t i = our_size; i < size; i++)
         if (((const char *)theirs)[i] != 0)
             return fail(error, BERTH_UNSUPPORTED, "a %s sets a field that Berth %s does not have",
@@ -30,9 +50,11 @@ static inline berth_status sized_read(void *ours, size_t our_size, const void *t
     return BERTH_OK;
 }
 
-/* Fills as much as the caller has room for, and leaves its size alone. */
+/* Fills as much as the caller has room for, with zeros for what we don't know. */
 static inline void sized_write(void *theirs, const void *ours, size_t our_size) {
     size_t size = sized_size(theirs);
+    if (size <= 4 * KIB)
+        memset(theirs, 0, size);
     memcpy(theirs, ours, size_min(size, our_size));
     memcpy(theirs, &size, sizeof size);
 }

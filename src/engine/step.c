@@ -76,8 +76,9 @@ static void advance(berth_engine *self, sample *owner) {
     if (owner->own.token_count == 0)
         memcpy(owner->own.first_version, self->version, sizeof self->version);
     memcpy(owner->own.last_version, self->version, sizeof self->version);
-    if (owner->index == 0 && request->rules.prompt_logprobs)
+    if (owner->line.scoring)
         request->own.scored_tokens = owner->line.prompt_length;
+    owner->line.scoring = false;
 
     berth_finish finish = BERTH_LENGTH;
     if (request->rules.max_tokens > 0) {

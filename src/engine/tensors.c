@@ -32,6 +32,7 @@ static berth_status check_folder(berth_engine *engine, const char *folder, char 
     if (!path[0])
         return parcel_dummy(tensors, model, error);
     TRY(checkpoint_open(path, files, error));
+    TRY(config_check_same(path, model->config, error));
     return parcel_check(tensors, model, files->tensors, files->count, true, error);
 }
 
@@ -40,7 +41,7 @@ berth_status berth_update_folder(berth_engine *engine, const char *folder, const
     char path[PATH_MAX];
     checkpoint files = {0};
     parcel tensors = {0};
-    command order = {.write = {.version = version, .folder = path}};
+    command order = {.write = {.version = version, .folder = path, .again = !folder}};
     berth_status status = check_version(version, &order.error);
     if (status == BERTH_OK)
         status = check_folder(engine, folder, path, &files, &tensors, &order.error);
@@ -137,6 +138,7 @@ berth_status berth_tensor_describe(const berth_engine *engine, const char *name,
                                    berth_tensor *tensor, berth_error *error) {
     tensor_key key;
     berth_tensor found;
+    TRY(sized_check(tensor, "berth_tensor", error));
     TRY(describe(&engine->design.weights, name, BERTH_DTYPE_AUTO, &key, &found, error));
     sized_write(tensor, &found, sizeof found);
     return BERTH_OK;

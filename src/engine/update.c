@@ -84,13 +84,17 @@ berth_status run_begin(berth_engine *engine, command *order) {
 
 berth_status run_finish(berth_engine *engine, command *order) {
     update *current = &engine->update;
+    const char *version = order->write.version;
+    if (current->stage == UPDATE_NONE && version && strcmp(version, engine->version) != 0)
+        return fail(&order->error, BERTH_CONFLICT, "no update is open, so \"%s\" is not published",
+                    version);
     if (current->stage == UPDATE_NONE)
         return BERTH_OK;
     if (current->stage != UPDATE_OPEN) {
         current->stage = UPDATE_CLOSED_FAILED;
         return refuse_failed(current, &order->error);
     }
-    set_version(current->version, order->write.version);
+    set_version(current->version, version);
     return finish_update(engine, &order->error);
 }
 
@@ -106,19 +110,41 @@ static berth_status write_parcel(berth_engine *engine, const parcel *tensors, be
     return BERTH_OK;
 }
 
-berth_status run_write(berth_engine *engine, command *order) {
-    /* Taking these as an update of their own would serve the second half of a model. */
-    if (engine->update.stage == UPDATE_FAILED && !order->write.tensors->whole)
-        return refuse_failed(&engine->update, &order->error);
+/* The latest folder keeps the version that it had, for when it is read again. */
+static void remember_source(berth_engine *engine, const command *order) {
+    if (!order->write.folder) {
+        if (!engine->left_folder)
+            set_version(engine->folder_version, engine->version);
+        engine->left_folder = true;
+        return;
+    }
+    if (order->write.again && engine->left_folder)
+        set_version(engine->update.version, engine->folder_version);
+    engine->left_folder = false;
+    pthread_mutex_lock(&engine->mail.lock);
+    snprintf(engine->mail.folder, sizeof engine->mail.folder, "%s", order->write.folder);
+    pthread_mutex_unlock(&engine->mail.lock);
+}
+
+static berth_status write_and_settle(berth_engine *engine, command *order) {
     open_update(engine, true);
     TRY(write_parcel(engine, order->write.tensors, &order->error));
+    remember_source(engine, order);
     set_version(engine->update.version, order->write.version);
-    if (order->write.folder) {
-        pthread_mutex_lock(&engine->mail.lock);
-        snprintf(engine->mail.folder, sizeof engine->mail.folder, "%s", order->write.folder);
-        pthread_mutex_unlock(&engine->mail.lock);
-    }
     return engine->update.alone ? finish_update(engine, &order->error) : BERTH_OK;
+}
+
+berth_status run_write(berth_engine *engine, command *order) {
+    if (engine->update.stage != UPDATE_FAILED)
+        return write_and_settle(engine, order);
+    /* Taking the rest of a failed update as an update of its own would serve half a model. A whole
+     * one may be written meanwhile, but the rest must still be refused after it. */
+    if (!order->write.tensors->whole)
+        return refuse_failed(&engine->update, &order->error);
+    update failed = engine->update;
+    berth_status status = write_and_settle(engine, order);
+    engine->update = failed;
+    return status;
 }
 
 /* Some trainers ignore errors, so an update with a part refused must not be able to finish. */
@@ -129,6 +155,7 @@ berth_status run_refuse(berth_engine *engine, command *order) {
 }
 
 berth_status run_abandon(berth_engine *engine, command *order) {
+    command_overrule(order, engine, COMMAND_BEGIN);
     if (engine->update.stage == UPDATE_OPEN) {
         error_set(&order->error, BERTH_CONFLICT, "it was abandoned");
         fail_update(engine, &order->error);
@@ -136,6 +163,12 @@ berth_status run_abandon(berth_engine *engine, command *order) {
     if (engine->update.stage == UPDATE_FAILED)
         engine->update.stage = UPDATE_CLOSED_FAILED;
     return BERTH_OK;
+}
+
+berth_status run_upload_join(berth_engine *engine, command *order) {
+    bool none_begun = engine->update.stage != UPDATE_OPEN || engine->update.alone;
+    return none_begun && engine->update.stage != UPDATE_FAILED ? BERTH_OK
+                                                               : run_upload_start(engine, order);
 }
 
 berth_status run_upload_start(berth_engine *engine, command *order) {
@@ -155,6 +188,10 @@ static berth_status check_still_open(const update *current, uint64_t number, ber
 
 berth_status run_upload_write(berth_engine *engine, command *order) {
     TRY(check_still_open(&engine->update, order->write.update, &order->error));
+    extend_deadline(engine);
+    if (!order->write.tensors) /* only a sign of life */
+        return BERTH_OK;
+    remember_source(engine, order);
     return write_parcel(engine, order->write.tensors, &order->error);
 }
 
@@ -168,6 +205,8 @@ berth_status run_upload_end(berth_engine *engine, command *order) {
 }
 
 berth_status run_set_version(berth_engine *engine, command *order) {
+    if (engine->update.stage == UPDATE_FAILED)
+        return refuse_failed(&engine->update, &order->error);
     set_version(engine->update.stage == UPDATE_OPEN ? engine->update.version : engine->version,
                 order->write.version);
     return BERTH_OK;

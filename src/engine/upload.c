@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/floats.h"
 #include "base/system.h"
 #include "checkpoint/safetensors.h"
@@ -20,8 +21,9 @@ struct berth_upload {
     char version_text[BERTH_VERSION_BYTES];
     const char *version;
     berth_error outcome;
-    bool started, ended;
-    uint64_t update;
+    bool started, ended; /* its header has been checked; the engine knows its outcome */
+    uint64_t update;     /* 0 until it is part of one */
+    double last_post;
 
     size_t size; /* of the file; SIZE_MAX until it is known */
     char *buffer;
@@ -35,6 +37,18 @@ struct berth_upload {
     XXH3_state_t *head_hash;
     size_t head_hashed;
 };
+
+static berth_status post(berth_upload *self, command_kind kind, const parcel *tensors,
+                         berth_error *error) {
+    command order = {
+        .kind = kind,
+        .write = {.tensors = tensors, .version = self->version, .update = self->update},
+        .error = self->outcome};
+    berth_status status = engine_post_command(self->engine, &order, error);
+    self->update = order.write.update;
+    self->last_post = clock_seconds();
+    return status;
+}
 
 berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *version,
                                berth_upload **upload, berth_error *error) {
@@ -58,18 +72,11 @@ berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *v
     }
     snprintf(self->version_text, sizeof self->version_text, "%s", version ? version : "");
     XXH3_64bits_reset(self->head_hash);
-    *upload = self;
-    return BERTH_OK;
-}
-
-static berth_status post(berth_upload *self, command_kind kind, const parcel *tensors,
-                         berth_error *error) {
-    command order = {
-        .kind = kind,
-        .write = {.tensors = tensors, .version = self->version, .update = self->update},
-        .error = self->outcome};
-    berth_status status = engine_post_command(self->engine, &order, error);
-    self->update = order.write.update;
+    berth_status status = post(self, COMMAND_UPLOAD_JOIN, NULL, error);
+    if (status == BERTH_OK)
+        *upload = self;
+    else
+        berth_upload_close(self);
     return status;
 }
 
@@ -77,8 +84,8 @@ static berth_status post(berth_upload *self, command_kind kind, const parcel *te
 static berth_status conclude(berth_upload *self, berth_error *error) {
     if (self->outcome.status == BERTH_OK)
         return BERTH_OK;
-    if (!self->ended)
-        post(self, self->started ? COMMAND_UPLOAD_END : COMMAND_REFUSE, NULL, NULL);
+    if (!self->ended && self->update != 0)
+        post(self, COMMAND_UPLOAD_END, NULL, NULL);
     self->ended = true;
     if (error)
         *error = self->outcome;
@@ -102,7 +109,8 @@ static berth_status take_header(berth_upload *self, berth_error *error) {
     trim_heap();
     TRY(parcel_check(&self->tensors, &self->engine->design.weights, self->sources,
                      self->source_count, false, error));
-    TRY(post(self, COMMAND_UPLOAD_START, NULL, error));
+    if (self->update == 0)
+        TRY(post(self, COMMAND_UPLOAD_START, NULL, error));
     self->started = true;
     return BERTH_OK;
 }
@@ -183,6 +191,11 @@ static berth_status take_bytes(berth_upload *self, const char *data, size_t byte
         if (self->started && self->received % batch_bytes == 0)
             TRY(write_pieces(self, error));
     }
+    /* A slow upload is not an idle one. */
+    double quiet = clock_seconds() - self->last_post;
+    if (self->update != 0 && !self->ended &&
+        quiet > self->engine->design.options.update_idle_seconds / 16)
+        return post(self, COMMAND_UPLOAD_WRITE, NULL, error);
     return BERTH_OK;
 }
 

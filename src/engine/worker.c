@@ -89,6 +89,9 @@ berth_status worker_wake(worker *self, unsigned tags, berth_error *error) {
         waking[count++] = &self->kv;
         waking[count++] = &self->scratch;
     }
+    /* Weights that are awake but not yet written take nothing so far, but will. */
+    if (count > 0 && self->store.memory.held && !self->store.written)
+        bytes = self->store.memory.bytes;
     for (size_t i = 0; i < count; i++)
         bytes += waking[i]->bytes;
     size_t available = count > 0 ? device->available_bytes() : 0;

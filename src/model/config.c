@@ -64,6 +64,8 @@ static void refuse_variants(document *file) {
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         reader_fail(reader, BERTH_UNSUPPORTED, "hidden_act \"%s\" is not supported; silu is",
                     activation);
+    if (json_member(file->root, "transformers_weights"))
+        reader_fail(reader, BERTH_UNSUPPORTED, "transformers_weights is not supported");
     if (!reader_boolean(reader, file->root, "is_causal", true))
         reader_fail(reader, BERTH_UNSUPPORTED, "is_causal false is not supported");
 }
@@ -261,4 +263,50 @@ berth_status config_read(const char *folder, model_config *config, berth_error *
     berth_status status =
         read_file(folder, "generation_config.json", read_generation, config, error);
     return status == BERTH_NOT_FOUND ? BERTH_OK : status;
+}
+
+/* The first key that changes the arithmetic and differs, or NULL. Shapes speak for themselves. */
+static const char *first_difference(const model_config *a, const model_config *b) {
+    bool same_rope = a->rope.scale == b->rope.scale, same_windows = true;
+    for (size_t i = 0; i < a->head_size / 2; i++)
+        same_rope &= a->rope.frequencies[i] == b->rope.frequencies[i];
+    for (size_t i = 0; i < size_min(a->layers, b->layers); i++)
+        same_windows &= a->layer[i].window == b->layer[i].window;
+    const struct {
+        bool same;
+        const char *key;
+    } keys[] = {
+        {a->family == b->family, "model_type"},
+        {a->heads == b->heads, "num_attention_heads"},
+        {a->head_size == b->head_size, "head_dim"},
+        {a->per_token == b->per_token, "num_experts_per_tok"},
+        {a->renormalise == b->renormalise, "norm_topk_prob"},
+        {a->epsilon == b->epsilon, "rms_norm_eps"},
+        {a->clip == b->clip, "clip_qkv"},
+        {a->embedding_scale == b->embedding_scale, "embedding_multiplier"},
+        {a->attention_scale == b->attention_scale, "attention_multiplier"},
+        {a->residual_scale == b->residual_scale, "residual_multiplier"},
+        {a->logits_scale == b->logits_scale, "logits_scaling"},
+        {same_rope, "rope_theta or the RoPE scaling"},
+        {same_windows, "sliding_window"},
+    };
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!keys[i].same)
+            return keys[i].key;
+    return NULL;
+}
+
+berth_status config_check_same(const char *folder, const model_config *running,
+                               berth_error *error) {
+    model_config other = {0};
+    berth_status status = read_file(folder, "config.json", read_model, &other, error);
+    if (status != BERTH_OK)
+        return status == BERTH_NOT_FOUND ? BERTH_OK : status;
+    const char *key = first_difference(running, &other);
+    if (key)
+        return fail(error, BERTH_INVALID,
+                    "%s/config.json differs from the running model's in %s, and an update changes "
+                    "only weights",
+                    folder, key);
+    return BERTH_OK;
 }

@@ -86,7 +86,7 @@ static bool grow(scheduler *self, sequence *owner) {
 static bool admit_next(scheduler *self) {
     sequence *next = self->first_waiting;
     /* A prompt's scores must all come from the same weights. */
-    if (next->epoch != self->pool.epoch && next->wanted_from + 1 < next->prompt_length)
+    if (next->epoch != self->pool.epoch && next->scoring)
         next->wanted_from = 0;
     next->epoch = self->pool.epoch;
     next->parent = pages_root(&self->pool, next->salt);

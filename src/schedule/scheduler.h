@@ -16,6 +16,7 @@ struct sequence {
     const int32_t *prompt, *output;
     size_t prompt_length, length;
     size_t wanted_from; /* the first position whose logits are still wanted */
+    bool scoring;       /* every position is wanted, until the owner has all of the prompt's */
     uint32_t *pages;    /* with room for its greatest length */
     uint64_t ticket;    /* never lower than that of a sequence added before */
     uint64_t salt;

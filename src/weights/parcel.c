@@ -110,13 +110,14 @@ static berth_status settle_tied_head(gathering *self, berth_error *error) {
     }
     uint64_t digest = 0;
     TRY(source_digest(self->embedding, dtype, &digest, error));
-    return digest == self->result->head_digest ? BERTH_OK : fail_head_differs(error);
+    self->result->paired_head = digest == self->result->head_digest;
+    return self->result->paired_head ? BERTH_OK : fail_head_differs(error);
 }
 
 static berth_status gather(gathering *self, const tensor_source *sources, size_t count,
                            berth_error *error) {
     for (const tensor_source *source = sources; source < sources + count; source++) {
-        if (name_is_extra(source->name, self->model->config->layers))
+        if (name_is_extra(source->name))
             continue;
         tensor_key key;
         berth_status status = check_source(self->model, source, &key, error);

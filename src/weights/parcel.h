@@ -20,6 +20,7 @@ typedef struct parcel {
     /* A tied model's head is never written. If it came without the embedding, this is what the
      * embedding's digest must turn out to be. */
     const tensor_source *lone_head;
+    bool paired_head;     /* it came with the embedding, and equals it */
     uint64_t head_digest; /* left to the caller if the head is in a stream */
 } parcel;
 

@@ -66,6 +66,7 @@ slot_list store_slots(const weight_store *self, tensor_key key) {
 
 void store_drop(weight_store *self) {
     self->device->release(&self->memory);
+    self->written = false;
     store_forget(self);
 }
 

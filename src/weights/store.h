@@ -19,6 +19,7 @@ typedef struct weight_store {
     const backend *device;
     pool *threads;
     region memory;
+    bool written; /* since the memory was last released */
 
     uint8_t *states; /* a unit_state for each unit; an expert's state is not its slot's */
     size_t missing, touched;

@@ -120,7 +120,8 @@ berth_status store_write(weight_store *self, const parcel *tensors, berth_error 
         self->touched += *state != UNIT_TOUCHED;
         *state = UNIT_TOUCHED;
     }
-    if (tensors->lone_head || tensors->whole) {
+    self->written = true;
+    if (tensors->lone_head || tensors->paired_head || tensors->whole) {
         self->head_unchecked = tensors->lone_head != NULL;
         self->head_digest = tensors->head_digest;
     }

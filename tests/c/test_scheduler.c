@@ -16,6 +16,7 @@ typedef struct client {
     int32_t tokens[LONGEST];
     uint32_t pages[TABLE];
     size_t final_length, next_wanted;
+    uint64_t scored_on;
 } client;
 
 typedef struct world {
@@ -98,11 +99,15 @@ static bool step(world *self) {
         client *who = (client *)self->line.wanted[row].owner;
         size_t position = self->line.wanted[row].position;
         assert_int_equal(position, self->positions[row]);
-        bool scoring_again = position == 0 && who->next_wanted + 1 < who->line.prompt_length;
-        assert_true(position == who->next_wanted || scoring_again);
+        if (position == 0)
+            who->scored_on = self->weights;
+        if (who->line.scoring)
+            assert_int_equal(who->scored_on, self->weights);
+        assert_true(position == who->next_wanted || (position == 0 && who->line.scoring));
         who->next_wanted = position + 1;
         if (position + 1 < who->line.length)
             continue;
+        who->line.scoring = false;
         who->tokens[who->line.length++] = (int32_t)pick(self, 0, 1);
         if (who->line.length == who->final_length) {
             leave(self, who);
@@ -119,7 +124,8 @@ static void act(world *self) {
         size_t prompt = pick(self, 1, 60), output = pick(self, 1, LONGEST - prompt);
         submit(self, who, prompt, output, pick(self, 0, 2));
         who->line.salt = pick(self, 0, 3) == 0;
-        if (pick(self, 0, 4) == 0)
+        who->line.scoring = pick(self, 0, 4) == 0;
+        if (who->line.scoring)
             who->line.wanted_from = who->next_wanted = 0;
     } else if (action < 2) {
         leave(self, who);
