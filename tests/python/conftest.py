@@ -1,8 +1,14 @@
+import contextlib
+import itertools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
+from models import Models
 from native import ROOT
+from traffic import fresh, small_engine
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +18,61 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("BERTH_TEST_DATA does not name a folder of published files")
     return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def model_a(models):
+    return models(seed=0, dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def model_b(models):
+    """Other weights for the same config."""
+    return models(seed=1, dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def tensors_a(model_a):
+    return read_tensors(model_a)
+
+
+@pytest.fixture(scope="session")
+def tensors_b(model_b):
+    return read_tensors(model_b)
+
+
+@pytest.fixture(scope="session")
+def fresh_a(model_a):
+    return fresh(model_a)
+
+
+@pytest.fixture(scope="session")
+def fresh_b(model_b):
+    return fresh(model_b)
+
+
+@pytest.fixture
+def start():
+    """Starts small engines that last as long as the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda folder, **options: stack.enter_context(small_engine(folder, **options))
+
+
+@pytest.fixture
+def altered(tmp_path):
+    """Copies a model folder, with other tensors or other config keys if they are given."""
+    numbers = itertools.count()
+
+    def copy(source, tensors=None, **config):
+        folder = shutil.copytree(source, tmp_path / f"copy-{next(numbers)}")
+        if tensors is not None:
+            write_tensors(folder / WEIGHTS_FILE, tensors)
+        edit_json(folder / "config.json", **config)
+        return folder
+
+    return copy

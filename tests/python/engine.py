@@ -1,0 +1,356 @@
+"""The engine half of berth.h through ctypes. Tensors are numpy arrays; uint16 holds bfloat16."""
+
+import contextlib
+import ctypes
+import dataclasses
+import enum
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import (
+    byref,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any, Self
+
+import numpy as np
+from native import call, library
+from numpy.typing import NDArray
+from structs import Info, Notify, Options, Reply, Report, Sample, Sampling, Tensor, TokenValue
+
+Array = NDArray[Any]
+Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32", start=0)
+Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
+Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
+State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE", start=0)
+Mode = enum.IntEnum("Mode", "ABORT DRAIN KEEP RETRACT", start=0)
+
+WEIGHTS, KV_CACHE = 1, 2
+REST_OF_CONTEXT = c_size_t(-1).value
+MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOP_STRINGS, MAX_STOP_BYTES = 1024, 1024, 256, 1024
+NAME_BYTES = 128
+
+STORAGE = {Dtype.BFLOAT16: np.uint16, Dtype.FLOAT16: np.float16, Dtype.FLOAT32: np.float32}
+DTYPES = {np.dtype(storage): dtype for dtype, storage in STORAGE.items()}
+TOP_ENTRY = np.dtype(TokenValue)
+
+# Only a hung engine reaches this limit.
+PATIENCE = 120.0
+
+
+def ask(result: Any, name: str, *arguments: Any) -> Any:
+    """Calls a function that cannot fail."""
+    function = library[name]
+    function.restype = result
+    return function(*arguments)
+
+
+def encoded(value: Any) -> Any:
+    return os.fsencode(value) if isinstance(value, str | os.PathLike) else value
+
+
+def array_of(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def span(array: Array) -> tuple[c_void_p, c_size_t]:
+    return c_void_p(array.ctypes.data), c_size_t(array.size)
+
+
+def copied(address: int | None, kind: Any, *shape: int) -> Array:
+    size = np.dtype(kind).itemsize * math.prod(shape)
+    return np.frombuffer(ctypes.string_at(address or 0, size), kind).reshape(shape)
+
+
+def options_for(model: Any, options: Mapping[str, Any]) -> Options:
+    return Options(model=encoded(model), **{key: encoded(value) for key, value in options.items()})
+
+
+def inspect(model: Any, **options: Any) -> Info:
+    info = Info()
+    call("berth_inspect", byref(options_for(model, options)), byref(info))
+    return info
+
+
+def tensor_for(name: str, array: Array, **overrides: Any) -> Tensor:
+    assert array.flags.c_contiguous
+    values = {"dtype": DTYPES[array.dtype], "rank": array.ndim, "shape": array.shape}
+    values |= {"data": array.ctypes.data, "bytes": array.nbytes}
+    return Tensor(name=encoded(name), **values | overrides)
+
+
+@dataclasses.dataclass(eq=False)
+class Output:
+    """A copy of one sample. Two are equal if they have the same bits, whatever their versions."""
+
+    finish: Finish
+    tokens: list[int]
+    text: str
+    logprobs: Array
+    top: Array
+    routed: Array
+    stop_token: int
+    stop_string: int
+    versions: tuple[str, str]
+
+    def bits(self) -> list[Any]:
+        arrays = self.logprobs, self.top, self.routed
+        return [self.finish, self.tokens, self.text, *(array.tobytes() for array in arrays)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Output) and self.bits() == other.bits()
+
+    def __repr__(self) -> str:
+        return f"<{self.finish.name} {self.tokens} logprob {self.logprobs.sum()!r}>"
+
+
+class Request:
+    def __init__(self, engine: "Engine", prompt: Sequence[int], **values: Any) -> None:
+        bias = list(values.pop("logit_bias", {}).items())
+        strings = [encoded(string) for string in values.pop("stop_strings", ())]
+        tokens = values.pop("stop_tokens", ())
+        notify = values.pop("notify", None)
+        self.sampling = Sampling(
+            **{
+                "logit_bias": array_of(TokenValue, bias),
+                "logit_bias_count": len(bias),
+                "stop_strings": array_of(c_char_p, strings),
+                "stop_string_count": len(strings),
+                "stop_tokens": array_of(c_int32, tokens),
+                "stop_token_count": len(tokens),
+                "has_seed": "seed" in values,
+                "notify": Notify(lambda _: notify()) if notify else Notify(),
+                **{key: encoded(value) for key, value in values.items()},
+            }
+        )
+        self.prompt = list(prompt)
+        self.routes = engine.info.layers, engine.info.experts_per_token
+        self.handle = c_void_p()
+        ids = np.array(prompt, np.int32)
+        call("berth_submit", engine.handle, *span(ids), byref(self.sampling), byref(self.handle))
+
+    def wait(self, seconds: float) -> bool:
+        return bool(ask(c_bool, "berth_request_wait", self.handle, c_double(seconds)))
+
+    def wait_for_news(self, seen: int, seconds: float = PATIENCE) -> bool:
+        arguments = self.handle, c_uint64(seen), c_double(seconds)
+        return bool(ask(c_bool, "berth_request_wait_for_news", *arguments))
+
+    def cancel(self) -> None:
+        ask(None, "berth_request_cancel", self.handle)
+
+    def close(self) -> None:
+        if self.handle:
+            ask(None, "berth_request_close", self.handle)
+            self.handle = c_void_p()
+
+    def reply(self) -> Reply:
+        reply = Reply()
+        ask(None, "berth_request_reply", self.handle, byref(reply))
+        return reply
+
+    def view(self, index: int = 0) -> Sample:
+        sample = Sample()
+        if not ask(c_bool, "berth_request_sample", self.handle, c_size_t(index), byref(sample)):
+            raise IndexError(index)
+        return sample
+
+    def so_far(self, index: int = 0) -> Output:
+        view = self.view(index)
+        return Output(
+            finish=Finish(view.finish),
+            tokens=copied(view.tokens, np.int32, view.token_count).tolist(),
+            text=ctypes.string_at(view.text or 0, view.text_length).decode(),
+            logprobs=copied(view.logprobs, np.float32, view.token_count),
+            top=copied(view.top, TOP_ENTRY, view.token_count, self.sampling.top_logprobs),
+            routed=copied(view.routed, np.uint16, view.routed_rows, *self.routes),
+            stop_token=view.stop_token,
+            stop_string=view.stop_string,
+            versions=(view.first_version.decode(), view.last_version.decode()),
+        )
+
+    def result(self, index: int = 0) -> Output:
+        assert self.wait(PATIENCE), "the request never ended"
+        return self.so_far(index)
+
+    def results(self) -> list[Output]:
+        return [self.result(index) for index in range(self.sampling.n or 1)]
+
+    def masks(self, index: int = 0) -> list[list[int]]:
+        """For each output token, the tokens that it was drawn from."""
+        view = self.view(index)
+        starts = copied(view.mask_starts, np.uintp, view.token_count + 1).tolist()
+        tokens = copied(view.mask_tokens, np.int32, starts[-1]).tolist()
+        return [tokens[begin:end] for begin, end in zip(starts, starts[1:], strict=False)]
+
+    def ranks(self) -> Array:
+        reply = self.reply()
+        return copied(reply.prompt_ranks, np.uint32, reply.scored_tokens)
+
+    def scores(self) -> tuple[Array, Array]:
+        """The prompt's logprobs, and the likeliest tokens at each of its positions."""
+        assert self.wait(PATIENCE), "the request never ended"
+        reply = self.reply()
+        return (
+            copied(reply.prompt_logprobs, np.float32, reply.scored_tokens),
+            copied(reply.prompt_top, TOP_ENTRY, reply.scored_tokens, self.sampling.top_logprobs),
+        )
+
+
+class Upload:
+    def __init__(self, engine: "Engine", size: int | None, version: str | None) -> None:
+        self.handle = c_void_p()
+        arguments = c_size_t(-1 if size is None else size), encoded(version), byref(self.handle)
+        call("berth_upload_open", engine.handle, *arguments)
+
+    def write(self, data: bytes) -> None:
+        call("berth_upload_write", self.handle, data, c_size_t(len(data)))
+
+    def finish(self) -> int:
+        tensors = c_size_t()
+        call("berth_upload_finish", self.handle, byref(tensors))
+        return tensors.value
+
+    def close(self) -> None:
+        ask(None, "berth_upload_close", self.handle)
+
+
+class Engine:
+    """As a context manager it closes its requests too; close() alone leaves them readable."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self.handle = c_void_p()
+        self.requests: list[Request] = []
+        call("berth_open", byref(options_for(model, options)), byref(self.handle))
+        self.info = Info()
+        ask(None, "berth_get_info", self.handle, byref(self.info))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close_requests()
+        self.close()
+
+    def close(self) -> None:
+        if self.handle:
+            ask(None, "berth_close", self.handle)
+            self.handle = c_void_p()
+
+    def close_requests(self) -> None:
+        while self.requests:
+            self.requests.pop().close()
+
+    def has_tokenizer(self) -> bool:
+        return ask(c_void_p, "berth_get_tokenizer", self.handle) is not None
+
+    def submit(self, prompt: Sequence[int], **sampling: Any) -> Request:
+        request = Request(self, prompt, **sampling)
+        self.requests.append(request)
+        return request
+
+    def generate(self, prompt: Sequence[int], **sampling: Any) -> Output:
+        return self.submit(prompt, **sampling).result()
+
+    def report(self) -> Report:
+        report = Report()
+        ask(None, "berth_get_report", self.handle, byref(report))
+        return report
+
+    def pause(self, mode: int = Mode.KEEP) -> None:
+        call("berth_pause", self.handle, mode)
+
+    def resume(self) -> None:
+        ask(None, "berth_resume", self.handle)
+
+    def sleep(self, level: int, mode: int = Mode.RETRACT) -> None:
+        call("berth_sleep", self.handle, level, mode)
+
+    def release(self, tags: int, mode: int = Mode.RETRACT) -> None:
+        call("berth_release", self.handle, tags, mode)
+
+    def wake(self, tags: int = 0) -> None:
+        call("berth_wake", self.handle, tags)
+
+    def abort_all(self) -> int:
+        return int(ask(c_size_t, "berth_abort_all", self.handle))
+
+    def flush_cache(self) -> None:
+        ask(None, "berth_flush_cache", self.handle)
+
+    def update_folder(self, folder: Any = None, version: str | None = None) -> None:
+        call("berth_update_folder", self.handle, encoded(folder), encoded(version))
+
+    def update(self, tensors: Mapping[str, Array], version: str | None = None) -> None:
+        self.update_structs([tensor_for(name, array) for name, array in tensors.items()], version)
+
+    def update_structs(self, tensors: Sequence[Tensor], version: str | None = None) -> None:
+        arguments = array_of(Tensor, tensors), c_size_t(len(tensors)), encoded(version)
+        call("berth_update_tensors", self.handle, *arguments)
+
+    def begin(self) -> None:
+        call("berth_update_begin", self.handle)
+
+    def finish(self, version: str | None = None) -> None:
+        call("berth_update_finish", self.handle, encoded(version))
+
+    def abandon(self) -> None:
+        ask(None, "berth_update_abandon", self.handle)
+
+    def upload(
+        self, size: int | None = None, version: str | None = None
+    ) -> contextlib.closing[Upload]:
+        return contextlib.closing(Upload(self, size, version))
+
+    def set_version(self, version: str) -> None:
+        call("berth_set_version", self.handle, encoded(version))
+
+    def forget_weights(self) -> None:
+        ask(None, "berth_forget_weights", self.handle)
+
+    def names(self) -> Iterator[str]:
+        name, index = ctypes.create_string_buffer(NAME_BYTES), 0
+        while ask(c_bool, "berth_tensor_name", self.handle, c_size_t(index), name):
+            yield name.value.decode()
+            index += 1
+
+    def describe(self, name: str) -> Tensor:
+        tensor = Tensor()
+        call("berth_tensor_describe", self.handle, encoded(name), byref(tensor))
+        return tensor
+
+    def read(self, name: str, dtype: Dtype = Dtype.AUTO) -> Array:
+        tensor = self.describe(name)
+        array = np.empty(tensor.shape[: tensor.rank], STORAGE[dtype or tensor.dtype])
+        self.read_into(array, name, dtype)
+        return array
+
+    def read_into(self, array: Array, name: str, dtype: int = Dtype.AUTO) -> None:
+        target = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
+        call("berth_tensor_read", self.handle, encoded(name), dtype, *target)
+
+    def digest(self, name: str | None = None) -> int:
+        digest = c_uint64()
+        call("berth_digest", self.handle, encoded(name), byref(digest))
+        return digest.value
+
+    def placement(self) -> Array:
+        placement = np.empty((self.info.layers, self.info.expert_slots), np.int32)
+        call("berth_get_placement", self.handle, *span(placement))
+        return placement
+
+    def place(self, placement: Array) -> int:
+        placement, moved = np.ascontiguousarray(placement, np.int32), c_size_t()
+        call("berth_set_placement", self.handle, *span(placement), byref(moved))
+        return moved.value
+
+    def expert_load(self, reset: bool = False) -> Array:
+        load = np.empty((self.info.layers, self.info.experts), np.uint64)
+        call("berth_get_expert_load", self.handle, *span(load), c_bool(reset))
+        return load

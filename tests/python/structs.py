@@ -1,0 +1,144 @@
+"""The structs of berth.h's engine half. test_binding.py checks them against the compiler."""
+
+import ctypes
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any
+
+VERSION_BYTES = 128
+Notify = ctypes.CFUNCTYPE(None, c_void_p)
+
+
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Sized(ctypes.Structure):
+    def __init__(self, **values: Any) -> None:
+        unknown = values.keys() - {field[0] for field in self._fields_}
+        assert not unknown, f"{type(self).__name__} has no {unknown}"
+        super().__init__(**{"size": ctypes.sizeof(self), **values})
+
+
+class TokenValue(ctypes.Structure):
+    _fields_ = [("token", c_int32), ("value", c_float)]
+
+
+class Options(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_char_p, "model"),
+        (c_int, "device"),
+        (c_char_p, "kernels"),
+        (c_size_t, "threads"),
+        (c_int, "dtype kv_dtype"),
+        (c_size_t, "max_total_tokens max_model_len max_num_seqs max_batch_tokens"),
+        (c_size_t, "max_requests redundant_experts"),
+        (c_double, "update_idle_seconds"),
+        (c_bool, "no_prefix_cache dummy_weights"),
+    )
+
+
+class Info(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_char_p, "family kernels"),
+        (c_size_t, "threads"),
+        (c_int, "dtype kv_dtype"),
+        (c_size_t, "vocabulary hidden_size layers experts experts_per_token expert_slots"),
+        (c_size_t, "parameters active_parameters"),
+        (c_size_t, "weights_bytes kv_bytes scratch_bytes available_bytes"),
+        (c_size_t, "max_total_tokens max_model_len max_num_seqs max_batch_tokens"),
+        (c_size_t, "trained_model_len decode_bytes token_flops logits_flops position_flops"),
+        (c_double, "temperature top_p min_p repetition_penalty"),
+        (c_size_t, "top_k"),
+    )
+
+
+class Sampling(Sized):
+    _fields_ = fields(
+        (c_size_t, "size n max_tokens min_tokens"),
+        (POINTER(TokenValue), "logit_bias"),
+        (c_size_t, "logit_bias_count"),
+        (c_double, "repetition_penalty presence_penalty frequency_penalty temperature min_p"),
+        (c_size_t, "top_k"),
+        (c_double, "top_p"),
+        (c_bool, "has_seed"),
+        (c_uint64, "seed"),
+        (POINTER(c_char_p), "stop_strings"),
+        (c_size_t, "stop_string_count"),
+        (POINTER(c_int32), "stop_tokens"),
+        (c_size_t, "stop_token_count"),
+        (c_bool, "ignore_eos keep_stop_text keep_special_text"),
+        (c_int, "logprobs_mode"),
+        (c_size_t, "top_logprobs"),
+        (c_bool, "prompt_logprobs routed_experts sampling_mask"),
+        (c_char_p, "cache_salt"),
+        (Notify, "notify"),
+        (c_void_p, "notify_context"),
+    )
+
+
+class Reply(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_uint64, "news"),
+        (c_bool, "ended"),
+        (c_int, "status"),
+        (c_char_p, "message"),
+        (c_uint64, "seed"),
+        (c_size_t, "cached_tokens preemptions scored_tokens"),
+        (c_void_p, "prompt_logprobs prompt_top prompt_ranks"),
+    )
+
+
+class Sample(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_int, "finish"),
+        (c_int32, "stop_token stop_string"),
+        (c_size_t, "token_count"),
+        (c_void_p, "tokens logprobs top text"),
+        (c_size_t, "text_length routed_rows"),
+        (c_void_p, "routed"),
+        (c_char * VERSION_BYTES, "first_version last_version"),
+        (c_void_p, "mask_tokens mask_starts"),
+    )
+
+
+class Report(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_int, "state"),
+        (c_bool, "paused"),
+        (c_uint, "asleep"),
+        (c_char * VERSION_BYTES, "weight_version"),
+        (c_size_t, "missing_tensors plans_captured"),
+        (c_void_p, "weights_address kv_address scratch_address"),
+        (c_size_t, "weights_bytes kv_bytes scratch_bytes requests running waiting kv_tokens_used"),
+        (c_uint64, "steps computed_tokens cached_tokens sampled_tokens preemptions"),
+    )
+
+
+class Tensor(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_char_p, "name"),
+        (c_int, "dtype"),
+        (c_size_t, "rank"),
+        (c_size_t * 4, "shape"),
+        (c_void_p, "data"),
+        (c_size_t, "bytes"),
+    )

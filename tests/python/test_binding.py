@@ -1,0 +1,74 @@
+"""The binding describes berth.h as the compiler sees it."""
+
+import ctypes
+import os
+import re
+import subprocess
+
+import engine
+import native
+import structs
+
+HEADER = native.ROOT / "include" / "berth.h"
+STRUCTS = {
+    "berth_error": native.ErrorStruct,
+    "berth_options": structs.Options,
+    "berth_info": structs.Info,
+    "berth_token_value": structs.TokenValue,
+    "berth_sampling": structs.Sampling,
+    "berth_reply": structs.Reply,
+    "berth_sample": structs.Sample,
+    "berth_report": structs.Report,
+    "berth_tensor": structs.Tensor,
+}
+ENUMS = {
+    native.Status: "BERTH_",
+    engine.Dtype: "BERTH_",
+    engine.Finish: "BERTH_",
+    engine.Mode: "BERTH_",
+    engine.Logprobs: "BERTH_LOGPROBS_",
+    engine.State: "BERTH_STATE_",
+}
+CONSTANTS = (
+    "WEIGHTS KV_CACHE REST_OF_CONTEXT MAX_SAMPLES MAX_TOP_LOGPROBS MAX_STOP_STRINGS "
+    "MAX_STOP_BYTES NAME_BYTES"
+)
+
+
+def claims():
+    for name, struct in STRUCTS.items():
+        yield f"sizeof({name})", ctypes.sizeof(struct)
+        for field, _ in struct._fields_:
+            yield f"offsetof({name}, {field})", getattr(struct, field).offset
+            yield f"sizeof((({name} *)0)->{field})", getattr(struct, field).size
+    for members, prefix in ENUMS.items():
+        for member in members:
+            yield prefix + member.name.replace("AUTO", "DTYPE_AUTO"), member.value
+    yield "BERTH_VERSION_BYTES", structs.VERSION_BYTES
+    for name in CONSTANTS.split():
+        yield f"BERTH_{name}", getattr(engine, name)
+
+
+def test_layouts_and_constants_are_the_headers():
+    source = "".join(
+        f'_Static_assert({expression} == {value}u, "");\n' for expression, value in claims()
+    )
+    compiled = subprocess.run(
+        ["cc", "-std=c11", "-fsyntax-only", "-include", HEADER, "-xc", "-"],
+        input=source,
+        env=os.environ | {"LD_PRELOAD": ""},
+        capture_output=True,
+        text=True,
+    )
+    failures = [source.splitlines()[int(n) - 1] for n in re.findall(r">:(\d+):", compiled.stderr)]
+    assert compiled.returncode == 0, failures or compiled.stderr
+
+
+def test_every_struct_of_the_header_is_described():
+    assert set(re.findall(r"typedef struct (\w+) \{", HEADER.read_text())) == set(STRUCTS)
+
+
+def test_every_function_of_the_header_is_exported():
+    functions = re.findall(r"^BERTH_API [^(]*?(\w+)\(", HEADER.read_text(), re.MULTILINE)
+    assert "berth_open" in functions
+    assert [name for name in functions if not hasattr(native.library, name)] == []
