@@ -1,0 +1,36 @@
+"""A short run of tools/compare_trained.py on trained weights."""
+
+import importlib
+
+import pytest
+from native import ROOT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def compare_trained(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    return importlib.import_module("compare_trained")
+
+
+def test_a_trained_model_gives_transformers_greedy_tokens(compare_trained, capsys):
+    try:
+        folder = compare_trained.model_folder(MODEL)
+    except Exception as error:
+        pytest.skip(f"{MODEL} could not be downloaded: {error}")
+    assert compare_trained.main([folder, "--prompts", "2", "--max-tokens", "8"]) == 0
+    *_, summary, difference = capsys.readouterr().out.splitlines()
+    assert summary.startswith("16 of 16 tokens equal")
+    assert float(difference.split()[-1]) < 1e-3
+
+
+def test_the_comparison_fails_on_other_weights(
+    compare_trained, monkeypatch, capsys, altered, model_a, model_b
+):
+    folder = altered(model_a)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    engine = compare_trained.Engine
+    monkeypatch.setattr(compare_trained, "Engine", lambda _, **options: engine(model_b, **options))
+    assert compare_trained.main([str(folder), "--prompts", "1"]) == 1
+    assert "; gap " in capsys.readouterr().out
