@@ -8,6 +8,8 @@ import pytest
 from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
 from models import Models
 from native import ROOT
+from rollouts import LONGEST
+from serving import Server, serve  # noqa: F401 (a fixture)
 from traffic import fresh, small_engine
 
 
@@ -76,3 +78,18 @@ def altered(tmp_path):
         return folder
 
     return copy
+
+
+@pytest.fixture(scope="session")
+def long_model(model_a, tmp_path_factory):
+    """`model_a`, with room for a request that outlasts a test."""
+    folder = shutil.copytree(model_a, tmp_path_factory.mktemp("long") / "model")
+    edit_json(folder / "config.json", max_position_embeddings=LONGEST)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shared_server(model_a):
+    """For tests that leave its state as they found it."""
+    with Server(model_a) as server:
+        yield server

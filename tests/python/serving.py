@@ -64,7 +64,9 @@ class Call:
     def result(self):
         response = self.response()
         assert response.status == 200, response.text
-        return response.json() if response.headers.get_content_subtype() == "json" else response.text
+        return (
+            response.json() if response.headers.get_content_subtype() == "json" else response.text
+        )
 
     def hang_up(self):
         self.connection.close()

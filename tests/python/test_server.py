@@ -53,7 +53,9 @@ def metric(server, name, **labels):
 
 @pytest.mark.parametrize(("user", "admin"), [("user", None), (None, "admin"), ("user", "admin")])
 def test_keys_cover_their_routes(serve, model_a, user, admin):
-    server = serve(model_a, *["--api-key=user"] * bool(user), *["--admin-api-key=admin"] * bool(admin))
+    server = serve(
+        model_a, *["--api-key=user"] * bool(user), *["--admin-api-key=admin"] * bool(admin)
+    )
     for method, path in [*every_route(server), ("GET", "/v1/absent")]:
         needed = None if path in OPEN else admin if admin and needs_admin(method, path) else user
         for given in None, "use", "users", "useruser", "USER", "user", "admin":
@@ -247,7 +249,10 @@ def test_metrics_and_the_log_count_what_was_served(serve, model_a):
         "request_generation_tokens_sum": 16,
     }.items():
         assert metric(server, f"vllm:{name}") == value
-    assert [metric(server, "vllm:request_prompt_tokens_bucket", le=le) for le in ("20", "50")] == [0, 2]
+    assert [metric(server, "vllm:request_prompt_tokens_bucket", le=le) for le in ("20", "50")] == [
+        0,
+        2,
+    ]
     first, whole = "vllm:time_to_first_token_seconds_sum", "vllm:e2e_request_latency_seconds_sum"
     assert 0 < metric(server, first) < metric(server, whole)
     assert metric(server, "vllm:engine_sleep_state", sleep_state="discard_all") == 1

@@ -38,7 +38,9 @@ def restore(server, folder, version="default"):
     server.post("/resume")
 
 
-NOT_A_NUMBER = safetensors({NORM: np.full(FAMILIES["qwen3_moe"]["hidden_size"], np.nan, np.float32)})
+NOT_A_NUMBER = safetensors(
+    {NORM: np.full(FAMILIES["qwen3_moe"]["hidden_size"], np.nan, np.float32)}
+)
 # What the status calls each state, and the calls that lead to it.
 STATES = {
     "serving": ("serving", []),
@@ -259,7 +261,8 @@ class Walk:
         self.server, self.folders = server, folders
         self.files = {name: safetensors(tensors[name]) for name in folders}
         self.wanted = {
-            name: expected(fresh(folder, max_tokens=self.TOKENS)) for name, folder in folders.items()
+            name: expected(fresh(folder, max_tokens=self.TOKENS))
+            for name, folder in folders.items()
         }
         self.over = threading.Event()
 

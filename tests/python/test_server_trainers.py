@@ -176,7 +176,9 @@ def test_slime_s_check_of_its_first_update(serve, model_a, model_b):
 
 
 def readme_lines():
-    section = re.search(r"^## Serve\n(.*?)(?=^## |\Z)", (ROOT / "README.md").read_text(), re.M | re.S)
+    section = re.search(
+        r"^## Serve\n(.*?)(?=^## |\Z)", (ROOT / "README.md").read_text(), re.M | re.S
+    )
     assert section, "README.md has no heading Serve"
     return re.search(r"```sh\n(.*?)```", section[1], re.S)[1]
 
