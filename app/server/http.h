@@ -30,7 +30,9 @@ typedef struct service {
     bool has_logprobs_mode; /* without it, each dialect keeps its engine's default */
     berth_logprobs_mode logprobs_mode;
     server_limits limits;
-    bool memory_saver, return_routed_experts, sleep_mode; /* flags that are only echoed */
+    bool memory_saver, sleep_mode; /* flags that are only echoed */
+    /* vLLM's clients can't ask for these in a request. `compact_routing` is prime-rl's encoding. */
+    bool return_routed_experts, compact_routing, return_sampling_mask;
 } service;
 
 typedef struct exchange exchange;

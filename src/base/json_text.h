@@ -6,6 +6,8 @@
 
 #include "base/buffer.h"
 
+bool is_valid_utf8(const char *text, size_t length);
+
 /* With its quotes. Bytes that are not UTF-8 become U+FFFD, so the result is always valid. */
 void emit_string(buffer *out, const char *text, size_t length);
 

@@ -1,0 +1,121 @@
+#include "app/server/generate/prompt.h"
+
+#include <string.h>
+
+#include "app/server/generate/fields.h"
+#include "base/error.h"
+
+static berth_status require_tokenizer(const service *served, berth_error *error) {
+    if (served->tokenizer)
+        return BERTH_OK;
+    return fail(error, BERTH_UNSUPPORTED,
+                "%s has no tokenizer.json, so it takes and gives token ids only", served->name);
+}
+
+/* Text that a template has rendered starts with its own BOS, and a second one hurts the model. */
+static berth_status drop_second_start(job_prompt *self, const service *served, berth_error *error) {
+    if (self->count < 2 || self->tokens[0] != self->tokens[1])
+        return BERTH_OK;
+    int32_t *added = NULL;
+    size_t count = 0;
+    TRY(berth_encode(served->tokenizer, "", 0, true, &added, &count, error));
+    if (count > 0 && added[0] == self->tokens[0])
+        memmove(self->tokens, self->tokens + 1, --self->count * sizeof *self->tokens);
+    berth_free(added);
+    return BERTH_OK;
+}
+
+static berth_status encode(job_prompt *self, const service *served, bool add_special,
+                           berth_error *error) {
+    TRY(berth_encode(served->tokenizer, self->text, self->length, add_special, &self->tokens,
+                     &self->count, error));
+    return add_special ? drop_second_start(self, served, error) : BERTH_OK;
+}
+
+size_t prompt_batch_size(json_object *value) {
+    json_object *first = json_length(value) > 0 ? json_object_array_get_idx(value, 0) : NULL;
+    bool nested =
+        json_object_is_type(first, json_type_array) || json_object_is_type(first, json_type_string);
+    return nested ? json_length(value) : 0;
+}
+
+berth_status prompt_read(job_prompt *self, const service *served, json_object *value,
+                         const char *name, unsigned forms, bool add_special, berth_error *error) {
+    buffer read = {0};
+    if (!value)
+        return fail(error, BERTH_INVALID, "the request: %s is missing", name);
+    if ((forms & AS_TEXT) && json_object_is_type(value, json_type_string)) {
+        TRY(require_tokenizer(served, error));
+        self->length = (size_t)json_object_get_string_len(value);
+        buffer_append(&read, json_object_get_string(value), self->length);
+        self->text = buffer_take(&read);
+        return self->text ? encode(self, served, add_special, error) : fail_memory(error, name);
+    }
+    if (forms == AS_TEXT || ((forms & AS_TEXT) && !json_object_is_type(value, json_type_array)))
+        return fail(error, BERTH_INVALID, "the request: %s is of type %s, but must be a string%s",
+                    name, json_type_to_name(json_object_get_type(value)),
+                    forms == AS_TEXT ? "" : " or a list of token ids");
+    json_reader reader = {.source = "the request", .error = error};
+    read_token_list(&reader, value, name, served->info.vocabulary, &read);
+    self->count = read.length / sizeof *self->tokens;
+    self->tokens = (int32_t *)buffer_take(&read);
+    return self->tokens ? reader.status : fail_memory(error, name);
+}
+
+/* Takes `value`. What the request has put there already wins. */
+static bool add_default(json_object *object, const char *key, json_object *value) {
+    if (value && !json_member(object, key) && json_object_object_add(object, key, value) == 0)
+        return true;
+    json_object_put(value);
+    return json_member(object, key) != NULL;
+}
+
+/* OpenAI's name for it is a variable in some templates, and Qwen's has a switch. */
+static berth_status pass_on_effort(json_object *body, berth_error *error) {
+    json_reader reader = {.source = "the request", .error = error};
+    const char *effort = reader_string(&reader, body, "reasoning_effort", NULL);
+    reader_object(&reader, body, "chat_template_kwargs");
+    if (!effort || reader.status != BERTH_OK)
+        return reader.status;
+    bool added = add_default(body, "chat_template_kwargs", json_object_new_object());
+    json_object *variables = json_member(body, "chat_template_kwargs");
+    added = added && add_default(variables, "reasoning_effort", json_object_new_string(effort));
+    if (added && strcmp(effort, "none") == 0)
+        added = add_default(variables, "enable_thinking", json_object_new_boolean(false));
+    return added ? BERTH_OK : fail_memory(error, "the chat request");
+}
+
+berth_status prompt_render(job_prompt *self, const service *served, json_object *body,
+                           bool add_special, berth_error *error) {
+    TRY(require_tokenizer(served, error));
+    TRY(pass_on_effort(body, error));
+    size_t length = 0;
+    const char *json = json_object_to_json_string_length(body, JSON_C_TO_STRING_PLAIN, &length);
+    if (!json)
+        return fail_memory(error, "the chat request");
+    TRY(berth_chat_render(served->chat, json, length, &self->text, &self->length, error));
+    return encode(self, served, add_special, error);
+}
+
+berth_status prompt_decode(job_prompt *self, const service *served, berth_error *error) {
+    TRY(require_tokenizer(served, error));
+    if (self->text)
+        return BERTH_OK;
+    return berth_decode(served->tokenizer, self->tokens, self->count, false, &self->text,
+                        &self->length, error);
+}
+
+void prompt_truncate(job_prompt *self, size_t count) {
+    if (self->count <= count)
+        return;
+    memmove(self->tokens, self->tokens + self->count - count, count * sizeof *self->tokens);
+    self->count = count;
+    berth_free(self->text);
+    self->text = NULL;
+    self->length = 0;
+}
+
+void prompt_free(job_prompt *self) {
+    berth_free(self->tokens);
+    berth_free(self->text);
+}

@@ -1,0 +1,36 @@
+/* From text, token ids or messages to the tokens of a prompt. */
+#ifndef BERTH_SERVER_GENERATE_PROMPT_H
+#define BERTH_SERVER_GENERATE_PROMPT_H
+
+#include "app/server/http.h"
+
+/* Starts zeroed. Free it even after a failure. */
+typedef struct job_prompt {
+    int32_t *tokens;
+    size_t count;
+    char *text; /* what the tokens stand for; NULL if that was neither given nor needed */
+    size_t length;
+} job_prompt;
+
+enum { AS_TEXT = 1, AS_TOKENS = 2 };
+
+/* How many prompts `value` holds if it is a batch; 0 if it is a single one. */
+size_t prompt_batch_size(json_object *value);
+
+/* `forms` says what `value` may be, and `name` is for messages. */
+berth_status prompt_read(job_prompt *self, const service *served, json_object *value,
+                         const char *name, unsigned forms, bool add_special, berth_error *error);
+
+/* Renders the messages of a chat request. */
+berth_status prompt_render(job_prompt *self, const service *served, json_object *body,
+                           bool add_special, berth_error *error);
+
+/* Fills in the text, if there is none. */
+berth_status prompt_decode(job_prompt *self, const service *served, berth_error *error);
+
+/* Keeps the last `count` tokens. */
+void prompt_truncate(job_prompt *self, size_t count);
+
+void prompt_free(job_prompt *self);
+
+#endif
