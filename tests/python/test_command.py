@@ -27,7 +27,8 @@ PROMISES = [
 ]
 SMALL_SHAPE = ROOT / "bench" / "shapes" / "small-qwen3-moe"
 SANITIZED = re.search(rb"__[amt]san_init", COMMAND.read_bytes()) is not None
-ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1"}
+# Python itself must run with the leak check off, but the command has no such excuse.
+ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1", "ASAN_OPTIONS": "detect_leaks=1"}
 PATIENCE = 120
 
 END = 256
@@ -79,7 +80,13 @@ def berth_json(*arguments, expect=0):
 
 
 def start(*arguments, **streams):
-    return subprocess.Popen([COMMAND, *map(str, arguments)], env=ENVIRONMENT, **streams)
+    """Ctrl-C reaches the command even if the tests run as a background job, which ignores it."""
+    return subprocess.Popen(
+        [COMMAND, *map(str, arguments)],
+        env=ENVIRONMENT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **streams,
+    )
 
 
 def write_json(path, value):
@@ -432,6 +439,15 @@ def test_check_fails_when_new_weights_change_nothing(reciter):
     assert not drill["passed"] and drill["answer"] == "wxyz"
     assert verdicts(drill) == all_held(expert_is_one_thing="skipped", one_way_in="broken")
     assert "still those of the old weights" in drill["promises"][2]["summary"]
+
+
+def test_check_allows_for_the_format_of_the_files(reciter):
+    """This config names no format, so `inspect` can't know it."""
+    drill = berth_json("check", reciter, expect=1)
+    assert drill["dtype"] == "float32"
+    assert (
+        drill["weights_bytes"] == berth_json("inspect", reciter, "--dtype=float32")["weights_bytes"]
+    )
 
 
 def test_check_needs_room_for_its_probe(moe):
