@@ -30,6 +30,14 @@ static berth_status parse_logprobs_mode(const flag *self, const char *text, void
     return BERTH_OK;
 }
 
+static berth_status parse_routing_format(const flag *self, const char *text, void *field,
+                                         berth_error *error) {
+    int compact = 0;
+    TRY(parse_choice(self, text, &compact, error));
+    *(bool *)field = compact;
+    return BERTH_OK;
+}
+
 static berth_status parse_max_logprobs(const flag *self, const char *text, void *field,
                                        berth_error *error) {
     if (strcmp(text, "-1") != 0)
@@ -147,7 +155,12 @@ static const flag server_flags[] = {
      .help = "Always works; echoed by /server_info"},
     {.name = "--enable-return-routed-experts", .parse = parse_switch,
      AT(served.return_routed_experts),
-     .help = "Echoed by /server_info"},
+     .help = "On vLLM's routes, for every request; SGLang's clients ask for themselves"},
+    {.name = "--routed-experts-format", .value = "vllm|prime-rl", .parse = parse_routing_format,
+     AT(served.compact_routing),
+     .help = "How vLLM's routes encode them (default: vllm)"},
+    {.name = "--return-sampling-mask", .parse = parse_switch, AT(served.return_sampling_mask),
+     .help = "On /inference/v1/generate, for every request that filters tokens"},
     {0},
 };
 
