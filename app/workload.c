@@ -33,8 +33,8 @@ berth_status jobs_start(berth_engine *engine, job *jobs, size_t count, berth_err
     for (job *each = jobs; each < jobs + count && status == BERTH_OK; each++)
         status = berth_submit(engine, each->prompt, each->length, &each->sampling, &each->request,
                               error);
-    berth_resume(engine);
-    return status;
+    berth_status resumed = berth_resume(engine, status == BERTH_OK ? error : NULL);
+    return status == BERTH_OK ? resumed : status;
 }
 
 berth_status jobs_wait(job *jobs, size_t count, double seconds, berth_error *error) {

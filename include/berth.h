@@ -4,6 +4,7 @@
  * Nothing passed in is kept after the call returns, unless its comment says so.
  * A struct that starts with `size` may gain fields in later releases: set `size` to its sizeof,
  * whether you fill it or the call does. A field left at zero takes its default.
+ * Enums may gain values too.
  * Every call may come from any thread. A handle must not be used during or after its close. */
 #ifndef BERTH_H
 #define BERTH_H
@@ -331,7 +332,7 @@ typedef enum berth_pause_mode {
 } berth_pause_mode;
 
 BERTH_API berth_status berth_pause(berth_engine *engine, berth_pause_mode mode, berth_error *error);
-BERTH_API void berth_resume(berth_engine *engine);
+BERTH_API berth_status berth_resume(berth_engine *engine, berth_error *error);
 
 /* Gives memory back and keeps its addresses. Level 1 drops the KV cache; level 2 the weights too,
  * so that every tensor is missing until an update writes it. BERTH_KEEP retracts. */
@@ -345,11 +346,11 @@ BERTH_API berth_status berth_release(berth_engine *engine, unsigned tags, berth_
 /* Wakes the tags given, or all for 0. If the memory can't be had, nothing has changed. */
 BERTH_API berth_status berth_wake(berth_engine *engine, unsigned tags, berth_error *error);
 
-/* Ends every request, running or waiting, and says how many there were. */
-BERTH_API size_t berth_abort_all(berth_engine *engine);
+/* Ends every request, running or waiting, and says how many there were. `count` may be NULL. */
+BERTH_API berth_status berth_abort_all(berth_engine *engine, size_t *count, berth_error *error);
 
 /* No prefix that is cached now will be used again. */
-BERTH_API void berth_flush_cache(berth_engine *engine);
+BERTH_API berth_status berth_flush_cache(berth_engine *engine, berth_error *error);
 
 /* ---- Weights ------------------------------------------------------------------------------- */
 
@@ -389,7 +390,7 @@ BERTH_API berth_status berth_update_finish(berth_engine *engine, const char *ver
                                            berth_error *error);
 
 /* Ends an open update as a failure. */
-BERTH_API void berth_update_abandon(berth_engine *engine);
+BERTH_API berth_status berth_update_abandon(berth_engine *engine, berth_error *error);
 
 /* A safetensors file that arrives in pieces of any size, with any subset of the tensors. If it
  * opens between begin and finish it is part of that update, which can't finish before it has.
@@ -420,7 +421,7 @@ BERTH_API berth_status berth_set_version(berth_engine *engine, const char *versi
 
 /* Makes every tensor missing, once the requests that can run have finished, and keeps the memory.
  * A trainer uses this to prove that its next update writes everything. */
-BERTH_API void berth_forget_weights(berth_engine *engine);
+BERTH_API berth_status berth_forget_weights(berth_engine *engine, berth_error *error);
 
 enum { BERTH_NAME_BYTES = 128 };
 

@@ -37,7 +37,7 @@ static void note_first_news(void *context) {
 
 static berth_status run_jobs(bench *self, job *jobs, size_t count, timing *result,
                              berth_error *error) {
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     *result = (timing){.start = clock_seconds()};
     TRY(jobs_start(self->engine, jobs, count, error));
     TRY(jobs_wait(jobs, count, INFINITY, error));

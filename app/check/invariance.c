@@ -17,7 +17,7 @@ static berth_status expect_fresh_from_cache(drill *self, size_t *cached, berth_e
 
 static berth_status expect_fresh_one_by_one(drill *self, berth_error *error) {
     trace found;
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     TRY(probe_run(self->engine, 1, &found, error));
     return trace_expect_equal(&found, &self->fresh, error);
 }
@@ -32,7 +32,7 @@ berth_status try_same_bits(drill *self, finding *result, berth_error *error) {
     size_t cached = 0;
     STAGE("from the prefix cache", expect_fresh_from_cache(self, &cached, error));
     STAGE("one sequence at a time", expect_fresh_one_by_one(self, error));
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     STAGE("scored as a prompt", probe_rescore(self->engine, &self->fresh, error));
 
     /* Fewer threads where possible: more than there are cores would only wait for each other. */
@@ -63,7 +63,7 @@ static berth_status shuffle_under_load(drill *self, size_t *in_flight, size_t *s
                                        berth_error *error) {
     probe running;
     trace found;
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     TRY(probe_start(&running, self->engine, error));
     *in_flight = drill_report(self).requests;
     berth_status moving = drill_shuffle(self, slots_moved, error);
@@ -90,7 +90,7 @@ berth_status try_expert_moves(drill *self, finding *result, berth_error *error) 
         return fail(error, BERTH_CONFLICT, "a shuffled placement moved no slot");
 
     /* Those requests may have ended before the last layers moved. */
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     STAGE("after a move", drill_expect_fresh(self, error));
     STAGE("after a move", drill_expect_fresh_digest(self, error));
 

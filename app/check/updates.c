@@ -172,7 +172,7 @@ static berth_status refuse_bad_updates(drill *self, const vector norms[2], size_
         STAGE(cases[i].flaw, expect_version(self, before.weight_version, error));
         ++*refused;
     }
-    berth_flush_cache(self->engine);
+    TRY(berth_flush_cache(self->engine, error));
     STAGE("after refused updates", drill_expect_fresh(self, error));
     return BERTH_OK;
 }

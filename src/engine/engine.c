@@ -160,8 +160,8 @@ berth_status berth_pause(berth_engine *engine, berth_pause_mode mode, berth_erro
     return post_halt(engine, COMMAND_PAUSE, mode, 0, 0, error);
 }
 
-void berth_resume(berth_engine *engine) {
-    engine_post_command(engine, &(command){.kind = COMMAND_RESUME}, NULL);
+berth_status berth_resume(berth_engine *engine, berth_error *error) {
+    return engine_post_command(engine, &(command){.kind = COMMAND_RESUME}, error);
 }
 
 berth_status berth_sleep(berth_engine *engine, int level, berth_pause_mode mode,
@@ -182,12 +182,14 @@ berth_status berth_wake(berth_engine *engine, unsigned tags, berth_error *error)
     return post_halt(engine, COMMAND_WAKE, BERTH_KEEP, tags, 0, error);
 }
 
-size_t berth_abort_all(berth_engine *engine) {
+berth_status berth_abort_all(berth_engine *engine, size_t *count, berth_error *error) {
     command order = {.kind = COMMAND_ABORT};
-    engine_post_command(engine, &order, NULL);
-    return order.count;
+    TRY(engine_post_command(engine, &order, error));
+    if (count)
+        *count = order.count;
+    return BERTH_OK;
 }
 
-void berth_flush_cache(berth_engine *engine) {
-    engine_post_command(engine, &(command){.kind = COMMAND_FLUSH}, NULL);
+berth_status berth_flush_cache(berth_engine *engine, berth_error *error) {
+    return engine_post_command(engine, &(command){.kind = COMMAND_FLUSH}, error);
 }

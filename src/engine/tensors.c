@@ -99,8 +99,8 @@ berth_status berth_update_finish(berth_engine *engine, const char *version, bert
     return engine_post_command(engine, &order, error);
 }
 
-void berth_update_abandon(berth_engine *engine) {
-    engine_post_command(engine, &(command){.kind = COMMAND_ABANDON}, NULL);
+berth_status berth_update_abandon(berth_engine *engine, berth_error *error) {
+    return engine_post_command(engine, &(command){.kind = COMMAND_ABANDON}, error);
 }
 
 berth_status berth_set_version(berth_engine *engine, const char *version, berth_error *error) {
@@ -109,8 +109,8 @@ berth_status berth_set_version(berth_engine *engine, const char *version, berth_
     return engine_post_command(engine, &order, error);
 }
 
-void berth_forget_weights(berth_engine *engine) {
-    engine_post_command(engine, &(command){.kind = COMMAND_FORGET}, NULL);
+berth_status berth_forget_weights(berth_engine *engine, berth_error *error) {
+    return engine_post_command(engine, &(command){.kind = COMMAND_FORGET}, error);
 }
 
 bool berth_tensor_name(const berth_engine *engine, size_t index, char name[BERTH_NAME_BYTES]) {

@@ -117,7 +117,7 @@ static void steps_and_moves_allocate_nothing_while_the_cache_is_full(void **stat
     assert_int_equal(berth_pause(engine, BERTH_KEEP, NULL), BERTH_OK);
     berth_request *request = submit(engine, 8);
     fail_allocation(SIZE_MAX);
-    berth_resume(engine);
+    assert_int_equal(berth_resume(engine, NULL), BERTH_OK);
     for (size_t turn = 1; turn == 1 || !berth_request_wait(request, 0); turn++) {
         int32_t placement[LAYERS * SLOTS];
         for (size_t i = 0; i < (size_t)LAYERS * SLOTS; i++)

@@ -267,7 +267,7 @@ class Engine:
         call("berth_pause", self.handle, mode)
 
     def resume(self) -> None:
-        ask(None, "berth_resume", self.handle)
+        call("berth_resume", self.handle)
 
     def sleep(self, level: int, mode: int = Mode.RETRACT) -> None:
         call("berth_sleep", self.handle, level, mode)
@@ -279,10 +279,12 @@ class Engine:
         call("berth_wake", self.handle, tags)
 
     def abort_all(self) -> int:
-        return int(ask(c_size_t, "berth_abort_all", self.handle))
+        count = c_size_t()
+        call("berth_abort_all", self.handle, byref(count))
+        return count.value
 
     def flush_cache(self) -> None:
-        ask(None, "berth_flush_cache", self.handle)
+        call("berth_flush_cache", self.handle)
 
     def update_folder(self, folder: Any = None, version: str | None = None) -> None:
         call("berth_update_folder", self.handle, encoded(folder), encoded(version))
@@ -301,7 +303,7 @@ class Engine:
         call("berth_update_finish", self.handle, encoded(version))
 
     def abandon(self) -> None:
-        ask(None, "berth_update_abandon", self.handle)
+        call("berth_update_abandon", self.handle)
 
     def upload(
         self, size: int | None = None, version: str | None = None
@@ -312,7 +314,7 @@ class Engine:
         call("berth_set_version", self.handle, encoded(version))
 
     def forget_weights(self) -> None:
-        ask(None, "berth_forget_weights", self.handle)
+        call("berth_forget_weights", self.handle)
 
     def names(self) -> Iterator[str]:
         name, index = ctypes.create_string_buffer(NAME_BYTES), 0

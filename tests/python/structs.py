@@ -46,8 +46,8 @@ class Options(Sized):
         (c_int, "dtype kv_dtype"),
         (c_size_t, "max_total_tokens max_model_len max_num_seqs max_batch_tokens"),
         (c_size_t, "max_requests redundant_experts"),
-        (c_double, "update_idle_seconds"),
         (c_bool, "no_prefix_cache dummy_weights"),
+        (c_double, "update_idle_seconds"),
     )
 
 
