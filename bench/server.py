@@ -2,7 +2,7 @@
 
     python bench/server.py MODEL_FOLDER [--only cycles,streams,throughput,upload] [-- ENGINE FLAGS]
 
-Each measurement starts a server of its own on loopback. The exit status is 1 if any misses its bound.
+Each one starts a server of its own on loopback. The exit status is 1 if any misses its bound.
 """
 
 import argparse

@@ -41,26 +41,32 @@ size_t waiting_samples(const berth_report *report) {
 berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error) {
     const service *served = exchange_service(call);
     controls *self = controls_of(call);
-    TRY(berth_pause(served->engine, mode, error));
+    atomic_fetch_add(&self->arriving[reason], 1);
+    berth_status status = berth_pause(served->engine, mode, error);
     pthread_mutex_lock(&self->holds_lock);
     /* A lift may have come between the pause and the lock. */
-    berth_status status =
-        report_of(served).paused ? BERTH_OK : berth_pause(served->engine, BERTH_KEEP, error);
-    atomic_fetch_or(&self->holds, reason);
+    if (status == BERTH_OK && !report_of(served).paused)
+        status = berth_pause(served->engine, BERTH_KEEP, error);
+    if (status == BERTH_OK)
+        atomic_fetch_or(&self->holds, 1U << reason);
+    atomic_fetch_sub(&self->arriving[reason], 1);
     pthread_mutex_unlock(&self->holds_lock);
     return status;
 }
 
-void control_lift(exchange *call, hold reason) {
+/* It also calls off a hold that is still draining, which would otherwise land after its lift. */
+berth_status control_lift(exchange *call, hold reason, berth_error *error) {
     controls *self = controls_of(call);
     pthread_mutex_lock(&self->holds_lock);
-    if (atomic_fetch_and(&self->holds, ~(unsigned)reason) == reason)
-        berth_resume(exchange_service(call)->engine);
+    unsigned before = atomic_fetch_and(&self->holds, ~(1U << reason));
+    bool frees = before ? before == 1U << reason : atomic_load(&self->arriving[reason]) > 0;
+    berth_status status = frees ? berth_resume(exchange_service(call)->engine, error) : BERTH_OK;
     pthread_mutex_unlock(&self->holds_lock);
+    return status;
 }
 
 bool control_is_held(const exchange *call, hold reason) {
-    return atomic_load(&controls_of(call)->holds) & reason;
+    return atomic_load(&controls_of(call)->holds) & 1U << reason;
 }
 
 berth_status control_retract(exchange *call, berth_error *error) {
@@ -68,9 +74,10 @@ berth_status control_retract(exchange *call, berth_error *error) {
     controls *self = controls_of(call);
     pthread_mutex_lock(&self->holds_lock);
     berth_status status = berth_pause(engine, BERTH_RETRACT, error);
-    berth_flush_cache(engine);
-    if (atomic_load(&self->holds) == 0)
-        berth_resume(engine);
+    if (status == BERTH_OK)
+        status = berth_flush_cache(engine, error);
+    if (status == BERTH_OK && atomic_load(&self->holds) == 0)
+        status = berth_resume(engine, error);
     pthread_mutex_unlock(&self->holds_lock);
     return status;
 }

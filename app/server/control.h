@@ -11,11 +11,12 @@
 #define JSON_TYPE "application/json"
 
 /* The engine has one pause, and clients have two reasons for it, which are lifted separately. */
-typedef enum hold { HOLD_PAUSE = 1, HOLD_LEVEL_0_SLEEP = 2 } hold;
+typedef enum hold { HOLD_PAUSE, HOLD_LEVEL_0_SLEEP, HOLD_KINDS } hold;
 
 typedef struct controls {
-    pthread_mutex_t holds_lock; /* never held through a drain */
-    atomic_uint holds;
+    pthread_mutex_t holds_lock;       /* never held through a drain */
+    atomic_uint holds;                /* a bit for each */
+    atomic_uint arriving[HOLD_KINDS]; /* calls that are still draining */
     pthread_mutex_t path_lock;
     char model_path[PATH_MAX]; /* where the latest whole model came from */
     pthread_mutex_t snapshot_lock;
@@ -35,7 +36,7 @@ extern const route info_routes[], vllm_routes[], sglang_routes[], weights_routes
 /* ---- Commands ------------------------------------------------------------------------------ */
 
 berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error);
-void control_lift(exchange *call, hold reason);
+berth_status control_lift(exchange *call, hold reason, berth_error *error);
 bool control_is_held(const exchange *call, hold reason);
 
 /* Makes the running requests compute their KV again, and leaves the state as it was. */

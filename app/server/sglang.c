@@ -4,8 +4,7 @@
 #include "base/error.h"
 
 static berth_status flush_cache(exchange *call, berth_error *error) {
-    (void)error;
-    berth_flush_cache(exchange_service(call)->engine);
+    TRY(berth_flush_cache(exchange_service(call)->engine, error));
     return reply_text(call, "text/plain; charset=utf-8", "Cache flushed.\n");
 }
 
@@ -50,8 +49,7 @@ static berth_status pause_generation(exchange *call, berth_error *error) {
 }
 
 static berth_status continue_generation(exchange *call, berth_error *error) {
-    (void)error;
-    control_lift(call, HOLD_PAUSE);
+    TRY(control_lift(call, HOLD_PAUSE, error));
     return reply_text(call, JSON_TYPE,
                       "{\"message\":\"Generation continued successfully.\",\"status\":\"ok\"}");
 }
@@ -62,7 +60,7 @@ static berth_status abort_request(exchange *call, berth_error *error) {
     bool all = reader_boolean(&body, exchange_body(call), "abort_all", false);
     TRY(body.status);
     if (all)
-        berth_abort_all(exchange_service(call)->engine);
+        TRY(berth_abort_all(exchange_service(call)->engine, NULL, error));
     else if (id)
         control_abort(call, id);
     return BERTH_OK;
@@ -82,7 +80,7 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
                   formats);
     TRY(body.status);
     if (aborts)
-        berth_abort_all(served->engine);
+        TRY(berth_abort_all(served->engine, NULL, error));
     TRY(control_update_folder(call, folder, version, error));
     berth_report now = report_of(served);
     json_object *reply = success_object("The weights are updated.");

@@ -36,7 +36,7 @@ static berth_status wake_up(exchange *call, berth_error *error) {
     if (tags != SCHEDULING)
         TRY(berth_wake(served->engine, tags & MEMORY, error));
     if (tags & SCHEDULING || !report_of(served).asleep)
-        control_lift(call, HOLD_LEVEL_0_SLEEP);
+        TRY(control_lift(call, HOLD_LEVEL_0_SLEEP, error));
     return BERTH_OK;
 }
 
@@ -49,13 +49,12 @@ static berth_status pause_engine(exchange *call, berth_error *error) {
     TRY(query.status);
     TRY(control_hold(call, HOLD_PAUSE, mode == BERTH_KEEP && clears ? BERTH_RETRACT : mode, error));
     if (clears)
-        berth_flush_cache(exchange_service(call)->engine);
+        TRY(berth_flush_cache(exchange_service(call)->engine, error));
     return reply_text(call, JSON_TYPE, "{\"status\":\"paused\"}");
 }
 
 static berth_status resume_engine(exchange *call, berth_error *error) {
-    (void)error;
-    control_lift(call, HOLD_PAUSE);
+    TRY(control_lift(call, HOLD_PAUSE, error));
     return reply_text(call, JSON_TYPE, "{\"status\":\"resumed\"}");
 }
 
@@ -67,7 +66,9 @@ static berth_status abort_requests(exchange *call, berth_error *error) {
     for (size_t i = 0; i < json_length(ids); i++)
         reader_list_string(&body, ids, "request_ids", i);
     TRY(body.status);
-    size_t count = json_length(ids) == 0 ? berth_abort_all(exchange_service(call)->engine) : 0;
+    size_t count = 0;
+    if (json_length(ids) == 0)
+        TRY(berth_abort_all(exchange_service(call)->engine, &count, error));
     for (size_t i = 0; i < json_length(ids); i++)
         count += control_abort(call, reader_list_string(&body, ids, "request_ids", i));
     json_object *reply = json_object_new_object();
@@ -84,7 +85,7 @@ static berth_status reset_prefix_cache(exchange *call, berth_error *error) {
     if (running_too)
         TRY(control_retract(call, error));
     else
-        berth_flush_cache(exchange_service(call)->engine);
+        TRY(berth_flush_cache(exchange_service(call)->engine, error));
     return reply_text(call, JSON_TYPE, "{\"success\":true}");
 }
 
@@ -154,7 +155,7 @@ static berth_status update_version(exchange *call, berth_error *error) {
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     TRY(body.status);
     if (aborts)
-        berth_abort_all(engine);
+        TRY(berth_abort_all(engine, NULL, error));
     TRY(berth_set_version(engine, version, error));
     json_object *reply = success_object("The weight version is set.");
     put_text(reply, "new_version", version);

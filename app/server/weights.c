@@ -96,7 +96,7 @@ static berth_status check_weights(exchange *call, berth_error *error) {
         &body, "action", reader_string(&body, exchange_body(call), "action", NULL), actions);
     TRY(body.status);
     if (action == RESET) {
-        berth_forget_weights(engine);
+        TRY(berth_forget_weights(engine, error));
         return reply_object(call, success_object("Every tensor is missing until it is written."));
     }
     controls *shared = controls_of(call);

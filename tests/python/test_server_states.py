@@ -3,6 +3,7 @@
 import collections
 import random
 import re
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,8 +33,8 @@ LAST_PROMPT = 3
 
 
 def restore(server, folder, version="default"):
-    server.post("/update_weights", {"weight_dir": str(folder), "weight_version": version})
     server.request("POST", "/finish_weight_update")
+    server.post("/update_weights", {"weight_dir": str(folder), "weight_version": version})
     server.post("/wake_up")
     server.post("/resume")
 
@@ -87,7 +88,7 @@ def control_calls(folder, tensors):
         ("POST", "/collective_rpc", reload, {}),
         ("POST", "/update_weights", {"weight_dir": str(folder)}, {}),
         ("POST", "/update_weights_from_disk", {"model_path": str(folder)}, {}),
-        ("POST", "/update_weight_version", {"new_version": "renamed"}, {}),
+        ("POST", "/update_weight_version", {"new_version": "renamed"}, {"failed update": 409}),
         ("POST", "/finish_weight_update", {}, {"failed update": 409}),
         ("POST", "/berth/weights", safetensors(tensors), {"failed update": 409}),
         ("POST", "/berth/experts", placement, {}),
@@ -214,6 +215,18 @@ def test_a_drain_holds_up_no_other_call_and_ends_with_its_requests(serve, long_m
     assert finish_of(call.result()) == "abort"
 
 
+def test_a_resume_calls_off_a_pause_that_is_still_draining(serve, long_model):
+    server = serve(long_model, *ROOMY)
+    call = endless(server)
+    drain = server.send("POST", "/pause?mode=wait")
+    eventually(
+        lambda: server.post("/resume") and select.select([drain.connection.sock], [], [], 0)[0]
+    )
+    refusal(drain.response(), 409)
+    assert (server.status()["state"], server.status()["running"]) == ("serving", 1)
+    call.hang_up()
+
+
 def test_an_abort_by_id_spares_the_others(serve, model_a):
     server = serve(model_a)
     server.post("/pause")
@@ -295,9 +308,9 @@ class Walk:
             )
             for path, body in calls:
                 response = self.server.request("POST", path, body)
-                # Another controller may have dropped the weights under a check or an update.
-                may_fail = path.startswith(("/weights_checker", "/berth/weights", "/finish"))
-                assert response.status == 200 or may_fail and response.status in (400, 409), path
+                # Another controller may have overruled the call, or dropped the weights under it.
+                allowed = (200, 409, 400) if path == "/weights_checker" else (200, 409)
+                assert response.status in allowed, (path, response.text)
             self.server.get(rng.choice(["/metrics", "/berth/status", "/v1/loads"]))
 
     def generate(self, seed):
