@@ -47,8 +47,9 @@ static distribution measure(logits_row row) {
     return whole;
 }
 
+/* The peak comes off in float, as it does before a temperature, so that at 1 the modes agree. */
 static float logprob_of(float logit, distribution whole) {
-    return (float)((double)logit - whole.peak - log(whole.total));
+    return (float)((double)(logit - whole.peak) - log(whole.total));
 }
 
 /* A rank is greater for a greater logit, and then for a lower id. */
