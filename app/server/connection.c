@@ -13,7 +13,7 @@ enum { EVENT_BLOCK_BYTES = 16384, CLOSING_SOCKETS = 64 };
 /* ---- Sockets ------------------------------------------------------------------------------- */
 
 typedef struct client {
-    ring idle; /* in the server's list while it has no request, longest first */
+    ring idle; /* in the server's list, oldest first, unless a crew has work to do for it */
     int socket;
     char address[sizeof((exchange *)0)->client];
 } client;
@@ -37,6 +37,11 @@ static client *client_create(struct MHD_Connection *connection) {
     return self;
 }
 
+static void client_rest(client *self, server *owner) {
+    ring_leave(&self->idle);
+    ring_append(&owner->idle_sockets, &self->idle);
+}
+
 static void on_socket(void *context, struct MHD_Connection *connection, void **slot,
                       enum MHD_ConnectionNotificationCode event) {
     server *owner = context;
@@ -48,7 +53,7 @@ static void on_socket(void *context, struct MHD_Connection *connection, void **s
         free(self);
         return;
     }
-    /* Idle keep-alive connections must never lock a control call out. */
+    /* Idle connections, and refused requests that dawdle, must never lock a control call out. */
     client *oldest = owner->idle_sockets.after->owner;
     if (++owner->sockets > owner->served.limits.connections + RESERVED_SOCKETS && oldest) {
         shutdown(oldest->socket, SHUT_RDWR);
@@ -56,7 +61,7 @@ static void on_socket(void *context, struct MHD_Connection *connection, void **s
     }
     *slot = self = client_create(connection);
     if (self)
-        ring_append(&owner->idle_sockets, &self->idle);
+        client_rest(self, owner);
 }
 
 static void suspend(exchange *call) {
@@ -236,7 +241,7 @@ static enum MHD_Result respond(exchange *call) {
 
 static enum MHD_Result on_headers(exchange *call, client *from) {
     server *owner = call->server;
-    ring_leave(&from->idle);
+    client_rest(from, owner);
     ring_append(&owner->exchanges, &call->in_server);
     memcpy(call->client, from->address, sizeof call->client);
     call->socket = from->socket;
@@ -247,6 +252,8 @@ static enum MHD_Result on_headers(exchange *call, client *from) {
 
     berth_error error;
     if (exchange_admit(call, &error) == BERTH_OK) {
+        if (call->route->lane != LANE_INSTANT)
+            ring_leave(&from->idle);
         if (exchange_is_upload(call))
             start_handler(call);
         return MHD_YES;
@@ -313,7 +320,7 @@ static void on_ended(void *context, struct MHD_Connection *connection, void **sl
         return;
     *slot = NULL;
     epoll_ctl(owner->poller, EPOLL_CTL_DEL, call->socket, NULL);
-    ring_append(&owner->idle_sockets, &client_of(connection)->idle);
+    client_rest(client_of(connection), owner);
     call->connection = NULL;
     call->delivered = how == MHD_REQUEST_TERMINATED_COMPLETED_OK;
     intake_end(&call->intake, INTAKE_BROKEN);

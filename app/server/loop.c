@@ -146,7 +146,10 @@ static int catch_signals(void) {
     sigset_t endings;
     sigemptyset(&endings);
     sigaddset(&endings, SIGTERM);
-    sigaddset(&endings, SIGINT);
+    /* A shell tells its background jobs to ignore Ctrl-C. */
+    struct sigaction interrupt;
+    if (sigaction(SIGINT, NULL, &interrupt) == 0 && interrupt.sa_handler != SIG_IGN)
+        sigaddset(&endings, SIGINT);
     pthread_sigmask(SIG_BLOCK, &endings, NULL);
     signal(SIGPIPE, SIG_IGN);
     return signalfd(-1, &endings, SFD_NONBLOCK | SFD_CLOEXEC);

@@ -165,13 +165,14 @@ def test_a_full_server_refuses_generation_but_not_control(serve, model_a, flag):
     server.post("/generate", generation())
 
 
-def test_idle_connections_never_lock_control_out(serve, model_a):
+@pytest.mark.parametrize("sent", [b"", raw_request("/generate", {})[:-1]])
+def test_idle_connections_never_lock_control_out(serve, model_a, sent):
     server = serve(model_a, "--max-connections", 1)
     server.post("/pause")
     call = queued(server)
     with contextlib.ExitStack() as stack:
         for _ in range(400):
-            stack.enter_context(server.connect())
+            stack.enter_context(server.connect()).sendall(sent)
         server.post("/resume")
     assert finish_of(call.result()) == "length"
 
@@ -304,7 +305,7 @@ def test_sigterm_refuses_new_work_and_a_second_one_aborts(serve, long_model):
     for method, path in ("GET", "/health"), ("POST", "/generate"), ("POST", "/sleep"):
         assert "shutting down" in refusal(server.request(method, path), 503)
     assert server.status()["running"] == 1
-    server.process.send_signal(signal.SIGINT)
+    server.process.send_signal(signal.SIGTERM)
     assert finish_of(call.result()) == "abort"
 
 

@@ -1,6 +1,7 @@
 """The state rules, over HTTP: every control route in every state, and a walk among them."""
 
 import collections
+import contextlib
 import random
 import re
 import select
@@ -268,7 +269,7 @@ def test_a_bad_control_call_is_named_and_changes_nothing(shared_server, path, bo
 class Walk:
     """Controllers that call what they like, among clients that never stop generating."""
 
-    TOKENS = 24
+    TOKENS, CONTROLLERS = 24, 3
 
     def __init__(self, server, folders, tensors):
         self.server, self.folders = server, folders
@@ -278,13 +279,14 @@ class Walk:
             for name, folder in folders.items()
         }
         self.over = threading.Event()
+        self.turns = [threading.Lock() for _ in range(self.CONTROLLERS)]
 
-    def control(self, seed, steps):
-        rng = random.Random(seed)
+    def control(self, seed, number):
+        rng = random.Random(f"{seed} {number}")
         halts = [path for path in BARE.split() if path != "/start_weight_update"]
-        for step in range(steps):
+        for step in range(150):
             name = rng.choice("ab")
-            version = f"{name}-{seed}-{step}"
+            version = f"{name}-{number}-{step}"
             folder = {"model_path": str(self.folders[name]), "weight_version": version}
             rows = [rng.sample(range(EXPERTS), EXPERTS) for _ in range(LAYERS)]
             calls = rng.choice(
@@ -306,12 +308,21 @@ class Walk:
                     [("/weights_checker", {"action": rng.choice(["checksum", "reset_tensors"])})],
                 ]
             )
-            for path, body in calls:
-                response = self.server.request("POST", path, body)
-                # Another controller may have overruled the call, or dropped the weights under it.
-                allowed = (200, 409, 400) if path == "/weights_checker" else (200, 409)
-                assert response.status in allowed, (path, response.text)
+            # Whatever is written while an update is open joins it, and would mix two models.
+            opens = calls[0][0] == "/start_weight_update"
+            writes = "weights" in calls[0][0]
+            with contextlib.ExitStack() as stack:
+                for turn in self.turns if opens else self.turns[number : number + writes]:
+                    stack.enter_context(turn)
+                for path, body in calls:
+                    self.command(path, body)
             self.server.get(rng.choice(["/metrics", "/berth/status", "/v1/loads"]))
+
+    def command(self, path, body):
+        """Another controller may overrule the call, or drop the weights under it."""
+        response = self.server.request("POST", path, body)
+        allowed = (200, 409, 400) if path == "/weights_checker" else (200, 409)
+        assert response.status in allowed, (path, response.text)
 
     def generate(self, seed):
         rng, tally = random.Random(seed), collections.Counter()
@@ -350,7 +361,7 @@ def test_a_random_walk_answers_as_fresh_starts(
     walk = Walk(server, {"a": model_a, "b": model_b}, {"a": tensors_a, "b": tensors_b})
     with ThreadPoolExecutor(8) as pool:
         clients = [pool.submit(walk.generate, index) for index in range(4)]
-        controllers = [pool.submit(walk.control, 10 * seed + index, 150) for index in range(3)]
+        controllers = [pool.submit(walk.control, seed, index) for index in range(Walk.CONTROLLERS)]
         try:
             for controller in controllers:
                 controller.result()
