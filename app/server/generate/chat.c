@@ -80,6 +80,7 @@ static const reply_format chat_format = {.id_prefix = "chatcmpl-",
                                          .object = "chat.completion",
                                          .chunk_object = "chat.completion.chunk",
                                          .prompt_beside_choices = true,
+                                         .greets = true,
                                          .write = write_chat};
 
 /* A trainer that keeps a conversation's tokens sends them, so that none is encoded another way. */

@@ -50,6 +50,7 @@ typedef struct reply_format {
     const char *id_key;                /* NULL if choices stand alone, with no object around them */
     const char *object, *chunk_object; /* OpenAI's names for a reply and for an event, or NULL */
     bool prompt_beside_choices;        /* its ids and logprobs are not in each choice */
+    bool greets; /* a stream opens each choice with an event that has no tokens */
 
     /* Writes the members of one choice. */
     berth_status (*write)(buffer *out, const news *fresh, berth_error *error);

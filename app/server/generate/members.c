@@ -58,7 +58,7 @@ void member_finish(buffer *out, const news *fresh, const char *stopped) {
 
 void member_versions(buffer *out, const news *fresh) {
     const berth_sample *sample = &fresh->sample;
-    if (sample->token_count == 0 && sample->finish == BERTH_ABORTED) {
+    if (!sample->last_version[0]) {
         /* No weights had a part in it, but clients read the field whatever happened. */
         berth_report report = {.size = sizeof report};
         berth_get_report(fresh->job->served->engine, &report);

@@ -154,6 +154,15 @@ static berth_status write_event(buffer *events, const news *fresh, berth_error *
     return BERTH_OK;
 }
 
+/* OpenAI's client counts twice what it finds in a chat's first event, which is the role's alone. */
+static berth_status write_greeting(buffer *events, news *fresh, berth_error *error) {
+    news empty = *fresh;
+    empty.sample.token_count = empty.sample.text_length = 0;
+    empty.sample.finish = BERTH_UNFINISHED;
+    empty.last = fresh->first = false;
+    return write_event(events, &empty, error);
+}
+
 static berth_status stream_task(job *self, task *owner, size_t index, buffer *events,
                                 berth_error *error) {
     berth_reply reply = {.size = sizeof reply};
@@ -166,8 +175,11 @@ static berth_status stream_task(job *self, task *owner, size_t index, buffer *ev
         if (owner->choices[i].ended)
             continue;
         news fresh = look(self, owner, i, index + i);
-        if (fresh.last || fresh.sample.token_count > fresh.written->tokens)
-            TRY(write_event(events, &fresh, error));
+        if (!fresh.last && fresh.sample.token_count == fresh.written->tokens)
+            continue;
+        if (fresh.first && self->format->greets)
+            TRY(write_greeting(events, &fresh, error));
+        TRY(write_event(events, &fresh, error));
     }
     return BERTH_OK;
 }
