@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
+from generating import NAME, with_template
 from models import Models
 from native import ROOT
 from rollouts import LONGEST
@@ -92,4 +93,17 @@ def long_model(model_a, tmp_path_factory):
 def shared_server(model_a):
     """For tests that leave its state as they found it."""
     with Server(model_a) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def chat_model(model_a, tmp_path_factory):
+    """`model_a`, with a template that knows reasoning and tool calls."""
+    return with_template(model_a, tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def chat_server(chat_model):
+    """For tests that leave its state as they found it."""
+    with Server(chat_model, "--served-model-name", NAME) as server:
         yield server

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+import answers
 import engine
 import native
 import structs
@@ -12,6 +13,8 @@ import structs
 HEADER = native.ROOT / "include" / "berth.h"
 STRUCTS = {
     "berth_error": native.ErrorStruct,
+    "berth_tool_call": answers.ToolCall,
+    "berth_answer": answers.Answer,
     "berth_options": structs.Options,
     "berth_info": structs.Info,
     "berth_token_value": structs.TokenValue,

@@ -329,3 +329,14 @@ def test_threads_share_one_tokenizer(tmp_path):
     texts = [text * 50 for text in random_texts(6, 200, list(ADDED))]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ours.encode, texts)) == [oracle.encode(text).ids for text in texts]
+
+
+@pytest.mark.parametrize("make", [byte_document, character_document])
+def test_the_bytes_of_tokens_join_to_their_text(tmp_path, make):
+    ours, oracle = open_both(save(tmp_path, make()))
+    start = oracle.encode("a", add_special_tokens=False).ids
+    for text in random_texts(3, 200):
+        ids = oracle.encode(text).ids
+        joined = b"".join(map(ours.token_bytes, ids)).decode()
+        assert "a" + joined == oracle.decode(start + ids, skip_special_tokens=False), ascii(text)
+    assert ours.token_bytes(-1) == ours.token_bytes(oracle.get_vocab_size()) == b""

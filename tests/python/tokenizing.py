@@ -38,6 +38,13 @@ class Tokenizer:
         assert data[-1] == 0
         return data[:-1].decode()
 
+    def token_bytes(self, token):
+        library.berth_token_bytes.restype = ctypes.c_size_t
+        count = library.berth_token_bytes(self.handle, token, None, ctypes.c_size_t(0))
+        room = ctypes.create_string_buffer(count)
+        assert library.berth_token_bytes(self.handle, token, room, ctypes.c_size_t(count)) == count
+        return room.raw
+
 
 def save(folder, document):
     text = json.dumps(document, ensure_ascii=False)
