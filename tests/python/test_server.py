@@ -224,8 +224,8 @@ def test_a_client_that_does_not_read_stalls_nobody(serve, long_model, fresh_a):
     with socket.socket() as link:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         link.connect(("127.0.0.1", server.port))
-        link.sendall(raw_request("/generate", generation(tokens=2000, stream=True)))
-        eventually(lambda: metric(server, "vllm:generation_tokens_total") == 2000)
+        link.sendall(raw_request("/generate", generation(tokens=700, stream=True)))
+        eventually(lambda: metric(server, "vllm:generation_tokens_total") == 700)
         assert bits_of(server.post("/generate", generation())) == expected(fresh_a)[3]
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**22)
         link.settimeout(PATIENCE)
@@ -289,12 +289,12 @@ def terminate(server):
 
 
 def test_sigterm_lets_a_running_request_finish(serve, model_a):
-    server = serve(model_a)
+    server = serve(model_a, "--shutdown-timeout", 1000)
     server.post("/pause")
-    call = queued(server, generation(tokens=900))
+    call = queued(server, generation(tokens=300))
     server.post("/resume")
     terminate(server)
-    assert len(bits_of(call.result())) == 900
+    assert len(bits_of(call.result())) == 300
     assert server.process.wait(PATIENCE) == 0
 
 

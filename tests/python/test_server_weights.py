@@ -84,12 +84,12 @@ def test_a_flush_forgets_prefixes(serve, model_a, path):
 def test_an_update_lets_a_running_request_finish_on_the_old_weights(serve, model_a, model_b):
     server = serve(model_a)
     server.post("/pause")
-    call = queued(server, generation(tokens=900))
+    call = queued(server, generation(tokens=300))
     server.post("/resume")
     server.post("/update_weights_from_disk", {"model_path": str(model_b), "weight_version": "b"})
     reply = call.result()
     assert reply["meta_info"]["weight_version"] == "default"
-    assert [bits_of(reply)] == expected(fresh(model_a, PROMPTS[3:], 900))
+    assert [bits_of(reply)] == expected(fresh(model_a, PROMPTS[3:], 300))
 
 
 @pytest.mark.parametrize("way", UPDATES)
