@@ -1,4 +1,4 @@
-/* Carries exchanges over libmicrohttpd's connections. All but the two errands runs on the loop. */
+/* Carries exchanges over libmicrohttpd's connections. All but the errands runs on the loop. */
 #include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
@@ -106,16 +106,18 @@ static void handler_errand(void *context) {
     exchange *call = context;
     if (!atomic_load(&call->hung_up))
         exchange_run_handler(call);
-    server_post(call, true);
 }
 
 static void follower_errand(void *context) {
     exchange_run_follower(context);
+}
+
+static void come_back(void *context) {
     server_post(context, true);
 }
 
 static void send_away(exchange *call, crew *to, void (*run)(void *)) {
-    call->errand = (errand){.run = run, .context = call};
+    call->errand = (errand){.run = run, .report = come_back, .context = call};
     call->away = true;
     if (crew_post(to, &call->errand))
         return;

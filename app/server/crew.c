@@ -8,16 +8,16 @@ static void *take_errands(void *context) {
     pthread_mutex_lock(&self->lock);
     while (self->first || !self->closing) {
         if (!self->first) {
-            self->idle++;
             pthread_cond_wait(&self->posted, &self->lock);
-            self->idle--;
             continue;
         }
         errand work = *self->first;
         self->first = work.next;
-        self->queued--;
         pthread_mutex_unlock(&self->lock);
         work.run(work.context);
+        /* In this order, a client that waits for each answer never causes a second thread. */
+        atomic_fetch_sub(&self->unfinished, 1);
+        work.report(work.context);
         pthread_mutex_lock(&self->lock);
     }
     pthread_mutex_unlock(&self->lock);
@@ -43,7 +43,7 @@ void crew_close(crew *self) {
 
 bool crew_post(crew *self, errand *work) {
     pthread_mutex_lock(&self->lock);
-    if (self->queued >= self->idle && self->started < self->most &&
+    if (atomic_load(&self->unfinished) >= self->started && self->started < self->most &&
         start_thread(&self->threads[self->started], take_errands, self))
         self->started++;
     bool staffed = self->started > 0;
@@ -51,7 +51,7 @@ bool crew_post(crew *self, errand *work) {
         work->next = NULL;
         *(self->first ? &self->last->next : &self->first) = work;
         self->last = work;
-        self->queued++;
+        atomic_fetch_add(&self->unfinished, 1);
         pthread_cond_signal(&self->posted);
     }
     pthread_mutex_unlock(&self->lock);

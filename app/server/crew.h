@@ -3,6 +3,7 @@
 #define BERTH_SERVER_CREW_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -10,6 +11,7 @@ enum { CREW_MAX_THREADS = 128 };
 
 typedef struct errand {
     void (*run)(void *context);
+    void (*report)(void *context); /* once its thread counts as free; it must not wait */
     void *context;
     struct errand *next;
 } errand;
@@ -18,7 +20,8 @@ typedef struct crew {
     pthread_mutex_t lock;
     pthread_cond_t posted;
     errand *first, *last;
-    size_t queued, idle, started, most;
+    atomic_size_t unfinished;
+    size_t started, most;
     bool closing;
     pthread_t threads[CREW_MAX_THREADS];
 } crew;
