@@ -91,6 +91,11 @@ def test_a_malformed_call_stays_content(chat, inside):
     assert parse(chat, text, chat_template=JSON_TEMPLATE) == ("", text, [])
 
 
+def test_markup_with_a_long_name_or_one_that_runs_on_stays_content(chat):
+    for text in markup(**{"k" * 257: 1}), markup("k" * 257), markup('a"'), markup("a\n<b"):
+        assert parse(chat, text, chat_template=MARKUP_TEMPLATE) == ("", text, [])
+
+
 @pytest.mark.parametrize(
     ("template", "whole"), [(JSON_TEMPLATE, WEATHER), (MARKUP_TEMPLATE, markup(city="Bern"))]
 )

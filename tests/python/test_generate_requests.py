@@ -1,5 +1,8 @@
 """What the generating routes refuse, ignore and fill in, and how text becomes a prompt."""
 
+import random
+import re
+
 import pytest
 import tokenizers
 from checkpoints import write_json
@@ -19,6 +22,7 @@ from generating import (
     with_template,
 )
 from models import END, MARK, STOP, TURN, VOCABULARY, encode, tiny_tokenizer
+from native import ROOT
 from rollouts import queued
 
 
@@ -93,7 +97,59 @@ def test_a_bad_request_says_what_was_found(server, route, body, words):
 def test_biases_for_a_batch_are_bounded(serve, altered, chat_model):
     server = serve(altered(chat_model, vocab_size=9000), "--load-format", "dummy")
     body = {"prompt": [[1]] * 4000, "allowed_token_ids": [1], "max_tokens": 0}
-    assert "36000000 biases" in refusal(server, COMPLETIONS, body)
+    assert "36000000 entries" in refusal(server, COMPLETIONS, body)
+
+
+def test_a_reply_is_bounded(serve, chat_model):
+    server = serve(chat_model, "--max-body-bytes", 1000)
+    body = body_for(COMPLETIONS, sampling={"prompt_logprobs": 100})
+    assert len(server.post(COMPLETIONS, body)["choices"]) == 1
+    assert "limit of 64000 bytes" in refusal(server, COMPLETIONS, body | {"n": 5})
+
+
+def known_fields():
+    return sorted(
+        set(re.findall(r'\{"(\w+)", ', (ROOT / "app/server/generate/fields.c").read_text()))
+    )
+
+
+def test_every_known_field_is_documented():
+    page = (ROOT / "docs" / "generation.md").read_text()
+    assert len(known_fields()) > 80
+    assert [key for key in known_fields() if not re.search(rf"`{key}\b", page)] == []
+
+
+def test_odd_values_in_any_fields_get_a_reply_or_a_refusal(server):
+    keys = [*known_fields(), "messages", "tools", "text", "input_ids", "sampling_params"]
+    values = [
+        True,
+        False,
+        -1,
+        0,
+        1,
+        3,
+        0.5,
+        1e300,
+        "",
+        "a",
+        "\0",
+        [],
+        [2],
+        [[1]],
+        ["a"],
+        {},
+        {"1": 1},
+    ]
+    generator, served = random.Random(1), 0
+    for _ in range(1000):
+        route = generator.choice(ROUTES)
+        odd = {key: generator.choice(values) for key in generator.sample(keys, 2)}
+        body = with_logprobs(route, sampling=odd, stream=generator.random() < 0.3) | odd
+        response = server.request("POST", route, body)
+        assert response.status in (200, 400, 404), body
+        assert response.events() if response.text.startswith("data: ") else response.json()
+        served += response.status == 200
+    assert 100 < served < 900
 
 
 SCHEMA = {"type": "object"}

@@ -142,7 +142,9 @@ def test_likeliest_tokens_and_ranks_equal_transformers(exact, oracle):
         expected = [f"token_id:{token}" for token in order[at - 1][:4]]
         assert [top["token"] for top in entry["top_logprobs"]] == expected
 
-    meta = exact.post(SGLANG, with_logprobs(SGLANG, top=3, logprob_start_len=0))["meta_info"]
+    body = with_logprobs(SGLANG, top=3, logprob_start_len=0, return_text_in_logprobs=True)
+    meta = exact.post(SGLANG, body)["meta_info"]
+    assert meta["input_token_logprobs"][0] == [None, PROMPT[0], tiny_tokenizer().decode(PROMPT[:1])]
     first, *tops = meta["input_top_logprobs"] + meta["output_top_logprobs"]
     assert first is None
     assert [[entry[1] for entry in top] for top in tops] == [row[:3] for row in order[:-1]]

@@ -47,7 +47,11 @@ void read_limit(order *self, const field *row, json_object *object) {
 }
 
 void read_text(order *self, const field *row, json_object *object) {
-    *(const char **)target(self, row) = reader_string(&self->reader, object, row->key, NULL);
+    const char *text = reader_string(&self->reader, object, row->key, "");
+    if (strlen(text) > (size_t)row->most)
+        reader_fail(&self->reader, BERTH_INVALID, "%s has %zu bytes; the limit is %.0f", row->key,
+                    strlen(text), row->most);
+    *(const char **)target(self, row) = text;
 }
 
 void read_top_count(order *self, const field *row, json_object *object) {

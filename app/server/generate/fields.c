@@ -11,10 +11,10 @@
 
 const field request_fields[] = {
     {"model", VLLM, .read = read_model},
-    {"request_id", VLLM, read_text, AT(id)},
-    {"rid", OPENAI | SGLANG, read_text, AT(id)},
-    {"cache_salt", EVERY, read_text, AT(salt)},
-    {"extra_key", OPENAI | SGLANG, read_text, AT(extra_key)},
+    {"request_id", VLLM, read_text, AT(id), .most = 256},
+    {"rid", OPENAI | SGLANG, read_text, AT(id), .most = 256},
+    {"cache_salt", EVERY, read_text, AT(salt), .most = 4096},
+    {"extra_key", OPENAI | SGLANG, read_text, AT(extra_key), .most = 4096},
     {"add_special_tokens", OPENAI, read_flag, AT(add_special)},
     {"truncate_prompt_tokens", OPENAI, read_limit, AT(prompt_limit), 1, INT32_MAX},
     {"stream", EVERY, read_flag, AT(wishes.streamed)},

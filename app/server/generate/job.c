@@ -9,8 +9,8 @@
 #include "base/random.h"
 #include "base/sizes.h"
 
-/* Prompts multiply what the other limits allow. The engine copies the biases for each one. */
-enum { MOST_CHOICES = 16384, MOST_BIASES = 1 << 25 };
+/* Prompts multiply what the other limits allow. The engine copies the rules for each one. */
+enum { MOST_CHOICES = 16384, MOST_RULES = 1 << 25 };
 
 static void release(void *state) {
     job *self = state;
@@ -112,18 +112,19 @@ berth_status job_submit(job *self, exchange *call, task *next, const order *give
     /* Counted as if the prompts to come were like this one, to refuse before any work starts. */
     size_t left = self->task_count - (size_t)(next - self->tasks);
     size_t choices = self->choice_count + left * given->sampling.n;
-    size_t biases = self->bias_count + left * given->sampling.logit_bias_count;
+    size_t own_rules = given->sampling.logit_bias_count + given->sampling.stop_token_count;
+    size_t rules = self->rule_count + left * own_rules;
     if (choices > MOST_CHOICES)
         return fail(error, BERTH_INVALID,
                     "%zu prompts with their n make %zu choices; the limit is %d", self->task_count,
                     choices, MOST_CHOICES);
-    if (biases > MOST_BIASES)
-        return fail(
-            error, BERTH_INVALID,
-            "logit_bias and allowed_token_ids make %zu biases for %zu prompts; the limit is %d",
-            biases, self->task_count, MOST_BIASES);
+    if (rules > MOST_RULES)
+        return fail(error, BERTH_INVALID,
+                    "logit_bias, allowed_token_ids and stop_token_ids come to %zu entries for %zu "
+                    "prompts; the limit is %d",
+                    rules, self->task_count, MOST_RULES);
     self->choice_count += given->sampling.n;
-    self->bias_count += given->sampling.logit_bias_count;
+    self->rule_count += own_rules;
     return job_name_task(self, next, submit(self, call, next, given, error), error);
 }
 

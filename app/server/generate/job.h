@@ -65,7 +65,7 @@ struct job {
     bool streamed;
     bool batch; /* the prompts came as a list */
     task *tasks;
-    size_t task_count, choice_count, bias_count;
+    size_t task_count, choice_count, rule_count;
     berth_parser *parser; /* chat */
     buffer head;          /* what the reply, or each event, starts with */
 };

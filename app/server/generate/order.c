@@ -6,8 +6,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-enum { MOST_ID_BYTES = 256 };
-
 static order defaults(const service *served, endpoint where) {
     order self = {.served = served,
                   .endpoint = where,
@@ -123,9 +121,6 @@ berth_status order_read(order *self, exchange *call, endpoint where, json_object
         self->reader.source = "sampling_params";
     TRY(read_table(self, call, sampling_fields, sampling));
 
-    if (self->id && strlen(self->id) > MOST_ID_BYTES)
-        return fail(error, BERTH_INVALID, "the request's id has %zu bytes; the limit is %d",
-                    strlen(self->id), MOST_ID_BYTES);
     self->sampling.keep_special_text = !self->skip_special;
     self->wishes.prompt_token_ids = self->wishes.token_ids && where != INFERENCE;
     self->wishes.tokens_as_ids |= !self->served->tokenizer;

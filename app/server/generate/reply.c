@@ -1,6 +1,11 @@
 /* Follows a job's samples, and puts what its dialect writes into a reply or into events. */
 #include "app/server/generate/members.h"
 #include "base/error.h"
+#include "base/sizes.h"
+
+/* Every choice may repeat the prompt's logprobs and routing, so a small request can ask for a reply
+ * that would take all memory. This bounds it, as a multiple of the limit on a request's body. */
+enum { MOST_REPLY_BODIES = 64 };
 
 typedef struct usage {
     size_t prompt, cached, output;
@@ -24,6 +29,12 @@ static news look(job *self, const task *owner, size_t sample, size_t index) {
 static berth_status write_choice(buffer *out, const news *fresh, berth_error *error) {
     if (fresh->reply.status != BERTH_OK)
         return fail(error, fresh->reply.status, "%s", fresh->reply.message);
+    size_t most = size_multiply(fresh->job->served->limits.body_bytes, MOST_REPLY_BODIES);
+    if (out->length > most)
+        return fail(error, BERTH_INVALID,
+                    "the reply is past its limit of %zu bytes at choice %zu; ask for fewer choices "
+                    "or logprobs at a time",
+                    most, fresh->index);
     buffer_append_text(out, "{");
     TRY(fresh->job->format->write(out, fresh, error));
     if (fresh->job->format->id_key && !fresh->job->streamed)
