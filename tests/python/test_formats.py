@@ -73,12 +73,11 @@ def test_tensors_may_lie_in_any_order_and_alignment(altered, models, misalignmen
     assert fresh(folder) == fresh(models())
 
 
-def test_tensors_outside_the_model_are_passed_over(altered, model_a, tensors_a, fresh_a):
+def test_old_rope_buffers_are_passed_over(altered, model_a, tensors_a, fresh_a):
     extras = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(9, np.float32),
-        "model.layers.3.self_attn.q_proj.weight": np.ones((2, 2), np.float32),
-        "model.layers.3.eh_proj.weight": np.ones((0, 5), np.float16),
-        "model.layers.41.scale": np.ones((), np.float32),
+        "model.rotary_emb.inv_freq": np.ones((), np.float32),
+        "model.layers.1.self_attn.rotary_emb.inv_freq": np.ones((0, 5), np.float16),
     }
     assert fresh(altered(model_a, extras | tensors_a)) == fresh_a
 
