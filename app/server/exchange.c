@@ -8,6 +8,10 @@
 #include "app/server/core.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/sizes.h"
+#include "base/system.h"
+
+#define LARGE_BODY_BYTES (2 * MIB)
 
 enum { FIELD_HEADER = 'h', FIELD_QUERY = 'q' };
 
@@ -236,11 +240,15 @@ static berth_status parse_body(exchange *call, berth_error *error) {
 
 void exchange_run_handler(exchange *call) {
     berth_error error = {0};
+    bool large = call->text.length >= LARGE_BODY_BYTES;
     berth_status status = exchange_wants_json(call) ? parse_body(call, &error) : BERTH_OK;
     if (status == BERTH_OK)
         status = call->route->handle(call, &error);
     json_object_put(call->body);
     call->body = NULL;
+    /* A parsed list of ids is many times its text, and malloc would keep those pages. */
+    if (large)
+        trim_heap();
     call->unended = call->submissions;
     atomic_store(&call->has_news, true);
     conclude(call, status, &error);
