@@ -6,7 +6,6 @@ CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 
 .PHONY: build run test lint python clean
-.NOTPARALLEL:
 
 build:
 	@tools/install-packages build
@@ -21,18 +20,20 @@ run: build
 	    $(BUILD)/berth check bench/shapes/small-qwen3-moe --load-format dummy; \
 	fi
 
-python:
+# Python's packages download while the compiler works.
+test:
 	@tools/install-packages test
-	@tools/install-python
-
-test: python
-	@$(MAKE) --no-print-directory build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
+	@$(MAKE) --no-print-directory -j2 python build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
 	@tools/run-tests $(BUILD) $(PYTEST_FLAGS)
 
-lint: python
+lint:
+	@tools/install-packages test
 	@tools/install-packages lint
-	@$(MAKE) --no-print-directory build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
+	@$(MAKE) --no-print-directory -j2 python build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
 	@tools/lint $(BUILD)
+
+python:
+	@tools/install-python
 
 clean:
 	rm -rf $(BUILD)

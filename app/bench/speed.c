@@ -38,7 +38,7 @@ static void note_first_news(void *context) {
 static berth_status run_jobs(bench *self, job *jobs, size_t count, timing *result,
                              berth_error *error) {
     TRY(berth_flush_cache(self->engine, error));
-    *result = (timing){.start = clock_seconds()};
+    result->start = clock_seconds();
     TRY(jobs_start(self->engine, jobs, count, error));
     TRY(jobs_wait(jobs, count, INFINITY, error));
     result->end = clock_seconds();
@@ -57,6 +57,7 @@ static berth_status run_jobs(bench *self, job *jobs, size_t count, timing *resul
 /* The tokens depend on the traffic's shape and on `repeat` alone, so hashes can be compared. */
 static berth_status run_traffic(bench *self, traffic shape, size_t repeat, timing *result,
                                 berth_error *error) {
+    *result = (timing){0};
     job *jobs = calloc(shape.batch, sizeof *jobs);
     double *first_news = calloc(shape.batch, sizeof *first_news);
     int32_t *tokens = calloc(shape.batch * shape.prompt, sizeof *tokens);

@@ -69,24 +69,22 @@ static bool read_number(const char **at, size_t *number) {
     return true;
 }
 
-/* What is left of `name` after `text`, or NULL if it does not start that way. */
-static const char *match(const char *text, const char *name, tensor_key *key) {
+static bool matches(const char *text, const char *name, tensor_key *key) {
     for (; *text; text++) {
         if (*text == '@' || *text == '#') {
             if (!read_number(&name, *text == '@' ? &key->layer : &key->expert))
-                return NULL;
+                return false;
         } else if (*name++ != *text) {
-            return NULL;
+            return false;
         }
     }
-    return name;
+    return *name == '\0';
 }
 
 bool name_parse(const char *name, tensor_key *key) {
     for (size_t i = 0; i < COUNT_OF(patterns); i++) {
         *key = (tensor_key){.part = patterns[i].part, .fused = patterns[i].fused};
-        const char *rest = match(patterns[i].text, name, key);
-        if (rest && *rest == '\0')
+        if (matches(patterns[i].text, name, key))
             return true;
     }
     return false;

@@ -2,14 +2,15 @@
 
 #include "base/sizes.h"
 
-#define ATTENTION_BIAS .qkv_bias = {"attention_bias"}, .output_bias = {"attention_bias"}
+#define ATTENTION_BIAS                                                                             \
+    .qkv_bias = {"attention_bias", false}, .output_bias = {"attention_bias", false}
 
 static const family families[] = {
     {.model_type = "qwen3_moe",
      .qk_norm = QK_NORM_PER_HEAD,
      .windows = WINDOW_ALL_IF_ON,
      ATTENTION_BIAS,
-     .renormalise = {"norm_topk_prob"},
+     .renormalise = {"norm_topk_prob", false},
      .expert_width_key = "moe_intermediate_size",
      .has_dense_layers = true,
      .epsilon = 1e-6,
@@ -18,7 +19,7 @@ static const family families[] = {
     {.model_type = "qwen2_moe",
      .windows = WINDOW_EVEN_IF_ON,
      .qkv_bias = {"qkv_bias", true},
-     .renormalise = {"norm_topk_prob"},
+     .renormalise = {"norm_topk_prob", false},
      .expert_width_key = "moe_intermediate_size",
      .shared_width_key = "shared_expert_intermediate_size",
      .has_dense_layers = true,
@@ -36,7 +37,7 @@ static const family families[] = {
     {.model_type = "olmoe",
      .qk_norm = QK_NORM_WHOLE,
      ATTENTION_BIAS,
-     .renormalise = {"norm_topk_prob"},
+     .renormalise = {"norm_topk_prob", false},
      .expert_width_key = "intermediate_size",
      .has_clip = true,
      .epsilon = 1e-5,
@@ -67,7 +68,7 @@ static const family families[] = {
      .positions = 32768},
     {.model_type = "llama",
      ATTENTION_BIAS,
-     .feed_bias = {"mlp_bias"},
+     .feed_bias = {"mlp_bias", false},
      .epsilon = 1e-6,
      .theta = 1e4,
      .positions = 2048},

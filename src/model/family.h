@@ -26,12 +26,12 @@ typedef struct family {
     spelling names;
     qk_norm qk_norm;
     window_rule windows;
-    setting qkv_bias, output_bias, feed_bias, renormalise;
-    const char *expert_width_key; /* NULL in a dense family */
-    const char *shared_width_key;
     bool has_dense_layers; /* by mlp_only_layers and decoder_sparse_step */
     bool has_multipliers;
     bool has_clip;
+    setting qkv_bias, output_bias, feed_bias, renormalise;
+    const char *expert_width_key; /* NULL in a dense family */
+    const char *shared_width_key;
     /* For keys that config.json leaves out. */
     double epsilon, theta;
     size_t head_size, positions;

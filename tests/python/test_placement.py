@@ -54,9 +54,9 @@ def test_any_placement_gives_the_same_bits(models, start, random, family, spare,
     for _ in range(3):
         old, new = engine.placement(), random_placement(engine.info, random)
         assert engine.place(new) == (old != new).sum()
+        assert answers(engine) == expected
         assert engine.place(new) == 0
         assert (engine.placement() == new).all()
-        assert answers(engine) == expected
         assert (fixed_parts(engine), engine.digest()) == before
 
 
