@@ -144,7 +144,7 @@ typedef struct berth_options {
     size_t max_model_len;     /* default: the model's, lowered to fit the KV capacity */
     size_t max_num_seqs;      /* sequences in a step; default 256 */
     size_t max_batch_tokens;  /* tokens in a step, and so the size of a chunk; default 512 */
-    size_t max_requests;      /* requests not yet ended; default 4096 */
+    size_t max_requests;      /* not yet ended, of 64 samples on average; default 4096 */
     size_t redundant_experts; /* extra expert slots in each layer */
     bool no_prefix_cache;
     bool dummy_weights;         /* seeded random weights; only config.json is read */
@@ -316,8 +316,8 @@ typedef struct berth_sample {
     size_t routed_rows;     /* for the prompt, and every output token but the last */
     const uint16_t *routed; /* [routed_rows][layers][experts_per_token]: logical experts, best
                              * first; zeros in a dense layer */
-    char first_version[BERTH_VERSION_BYTES]; /* the weights that gave its first token */
-    char last_version[BERTH_VERSION_BYTES];  /* and its last */
+    char first_version[BERTH_VERSION_BYTES]; /* the weights that it began on */
+    char last_version[BERTH_VERSION_BYTES];  /* and those that gave its last token */
     /* Output token i was drawn from mask_tokens[mask_starts[i]] up to mask_starts[i + 1]. */
     const int32_t *mask_tokens;
     const size_t *mask_starts;
@@ -392,6 +392,9 @@ BERTH_API berth_status berth_abort_all(berth_engine *engine, size_t *count, bert
 
 /* No prefix that is cached now will be used again. */
 BERTH_API berth_status berth_flush_cache(berth_engine *engine, berth_error *error);
+
+/* Flushes the cache, and has every request in flight compute its KV again. Nothing pauses. */
+BERTH_API berth_status berth_retract(berth_engine *engine, berth_error *error);
 
 /* ---- Weights ------------------------------------------------------------------------------- */
 
@@ -483,6 +486,10 @@ BERTH_API berth_status berth_tensor_read(berth_engine *engine, const char *name,
  * digests of all listed tensors. It is computed from the slots, and fails if replicas differ. */
 BERTH_API berth_status berth_digest(berth_engine *engine, const char *name, uint64_t *digest,
                                     berth_error *error);
+
+/* The digest of every listed tensor, all of one moment. `count` is the length of the array. */
+BERTH_API berth_status berth_digests(berth_engine *engine, uint64_t *digests, size_t count,
+                                     berth_error *error);
 
 /* ---- Experts ------------------------------------------------------------------------------- */
 

@@ -62,6 +62,11 @@ static berth_status run_flush(berth_engine *engine, command *order) {
     return BERTH_OK;
 }
 
+static berth_status run_retract(berth_engine *engine, command *order) {
+    scheduler_retract(&engine->line);
+    return run_flush(engine, order);
+}
+
 static berth_status check_no_upload(const berth_engine *engine, berth_error *error) {
     if (engine->update.stage == UPDATE_OPEN && engine->update.uploads > 0)
         return fail(error, BERTH_CONFLICT, "tensors can't be read while an upload is under way");
@@ -136,6 +141,7 @@ static const struct {
     [COMMAND_WAKE] = {run_wake, DRAINS_NEVER, NULL},
     [COMMAND_ABORT] = {run_abort, DRAINS_NEVER, NULL},
     [COMMAND_FLUSH] = {run_flush, DRAINS_NEVER, NULL},
+    [COMMAND_RETRACT] = {run_retract, DRAINS_NEVER, NULL},
     [COMMAND_BEGIN] = {run_begin, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_WRITE] = {run_write, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_REFUSE] = {run_refuse, DRAINS_NEVER, NULL},

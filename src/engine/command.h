@@ -11,6 +11,7 @@ typedef enum command_kind {
     COMMAND_WAKE,
     COMMAND_ABORT,
     COMMAND_FLUSH,
+    COMMAND_RETRACT,
     COMMAND_BEGIN,
     COMMAND_WRITE,
     COMMAND_REFUSE, /* a write that failed its checks */
@@ -47,7 +48,7 @@ struct command {
             uint64_t update;    /* the one that an upload is part of, or 0 */
         } write;
         struct {
-            const tensor_key *key; /* NULL for the digest of the model */
+            const tensor_key *key; /* NULL for the digests of all */
             berth_dtype dtype;
             void *data;
         } read;

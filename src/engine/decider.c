@@ -7,6 +7,9 @@
 #include "base/error.h"
 #include "engine/engine.h"
 
+/* A request takes memory by its samples, so the queue is bounded in those too. */
+enum { AVERAGE_SAMPLES = 64 };
+
 static void append(request_list *list, berth_request *request) {
     request->before = list->last;
     request->after = NULL;
@@ -34,7 +37,13 @@ berth_status engine_post_request(berth_engine *self, berth_request *request, ber
     } else if (mail->report.requests >= self->design.options.max_requests) {
         status = fail(error, BERTH_BUSY, "the queue is full, at max_requests (%zu)",
                       mail->report.requests);
+    } else if (mail->samples > 0 && (mail->samples + request->rules.n) / AVERAGE_SAMPLES >
+                                        self->design.options.max_requests) {
+        status = fail(error, BERTH_BUSY,
+                      "the queue is full, with %zu samples: it holds %d times max_requests",
+                      mail->samples, AVERAGE_SAMPLES);
     } else {
+        mail->samples += request->rules.n;
         request->engine = self;
         request->ticket = mail->next_ticket++;
         atomic_fetch_add(&request->holders, 1);
@@ -123,6 +132,7 @@ void engine_end_sample(berth_engine *self, sample *ending, berth_finish finish) 
     *(request->after ? &request->after->before : &self->requests.last) = request->before;
     pthread_mutex_lock(&self->mail.lock);
     self->mail.report.requests--;
+    self->mail.samples -= request->rules.n;
     pthread_mutex_unlock(&self->mail.lock);
     engine_report(self);
     request_show(ending);

@@ -193,3 +193,7 @@ berth_status berth_abort_all(berth_engine *engine, size_t *count, berth_error *e
 berth_status berth_flush_cache(berth_engine *engine, berth_error *error) {
     return engine_post_command(engine, &(command){.kind = COMMAND_FLUSH}, error);
 }
+
+berth_status berth_retract(berth_engine *engine, berth_error *error) {
+    return engine_post_command(engine, &(command){.kind = COMMAND_RETRACT}, error);
+}

@@ -21,6 +21,7 @@ typedef struct mailbox {
     request_list arrivals;
     command *commands;
     uint64_t next_ticket;
+    size_t samples; /* of the requests that have not ended */
     berth_report report;
     berth_error incomplete; /* what is missing, while the report's state says so */
     char folder[PATH_MAX];  /* the latest that was written; empty for dummy weights */

@@ -26,8 +26,9 @@ typedef struct sample {
     size_t *mask_starts;
     text_decoder decoder;
     size_t preemptions_counted;
-    atomic_bool broken; /* a row of its logits gave no distribution */
-    berth_sample own;   /* the decider's view, which runs ahead of */
+    char kv_version[BERTH_VERSION_BYTES]; /* when it was last admitted */
+    atomic_bool broken;                   /* a row of its logits gave no distribution */
+    berth_sample own;                     /* the decider's view, which runs ahead of */
     berth_sample shown;
 } sample;
 

@@ -74,7 +74,7 @@ static void advance(berth_engine *self, sample *owner) {
     if (request->rules.routed_experts)
         copy_routing(self, owner);
     if (owner->own.token_count == 0)
-        memcpy(owner->own.first_version, self->version, sizeof self->version);
+        memcpy(owner->own.first_version, owner->kv_version, sizeof self->version);
     memcpy(owner->own.last_version, self->version, sizeof self->version);
     if (owner->line.scoring)
         request->own.scored_tokens = owner->line.prompt_length;
@@ -94,6 +94,10 @@ static void advance(berth_engine *self, sample *owner) {
 bool engine_step(berth_engine *self, uint64_t barrier) {
     if (!scheduler_plan(&self->line, barrier, &self->rank.input))
         return false;
+    for (size_t i = 0; i < self->line.stint_count; i++)
+        if (self->line.stints[i].admitted)
+            memcpy(((sample *)self->line.stints[i].owner)->kv_version, self->version,
+                   sizeof self->version);
     step_logits logits = {.engine = self};
     logits.values = worker_step(&self->rank, &logits.stride);
     size_t rows = self->rank.input.counts->wanted;

@@ -156,12 +156,34 @@ berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dty
     return engine_post_command(engine, &order, error);
 }
 
+berth_status berth_digests(berth_engine *engine, uint64_t *digests, size_t count,
+                           berth_error *error) {
+    if (!digests || count != engine->design.weights.units)
+        return fail(error, BERTH_INVALID,
+                    "there is room for %zu digests, but the model has %zu tensors",
+                    digests ? count : 0, engine->design.weights.units);
+    command order = {.kind = COMMAND_DIGEST, .read = {.data = digests}};
+    return engine_post_command(engine, &order, error);
+}
+
+static berth_status digest_model(berth_engine *engine, uint64_t *digest, berth_error *error) {
+    size_t count = engine->design.weights.units;
+    uint64_t *digests = calloc(count, sizeof *digests);
+    berth_status status =
+        digests ? berth_digests(engine, digests, count, error) : fail_memory(error, "a digest");
+    if (status == BERTH_OK)
+        *digest = XXH3_64bits(digests, count * sizeof *digests);
+    free(digests);
+    return status;
+}
+
 berth_status berth_digest(berth_engine *engine, const char *name, uint64_t *digest,
                           berth_error *error) {
+    if (!name)
+        return digest_model(engine, digest, error);
     tensor_key key;
-    if (name)
-        TRY(find_tensor(&engine->design.weights, name, &key, error));
-    command order = {.kind = COMMAND_DIGEST, .read = {.key = name ? &key : NULL, .data = digest}};
+    TRY(find_tensor(&engine->design.weights, name, &key, error));
+    command order = {.kind = COMMAND_DIGEST, .read = {.key = &key, .data = digest}};
     return engine_post_command(engine, &order, error);
 }
 

@@ -8,12 +8,12 @@
 
 berth_status check_version(const char *version, berth_error *error) {
     size_t length = version ? strnlen(version, BERTH_VERSION_BYTES) : 0;
-    bool plain = length < BERTH_VERSION_BYTES;
+    bool plain = length < BERTH_VERSION_BYTES && (length > 0 || !version);
     for (size_t i = 0; i < length; i++)
         plain &= version[i] >= ' ' && version[i] <= '~';
     if (!plain)
         return fail(error, BERTH_INVALID,
-                    "a weight version must be at most %d printable ASCII characters",
+                    "a weight version must be 1 to %d printable ASCII characters",
                     BERTH_VERSION_BYTES - 1);
     return BERTH_OK;
 }

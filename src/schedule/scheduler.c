@@ -124,13 +124,13 @@ typedef struct step_size {
 } step_size;
 
 /* Adds as much of a running sequence as the step has room for; false if that is not all. */
-static bool add_stint(scheduler *self, sequence *owner, step_size *size) {
+static bool add_stint(scheduler *self, sequence *owner, bool admitted, step_size *size) {
     size_t first = owner->computed, first_wanted = size_max(first, owner->wanted_from);
     size_t end = size_min(owner->length, first + self->limits.rows - size->rows);
     end = size_min(end, first_wanted + self->limits.wanted_rows - size->wanted);
     if (end == first)
         return false;
-    stint added = {owner, first, end - first, end - size_min(end, first_wanted)};
+    stint added = {owner, first, end - first, end - size_min(end, first_wanted), admitted};
     self->stints[size->stints++] = added;
     size->rows += added.rows;
     size->wanted += added.wanted;
@@ -181,16 +181,17 @@ bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
     for (sequence *next = self->first; room && next && next->running; next = next->after) {
         while (next->running && !grow(self, next))
             preempt_last(self);
-        room = next->running && add_stint(self, next, &size);
+        room = next->running && add_stint(self, next, false, &size);
     }
     room = room && self->preemptions == preemptions;
     while (room && self->first_waiting && self->first_waiting->ticket < barrier &&
            self->running < self->limits.sequences && size.rows < self->limits.rows &&
            size.wanted < self->limits.wanted_rows) {
         sequence *next = self->first_waiting;
-        room = admit_next(self) && add_stint(self, next, &size);
+        room = admit_next(self) && add_stint(self, next, true, &size);
     }
     write_batch(self, size, step);
+    self->stint_count = size.stints;
     self->computed_tokens += size.rows;
     return size.rows > 0;
 }

@@ -41,6 +41,7 @@ static inline int32_t sequence_token(const sequence *self, size_t position) {
 typedef struct stint {
     sequence *owner;
     size_t first, rows, wanted;
+    bool admitted; /* in this step */
 } stint;
 
 typedef struct wanted_row {
@@ -55,8 +56,10 @@ typedef struct scheduler {
     sequence *first, *first_waiting, *last;
     size_t running, waiting;
     uint64_t computed_tokens, cached_tokens, preemptions;
+    /* The latest step. */
     stint *stints;
-    wanted_row *wanted; /* of the latest step */
+    size_t stint_count;
+    wanted_row *wanted;
 } scheduler;
 
 /* `pages` must hold the longest sequence. Destroy the scheduler even if this fails. */

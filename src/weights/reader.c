@@ -1,6 +1,5 @@
 /* The logical view of a tensor, unpacked from its slot when someone asks for it. */
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include <xxhash.h>
 
@@ -114,17 +113,12 @@ static void digest_unit(void *context, size_t unit, void *workspace) {
         work->first_error = error;
 }
 
-berth_status store_digest_all(weight_store *self, uint64_t *digest, berth_error *error) {
+berth_status store_digest_all(weight_store *self, uint64_t *unit_digests, berth_error *error) {
     if (name_absent_units(self->model, self->states, BERTH_INCOMPLETE, "tensors are missing",
                           error))
         return BERTH_INCOMPLETE;
-    size_t units = self->model->units;
-    survey work = {self, calloc(units, sizeof *work.digests), .failed = ATOMIC_FLAG_INIT};
-    if (!work.digests)
-        return fail_memory(error, "a digest");
-    pool_for(self->threads, units, digest_unit, &work);
-    *digest = XXH3_64bits(work.digests, units * sizeof *work.digests);
-    free(work.digests);
+    survey work = {self, unit_digests, .failed = ATOMIC_FLAG_INIT};
+    pool_for(self->threads, self->model->units, digest_unit, &work);
     if (error && work.first_error.status != BERTH_OK)
         *error = work.first_error;
     return work.first_error.status;

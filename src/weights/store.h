@@ -68,7 +68,7 @@ berth_dtype tensor_dtype(const layout *model, tensor_key key);
 berth_status store_read(weight_store *self, tensor_key key, berth_dtype dtype, void *data,
                         berth_error *error);
 berth_status store_digest(weight_store *self, tensor_key key, uint64_t *digest, berth_error *error);
-berth_status store_digest_all(weight_store *self, uint64_t *digest, berth_error *error);
+berth_status store_digest_all(weight_store *self, uint64_t *unit_digests, berth_error *error);
 
 /* ---- For the three of them ---- */
 

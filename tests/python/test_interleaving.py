@@ -179,3 +179,33 @@ def test_a_request_that_could_outgrow_the_address_space_is_refused(start, model_
     engine = start(folder, dummy_weights=True)
     with refused(Status.INVALID, "top_k"):
         submit(engine, [1], 1000, n=1024, top_p=0.9, sampling_mask=True)
+
+
+def test_a_request_frozen_inside_its_prompt_names_the_weights_that_it_began_on(
+    start, model_a, model_b
+):
+    engine = start(model_a, max_batch_tokens=4)
+    with in_flight(engine, prompt_of(2)) as pacer:
+        request = submit(engine, prompt_of(600), 2)
+        while engine.report().running < 2:
+            pacer.wait_for_news(pacer.reply().news)
+        engine.pause(Mode.KEEP)
+    assert request.so_far().tokens == []
+    engine.update_folder(model_b, "b")
+    engine.resume()
+    assert request.result().versions == ("default", "b")
+
+
+def test_the_queue_is_bounded_in_samples_too(start, model_a):
+    engine = start(model_a, max_requests=4)
+    engine.pause()
+    submit(engine, [1], n=300)
+    with refused(Status.BUSY, "300 samples"):
+        submit(engine, [1], n=300)
+    engine.abort_all()
+    submit(engine, [1], n=300)
+
+
+def test_a_version_is_never_empty(start, model_a):
+    with refused(Status.INVALID, "version"):
+        start(model_a).set_version("")
