@@ -36,6 +36,7 @@ berth_status exchange_admit(exchange *call, berth_error *error) {
     TRY(access_check(call, error));
     if (!call->route)
         return refuse_unrouted(call, methods, error);
+    call->weights_at_stake = call->route->carries_weights;
 
     lane chosen = call->route->lane;
     if (owner->draining && chosen != LANE_INSTANT)

@@ -15,6 +15,7 @@ const char *const state_names[STATE_KINDS] = {[BERTH_STATE_SERVING] = "serving",
 
 void controls_open(controls *self, const service *served) {
     *self = (controls){.holds_lock = PTHREAD_MUTEX_INITIALIZER,
+                       .refusal_lock = PTHREAD_MUTEX_INITIALIZER,
                        .path_lock = PTHREAD_MUTEX_INITIALIZER,
                        .snapshot_lock = PTHREAD_MUTEX_INITIALIZER};
     snprintf(self->model_path, sizeof self->model_path, "%s", served->model);
@@ -86,9 +87,37 @@ size_t control_abort(exchange *call, const char *id) {
     return submissions_cancel(call->server, id);
 }
 
+/* The engine refuses an empty upload, which fails an update that was begun and touches no other.
+ * False if there is one that had failed already. */
+static bool send_empty_part(berth_engine *engine) {
+    berth_upload *empty = NULL;
+    berth_status status = berth_upload_open(engine, 0, NULL, &empty, NULL);
+    if (status == BERTH_OK) {
+        berth_upload_finish(empty, NULL, NULL);
+        berth_upload_close(empty);
+    }
+    return status != BERTH_CONFLICT;
+}
+
+/* Some trainers ignore an error and go on to finish, which would publish old or mixed weights. */
+void control_report_refusals(exchange *call) {
+    berth_engine *engine = exchange_service(call)->engine;
+    controls *self = controls_of(call);
+    /* Held throughout, so that no finish overtakes a report that is on its way. */
+    pthread_mutex_lock(&self->refusal_lock);
+    if (atomic_exchange(&self->part_refused, false) && send_empty_part(engine))
+        atomic_store(&self->part_lost, !send_empty_part(engine));
+    pthread_mutex_unlock(&self->refusal_lock);
+}
+
+void control_hand_over(exchange *call) {
+    call->weights_at_stake = false;
+}
+
 berth_status control_update_folder(exchange *call, const char *folder, const char *version,
                                    berth_error *error) {
     controls *self = controls_of(call);
+    control_hand_over(call);
     TRY(berth_update_folder(exchange_service(call)->engine, folder, version, error));
     if (folder) {
         pthread_mutex_lock(&self->path_lock);
@@ -105,17 +134,6 @@ berth_status refuse_transport(const char *transport, berth_error *error) {
                 "/collective_rpc {\"method\": \"reload_weights\"}, or POST safetensors files to "
                 "/berth/weights",
                 transport);
-}
-
-/* Some trainers ignore this error and go on to finish, which would give the old weights the new
- * version. An empty upload is a part that the engine refuses, and so fails the update. */
-berth_status refuse_weights(exchange *call, const char *transport, berth_error *error) {
-    berth_upload *empty = NULL;
-    if (berth_upload_open(exchange_service(call)->engine, 0, NULL, &empty, NULL) == BERTH_OK) {
-        berth_upload_finish(empty, NULL, NULL);
-        berth_upload_close(empty);
-    }
-    return refuse_transport(transport, error);
 }
 
 unsigned reader_choice(json_reader *reader, const char *name, const char *text,

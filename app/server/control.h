@@ -17,6 +17,9 @@ typedef struct controls {
     pthread_mutex_t holds_lock;       /* never held through a drain */
     atomic_uint holds;                /* a bit for each */
     atomic_uint arriving[HOLD_KINDS]; /* calls that are still draining */
+    pthread_mutex_t refusal_lock;
+    atomic_bool part_refused; /* by the server, and the engine has yet to hear of it */
+    atomic_bool part_lost;    /* that is why the latest update failed */
     pthread_mutex_t path_lock;
     char model_path[PATH_MAX]; /* where the latest whole model came from */
     pthread_mutex_t snapshot_lock;
@@ -45,14 +48,18 @@ berth_status control_retract(exchange *call, berth_error *error);
 /* Aborts the requests called `id`, and counts them. */
 size_t control_abort(exchange *call, const char *id);
 
+/* Fails the open update if the server has refused a call that carried weights. The sockets' thread
+ * refuses some and can't wait for the engine, so this runs before and after every command. */
+void control_report_refusals(exchange *call);
+
+/* Says that the engine gets the call's weights, and so knows which update their failure fails. */
+void control_hand_over(exchange *call);
+
 berth_status control_update_folder(exchange *call, const char *folder, const char *version,
                                    berth_error *error);
 
 /* Refuses a way of sending weights that Berth lacks, and names those that it has. */
 berth_status refuse_transport(const char *transport, berth_error *error);
-
-/* The same for a call that carried weights, which also fails the open update, if there is one. */
-berth_status refuse_weights(exchange *call, const char *transport, berth_error *error);
 
 /* ---- State --------------------------------------------------------------------------------- */
 

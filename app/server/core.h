@@ -117,7 +117,8 @@ struct exchange {
     const char *type, *blamed_parameter;
     buffer reply; /* the whole body, or the events not yet sent */
     size_t reply_sent;
-    char *problem; /* the error's message, for the log */
+    bool weights_at_stake; /* it carries some, and the engine has not been told */
+    char *problem;         /* the error's message, for the log */
 };
 
 static inline bool exchange_wants_json(const exchange *call) {

@@ -93,12 +93,9 @@ static berth_status refuse_group(exchange *call, berth_error *error) {
     return refuse_transport("a torch.distributed group", error);
 }
 
-static berth_status refuse_broadcast(exchange *call, berth_error *error) {
-    return refuse_weights(call, "a torch.distributed group", error);
-}
-
 static berth_status refuse_handles(exchange *call, berth_error *error) {
-    return refuse_weights(call, "pickled tensors or CUDA IPC handles", error);
+    (void)call;
+    return refuse_transport("pickled tensors or CUDA IPC handles", error);
 }
 
 /* clang-format off */
@@ -112,12 +109,12 @@ const route sglang_routes[] = {
     {POST, "/continue_generation", continue_generation, "Lift a pause", SGLANG, .body = BODY_IGNORED},
     {POST, "/abort_request", abort_request, "End one request, or all", SGLANG},
     {POST, "/update_weights_from_disk", update_from_disk, "Update from a folder", DIALECT_SUCCESS,
-     COMMAND},
+     COMMAND, .carries_weights = true},
     {POST, "/init_weights_update_group", refuse_group, REFUSED},
     {POST, "/destroy_weights_update_group", refuse_group, REFUSED},
-    {POST, "/update_weights_from_distributed", refuse_broadcast, REFUSED},
-    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED},
-    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED},
+    {POST, "/update_weights_from_distributed", refuse_group, REFUSED, .carries_weights = true},
+    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED, .carries_weights = true},
+    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED, .carries_weights = true},
     {0},
 };
 /* clang-format on */

@@ -103,7 +103,7 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
     json_object *keywords = reader_object(&body, request, "kwargs");
     TRY(body.status);
     if (strcmp(method, "update_weights_from_ipc") == 0)
-        return refuse_weights(call, "CUDA IPC handles", error);
+        return refuse_transport("CUDA IPC handles", error);
     if (strcmp(method, "reload_weights") != 0)
         return fail(error, BERTH_UNSUPPORTED, "the method is \"%.60s\", but must be reload_weights",
                     method);
@@ -120,6 +120,7 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
 
 static berth_status start_update(exchange *call, berth_error *error) {
     TRY(berth_update_begin(exchange_service(call)->engine, error));
+    atomic_store(&controls_of(call)->part_lost, false);
     return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update started\"}");
 }
 
@@ -127,7 +128,12 @@ static berth_status finish_update(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
     const char *version = reader_string(&body, exchange_body(call), "weight_version", NULL);
     TRY(body.status);
-    TRY(berth_update_finish(exchange_service(call)->engine, version, error));
+    berth_status status = berth_update_finish(exchange_service(call)->engine, version, error);
+    if (status == BERTH_CONFLICT && atomic_load(&controls_of(call)->part_lost))
+        return fail(error, status,
+                    "the update has failed, and must be begun again: a call that carried some of "
+                    "its weights was refused");
+    TRY(status);
     return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update finished\"}");
 }
 
@@ -135,7 +141,7 @@ static berth_status finish_update(exchange *call, berth_error *error) {
 static berth_status update_weights(exchange *call, berth_error *error) {
     json_object *request = exchange_body(call);
     if (json_member(request, "update_info"))
-        return refuse_weights(call, "NCCL or CUDA IPC", error);
+        return refuse_transport("NCCL or CUDA IPC", error);
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "weight_dir");
     const char *folder = reader_string(&body, request, "weight_dir", NULL);
@@ -179,8 +185,10 @@ const route vllm_routes[] = {
     {POST, "/reset_mm_cache", reset_absent_cache, "Nothing to reset", COMMAND, .body = BODY_IGNORED},
     {POST, "/reset_encoder_cache", reset_absent_cache, "Nothing to reset", COMMAND,
      .body = BODY_IGNORED},
-    {POST, "/collective_rpc", collective_rpc, "reload_weights, from a folder", COMMAND},
-    {POST, "/update_weights", update_weights, "prime-rl's update from a folder", COMMAND},
+    {POST, "/collective_rpc", collective_rpc, "reload_weights, from a folder", COMMAND,
+     .carries_weights = true},
+    {POST, "/update_weights", update_weights, "prime-rl's update from a folder", COMMAND,
+     .carries_weights = true},
     {POST, "/start_weight_update", start_update, "Open an update", COMMAND, .body = BODY_IGNORED},
     {POST, "/finish_weight_update", finish_update, "Publish it", COMMAND},
     {POST, "/update_weight_version", update_version, "Rename the weights", DIALECT_SUCCESS, COMMAND},

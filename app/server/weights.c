@@ -22,6 +22,7 @@ static berth_status upload(exchange *call, berth_error *error) {
     const service *served = exchange_service(call);
     berth_upload *file = NULL;
     size_t tensors = 0;
+    control_hand_over(call);
     TRY(berth_upload_open(served->engine, exchange_length(call),
                           exchange_query(call, "weight_version", 0), &file, error));
     berth_status status = pour(call, file, &tensors, error);
@@ -126,7 +127,7 @@ static berth_status check_weights(exchange *call, berth_error *error) {
 /* clang-format off */
 const route weights_routes[] = {
     {POST | PUT, "/berth/weights", upload, "Write the tensors of a safetensors file", COMMAND,
-     .body = BODY_STREAMED},
+     .body = BODY_STREAMED, .carries_weights = true},
     {GET | POST, "/weights_checker", check_weights, "Checksum, snapshot, reset or compare",
      DIALECT_SUCCESS, COMMAND},
     {0},

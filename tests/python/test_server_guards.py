@@ -1,0 +1,80 @@
+"""What keeps the server right when calls are refused, crowd each other, or come at a bad time."""
+
+import contextlib
+import http.client
+import select
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from checkpoints import NORM, WEIGHTS_FILE
+from rollouts import (
+    ROOMY,
+    answers,
+    begin_upload,
+    condition,
+    endless,
+    expected,
+    finish_of,
+    generation,
+    queued,
+    refusal,
+    requests_in,
+    safetensors,
+)
+from serving import PATIENCE, eventually
+
+ADMIN = {"Authorization": "Bearer admin"}
+
+
+@contextlib.contextmanager
+def crowd(server, method, path, headers=None):
+    """Calls whose bodies never come, and so many that the next one is refused."""
+    unsent = {"Content-Length": "1"} | (headers or {})
+    calls = [server.send(method, path, None, unsent) for _ in range(128)]
+    try:
+        eventually(lambda: server.request(method, path, None, headers).status == 429)
+        yield
+    finally:
+        for call in calls:
+            call.hang_up()
+
+
+def test_a_part_that_the_server_refuses_fails_its_update(serve, model_a, tensors_b):
+    server = serve(model_a, "--max-body-bytes", 1000)
+    part = safetensors({NORM: tensors_b[NORM]})
+
+    def finish_fails():
+        finish = server.request("POST", "/finish_weight_update", {"weight_version": "b"})
+        assert "was refused" in refusal(finish, 409)
+        assert condition(server) == ("incomplete", "default")
+        assert server.status()["missing_tensors"] == 1
+
+    for path, body, status in [
+        ("/update_weights", b"{}".ljust(1001), 413),
+        ("/update_weights", b"{", 400),
+        ("/update_weights", {"names": [NORM]}, 400),
+        ("/collective_rpc", {"method": "reload_weights", "args": ["folder"]}, 400),
+        ("/collective_rpc", {"method": "update_weights"}, 400),
+        ("/update_weights_from_disk", {"model_path": ".", "load_format": "pt"}, 400),
+    ]:
+        server.post("/start_weight_update")
+        server.post("/berth/weights", part)
+        refusal(server.request("POST", path, body), status)
+        finish_fails()
+
+    server.post("/start_weight_update")
+    server.post("/berth/weights", part)
+    with crowd(server, "POST", "/flush_cache"):
+        refusal(server.request("POST", "/berth/weights", part), 429)
+    eventually(lambda: server.request("POST", "/flush_cache").status == 200)
+    finish_fails()
+
+
+def test_an_earlier_refusal_or_a_stranger_s_fails_no_update(serve, model_a):
+    server = serve(model_a, "--admin-api-key=admin", "--max-body-bytes", 1000)
+    refusal(server.request("POST", "/update_weights", b"{}".ljust(1001), ADMIN), 413)
+    server.send("POST", "/start_weight_update", None, ADMIN).result()
+    refusal(server.request("POST", "/berth/weights", b"weights"), 401)
+    server.send("POST", "/finish_weight_update", {"weight_version": "b"}, ADMIN).result()
+    assert condition(server) == ("serving", "b")
