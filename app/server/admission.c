@@ -28,6 +28,22 @@ static berth_status refuse_large(exchange *call, berth_error *error) {
                 call->server->served.limits.body_bytes);
 }
 
+static bool is_question(const route *row) {
+    return row->lane == LANE_CONTROL && row->access != ACCESS_ADMIN;
+}
+
+/* Users can't crowd the admin out, nor can commands that wait crowd out those that free them. */
+static berth_status check_control_room(const server *owner, const route *row, berth_error *error) {
+    size_t commands = owner->admitted[LANE_CONTROL] - owner->questions;
+    size_t taken = is_question(row) ? owner->questions : commands;
+    size_t most =
+        is_question(row) ? QUESTIONS : COMMANDS + (row->unblocks ? UNBLOCKING_COMMANDS : 0);
+    if (taken >= most)
+        return fail(error, BERTH_BUSY, "%zu control calls are under way, and this route allows %zu",
+                    taken, most);
+    return BERTH_OK;
+}
+
 berth_status exchange_admit(exchange *call, berth_error *error) {
     server *owner = call->server;
     const server_limits *limits = &owner->served.limits;
@@ -46,12 +62,19 @@ berth_status exchange_admit(exchange *call, berth_error *error) {
     if (chosen == LANE_WORK && owner->admitted[chosen] >= limits->connections)
         return fail(error, BERTH_BUSY, "%zu connections are being served (--max-connections)",
                     limits->connections);
-    if (chosen == LANE_CONTROL && owner->admitted[chosen] >= CONTROL_CALLS)
-        return fail(error, BERTH_BUSY, "%d control calls are under way, which is the most",
-                    CONTROL_CALLS);
+    if (chosen == LANE_CONTROL)
+        TRY(check_control_room(owner, call->route, error));
     owner->admitted[chosen]++;
+    owner->questions += is_question(call->route);
     call->admitted = true;
     return BERTH_OK;
+}
+
+void exchange_dismiss(exchange *call) {
+    if (!call->admitted)
+        return;
+    call->server->admitted[call->route->lane]--;
+    call->server->questions -= is_question(call->route);
 }
 
 berth_status refuse_draining(exchange *call, berth_error *error) {

@@ -150,8 +150,7 @@ static void retire(exchange *call) {
     log_exchange(call, &summary);
     buffer_free(&summary);
     metrics_count_reply(&owner->metrics, call->delivered ? call->code : CLIENT_LEFT);
-    if (call->admitted)
-        owner->admitted[call->route->lane]--;
+    exchange_dismiss(call);
     exchange_release_body(call);
     ring_leave(&call->in_server);
     /* With its requests closed and no crew holding it, nothing can post it again. */

@@ -18,10 +18,15 @@
 
 enum {
     METHODS_BYTES = sizeof "GET, POST, PUT, ",
-    CONTROL_CALLS = CREW_MAX_THREADS,     /* at once */
-    RESERVED_SOCKETS = 2 * CONTROL_CALLS, /* beyond those that generation may hold */
-    BODIES_HELD = 16 /* unparsed bodies may take this many times the limit of one */
+    COMMANDS = 128,           /* admin calls on the control lane at once */
+    UNBLOCKING_COMMANDS = 16, /* more, for the rows that unblock */
+    QUESTIONS = 8,            /* calls on that lane that need no admin key */
+    CONTROL_CALLS = COMMANDS + UNBLOCKING_COMMANDS + QUESTIONS,
+    RESERVED_SOCKETS = 256, /* beyond those that generation may hold */
+    BODIES_HELD = 16        /* unparsed bodies may take this many times the limit of one */
 };
+
+_Static_assert((int)CONTROL_CALLS <= (int)CREW_MAX_THREADS, "each control call needs a thread");
 
 /* A place in a circular list, or the list's head. */
 typedef struct ring {
@@ -67,6 +72,7 @@ typedef struct server {
     ring exchanges, idle_sockets;
     size_t sockets, body_bytes;
     size_t admitted[LANE_INSTANT + 1];
+    size_t questions; /* among those of the control lane */
     bool draining;
     metrics metrics;
     berth_report logged; /* the state that the log last named */
@@ -140,6 +146,7 @@ void connection_drop(exchange *call);
 
 /* admission.c. Finds the route, and says whether the request may go on. */
 berth_status exchange_admit(exchange *call, berth_error *error);
+void exchange_dismiss(exchange *call);
 berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
                                 berth_error *error);
 void exchange_release_body(exchange *call);

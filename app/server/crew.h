@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-enum { CREW_MAX_THREADS = 128 };
+enum { CREW_MAX_THREADS = 152 };
 
 typedef struct errand {
     void (*run)(void *context);

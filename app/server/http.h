@@ -83,6 +83,7 @@ typedef struct route {
     access_class access;
     lane lane;
     body_kind body;
+    bool unblocks;        /* other commands may be waiting for it, so slots are kept for it */
     bool carries_weights; /* so refusing an authorised call fails the open update */
 } route;
 

@@ -176,10 +176,11 @@ static berth_status refuse_group(exchange *call, berth_error *error) {
 /* clang-format off */
 const route vllm_routes[] = {
     {POST, "/sleep", sleep_engine, "Give memory back", COMMAND, .body = BODY_IGNORED},
-    {POST, "/wake_up", wake_up, "Take it again", COMMAND, .body = BODY_IGNORED},
+    {POST, "/wake_up", wake_up, "Take it again", COMMAND, .body = BODY_IGNORED, .unblocks = true},
     {POST, "/pause", pause_engine, "Stop generating", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED},
-    {POST, "/resume", resume_engine, "Lift a pause", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED},
-    {POST, "/abort_requests", abort_requests, "End some requests, or all", COMMAND},
+    {POST, "/resume", resume_engine, "Lift a pause", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED,
+     .unblocks = true},
+    {POST, "/abort_requests", abort_requests, "End some requests, or all", COMMAND, .unblocks = true},
     {POST, "/reset_prefix_cache", reset_prefix_cache, "Forget cached prefixes", COMMAND,
      .body = BODY_IGNORED},
     {POST, "/reset_mm_cache", reset_absent_cache, "Nothing to reset", COMMAND, .body = BODY_IGNORED},

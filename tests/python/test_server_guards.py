@@ -78,3 +78,15 @@ def test_an_earlier_refusal_or_a_stranger_s_fails_no_update(serve, model_a):
     refusal(server.request("POST", "/berth/weights", b"weights"), 401)
     server.send("POST", "/finish_weight_update", {"weight_version": "b"}, ADMIN).result()
     assert condition(server) == ("serving", "b")
+
+
+def test_no_crowd_locks_out_the_calls_that_free_it(serve, model_a):
+    server = serve(model_a, "--admin-api-key=admin")
+    freeing = """/abort_requests /abort_request /resume /continue_generation /wake_up
+    /resume_memory_occupation"""
+    with crowd(server, "GET", "/berth/experts"):
+        server.send("POST", "/pause", None, ADMIN).result()
+        with crowd(server, "POST", "/flush_cache", ADMIN):
+            for path in freeing.split():
+                server.send("POST", path, {}, ADMIN).result()
+    eventually(lambda: server.request("GET", "/berth/experts").status == 200)
