@@ -127,6 +127,18 @@ berth_status control_update_folder(exchange *call, const char *folder, const cha
     return BERTH_OK;
 }
 
+/* The engine writes a folder as an update of its own once the begun one has failed. Abandoning
+ * comes last, so that a bad folder neither ends a lone upload nor lets the rest of a failed update
+ * in. */
+berth_status control_replace_weights(exchange *call, const char *folder, const char *version,
+                                     berth_error *error) {
+    berth_engine *engine = exchange_service(call)->engine;
+    send_empty_part(engine);
+    bool was_begun = !send_empty_part(engine);
+    TRY(control_update_folder(call, folder, version, error));
+    return was_begun ? berth_update_abandon(engine, error) : BERTH_OK;
+}
+
 berth_status refuse_transport(const char *transport, berth_error *error) {
     return fail(error, BERTH_UNSUPPORTED,
                 "Berth does not take weights by %s. Save them in a folder and POST "

@@ -58,6 +58,10 @@ void control_hand_over(exchange *call);
 berth_status control_update_folder(exchange *call, const char *folder, const char *version,
                                    berth_error *error);
 
+/* For protocols in which a folder is a whole update: it takes the place of one that was begun. */
+berth_status control_replace_weights(exchange *call, const char *folder, const char *version,
+                                     berth_error *error);
+
 /* Refuses a way of sending weights that Berth lacks, and names those that it has. */
 berth_status refuse_transport(const char *transport, berth_error *error);
 

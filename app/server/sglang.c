@@ -81,7 +81,7 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
     TRY(body.status);
     if (aborts)
         TRY(berth_abort_all(served->engine, NULL, error));
-    TRY(control_update_folder(call, folder, version, error));
+    TRY(control_replace_weights(call, folder, version, error));
     berth_report now = report_of(served);
     json_object *reply = success_object("The weights are updated.");
     put_size(reply, "num_paused_requests", now.paused ? now.requests : 0);

@@ -147,7 +147,7 @@ static berth_status update_weights(exchange *call, berth_error *error) {
     const char *folder = reader_string(&body, request, "weight_dir", NULL);
     const char *version = reader_string(&body, request, "weight_version", NULL);
     TRY(body.status);
-    TRY(control_update_folder(call, folder, version, error));
+    TRY(control_replace_weights(call, folder, version, error));
     return reply_text(call, JSON_TYPE, "{\"status\":\"ok\"}");
 }
 

@@ -90,3 +90,28 @@ def test_no_crowd_locks_out_the_calls_that_free_it(serve, model_a):
             for path in freeing.split():
                 server.send("POST", path, {}, ADMIN).result()
     eventually(lambda: server.request("GET", "/berth/experts").status == 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [("/update_weights_from_disk", "model_path"), ("/update_weights", "weight_dir")],
+)
+def test_a_whole_update_replaces_a_stale_one(serve, model_a, model_b, fresh_b, tmp_path, path, key):
+    server = serve(model_a)
+    content = (model_a / WEIGHTS_FILE).read_bytes()
+    lone = begin_upload(server, content, 100_000)
+    refusal(server.request("POST", path, {key: str(tmp_path)}), 400)
+    lone.connection.send(content[100_000:])
+    lone.result()
+
+    for stale in "open", "failed":
+        server.post("/start_weight_update")
+        server.post("/berth/weights?weight_version=stale", content)
+        if stale == "failed":
+            refusal(server.request("POST", path, {key: str(tmp_path)}), 400)
+            refusal(server.request("POST", "/berth/weights", content), 409)
+        server.post(path, {key: str(model_b), "weight_version": stale})
+        assert condition(server) == ("serving", stale)
+        assert answers(server) == expected(fresh_b)
+        server.post("/update_weight_version", {"new_version": "renamed"})
+        refusal(server.request("POST", "/finish_weight_update"), 409)
