@@ -109,6 +109,7 @@ static void handler_errand(void *context) {
         control_report_refusals(call);
     if (!atomic_load(&call->hung_up))
         exchange_run_handler(call);
+    submissions_complete(call);
     if (is_command)
         control_report_refusals(call);
 }
@@ -129,11 +130,14 @@ static void send_away(exchange *call, crew *to, void (*run)(void *)) {
     berth_error error;
     error_set(&error, BERTH_NO_MEMORY, "can't start a thread for the request");
     exchange_fail(call, &error);
+    submissions_complete(call);
     server_post(call, true);
 }
 
 static void start_handler(exchange *call) {
     server *owner = call->server;
+    if (call->route->lane == LANE_WORK)
+        submissions_expect(call);
     if (call->route->lane == LANE_INSTANT)
         exchange_run_handler(call);
     else

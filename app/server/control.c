@@ -42,6 +42,9 @@ size_t waiting_samples(const berth_report *report) {
 berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error) {
     const service *served = exchange_service(call);
     controls *self = controls_of(call);
+    /* A repeat spares what has arrived since the first call, as the engine does. */
+    if (mode == BERTH_ABORT && !report_of(served).paused)
+        submissions_forestall(call->server);
     atomic_fetch_add(&self->arriving[reason], 1);
     berth_status status = berth_pause(served->engine, mode, error);
     pthread_mutex_lock(&self->holds_lock);
@@ -85,6 +88,21 @@ berth_status control_retract(exchange *call, berth_error *error) {
 
 size_t control_abort(exchange *call, const char *id) {
     return submissions_cancel(call->server, id);
+}
+
+berth_status control_abort_all(exchange *call, size_t *count, berth_error *error) {
+    size_t unsubmitted = submissions_forestall(call->server);
+    TRY(berth_abort_all(exchange_service(call)->engine, count, error));
+    if (count)
+        *count += unsubmitted;
+    return BERTH_OK;
+}
+
+berth_status control_sleep(exchange *call, int level, berth_pause_mode mode, berth_error *error) {
+    const service *served = exchange_service(call);
+    if (mode == BERTH_ABORT && !report_of(served).asleep)
+        submissions_forestall(call->server);
+    return berth_sleep(served->engine, level, mode, error);
 }
 
 /* The engine refuses an empty upload, which fails an update that was begun and touches no other.

@@ -48,6 +48,11 @@ berth_status control_retract(exchange *call, berth_error *error);
 /* Aborts the requests called `id`, and counts them. */
 size_t control_abort(exchange *call, const char *id);
 
+/* `count` may be NULL. */
+berth_status control_abort_all(exchange *call, size_t *count, berth_error *error);
+
+berth_status control_sleep(exchange *call, int level, berth_pause_mode mode, berth_error *error);
+
 /* Fails the open update if the server has refused a call that carried weights. The sockets' thread
  * refuses some and can't wait for the engine, so this runs before and after every command. */
 void control_report_refusals(exchange *call);

@@ -65,6 +65,9 @@ typedef struct server {
 
     pthread_mutex_t submissions_lock;
     ring submissions; /* of every exchange, for aborts */
+    ring preparing;   /* exchanges that may yet submit, oldest first */
+    ring aborted_ids; /* oldest first, kept while an exchange from before them prepares */
+    uint64_t abort_epoch, all_aborted_before; /* every abort starts an epoch */
 
     /* The loop's own. */
     struct MHD_Daemon *daemon;
@@ -103,6 +106,9 @@ struct exchange {
     atomic_bool has_news, hung_up;
     ring in_mail; /* this and the next are under `mail_lock` */
     bool returned;
+    ring in_preparing; /* this and the next two are under `submissions_lock` */
+    uint64_t epoch;    /* in which its body arrived */
+    bool has_submitted;
 
     /* The loop's own. */
     ring in_server;
@@ -164,7 +170,16 @@ void exchange_fail(exchange *call, const berth_error *error);
 void exchange_run_handler(exchange *call);
 void exchange_run_follower(exchange *call);
 
-/* submissions.c */
+/* submissions.c. Between these two, an abort also ends what the exchange has yet to submit. */
+void submissions_expect(exchange *call);
+void submissions_complete(exchange *call);
+
+/* Counts the exchanges that may yet submit, and have not been aborted. */
+size_t submissions_expected(server *self);
+
+/* Aborts all that those will submit, and counts the ones that have submitted nothing. */
+size_t submissions_forestall(server *self);
+
 bool submissions_ended(exchange *call);
 
 /* Cancels the requests called `id`, or all for NULL, and counts those that had not ended. */

@@ -41,6 +41,7 @@ exchange *exchange_create(server *owner, struct MHD_Connection *connection, cons
     call->began = clock_seconds();
     ring_init(&call->in_mail, call);
     ring_init(&call->in_server, call);
+    ring_init(&call->in_preparing, call);
     intake_open(&call->intake);
 
     /* Copied, because an upload's handler may outlive its connection. */

@@ -148,7 +148,10 @@ static berth_status server_info(exchange *call, berth_error *error) {
 static berth_status loads(exchange *call, berth_error *error) {
     (void)error;
     const service *served = exchange_service(call);
+    /* In this order, a request on its way to the engine is never missed. */
+    size_t waiting = submissions_expected(call->server);
     berth_report now = report_of(served);
+    waiting += waiting_samples(&now);
     char timestamp[32];
     strftime(timestamp, sizeof timestamp, "%FT%T+00:00",
              gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
@@ -157,8 +160,8 @@ static berth_status loads(exchange *call, berth_error *error) {
     json_object *load = put_object(put_list(reply, "loads"), NULL);
     put_size(load, "dp_rank", 0);
     put_size(load, "num_running_reqs", now.running);
-    put_size(load, "num_waiting_reqs", waiting_samples(&now));
-    put_size(load, "num_total_reqs", now.running + waiting_samples(&now));
+    put_size(load, "num_waiting_reqs", waiting);
+    put_size(load, "num_total_reqs", now.running + waiting);
     put_size(load, "num_used_tokens", now.kv_tokens_used);
     put_size(load, "max_total_num_tokens", served->info.max_total_tokens);
     put_real(load, "token_usage",

@@ -165,7 +165,8 @@ berth_status server_run(const service *served, const server_options *options, li
                    .submissions_lock = PTHREAD_MUTEX_INITIALIZER,
                    .doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
                    .poller = epoll_create1(EPOLL_CLOEXEC)};
-    ring *lists[] = {&self.mail, &self.submissions, &self.exchanges, &self.idle_sockets};
+    ring *lists[] = {&self.mail,        &self.submissions, &self.preparing,
+                     &self.aborted_ids, &self.exchanges,   &self.idle_sockets};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         ring_init(lists[i], NULL);
     fit_descriptors(&self.served.limits);

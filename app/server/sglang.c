@@ -60,7 +60,7 @@ static berth_status abort_request(exchange *call, berth_error *error) {
     bool all = reader_boolean(&body, exchange_body(call), "abort_all", false);
     TRY(body.status);
     if (all)
-        TRY(berth_abort_all(exchange_service(call)->engine, NULL, error));
+        TRY(control_abort_all(call, NULL, error));
     else if (id)
         control_abort(call, id);
     return BERTH_OK;
@@ -80,7 +80,7 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
                   formats);
     TRY(body.status);
     if (aborts)
-        TRY(berth_abort_all(served->engine, NULL, error));
+        TRY(control_abort_all(call, NULL, error));
     TRY(control_replace_weights(call, folder, version, error));
     berth_report now = report_of(served);
     json_object *reply = success_object("The weights are updated.");

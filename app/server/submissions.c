@@ -7,6 +7,80 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
+typedef struct aborted_id {
+    ring in_server;
+    uint64_t before; /* the epoch that its abort started */
+    char id[];
+} aborted_id;
+
+void submissions_expect(exchange *call) {
+    server *owner = call->server;
+    pthread_mutex_lock(&owner->submissions_lock);
+    call->epoch = owner->abort_epoch;
+    ring_append(&owner->preparing, &call->in_preparing);
+    pthread_mutex_unlock(&owner->submissions_lock);
+}
+
+void submissions_complete(exchange *call) {
+    server *owner = call->server;
+    pthread_mutex_lock(&owner->submissions_lock);
+    ring_leave(&call->in_preparing);
+    const exchange *oldest = owner->preparing.after->owner;
+    for (ring *at = owner->aborted_ids.after; at->owner;) {
+        aborted_id *entry = at->owner;
+        if (oldest && oldest->epoch < entry->before)
+            break;
+        at = at->after;
+        ring_leave(&entry->in_server);
+        free(entry);
+    }
+    pthread_mutex_unlock(&owner->submissions_lock);
+}
+
+size_t submissions_expected(server *self) {
+    size_t count = 0;
+    pthread_mutex_lock(&self->submissions_lock);
+    for (ring *at = self->preparing.after; at->owner; at = at->after) {
+        const exchange *call = at->owner;
+        count += call->epoch >= self->all_aborted_before;
+    }
+    pthread_mutex_unlock(&self->submissions_lock);
+    return count;
+}
+
+size_t submissions_forestall(server *self) {
+    size_t count = 0;
+    pthread_mutex_lock(&self->submissions_lock);
+    for (ring *at = self->preparing.after; at->owner; at = at->after) {
+        const exchange *call = at->owner;
+        count += call->epoch >= self->all_aborted_before && !call->has_submitted;
+    }
+    self->all_aborted_before = ++self->abort_epoch;
+    pthread_mutex_unlock(&self->submissions_lock);
+    return count;
+}
+
+/* This and the next need `submissions_lock`. */
+static void remember_abort(server *self, const char *id) {
+    size_t id_bytes = strlen(id) + 1;
+    aborted_id *entry = self->preparing.after->owner ? malloc(sizeof *entry + id_bytes) : NULL;
+    if (!entry)
+        return;
+    ring_init(&entry->in_server, entry);
+    entry->before = ++self->abort_epoch;
+    memcpy(entry->id, id, id_bytes);
+    ring_append(&self->aborted_ids, &entry->in_server);
+}
+
+static bool was_aborted(const exchange *call, const char *id) {
+    for (const ring *at = call->server->aborted_ids.after; at->owner; at = at->after) {
+        const aborted_id *entry = at->owner;
+        if (call->epoch < entry->before && strcmp(entry->id, id) == 0)
+            return true;
+    }
+    return call->epoch < call->server->all_aborted_before;
+}
+
 static void on_news(void *context) {
     submission *self = context;
     self->last_news = clock_seconds();
@@ -41,6 +115,9 @@ berth_status exchange_submit(exchange *call, const char *id, const int32_t *prom
     call->submissions = self;
     pthread_mutex_lock(&owner->submissions_lock);
     ring_append(&owner->submissions, &self->everyone);
+    call->has_submitted = true;
+    if (was_aborted(call, id))
+        berth_request_cancel(self->request);
     pthread_mutex_unlock(&owner->submissions_lock);
     *request = self->request;
     return BERTH_OK;
@@ -55,6 +132,8 @@ bool submissions_ended(exchange *call) {
 size_t submissions_cancel(server *self, const char *id) {
     size_t count = 0;
     pthread_mutex_lock(&self->submissions_lock);
+    if (id)
+        remember_abort(self, id);
     for (ring *at = self->submissions.after; at->owner; at = at->after) {
         submission *next = at->owner;
         if ((!id || strcmp(id, next->id) == 0) && !berth_request_wait(next->request, 0)) {

@@ -19,7 +19,7 @@ static berth_status sleep_engine(exchange *call, berth_error *error) {
     berth_pause_mode mode = read_mode(&query, call);
     TRY(query.status);
     return level == 0 ? control_hold(call, HOLD_LEVEL_0_SLEEP, mode, error)
-                      : berth_sleep(exchange_service(call)->engine, (int)level, mode, error);
+                      : control_sleep(call, (int)level, mode, error);
 }
 
 static berth_status wake_up(exchange *call, berth_error *error) {
@@ -68,7 +68,7 @@ static berth_status abort_requests(exchange *call, berth_error *error) {
     TRY(body.status);
     size_t count = 0;
     if (json_length(ids) == 0)
-        TRY(berth_abort_all(exchange_service(call)->engine, &count, error));
+        TRY(control_abort_all(call, &count, error));
     for (size_t i = 0; i < json_length(ids); i++)
         count += control_abort(call, reader_list_string(&body, ids, "request_ids", i));
     json_object *reply = json_object_new_object();
@@ -161,7 +161,7 @@ static berth_status update_version(exchange *call, berth_error *error) {
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     TRY(body.status);
     if (aborts)
-        TRY(berth_abort_all(engine, NULL, error));
+        TRY(control_abort_all(call, NULL, error));
     TRY(berth_set_version(engine, version, error));
     json_object *reply = success_object("The weight version is set.");
     put_text(reply, "new_version", version);

@@ -115,3 +115,19 @@ def test_a_whole_update_replaces_a_stale_one(serve, model_a, model_b, fresh_b, t
         assert answers(server) == expected(fresh_b)
         server.post("/update_weight_version", {"new_version": "renamed"})
         refusal(server.request("POST", "/finish_weight_update"), 409)
+
+
+BATCH_IDS = [str(number) for number in range(32)]
+
+
+@pytest.mark.parametrize("abort", [{}, {"request_ids": BATCH_IDS}])
+def test_an_abort_covers_a_batch_that_is_being_prepared(serve, long_model, abort):
+    server = serve(long_model, *ROOMY)
+    server.post("/pause")
+    batch = generation([[1] * 30_000] * len(BATCH_IDS), rid=BATCH_IDS, return_logprob=False)
+    call = server.send("POST", "/generate", batch)
+    eventually(lambda: server.get("/v1/loads")["loads"][0]["num_total_reqs"])
+    server.post("/abort_requests", abort)
+    assert [finish_of(reply) for reply in call.result()] == ["abort"] * len(BATCH_IDS)
+    server.post("/resume")
+    assert finish_of(server.post("/generate", generation(rid="0"))) == "length"
