@@ -39,12 +39,13 @@ static berth_status upload(exchange *call, berth_error *error) {
 
 static berth_status digest_each(berth_engine *engine, buffer *digests, berth_error *error) {
     char name[BERTH_NAME_BYTES];
-    for (size_t i = 0; berth_tensor_name(engine, i, name); i++) {
-        uint64_t digest = 0;
-        TRY(berth_digest(engine, name, &digest, error));
-        buffer_append(digests, &digest, sizeof digest);
-    }
-    return digests->failed ? fail_memory(error, "the digests") : BERTH_OK;
+    size_t count = 0;
+    while (berth_tensor_name(engine, count, name))
+        count++;
+    if (!buffer_reserve(digests, count * sizeof(uint64_t)))
+        return fail_memory(error, "the digests");
+    digests->length = count * sizeof(uint64_t);
+    return berth_digests(engine, (void *)digests->data, count, error);
 }
 
 static uint64_t digest_at(const buffer *digests, size_t index) {

@@ -131,3 +131,23 @@ def test_an_abort_covers_a_batch_that_is_being_prepared(serve, long_model, abort
     assert [finish_of(reply) for reply in call.result()] == ["abort"] * len(BATCH_IDS)
     server.post("/resume")
     assert finish_of(server.post("/generate", generation(rid="0"))) == "length"
+
+
+def test_a_checksum_is_of_one_version(serve, model_a, model_b):
+    server = serve(model_a)
+
+    def checksum():
+        return server.post("/weights_checker")["per_engine_checksum"]
+
+    def update(folder):
+        server.post("/update_weights", {"weight_dir": str(folder)})
+
+    whole = {checksum()}
+    update(model_b)
+    whole.add(checksum())
+    with ThreadPoolExecutor(1) as pool:
+        updates = [pool.submit(update, folder) for folder in [model_a, model_b] * 20]
+        while not updates[-1].done():
+            assert checksum() in whole
+        for each in updates:
+            each.result()
