@@ -73,19 +73,6 @@ bool control_is_held(const exchange *call, hold reason) {
     return atomic_load(&controls_of(call)->holds) & 1U << reason;
 }
 
-berth_status control_retract(exchange *call, berth_error *error) {
-    berth_engine *engine = exchange_service(call)->engine;
-    controls *self = controls_of(call);
-    pthread_mutex_lock(&self->holds_lock);
-    berth_status status = berth_pause(engine, BERTH_RETRACT, error);
-    if (status == BERTH_OK)
-        status = berth_flush_cache(engine, error);
-    if (status == BERTH_OK && atomic_load(&self->holds) == 0)
-        status = berth_resume(engine, error);
-    pthread_mutex_unlock(&self->holds_lock);
-    return status;
-}
-
 size_t control_abort(exchange *call, const char *id) {
     return submissions_cancel(call->server, id);
 }

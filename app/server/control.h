@@ -42,9 +42,6 @@ berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, be
 berth_status control_lift(exchange *call, hold reason, berth_error *error);
 bool control_is_held(const exchange *call, hold reason);
 
-/* Makes the running requests compute their KV again, and leaves the state as it was. */
-berth_status control_retract(exchange *call, berth_error *error);
-
 /* Aborts the requests called `id`, and counts them. */
 size_t control_abort(exchange *call, const char *id);
 

@@ -83,7 +83,7 @@ static berth_status reset_prefix_cache(exchange *call, berth_error *error) {
     bool running_too = reader_query_boolean(&query, call, "reset_running_requests", false);
     TRY(query.status);
     if (running_too)
-        TRY(control_retract(call, error));
+        TRY(berth_retract(exchange_service(call)->engine, error));
     else
         TRY(berth_flush_cache(exchange_service(call)->engine, error));
     return reply_text(call, JSON_TYPE, "{\"success\":true}");

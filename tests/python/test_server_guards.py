@@ -151,3 +151,14 @@ def test_a_checksum_is_of_one_version(serve, model_a, model_b):
             assert checksum() in whole
         for each in updates:
             each.result()
+
+
+def test_resetting_running_requests_leaves_a_drain_waiting(serve, long_model):
+    server = serve(long_model, *ROOMY)
+    call = endless(server)
+    drain = server.send("POST", "/pause?mode=wait")
+    for _ in range(10):
+        server.post("/reset_prefix_cache?reset_running_requests=true")
+    assert not select.select([drain.connection.sock], [], [], 0)[0]
+    call.hang_up()
+    assert drain.result() == {"status": "paused"}
