@@ -13,6 +13,7 @@
 #include "app/server/control.h"
 #include "app/server/crew.h"
 #include "app/server/intake.h"
+#include "app/server/log_queue.h"
 #include "app/server/metrics.h"
 #include "app/server/server.h"
 
@@ -57,6 +58,7 @@ typedef struct server {
     bool loopback;
     size_t started; /* in seconds since 1970 */
     controls controls;
+    log_queue *log;
     crew preparers, writers, controllers;
 
     pthread_mutex_t mail_lock; /* taken on the engine's thread, so nothing is called under it */

@@ -76,8 +76,10 @@ static double take_signal(server *self, int signals, double deadline) {
     if (self->draining)
         return fmin(deadline, clock_seconds());
     self->draining = true;
-    notice("shutting down: running requests have %g s to finish; a second signal aborts them",
-           self->options.shutdown_seconds);
+    log_queue_add(
+        self->log,
+        "shutting down: running requests have %g s to finish; a second signal aborts them",
+        self->options.shutdown_seconds);
     return clock_seconds() + self->options.shutdown_seconds;
 }
 
@@ -129,6 +131,7 @@ static bool watch(server *self, int descriptor, void *source) {
 }
 
 static berth_status start(server *self, listener *port, int signals, berth_error *error) {
+    TRY(log_queue_open(&self->log, error));
     if (!watch(self, self->doorbell, &self->doorbell) || !watch(self, signals, &self->draining))
         return fail_errno(error, "start", "the event loop");
     if (listen(port->socket, SOMAXCONN) != 0)
@@ -186,6 +189,7 @@ berth_status server_run(const service *served, const server_options *options, li
     crew_close(&self.writers);
     crew_close(&self.preparers);
     controls_close(&self.controls);
+    log_queue_close(self.log);
     close(signals);
     close(self.poller);
     close(self.doorbell);

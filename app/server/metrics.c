@@ -107,6 +107,8 @@ static void write_numbers(scrape *self, const server *owner, const berth_report 
         {"berth:plans_captured", "gauge", "Plans captured, all at start.",
          (double)now->plans_captured},
         {"berth:connections", "gauge", "Open connections.", (double)owner->sockets},
+        {"berth:log_lines_dropped_total", "counter", "Lines that stderr was too slow to take.",
+         (double)log_queue_dropped(owner->log)},
     };
     /* clang-format on */
     for (size_t i = 0; i < COUNT_OF(rows); i++) {

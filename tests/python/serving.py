@@ -75,14 +75,14 @@ class Call:
 class Server:
     """Leaving its `with` stops it, and fails unless it exits cleanly with no sanitizer's report."""
 
-    def __init__(self, model, *flags, environment=None):
+    def __init__(self, model, *flags, environment=None, stderr=None):
         flags = [str(flag) for flag in flags]
         defaults = [f"{name}={value}" for name, value in SMALL.items() if name not in flags]
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         self.process = subprocess.Popen(
             [SERVER, "serve", model, "--port=0", *defaults, *flags],
             stdout=subprocess.PIPE,
-            stderr=self.errors,
+            stderr=stderr or self.errors,
             text=True,
             env=os.environ | {"ASAN_OPTIONS": "detect_leaks=1"} | (environment or {}),
         )

@@ -65,6 +65,7 @@ def test_keys_cover_their_routes(serve, model_a, user, admin):
             else:
                 assert status == (403 if given == user == "user" else 401), (path, given)
     assert "user" not in server.request("GET", "/server_info", headers=bearer(user)).text
+    server.stop()
     assert "Bearer u" not in server.log()
 
 
@@ -259,6 +260,7 @@ def test_metrics_and_the_log_count_what_was_served(serve, model_a):
     assert metric(server, "vllm:engine_sleep_state", sleep_state="discard_all") == 1
     assert metric(server, "vllm:cache_config_info", kv_cache_size_tokens="8192") == 1
     line = rf"POST /generate 200 \S+ ms prompt=37 cached={cached} output=8 length=1 id=second\n"
+    eventually(lambda: "GET /metrics" in server.log())
     assert cached > 0 and re.search(line, server.log())
     assert re.findall(r"berth: state (\w+)", server.log()) == ["serving", "asleep"]
     waiting.hang_up()
@@ -269,6 +271,7 @@ def test_a_quiet_log_keeps_failures(serve, model_a):
     server.get("/health")
     server.request("GET", "/absent")
     server.get("/health")
+    server.stop()
     assert re.findall(r"GET (\S+)", server.log()) == ["/absent"]
 
 
@@ -280,6 +283,7 @@ def test_users_text_stays_text(serve, model_a):
     server.post("/generate", generation(rid="x\nforged \x1b[2J"))
     assert "forged" in refusal(server.request("GET", "/x%0Aforged%1B%FF"), 404)
     assert "script" not in server.get("/")
+    server.stop()
     assert "\nforged" not in server.log() and "\x1b" not in server.log()
 
 

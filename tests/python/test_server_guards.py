@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import re
 import select
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -162,3 +163,21 @@ def test_resetting_running_requests_leaves_a_drain_waiting(serve, long_model):
     assert not select.select([drain.connection.sock], [], [], 0)[0]
     call.hang_up()
     assert drain.result() == {"status": "paused"}
+
+
+def test_a_log_that_nobody_reads_stalls_nothing(serve, model_a):
+    server = serve(model_a, stderr=subprocess.PIPE)
+    link = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+    with server.process.stderr, contextlib.closing(link):
+
+        def flood_drops_lines():
+            for _ in range(500):
+                link.request("GET", "/" + "absent" * 40)
+                link.getresponse().read()
+            return re.search(
+                r"^berth:log_lines_dropped_total.* [1-9]\d*$", server.get("/metrics"), re.M
+            )
+
+        eventually(flood_drops_lines)
+        server.get("/health")
+        server.stop()
