@@ -57,7 +57,10 @@ static berth_status check_browser(exchange *call, bool admin_route, berth_error 
     const char *host = exchange_header(call, "Host");
     const char *origin = exchange_header(call, "Origin");
     const char *site = exchange_header(call, "Sec-Fetch-Site");
-    if (owner->loopback && host && !is_local_host(host, owner->options.host))
+    bool browser_agent = after_prefix(exchange_header(call, "User-Agent"), "Mozilla/");
+    /* Beyond loopback, other clients reach the server by names that it can't know. */
+    bool checks_host = owner->loopback || origin || site || browser_agent;
+    if (checks_host && host && !is_local_host(host, owner->options.host))
         return fail(
             error, BERTH_INVALID,
             "the Host is %.100s, but must be localhost or an address unless --api-key is set",
@@ -70,7 +73,7 @@ static berth_status check_browser(exchange *call, bool admin_route, berth_error 
     /* SGLang changes state on a GET, which any page can cause with an image. To a plain-HTTP host
      * other than localhost, a browser sends that with neither header above. */
     if (admin_route && !origin && !site && strcmp(exchange_method(call), "GET") == 0 &&
-        after_prefix(exchange_header(call, "User-Agent"), "Mozilla/"))
+        browser_agent)
         return fail(error, BERTH_INVALID,
                     "a browser may GET this route only if it says which page asked");
     return BERTH_OK;

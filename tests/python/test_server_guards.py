@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import re
+import secrets
 import select
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -181,3 +182,16 @@ def test_a_log_that_nobody_reads_stalls_nothing(serve, model_a):
         eventually(flood_drops_lines)
         server.get("/health")
         server.stop()
+
+
+def test_a_rebound_name_is_refused_on_every_address(serve, model_a):
+    server = serve(model_a, "--host=0.0.0.0", "--admin-api-key", secrets.token_hex())
+    named = {"Host": "rebound.example"}
+    assert server.request("GET", "/v1/models", None, named).status == 200
+    for browser in (
+        {"Origin": "http://rebound.example"},
+        {"Sec-Fetch-Site": "same-origin"},
+        {"User-Agent": "Mozilla/5.0"},
+    ):
+        assert "Host" in refusal(server.request("GET", "/v1/models", None, named | browser), 403)
+    assert server.request("GET", "/v1/models", None, {"User-Agent": "Mozilla/5.0"}).status == 200
