@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
+enum { BODIES_SKIPPED = 4 }; /* times the limit that is read of chunks, to be able to answer */
+
 static unsigned method_bit(const char *method) {
     return strcmp(method, "GET") == 0    ? GET
            : strcmp(method, "POST") == 0 ? POST
@@ -53,6 +55,8 @@ berth_status exchange_admit(exchange *call, berth_error *error) {
     if (!call->route)
         return refuse_unrouted(call, methods, error);
     call->weights_at_stake = call->route->carries_weights;
+    if (call->has_nul)
+        return fail(error, BERTH_INVALID, "the path or the query has %%00 in it");
 
     lane chosen = call->route->lane;
     if (owner->draining && chosen != LANE_INSTANT)
@@ -98,6 +102,12 @@ berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
     }
     buffer_append(&call->text, bytes, count);
     return BERTH_OK;
+}
+
+berth_status exchange_check_chunks(exchange *call, berth_error *error) {
+    size_t most = size_multiply(call->server->served.limits.body_bytes, BODIES_SKIPPED);
+    bool endless = call->length == SIZE_MAX && call->received_bytes > most;
+    return endless && !exchange_is_upload(call) ? refuse_large(call, error) : BERTH_OK;
 }
 
 void exchange_release_body(exchange *call) {

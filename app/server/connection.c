@@ -15,6 +15,7 @@ enum { EVENT_BLOCK_BYTES = 16384, CLOSING_SOCKETS = 64 };
 typedef struct client {
     ring idle; /* in the server's list, oldest first, unless a crew has work to do for it */
     int socket;
+    bool has_nul; /* in the target of the request that is arriving */
     char address[sizeof((exchange *)0)->client];
 } client;
 
@@ -249,12 +250,23 @@ static enum MHD_Result respond(exchange *call) {
 
 /* ---- Receiving ----------------------------------------------------------------------------- */
 
+static size_t on_escaped_text(void *context, struct MHD_Connection *connection, char *text) {
+    (void)context;
+    size_t length = MHD_http_unescape(text);
+    client *from = client_of(connection);
+    if (from && strlen(text) < length)
+        from->has_nul = true;
+    return length;
+}
+
 static enum MHD_Result on_headers(exchange *call, client *from) {
     server *owner = call->server;
     client_rest(from, owner);
     ring_append(&owner->exchanges, &call->in_server);
     memcpy(call->client, from->address, sizeof call->client);
     call->socket = from->socket;
+    call->has_nul = from->has_nul;
+    from->has_nul = false;
     /* libmicrohttpd does not watch a suspended connection. */
     struct epoll_event watch = {.events = EPOLLRDHUP | EPOLLONESHOT, .data.ptr = call};
     if (epoll_ctl(owner->poller, EPOLL_CTL_ADD, call->socket, &watch) != 0)
@@ -275,9 +287,14 @@ static enum MHD_Result on_headers(exchange *call, client *from) {
     return large || exchange_header(call, "Expect") ? respond(call) : MHD_YES;
 }
 
-static void on_body(exchange *call, const char *bytes, size_t count) {
+static enum MHD_Result on_body(exchange *call, const char *bytes, size_t count) {
     berth_error error;
     call->received_bytes += count;
+    /* libmicrohttpd can't answer in the middle of a body, so one without an end is cut off. */
+    if (exchange_check_chunks(call, &error) != BERTH_OK) {
+        exchange_fail(call, &error);
+        return MHD_NO;
+    }
     if (call->away) {
         intake_give(&call->intake, bytes, count);
         if (intake_is_full(&call->intake))
@@ -288,6 +305,7 @@ static void on_body(exchange *call, const char *bytes, size_t count) {
         exchange_fail(call, &error);
     }
     point_out_end(call);
+    return MHD_YES;
 }
 
 /* Called when the body has ended, and again at each resumption until there is a response. */
@@ -317,9 +335,9 @@ static enum MHD_Result on_request(void *owner, struct MHD_Connection *connection
     }
     if (*count == 0)
         return on_received(*slot);
-    on_body(*slot, bytes, *count);
+    enum MHD_Result result = on_body(*slot, bytes, *count);
     *count = 0;
-    return MHD_YES;
+    return result;
 }
 
 static void on_ended(void *context, struct MHD_Connection *connection, void **slot,
@@ -347,6 +365,7 @@ berth_status connections_start(server *self, int socket, berth_error *error) {
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)limits->idle_seconds,
         MHD_OPTION_NOTIFY_CONNECTION, on_socket, self,
         MHD_OPTION_NOTIFY_COMPLETED, on_ended, self,
+        MHD_OPTION_UNESCAPE_CALLBACK, on_escaped_text, self,
         MHD_OPTION_END);
     /* clang-format on */
     return self->daemon ? BERTH_OK : fail_errno(error, "start", "libmicrohttpd");

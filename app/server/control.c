@@ -174,6 +174,19 @@ bool reader_query_boolean(json_reader *reader, const exchange *call, const char 
     return text ? reader_choice(reader, name, text, spellings) : fallback;
 }
 
+const char *reader_version(json_reader *reader, json_object *object, const char *key) {
+    const char *version = reader_string(reader, object, key, NULL);
+    if (!version)
+        return NULL;
+    size_t length = 0;
+    while (version[length] >= ' ' && version[length] <= '~')
+        length++;
+    if (length == 0 || length >= BERTH_VERSION_BYTES || version[length] != '\0')
+        reader_fail(reader, BERTH_INVALID, "%s must be 1 to %d printable ASCII characters", key,
+                    BERTH_VERSION_BYTES - 1);
+    return version;
+}
+
 const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
                                size_t index) {
     json_object *element = json_object_array_get_idx(list, index);

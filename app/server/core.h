@@ -100,7 +100,8 @@ struct exchange {
     const route *route; /* NULL if none matched */
     double began;
     size_t length;
-    buffer head; /* method, path, then a kind, name and value for each field; a NUL after each */
+    bool has_nul; /* in its path or query, which it would cut short */
+    buffer head;  /* method, path, then a kind, name and value for each field; a NUL after each */
     char client[48];
     char allowed[METHODS_BYTES]; /* the methods that a 405 names */
 
@@ -157,6 +158,7 @@ berth_status exchange_admit(exchange *call, berth_error *error);
 void exchange_dismiss(exchange *call);
 berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
                                 berth_error *error);
+berth_status exchange_check_chunks(exchange *call, berth_error *error);
 void exchange_release_body(exchange *call);
 berth_status refuse_draining(exchange *call, berth_error *error);
 

@@ -182,6 +182,9 @@ const route info_routes[] = {
     {GET, "/is_sleeping", is_sleeping, "Whether any part sleeps", .lane = LANE_INSTANT},
     {GET, "/is_paused", is_paused, "Whether generation is paused", .lane = LANE_INSTANT},
     {GET, "/get_world_size", world_size, "The number of ranks", .lane = LANE_INSTANT},
+    /* TRL asks these before it reaches the refusal that says how to send weights. */
+    {GET, "/health/", health, "As TRL spells it", .lane = LANE_INSTANT},
+    {GET, "/get_world_size/", world_size, "As TRL spells it", .lane = LANE_INSTANT},
     {GET, "/weight_info", weight_version, "The weight version", .lane = LANE_INSTANT},
     {GET, "/get_weight_version", weight_version, "The weight version", SGLANG},
     {GET, "/model_info", model_info, "The model's path, type and version", SGLANG},

@@ -74,7 +74,7 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "model_path");
     const char *folder = reader_string(&body, request, "model_path", NULL);
-    const char *version = reader_string(&body, request, "weight_version", NULL);
+    const char *version = reader_version(&body, request, "weight_version");
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     reader_choice(&body, "load_format", reader_string(&body, request, "load_format", NULL),
                   formats);

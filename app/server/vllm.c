@@ -1,4 +1,4 @@
-/* vLLM's control routes, and prime-rl's. */
+/* vLLM's control routes, and prime-rl's and TRL's. */
 #include <string.h>
 
 #include "app/output.h"
@@ -108,7 +108,7 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
         return fail(error, BERTH_UNSUPPORTED, "the method is \"%.60s\", but must be reload_weights",
                     method);
     const char *folder = reader_string(&body, keywords, "weights_path", NULL);
-    const char *version = reader_string(&body, keywords, "weight_version", NULL);
+    const char *version = reader_version(&body, keywords, "weight_version");
     /* Ignoring a path given this way would reload the old weights and report success. */
     if (json_length(reader_array(&body, request, "args")) > 0)
         reader_fail(&body, BERTH_INVALID,
@@ -126,7 +126,7 @@ static berth_status start_update(exchange *call, berth_error *error) {
 
 static berth_status finish_update(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
-    const char *version = reader_string(&body, exchange_body(call), "weight_version", NULL);
+    const char *version = reader_version(&body, exchange_body(call), "weight_version");
     TRY(body.status);
     berth_status status = berth_update_finish(exchange_service(call)->engine, version, error);
     if (status == BERTH_CONFLICT && atomic_load(&controls_of(call)->part_lost))
@@ -145,7 +145,7 @@ static berth_status update_weights(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "weight_dir");
     const char *folder = reader_string(&body, request, "weight_dir", NULL);
-    const char *version = reader_string(&body, request, "weight_version", NULL);
+    const char *version = reader_version(&body, request, "weight_version");
     TRY(body.status);
     TRY(control_replace_weights(call, folder, version, error));
     return reply_text(call, JSON_TYPE, "{\"status\":\"ok\"}");
@@ -157,7 +157,7 @@ static berth_status update_version(exchange *call, berth_error *error) {
     json_object *request = exchange_body(call);
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "new_version");
-    const char *version = reader_string(&body, request, "new_version", NULL);
+    const char *version = reader_version(&body, request, "new_version");
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     TRY(body.status);
     if (aborts)
@@ -195,6 +195,9 @@ const route vllm_routes[] = {
     {POST, "/update_weight_version", update_version, "Rename the weights", DIALECT_SUCCESS, COMMAND},
     {POST, "/init_weight_transfer_engine", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
     {POST, "/init_broadcaster", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
+    {POST, "/init_communicator/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
+    {POST, "/update_named_param/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED,
+     .carries_weights = true},
     {0},
 };
 /* clang-format on */

@@ -27,7 +27,7 @@ from serving import PATIENCE, Server, eventually
 OPEN = {"/", "/health"}
 READS_ONLY = re.compile(
     r"/(v1/.*|inference/.*|generate|(de)?tokenize|metrics|version|health_generate|is_.*|.*_info"
-    r"|get_world_size|get_weight_version|berth/status)"
+    r"|get_world_size/?|health/|get_weight_version|berth/status)"
 )
 
 

@@ -195,3 +195,44 @@ def test_a_rebound_name_is_refused_on_every_address(serve, model_a):
     ):
         assert "Host" in refusal(server.request("GET", "/v1/models", None, named | browser), 403)
     assert server.request("GET", "/v1/models", None, {"User-Agent": "Mozilla/5.0"}).status == 200
+
+
+def test_chunks_without_an_end_are_cut_off(serve, model_a):
+    server = serve(model_a, "--max-body-bytes", 1000)
+    with server.connect() as link, pytest.raises(ConnectionError):
+        link.sendall(b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for _ in range(1024):
+            link.sendall(b"10000\r\n" + b" " * 0x10000 + b"\r\n")
+
+
+@pytest.mark.parametrize("path", ["/resume%00x", "/resume?a=b%00", "/resume?a%00=b"])
+def test_a_nul_in_the_target_is_refused(shared_server, path):
+    call = shared_server.send("POST", path)
+    reply = call.connection.getresponse()
+    assert reply.status == 400 and b"%00" in reply.read()
+    call.connection.request("POST", "/resume?a=%2500")
+    call.result()
+
+
+@pytest.mark.parametrize("path", ["/init_communicator/", "/update_named_param/"])
+def test_trl_s_own_routes_name_the_transports(shared_server, path):
+    assert "/berth/weights" in refusal(shared_server.request("POST", path, {}), 400)
+
+
+def test_an_empty_version_is_refused_before_anything_is_done(serve, model_a, model_b):
+    server = serve(model_a)
+    server.post("/pause")
+    call, before = queued(server), server.post("/weights_checker")
+    folder, empty = str(model_b), {"weight_version": "", "abort_all_requests": True}
+    for path, body in [
+        ("/update_weights_from_disk", {"model_path": folder} | empty),
+        ("/update_weights", {"weight_dir": folder} | empty),
+        ("/collective_rpc", {"method": "reload_weights", "kwargs": empty}),
+        ("/finish_weight_update", empty),
+        ("/update_weight_version", {"new_version": ""} | empty),
+        ("/berth/weights?weight_version=", (model_b / WEIGHTS_FILE).read_bytes()),
+    ]:
+        assert "version" in refusal(server.request("POST", path, body), 400)
+        assert (condition(server), requests_in(server)) == (("paused", "default"), 1), path
+    assert server.post("/weights_checker") == before
+    call.hang_up()

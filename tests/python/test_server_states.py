@@ -61,10 +61,10 @@ NO_WEIGHTS = {"level 2", "paused asleep", "weights awake", "KV awake", "woken em
 NO_NORM = NO_WEIGHTS | {"failed update"}
 REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
 /destroy_weights_update_group /update_weights_from_distributed /update_weights_from_tensor
-/update_weights_from_ipc"""
+/update_weights_from_ipc /init_communicator/ /update_named_param/"""
 ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /is_sleeping
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
-/get_server_info /v1/loads /berth/experts /flush_cache /"""
+/get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/"""
 BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_up
 /wake_up?tags=weights /wake_up?tags=kv_cache&tags=scheduling /pause /pause?mode=wait
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
