@@ -185,8 +185,6 @@ def readme_lines():
 
 def test_the_readme_s_lines(serve, altered, model_a, tmp_path):
     """The line that starts the server gives its flags to one of ours, which the rest then drive."""
-    if not (ROOT / "README.md").exists() or "## Serve\n" not in (ROOT / "README.md").read_text():
-        pytest.skip("README.md has no section Serve")
     start = re.search(r"^\S*berth serve (\S+)([^&#\n]*).*\n", lines := readme_lines(), re.M)
     folder = altered(model_a)
     (folder / "chat_template.jinja").write_text("{% for m in messages %}{{m.content}}{% endfor %}")
