@@ -100,18 +100,17 @@ struct exchange {
     const route *route; /* NULL if none matched */
     double began;
     size_t length;
-    bool has_nul; /* in its path or query, which it would cut short */
-    buffer head;  /* method, path, then a kind, name and value for each field; a NUL after each */
+    buffer head; /* method, path, then a kind, name and value for each field; a NUL after each */
     char client[48];
     char allowed[METHODS_BYTES]; /* the methods that a 405 names */
+    bool has_nul;                /* in its path or query, which it would cut short */
 
     intake intake;
-    atomic_bool has_news, hung_up;
-    ring in_mail; /* this and the next are under `mail_lock` */
-    bool returned;
-    ring in_preparing; /* this and the next two are under `submissions_lock` */
+    ring in_preparing; /* this and the next are under `submissions_lock` */
     uint64_t epoch;    /* in which its body arrived */
-    bool has_submitted;
+    ring in_mail;      /* this and the next are under `mail_lock` */
+    bool returned;
+    atomic_bool has_news, hung_up, has_submitted;
 
     /* The loop's own. */
     ring in_server;
@@ -128,12 +127,12 @@ struct exchange {
     const follower *follower;
     void *state;
     bool following, streamed;
+    bool weights_at_stake; /* it carries some, and the engine has not been told */
     unsigned code, blamed_code;
     const char *type, *blamed_parameter;
     buffer reply; /* the whole body, or the events not yet sent */
     size_t reply_sent;
-    bool weights_at_stake; /* it carries some, and the engine has not been told */
-    char *problem;         /* the error's message, for the log */
+    char *problem; /* the error's message, for the log */
 };
 
 static inline bool exchange_wants_json(const exchange *call) {

@@ -73,7 +73,8 @@ typedef enum body_kind {
  * INCOMPLETE and 500 for NO_MEMORY, unless exchange_blame has chosen another. */
 typedef berth_status route_handler(exchange *call, berth_error *error);
 
-/* Zeros describe a generation route. */
+/* Zeros describe a generation route. Rows give the first fields by position, hence their order.
+ * NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding) */
 typedef struct route {
     unsigned methods;
     const char *path; /* NULL ends a table; a last `*` matches any rest */

@@ -53,7 +53,7 @@ size_t submissions_forestall(server *self) {
     pthread_mutex_lock(&self->submissions_lock);
     for (ring *at = self->preparing.after; at->owner; at = at->after) {
         const exchange *call = at->owner;
-        count += call->epoch >= self->all_aborted_before && !call->has_submitted;
+        count += call->epoch >= self->all_aborted_before && !atomic_load(&call->has_submitted);
     }
     self->all_aborted_before = ++self->abort_epoch;
     pthread_mutex_unlock(&self->submissions_lock);
@@ -105,6 +105,7 @@ berth_status exchange_submit(exchange *call, const char *id, const int32_t *prom
     berth_sampling watched = *sampling;
     watched.notify = on_news;
     watched.notify_context = self;
+    atomic_store(&call->has_submitted, true); /* first, or an abort might count it twice */
     berth_status status =
         berth_submit(owner->served.engine, prompt, count, &watched, &self->request, error);
     if (status != BERTH_OK) {
@@ -115,7 +116,6 @@ berth_status exchange_submit(exchange *call, const char *id, const int32_t *prom
     call->submissions = self;
     pthread_mutex_lock(&owner->submissions_lock);
     ring_append(&owner->submissions, &self->everyone);
-    call->has_submitted = true;
     if (was_aborted(call, id))
         berth_request_cancel(self->request);
     pthread_mutex_unlock(&owner->submissions_lock);
