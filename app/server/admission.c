@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
+enum { BODIES_SKIPPED = 4 }; /* times the limit that is read of chunks, to be able to answer */
+
 static unsigned method_bit(const char *method) {
     return strcmp(method, "GET") == 0    ? GET
            : strcmp(method, "POST") == 0 ? POST
@@ -28,6 +30,22 @@ static berth_status refuse_large(exchange *call, berth_error *error) {
                 call->server->served.limits.body_bytes);
 }
 
+static bool is_question(const route *row) {
+    return row->lane == LANE_CONTROL && row->access != ACCESS_ADMIN;
+}
+
+/* Users can't crowd the admin out, nor can commands that wait crowd out those that free them. */
+static berth_status check_control_room(const server *owner, const route *row, berth_error *error) {
+    size_t commands = owner->admitted[LANE_CONTROL] - owner->questions;
+    size_t taken = is_question(row) ? owner->questions : commands;
+    size_t most =
+        is_question(row) ? QUESTIONS : COMMANDS + (row->unblocks ? UNBLOCKING_COMMANDS : 0);
+    if (taken >= most)
+        return fail(error, BERTH_BUSY, "%zu control calls are under way, and this route allows %zu",
+                    taken, most);
+    return BERTH_OK;
+}
+
 berth_status exchange_admit(exchange *call, berth_error *error) {
     server *owner = call->server;
     const server_limits *limits = &owner->served.limits;
@@ -36,6 +54,9 @@ berth_status exchange_admit(exchange *call, berth_error *error) {
     TRY(access_check(call, error));
     if (!call->route)
         return refuse_unrouted(call, methods, error);
+    call->weights_at_stake = call->route->carries_weights;
+    if (call->has_nul)
+        return fail(error, BERTH_INVALID, "the path or the query has %%00 in it");
 
     lane chosen = call->route->lane;
     if (owner->draining && chosen != LANE_INSTANT)
@@ -45,12 +66,19 @@ berth_status exchange_admit(exchange *call, berth_error *error) {
     if (chosen == LANE_WORK && owner->admitted[chosen] >= limits->connections)
         return fail(error, BERTH_BUSY, "%zu connections are being served (--max-connections)",
                     limits->connections);
-    if (chosen == LANE_CONTROL && owner->admitted[chosen] >= CONTROL_CALLS)
-        return fail(error, BERTH_BUSY, "%d control calls are under way, which is the most",
-                    CONTROL_CALLS);
+    if (chosen == LANE_CONTROL)
+        TRY(check_control_room(owner, call->route, error));
     owner->admitted[chosen]++;
+    owner->questions += is_question(call->route);
     call->admitted = true;
     return BERTH_OK;
+}
+
+void exchange_dismiss(exchange *call) {
+    if (!call->admitted)
+        return;
+    call->server->admitted[call->route->lane]--;
+    call->server->questions -= is_question(call->route);
 }
 
 berth_status refuse_draining(exchange *call, berth_error *error) {
@@ -74,6 +102,12 @@ berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
     }
     buffer_append(&call->text, bytes, count);
     return BERTH_OK;
+}
+
+berth_status exchange_check_chunks(exchange *call, berth_error *error) {
+    size_t most = size_multiply(call->server->served.limits.body_bytes, BODIES_SKIPPED);
+    bool endless = call->length == SIZE_MAX && call->received_bytes > most;
+    return endless && !exchange_is_upload(call) ? refuse_large(call, error) : BERTH_OK;
 }
 
 void exchange_release_body(exchange *call) {

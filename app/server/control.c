@@ -15,6 +15,7 @@ const char *const state_names[STATE_KINDS] = {[BERTH_STATE_SERVING] = "serving",
 
 void controls_open(controls *self, const service *served) {
     *self = (controls){.holds_lock = PTHREAD_MUTEX_INITIALIZER,
+                       .refusal_lock = PTHREAD_MUTEX_INITIALIZER,
                        .path_lock = PTHREAD_MUTEX_INITIALIZER,
                        .snapshot_lock = PTHREAD_MUTEX_INITIALIZER};
     snprintf(self->model_path, sizeof self->model_path, "%s", served->model);
@@ -41,6 +42,9 @@ size_t waiting_samples(const berth_report *report) {
 berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error) {
     const service *served = exchange_service(call);
     controls *self = controls_of(call);
+    /* A repeat spares what has arrived since the first call, as the engine does. */
+    if (mode == BERTH_ABORT && !report_of(served).paused)
+        submissions_forestall(call->server);
     atomic_fetch_add(&self->arriving[reason], 1);
     berth_status status = berth_pause(served->engine, mode, error);
     pthread_mutex_lock(&self->holds_lock);
@@ -69,26 +73,56 @@ bool control_is_held(const exchange *call, hold reason) {
     return atomic_load(&controls_of(call)->holds) & 1U << reason;
 }
 
-berth_status control_retract(exchange *call, berth_error *error) {
-    berth_engine *engine = exchange_service(call)->engine;
-    controls *self = controls_of(call);
-    pthread_mutex_lock(&self->holds_lock);
-    berth_status status = berth_pause(engine, BERTH_RETRACT, error);
-    if (status == BERTH_OK)
-        status = berth_flush_cache(engine, error);
-    if (status == BERTH_OK && atomic_load(&self->holds) == 0)
-        status = berth_resume(engine, error);
-    pthread_mutex_unlock(&self->holds_lock);
-    return status;
-}
-
 size_t control_abort(exchange *call, const char *id) {
     return submissions_cancel(call->server, id);
+}
+
+berth_status control_abort_all(exchange *call, size_t *count, berth_error *error) {
+    size_t unsubmitted = submissions_forestall(call->server);
+    TRY(berth_abort_all(exchange_service(call)->engine, count, error));
+    if (count)
+        *count += unsubmitted;
+    return BERTH_OK;
+}
+
+berth_status control_sleep(exchange *call, int level, berth_pause_mode mode, berth_error *error) {
+    const service *served = exchange_service(call);
+    if (mode == BERTH_ABORT && !report_of(served).asleep)
+        submissions_forestall(call->server);
+    return berth_sleep(served->engine, level, mode, error);
+}
+
+/* The engine refuses an empty upload, which fails an update that was begun and touches no other.
+ * False if there is one that had failed already. */
+static bool send_empty_part(berth_engine *engine) {
+    berth_upload *empty = NULL;
+    berth_status status = berth_upload_open(engine, 0, NULL, &empty, NULL);
+    if (status == BERTH_OK) {
+        berth_upload_finish(empty, NULL, NULL);
+        berth_upload_close(empty);
+    }
+    return status != BERTH_CONFLICT;
+}
+
+/* Some trainers ignore an error and go on to finish, which would publish old or mixed weights. */
+void control_report_refusals(exchange *call) {
+    berth_engine *engine = exchange_service(call)->engine;
+    controls *self = controls_of(call);
+    /* Held throughout, so that no finish overtakes a report that is on its way. */
+    pthread_mutex_lock(&self->refusal_lock);
+    if (atomic_exchange(&self->part_refused, false) && send_empty_part(engine))
+        atomic_store(&self->part_lost, !send_empty_part(engine));
+    pthread_mutex_unlock(&self->refusal_lock);
+}
+
+void control_hand_over(exchange *call) {
+    call->weights_at_stake = false;
 }
 
 berth_status control_update_folder(exchange *call, const char *folder, const char *version,
                                    berth_error *error) {
     controls *self = controls_of(call);
+    control_hand_over(call);
     TRY(berth_update_folder(exchange_service(call)->engine, folder, version, error));
     if (folder) {
         pthread_mutex_lock(&self->path_lock);
@@ -98,6 +132,18 @@ berth_status control_update_folder(exchange *call, const char *folder, const cha
     return BERTH_OK;
 }
 
+/* The engine writes a folder as an update of its own once the begun one has failed. Abandoning
+ * comes last, so that a bad folder neither ends a lone upload nor lets the rest of a failed update
+ * in. */
+berth_status control_replace_weights(exchange *call, const char *folder, const char *version,
+                                     berth_error *error) {
+    berth_engine *engine = exchange_service(call)->engine;
+    send_empty_part(engine);
+    bool was_begun = !send_empty_part(engine);
+    TRY(control_update_folder(call, folder, version, error));
+    return was_begun ? berth_update_abandon(engine, error) : BERTH_OK;
+}
+
 berth_status refuse_transport(const char *transport, berth_error *error) {
     return fail(error, BERTH_UNSUPPORTED,
                 "Berth does not take weights by %s. Save them in a folder and POST "
@@ -105,17 +151,6 @@ berth_status refuse_transport(const char *transport, berth_error *error) {
                 "/collective_rpc {\"method\": \"reload_weights\"}, or POST safetensors files to "
                 "/berth/weights",
                 transport);
-}
-
-/* Some trainers ignore this error and go on to finish, which would give the old weights the new
- * version. An empty upload is a part that the engine refuses, and so fails the update. */
-berth_status refuse_weights(exchange *call, const char *transport, berth_error *error) {
-    berth_upload *empty = NULL;
-    if (berth_upload_open(exchange_service(call)->engine, 0, NULL, &empty, NULL) == BERTH_OK) {
-        berth_upload_finish(empty, NULL, NULL);
-        berth_upload_close(empty);
-    }
-    return refuse_transport(transport, error);
 }
 
 unsigned reader_choice(json_reader *reader, const char *name, const char *text,
@@ -137,6 +172,19 @@ bool reader_query_boolean(json_reader *reader, const exchange *call, const char 
                                        {"no", 0},   {"on", 1},    {"off", 0}, {0}};
     const char *text = exchange_query(call, name, 0);
     return text ? reader_choice(reader, name, text, spellings) : fallback;
+}
+
+const char *reader_version(json_reader *reader, json_object *object, const char *key) {
+    const char *version = reader_string(reader, object, key, NULL);
+    if (!version)
+        return NULL;
+    size_t length = 0;
+    while (version[length] >= ' ' && version[length] <= '~')
+        length++;
+    if (length == 0 || length >= BERTH_VERSION_BYTES || version[length] != '\0')
+        reader_fail(reader, BERTH_INVALID, "%s must be 1 to %d printable ASCII characters", key,
+                    BERTH_VERSION_BYTES - 1);
+    return version;
 }
 
 const char *reader_list_string(json_reader *reader, json_object *list, const char *name,

@@ -17,6 +17,9 @@ typedef struct controls {
     pthread_mutex_t holds_lock;       /* never held through a drain */
     atomic_uint holds;                /* a bit for each */
     atomic_uint arriving[HOLD_KINDS]; /* calls that are still draining */
+    pthread_mutex_t refusal_lock;
+    atomic_bool part_refused; /* by the server, and the engine has yet to hear of it */
+    atomic_bool part_lost;    /* that is why the latest update failed */
     pthread_mutex_t path_lock;
     char model_path[PATH_MAX]; /* where the latest whole model came from */
     pthread_mutex_t snapshot_lock;
@@ -39,20 +42,30 @@ berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, be
 berth_status control_lift(exchange *call, hold reason, berth_error *error);
 bool control_is_held(const exchange *call, hold reason);
 
-/* Makes the running requests compute their KV again, and leaves the state as it was. */
-berth_status control_retract(exchange *call, berth_error *error);
-
 /* Aborts the requests called `id`, and counts them. */
 size_t control_abort(exchange *call, const char *id);
+
+/* `count` may be NULL. */
+berth_status control_abort_all(exchange *call, size_t *count, berth_error *error);
+
+berth_status control_sleep(exchange *call, int level, berth_pause_mode mode, berth_error *error);
+
+/* Fails the open update if the server has refused a call that carried weights. The sockets' thread
+ * refuses some and can't wait for the engine, so this runs before and after every command. */
+void control_report_refusals(exchange *call);
+
+/* Says that the engine gets the call's weights, and so knows which update their failure fails. */
+void control_hand_over(exchange *call);
 
 berth_status control_update_folder(exchange *call, const char *folder, const char *version,
                                    berth_error *error);
 
+/* For protocols in which a folder is a whole update: it takes the place of one that was begun. */
+berth_status control_replace_weights(exchange *call, const char *folder, const char *version,
+                                     berth_error *error);
+
 /* Refuses a way of sending weights that Berth lacks, and names those that it has. */
 berth_status refuse_transport(const char *transport, berth_error *error);
-
-/* The same for a call that carried weights, which also fails the open update, if there is one. */
-berth_status refuse_weights(exchange *call, const char *transport, berth_error *error);
 
 /* ---- State --------------------------------------------------------------------------------- */
 
@@ -76,6 +89,10 @@ unsigned reader_choice(json_reader *reader, const char *name, const char *text,
                        const choice *choices);
 bool reader_query_boolean(json_reader *reader, const exchange *call, const char *name,
                           bool fallback);
+
+/* A weight version, or NULL. The engine checks it too, but only after a route may have aborted
+ * requests or ended an update for its sake. */
+const char *reader_version(json_reader *reader, json_object *object, const char *key);
 
 /* Element `index` of the list called `name`, or "" after a failure. */
 const char *reader_list_string(json_reader *reader, json_object *list, const char *name,

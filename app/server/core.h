@@ -13,15 +13,21 @@
 #include "app/server/control.h"
 #include "app/server/crew.h"
 #include "app/server/intake.h"
+#include "app/server/log_queue.h"
 #include "app/server/metrics.h"
 #include "app/server/server.h"
 
 enum {
     METHODS_BYTES = sizeof "GET, POST, PUT, ",
-    CONTROL_CALLS = CREW_MAX_THREADS,     /* at once */
-    RESERVED_SOCKETS = 2 * CONTROL_CALLS, /* beyond those that generation may hold */
-    BODIES_HELD = 16 /* unparsed bodies may take this many times the limit of one */
+    COMMANDS = 128,           /* admin calls on the control lane at once */
+    UNBLOCKING_COMMANDS = 16, /* more, for the rows that unblock */
+    QUESTIONS = 8,            /* calls on that lane that need no admin key */
+    CONTROL_CALLS = COMMANDS + UNBLOCKING_COMMANDS + QUESTIONS,
+    RESERVED_SOCKETS = 256, /* beyond those that generation may hold */
+    BODIES_HELD = 16        /* unparsed bodies may take this many times the limit of one */
 };
+
+_Static_assert((int)CONTROL_CALLS <= (int)CREW_MAX_THREADS, "each control call needs a thread");
 
 /* A place in a circular list, or the list's head. */
 typedef struct ring {
@@ -52,6 +58,7 @@ typedef struct server {
     bool loopback;
     size_t started; /* in seconds since 1970 */
     controls controls;
+    log_queue *log;
     crew preparers, writers, controllers;
 
     pthread_mutex_t mail_lock; /* taken on the engine's thread, so nothing is called under it */
@@ -60,6 +67,9 @@ typedef struct server {
 
     pthread_mutex_t submissions_lock;
     ring submissions; /* of every exchange, for aborts */
+    ring preparing;   /* exchanges that may yet submit, oldest first */
+    ring aborted_ids; /* oldest first, kept while an exchange from before them prepares */
+    uint64_t abort_epoch, all_aborted_before; /* every abort starts an epoch */
 
     /* The loop's own. */
     struct MHD_Daemon *daemon;
@@ -67,6 +77,7 @@ typedef struct server {
     ring exchanges, idle_sockets;
     size_t sockets, body_bytes;
     size_t admitted[LANE_INSTANT + 1];
+    size_t questions; /* among those of the control lane */
     bool draining;
     metrics metrics;
     berth_report logged; /* the state that the log last named */
@@ -92,11 +103,14 @@ struct exchange {
     buffer head; /* method, path, then a kind, name and value for each field; a NUL after each */
     char client[48];
     char allowed[METHODS_BYTES]; /* the methods that a 405 names */
+    bool has_nul;                /* in its path or query, which it would cut short */
 
     intake intake;
-    atomic_bool has_news, hung_up;
-    ring in_mail; /* this and the next are under `mail_lock` */
+    ring in_preparing; /* this and the next are under `submissions_lock` */
+    uint64_t epoch;    /* in which its body arrived */
+    ring in_mail;      /* this and the next are under `mail_lock` */
     bool returned;
+    atomic_bool has_news, hung_up, has_submitted;
 
     /* The loop's own. */
     ring in_server;
@@ -113,6 +127,7 @@ struct exchange {
     const follower *follower;
     void *state;
     bool following, streamed;
+    bool weights_at_stake; /* it carries some, and the engine has not been told */
     unsigned code, blamed_code;
     const char *type, *blamed_parameter;
     buffer reply; /* the whole body, or the events not yet sent */
@@ -139,8 +154,10 @@ void connection_drop(exchange *call);
 
 /* admission.c. Finds the route, and says whether the request may go on. */
 berth_status exchange_admit(exchange *call, berth_error *error);
+void exchange_dismiss(exchange *call);
 berth_status exchange_hold_body(exchange *call, const char *bytes, size_t count,
                                 berth_error *error);
+berth_status exchange_check_chunks(exchange *call, berth_error *error);
 void exchange_release_body(exchange *call);
 berth_status refuse_draining(exchange *call, berth_error *error);
 
@@ -156,7 +173,16 @@ void exchange_fail(exchange *call, const berth_error *error);
 void exchange_run_handler(exchange *call);
 void exchange_run_follower(exchange *call);
 
-/* submissions.c */
+/* submissions.c. Between these two, an abort also ends what the exchange has yet to submit. */
+void submissions_expect(exchange *call);
+void submissions_complete(exchange *call);
+
+/* Counts the exchanges that may yet submit, and have not been aborted. */
+size_t submissions_expected(server *self);
+
+/* Aborts all that those will submit, and counts the ones that have submitted nothing. */
+size_t submissions_forestall(server *self);
+
 bool submissions_ended(exchange *call);
 
 /* Cancels the requests called `id`, or all for NULL, and counts those that had not ended. */

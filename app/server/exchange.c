@@ -41,6 +41,7 @@ exchange *exchange_create(server *owner, struct MHD_Connection *connection, cons
     call->began = clock_seconds();
     ring_init(&call->in_mail, call);
     ring_init(&call->in_server, call);
+    ring_init(&call->in_preparing, call);
     intake_open(&call->intake);
 
     /* Copied, because an upload's handler may outlive its connection. */
@@ -213,6 +214,9 @@ static unsigned append_error(exchange *call, const berth_error *error) {
 }
 
 void exchange_fail(exchange *call, const berth_error *error) {
+    if (call->weights_at_stake)
+        atomic_store(&controls_of(call)->part_refused, true);
+    call->weights_at_stake = false;
     buffer_free(&call->reply);
     call->code = append_error(call, error);
     call->type = JSON_TYPE;

@@ -73,7 +73,8 @@ typedef enum body_kind {
  * INCOMPLETE and 500 for NO_MEMORY, unless exchange_blame has chosen another. */
 typedef berth_status route_handler(exchange *call, berth_error *error);
 
-/* Zeros describe a generation route. */
+/* Zeros describe a generation route. Rows give the first fields by position, hence their order.
+ * NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding) */
 typedef struct route {
     unsigned methods;
     const char *path; /* NULL ends a table; a last `*` matches any rest */
@@ -83,6 +84,8 @@ typedef struct route {
     access_class access;
     lane lane;
     body_kind body;
+    bool unblocks;        /* other commands may be waiting for it, so slots are kept for it */
+    bool carries_weights; /* so refusing an authorised call fails the open update */
 } route;
 
 extern const route generation_routes[];

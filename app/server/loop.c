@@ -76,8 +76,10 @@ static double take_signal(server *self, int signals, double deadline) {
     if (self->draining)
         return fmin(deadline, clock_seconds());
     self->draining = true;
-    notice("shutting down: running requests have %g s to finish; a second signal aborts them",
-           self->options.shutdown_seconds);
+    log_queue_add(
+        self->log,
+        "shutting down: running requests have %g s to finish; a second signal aborts them",
+        self->options.shutdown_seconds);
     return clock_seconds() + self->options.shutdown_seconds;
 }
 
@@ -129,6 +131,7 @@ static bool watch(server *self, int descriptor, void *source) {
 }
 
 static berth_status start(server *self, listener *port, int signals, berth_error *error) {
+    TRY(log_queue_open(&self->log, error));
     if (!watch(self, self->doorbell, &self->doorbell) || !watch(self, signals, &self->draining))
         return fail_errno(error, "start", "the event loop");
     if (listen(port->socket, SOMAXCONN) != 0)
@@ -165,7 +168,8 @@ berth_status server_run(const service *served, const server_options *options, li
                    .submissions_lock = PTHREAD_MUTEX_INITIALIZER,
                    .doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
                    .poller = epoll_create1(EPOLL_CLOEXEC)};
-    ring *lists[] = {&self.mail, &self.submissions, &self.exchanges, &self.idle_sockets};
+    ring *lists[] = {&self.mail,        &self.submissions, &self.preparing,
+                     &self.aborted_ids, &self.exchanges,   &self.idle_sockets};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         ring_init(lists[i], NULL);
     fit_descriptors(&self.served.limits);
@@ -185,6 +189,7 @@ berth_status server_run(const service *served, const server_options *options, li
     crew_close(&self.writers);
     crew_close(&self.preparers);
     controls_close(&self.controls);
+    log_queue_close(self.log);
     close(signals);
     close(self.poller);
     close(self.doorbell);

@@ -60,7 +60,7 @@ static berth_status abort_request(exchange *call, berth_error *error) {
     bool all = reader_boolean(&body, exchange_body(call), "abort_all", false);
     TRY(body.status);
     if (all)
-        TRY(berth_abort_all(exchange_service(call)->engine, NULL, error));
+        TRY(control_abort_all(call, NULL, error));
     else if (id)
         control_abort(call, id);
     return BERTH_OK;
@@ -74,14 +74,14 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "model_path");
     const char *folder = reader_string(&body, request, "model_path", NULL);
-    const char *version = reader_string(&body, request, "weight_version", NULL);
+    const char *version = reader_version(&body, request, "weight_version");
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     reader_choice(&body, "load_format", reader_string(&body, request, "load_format", NULL),
                   formats);
     TRY(body.status);
     if (aborts)
-        TRY(berth_abort_all(served->engine, NULL, error));
-    TRY(control_update_folder(call, folder, version, error));
+        TRY(control_abort_all(call, NULL, error));
+    TRY(control_replace_weights(call, folder, version, error));
     berth_report now = report_of(served);
     json_object *reply = success_object("The weights are updated.");
     put_size(reply, "num_paused_requests", now.paused ? now.requests : 0);
@@ -93,12 +93,9 @@ static berth_status refuse_group(exchange *call, berth_error *error) {
     return refuse_transport("a torch.distributed group", error);
 }
 
-static berth_status refuse_broadcast(exchange *call, berth_error *error) {
-    return refuse_weights(call, "a torch.distributed group", error);
-}
-
 static berth_status refuse_handles(exchange *call, berth_error *error) {
-    return refuse_weights(call, "pickled tensors or CUDA IPC handles", error);
+    (void)call;
+    return refuse_transport("pickled tensors or CUDA IPC handles", error);
 }
 
 /* clang-format off */
@@ -107,17 +104,19 @@ static berth_status refuse_handles(exchange *call, berth_error *error) {
 const route sglang_routes[] = {
     {GET | POST, "/flush_cache", flush_cache, "Forget cached prefixes", SGLANG, .body = BODY_IGNORED},
     {GET | POST, "/release_memory_occupation", release_memory, "Give memory back", SGLANG},
-    {GET | POST, "/resume_memory_occupation", resume_memory, "Take it again", SGLANG},
+    {GET | POST, "/resume_memory_occupation", resume_memory, "Take it again", SGLANG,
+     .unblocks = true},
     {POST, "/pause_generation", pause_generation, "Stop generating", SGLANG},
-    {POST, "/continue_generation", continue_generation, "Lift a pause", SGLANG, .body = BODY_IGNORED},
-    {POST, "/abort_request", abort_request, "End one request, or all", SGLANG},
+    {POST, "/continue_generation", continue_generation, "Lift a pause", SGLANG, .body = BODY_IGNORED,
+     .unblocks = true},
+    {POST, "/abort_request", abort_request, "End one request, or all", SGLANG, .unblocks = true},
     {POST, "/update_weights_from_disk", update_from_disk, "Update from a folder", DIALECT_SUCCESS,
-     COMMAND},
+     COMMAND, .carries_weights = true},
     {POST, "/init_weights_update_group", refuse_group, REFUSED},
     {POST, "/destroy_weights_update_group", refuse_group, REFUSED},
-    {POST, "/update_weights_from_distributed", refuse_broadcast, REFUSED},
-    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED},
-    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED},
+    {POST, "/update_weights_from_distributed", refuse_group, REFUSED, .carries_weights = true},
+    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED, .carries_weights = true},
+    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED, .carries_weights = true},
     {0},
 };
 /* clang-format on */

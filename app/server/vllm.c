@@ -1,4 +1,4 @@
-/* vLLM's control routes, and prime-rl's. */
+/* vLLM's control routes, and prime-rl's and TRL's. */
 #include <string.h>
 
 #include "app/output.h"
@@ -19,7 +19,7 @@ static berth_status sleep_engine(exchange *call, berth_error *error) {
     berth_pause_mode mode = read_mode(&query, call);
     TRY(query.status);
     return level == 0 ? control_hold(call, HOLD_LEVEL_0_SLEEP, mode, error)
-                      : berth_sleep(exchange_service(call)->engine, (int)level, mode, error);
+                      : control_sleep(call, (int)level, mode, error);
 }
 
 static berth_status wake_up(exchange *call, berth_error *error) {
@@ -68,7 +68,7 @@ static berth_status abort_requests(exchange *call, berth_error *error) {
     TRY(body.status);
     size_t count = 0;
     if (json_length(ids) == 0)
-        TRY(berth_abort_all(exchange_service(call)->engine, &count, error));
+        TRY(control_abort_all(call, &count, error));
     for (size_t i = 0; i < json_length(ids); i++)
         count += control_abort(call, reader_list_string(&body, ids, "request_ids", i));
     json_object *reply = json_object_new_object();
@@ -83,7 +83,7 @@ static berth_status reset_prefix_cache(exchange *call, berth_error *error) {
     bool running_too = reader_query_boolean(&query, call, "reset_running_requests", false);
     TRY(query.status);
     if (running_too)
-        TRY(control_retract(call, error));
+        TRY(berth_retract(exchange_service(call)->engine, error));
     else
         TRY(berth_flush_cache(exchange_service(call)->engine, error));
     return reply_text(call, JSON_TYPE, "{\"success\":true}");
@@ -103,12 +103,12 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
     json_object *keywords = reader_object(&body, request, "kwargs");
     TRY(body.status);
     if (strcmp(method, "update_weights_from_ipc") == 0)
-        return refuse_weights(call, "CUDA IPC handles", error);
+        return refuse_transport("CUDA IPC handles", error);
     if (strcmp(method, "reload_weights") != 0)
         return fail(error, BERTH_UNSUPPORTED, "the method is \"%.60s\", but must be reload_weights",
                     method);
     const char *folder = reader_string(&body, keywords, "weights_path", NULL);
-    const char *version = reader_string(&body, keywords, "weight_version", NULL);
+    const char *version = reader_version(&body, keywords, "weight_version");
     /* Ignoring a path given this way would reload the old weights and report success. */
     if (json_length(reader_array(&body, request, "args")) > 0)
         reader_fail(&body, BERTH_INVALID,
@@ -120,14 +120,20 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
 
 static berth_status start_update(exchange *call, berth_error *error) {
     TRY(berth_update_begin(exchange_service(call)->engine, error));
+    atomic_store(&controls_of(call)->part_lost, false);
     return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update started\"}");
 }
 
 static berth_status finish_update(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
-    const char *version = reader_string(&body, exchange_body(call), "weight_version", NULL);
+    const char *version = reader_version(&body, exchange_body(call), "weight_version");
     TRY(body.status);
-    TRY(berth_update_finish(exchange_service(call)->engine, version, error));
+    berth_status status = berth_update_finish(exchange_service(call)->engine, version, error);
+    if (status == BERTH_CONFLICT && atomic_load(&controls_of(call)->part_lost))
+        return fail(error, status,
+                    "the update has failed, and must be begun again: a call that carried some of "
+                    "its weights was refused");
+    TRY(status);
     return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update finished\"}");
 }
 
@@ -135,13 +141,13 @@ static berth_status finish_update(exchange *call, berth_error *error) {
 static berth_status update_weights(exchange *call, berth_error *error) {
     json_object *request = exchange_body(call);
     if (json_member(request, "update_info"))
-        return refuse_weights(call, "NCCL or CUDA IPC", error);
+        return refuse_transport("NCCL or CUDA IPC", error);
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "weight_dir");
     const char *folder = reader_string(&body, request, "weight_dir", NULL);
-    const char *version = reader_string(&body, request, "weight_version", NULL);
+    const char *version = reader_version(&body, request, "weight_version");
     TRY(body.status);
-    TRY(control_update_folder(call, folder, version, error));
+    TRY(control_replace_weights(call, folder, version, error));
     return reply_text(call, JSON_TYPE, "{\"status\":\"ok\"}");
 }
 
@@ -151,11 +157,11 @@ static berth_status update_version(exchange *call, berth_error *error) {
     json_object *request = exchange_body(call);
     json_reader body = {.source = "the body", .error = error};
     reader_require(&body, request, "new_version");
-    const char *version = reader_string(&body, request, "new_version", NULL);
+    const char *version = reader_version(&body, request, "new_version");
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     TRY(body.status);
     if (aborts)
-        TRY(berth_abort_all(engine, NULL, error));
+        TRY(control_abort_all(call, NULL, error));
     TRY(berth_set_version(engine, version, error));
     json_object *reply = success_object("The weight version is set.");
     put_text(reply, "new_version", version);
@@ -170,22 +176,28 @@ static berth_status refuse_group(exchange *call, berth_error *error) {
 /* clang-format off */
 const route vllm_routes[] = {
     {POST, "/sleep", sleep_engine, "Give memory back", COMMAND, .body = BODY_IGNORED},
-    {POST, "/wake_up", wake_up, "Take it again", COMMAND, .body = BODY_IGNORED},
+    {POST, "/wake_up", wake_up, "Take it again", COMMAND, .body = BODY_IGNORED, .unblocks = true},
     {POST, "/pause", pause_engine, "Stop generating", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED},
-    {POST, "/resume", resume_engine, "Lift a pause", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED},
-    {POST, "/abort_requests", abort_requests, "End some requests, or all", COMMAND},
+    {POST, "/resume", resume_engine, "Lift a pause", DIALECT_PLAIN, COMMAND, .body = BODY_IGNORED,
+     .unblocks = true},
+    {POST, "/abort_requests", abort_requests, "End some requests, or all", COMMAND, .unblocks = true},
     {POST, "/reset_prefix_cache", reset_prefix_cache, "Forget cached prefixes", COMMAND,
      .body = BODY_IGNORED},
     {POST, "/reset_mm_cache", reset_absent_cache, "Nothing to reset", COMMAND, .body = BODY_IGNORED},
     {POST, "/reset_encoder_cache", reset_absent_cache, "Nothing to reset", COMMAND,
      .body = BODY_IGNORED},
-    {POST, "/collective_rpc", collective_rpc, "reload_weights, from a folder", COMMAND},
-    {POST, "/update_weights", update_weights, "prime-rl's update from a folder", COMMAND},
+    {POST, "/collective_rpc", collective_rpc, "reload_weights, from a folder", COMMAND,
+     .carries_weights = true},
+    {POST, "/update_weights", update_weights, "prime-rl's update from a folder", COMMAND,
+     .carries_weights = true},
     {POST, "/start_weight_update", start_update, "Open an update", COMMAND, .body = BODY_IGNORED},
     {POST, "/finish_weight_update", finish_update, "Publish it", COMMAND},
     {POST, "/update_weight_version", update_version, "Rename the weights", DIALECT_SUCCESS, COMMAND},
     {POST, "/init_weight_transfer_engine", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
     {POST, "/init_broadcaster", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
+    {POST, "/init_communicator/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
+    {POST, "/update_named_param/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED,
+     .carries_weights = true},
     {0},
 };
 /* clang-format on */

@@ -22,6 +22,7 @@ static berth_status upload(exchange *call, berth_error *error) {
     const service *served = exchange_service(call);
     berth_upload *file = NULL;
     size_t tensors = 0;
+    control_hand_over(call);
     TRY(berth_upload_open(served->engine, exchange_length(call),
                           exchange_query(call, "weight_version", 0), &file, error));
     berth_status status = pour(call, file, &tensors, error);
@@ -38,12 +39,13 @@ static berth_status upload(exchange *call, berth_error *error) {
 
 static berth_status digest_each(berth_engine *engine, buffer *digests, berth_error *error) {
     char name[BERTH_NAME_BYTES];
-    for (size_t i = 0; berth_tensor_name(engine, i, name); i++) {
-        uint64_t digest = 0;
-        TRY(berth_digest(engine, name, &digest, error));
-        buffer_append(digests, &digest, sizeof digest);
-    }
-    return digests->failed ? fail_memory(error, "the digests") : BERTH_OK;
+    size_t count = 0;
+    while (berth_tensor_name(engine, count, name))
+        count++;
+    if (!buffer_reserve(digests, count * sizeof(uint64_t)))
+        return fail_memory(error, "the digests");
+    digests->length = count * sizeof(uint64_t);
+    return berth_digests(engine, (void *)digests->data, count, error);
 }
 
 static uint64_t digest_at(const buffer *digests, size_t index) {
@@ -126,7 +128,7 @@ static berth_status check_weights(exchange *call, berth_error *error) {
 /* clang-format off */
 const route weights_routes[] = {
     {POST | PUT, "/berth/weights", upload, "Write the tensors of a safetensors file", COMMAND,
-     .body = BODY_STREAMED},
+     .body = BODY_STREAMED, .carries_weights = true},
     {GET | POST, "/weights_checker", check_weights, "Checksum, snapshot, reset or compare",
      DIALECT_SUCCESS, COMMAND},
     {0},

@@ -1,0 +1,238 @@
+"""What keeps the server right when calls are refused, crowd each other, or come at a bad time."""
+
+import contextlib
+import http.client
+import re
+import secrets
+import select
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from checkpoints import NORM, WEIGHTS_FILE
+from rollouts import (
+    ROOMY,
+    answers,
+    begin_upload,
+    condition,
+    endless,
+    expected,
+    finish_of,
+    generation,
+    queued,
+    refusal,
+    requests_in,
+    safetensors,
+)
+from serving import PATIENCE, eventually
+
+ADMIN = {"Authorization": "Bearer admin"}
+
+
+@contextlib.contextmanager
+def crowd(server, method, path, headers=None):
+    """Calls whose bodies never come, and so many that the next one is refused."""
+    unsent = {"Content-Length": "1"} | (headers or {})
+    calls = [server.send(method, path, None, unsent) for _ in range(128)]
+    try:
+        eventually(lambda: server.request(method, path, None, headers).status == 429)
+        yield
+    finally:
+        for call in calls:
+            call.hang_up()
+
+
+def test_a_part_that_the_server_refuses_fails_its_update(serve, model_a, tensors_b):
+    server = serve(model_a, "--max-body-bytes", 1000)
+    part = safetensors({NORM: tensors_b[NORM]})
+
+    def finish_fails():
+        finish = server.request("POST", "/finish_weight_update", {"weight_version": "b"})
+        assert "was refused" in refusal(finish, 409)
+        assert condition(server) == ("incomplete", "default")
+        assert server.status()["missing_tensors"] == 1
+
+    for path, body, status in [
+        ("/update_weights", b"{}".ljust(1001), 413),
+        ("/update_weights", b"{", 400),
+        ("/update_weights", {"names": [NORM]}, 400),
+        ("/collective_rpc", {"method": "reload_weights", "args": ["folder"]}, 400),
+        ("/collective_rpc", {"method": "update_weights"}, 400),
+        ("/update_weights_from_disk", {"model_path": ".", "load_format": "pt"}, 400),
+    ]:
+        server.post("/start_weight_update")
+        server.post("/berth/weights", part)
+        refusal(server.request("POST", path, body), status)
+        finish_fails()
+
+    server.post("/start_weight_update")
+    server.post("/berth/weights", part)
+    with crowd(server, "POST", "/flush_cache"):
+        refusal(server.request("POST", "/berth/weights", part), 429)
+    eventually(lambda: server.request("POST", "/flush_cache").status == 200)
+    finish_fails()
+
+
+def test_an_earlier_refusal_or_a_stranger_s_fails_no_update(serve, model_a):
+    server = serve(model_a, "--admin-api-key=admin", "--max-body-bytes", 1000)
+    refusal(server.request("POST", "/update_weights", b"{}".ljust(1001), ADMIN), 413)
+    server.send("POST", "/start_weight_update", None, ADMIN).result()
+    refusal(server.request("POST", "/berth/weights", b"weights"), 401)
+    server.send("POST", "/finish_weight_update", {"weight_version": "b"}, ADMIN).result()
+    assert condition(server) == ("serving", "b")
+
+
+def test_no_crowd_locks_out_the_calls_that_free_it(serve, model_a):
+    server = serve(model_a, "--admin-api-key=admin")
+    freeing = """/abort_requests /abort_request /resume /continue_generation /wake_up
+    /resume_memory_occupation"""
+    with crowd(server, "GET", "/berth/experts"):
+        server.send("POST", "/pause", None, ADMIN).result()
+        with crowd(server, "POST", "/flush_cache", ADMIN):
+            for path in freeing.split():
+                server.send("POST", path, {}, ADMIN).result()
+    eventually(lambda: server.request("GET", "/berth/experts").status == 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [("/update_weights_from_disk", "model_path"), ("/update_weights", "weight_dir")],
+)
+def test_a_whole_update_replaces_a_stale_one(serve, model_a, model_b, fresh_b, tmp_path, path, key):
+    server = serve(model_a)
+    content = (model_a / WEIGHTS_FILE).read_bytes()
+    lone = begin_upload(server, content, 100_000)
+    refusal(server.request("POST", path, {key: str(tmp_path)}), 400)
+    lone.connection.send(content[100_000:])
+    lone.result()
+
+    for stale in "open", "failed":
+        server.post("/start_weight_update")
+        server.post("/berth/weights?weight_version=stale", content)
+        if stale == "failed":
+            refusal(server.request("POST", path, {key: str(tmp_path)}), 400)
+            refusal(server.request("POST", "/berth/weights", content), 409)
+        server.post(path, {key: str(model_b), "weight_version": stale})
+        assert condition(server) == ("serving", stale)
+        assert answers(server) == expected(fresh_b)
+        server.post("/update_weight_version", {"new_version": "renamed"})
+        refusal(server.request("POST", "/finish_weight_update"), 409)
+
+
+BATCH_IDS = [str(number) for number in range(32)]
+
+
+@pytest.mark.parametrize("abort", [{}, {"request_ids": BATCH_IDS}])
+def test_an_abort_covers_a_batch_that_is_being_prepared(serve, long_model, abort):
+    server = serve(long_model, *ROOMY)
+    server.post("/pause")
+    batch = generation([[1] * 30_000] * len(BATCH_IDS), rid=BATCH_IDS, return_logprob=False)
+    call = server.send("POST", "/generate", batch)
+    eventually(lambda: server.get("/v1/loads")["loads"][0]["num_total_reqs"])
+    server.post("/abort_requests", abort)
+    assert [finish_of(reply) for reply in call.result()] == ["abort"] * len(BATCH_IDS)
+    server.post("/resume")
+    assert finish_of(server.post("/generate", generation(rid="0"))) == "length"
+
+
+def test_a_checksum_is_of_one_version(serve, model_a, model_b):
+    server = serve(model_a)
+
+    def checksum():
+        return server.post("/weights_checker")["per_engine_checksum"]
+
+    def update(folder):
+        server.post("/update_weights", {"weight_dir": str(folder)})
+
+    whole = {checksum()}
+    update(model_b)
+    whole.add(checksum())
+    with ThreadPoolExecutor(1) as pool:
+        updates = [pool.submit(update, folder) for folder in [model_a, model_b] * 20]
+        while not updates[-1].done():
+            assert checksum() in whole
+        for each in updates:
+            each.result()
+
+
+def test_resetting_running_requests_leaves_a_drain_waiting(serve, long_model):
+    server = serve(long_model, *ROOMY)
+    call = endless(server)
+    drain = server.send("POST", "/pause?mode=wait")
+    for _ in range(10):
+        server.post("/reset_prefix_cache?reset_running_requests=true")
+    assert not select.select([drain.connection.sock], [], [], 0)[0]
+    call.hang_up()
+    assert drain.result() == {"status": "paused"}
+
+
+def test_a_log_that_nobody_reads_stalls_nothing(serve, model_a):
+    server = serve(model_a, stderr=subprocess.PIPE)
+    link = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
+    with server.process.stderr, contextlib.closing(link):
+
+        def flood_drops_lines():
+            for _ in range(500):
+                link.request("GET", "/" + "absent" * 40)
+                link.getresponse().read()
+            return re.search(
+                r"^berth:log_lines_dropped_total.* [1-9]\d*$", server.get("/metrics"), re.M
+            )
+
+        eventually(flood_drops_lines)
+        server.get("/health")
+        server.stop()
+
+
+def test_a_rebound_name_is_refused_on_every_address(serve, model_a):
+    server = serve(model_a, "--host=0.0.0.0", "--admin-api-key", secrets.token_hex())
+    named = {"Host": "rebound.example"}
+    assert server.request("GET", "/v1/models", None, named).status == 200
+    for browser in (
+        {"Origin": "http://rebound.example"},
+        {"Sec-Fetch-Site": "same-origin"},
+        {"User-Agent": "Mozilla/5.0"},
+    ):
+        assert "Host" in refusal(server.request("GET", "/v1/models", None, named | browser), 403)
+    assert server.request("GET", "/v1/models", None, {"User-Agent": "Mozilla/5.0"}).status == 200
+
+
+def test_chunks_without_an_end_are_cut_off(serve, model_a):
+    server = serve(model_a, "--max-body-bytes", 1000)
+    with server.connect() as link, pytest.raises(ConnectionError):
+        link.sendall(b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for _ in range(1024):
+            link.sendall(b"10000\r\n" + b" " * 0x10000 + b"\r\n")
+
+
+@pytest.mark.parametrize("path", ["/resume%00x", "/resume?a=b%00", "/resume?a%00=b"])
+def test_a_nul_in_the_target_is_refused(shared_server, path):
+    call = shared_server.send("POST", path)
+    reply = call.connection.getresponse()
+    assert reply.status == 400 and b"%00" in reply.read()
+    call.connection.request("POST", "/resume?a=%2500")
+    call.result()
+
+
+@pytest.mark.parametrize("path", ["/init_communicator/", "/update_named_param/"])
+def test_trl_s_own_routes_name_the_transports(shared_server, path):
+    assert "/berth/weights" in refusal(shared_server.request("POST", path, {}), 400)
+
+
+def test_an_empty_version_is_refused_before_anything_is_done(serve, model_a, model_b):
+    server = serve(model_a)
+    server.post("/pause")
+    call, before = queued(server), server.post("/weights_checker")
+    folder, empty = str(model_b), {"weight_version": "", "abort_all_requests": True}
+    for path, body in [
+        ("/update_weights_from_disk", {"model_path": folder} | empty),
+        ("/update_weights", {"weight_dir": folder} | empty),
+        ("/collective_rpc", {"method": "reload_weights", "kwargs": empty}),
+        ("/finish_weight_update", empty),
+        ("/update_weight_version", {"new_version": ""} | empty),
+        ("/berth/weights?weight_version=", (model_b / WEIGHTS_FILE).read_bytes()),
+    ]:
+        assert "version" in refusal(server.request("POST", path, body), 400)
+        assert (condition(server), requests_in(server)) == (("paused", "default"), 1), path
+    assert server.post("/weights_checker") == before
+    call.hang_up()
