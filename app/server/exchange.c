@@ -228,12 +228,25 @@ static void conclude(exchange *call, berth_status status, berth_error *error) {
     exchange_fail(call, error);
 }
 
+static berth_status check_tree(exchange *call, berth_error *error) {
+    size_t needed = json_tree_bytes(call->text.data, call->text.length);
+    size_t budget = json_tree_budget(call->server->served.limits.body_bytes);
+    if (needed <= budget)
+        return BERTH_OK;
+    exchange_blame(call, 413, NULL);
+    return fail(error, BERTH_INVALID,
+                "the body has so many values that it would take %zu bytes to parse; the limit is "
+                "%zu, and grows with --max-body-bytes",
+                needed, budget);
+}
+
 static berth_status parse_body(exchange *call, berth_error *error) {
     if (call->text.length == 0)
         buffer_append_text(&call->text, "{}");
-    berth_status status = call->text.failed ? fail_memory(error, "the body")
-                                            : json_load_text(call->text.data, call->text.length,
-                                                             "the body", &call->body, error);
+    berth_status status =
+        call->text.failed ? fail_memory(error, "the body") : check_tree(call, error);
+    if (status == BERTH_OK)
+        status = json_load_text(call->text.data, call->text.length, "the body", &call->body, error);
     buffer_free(&call->text);
     return status;
 }

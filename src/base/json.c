@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/sizes.h"
 
 static size_t line_at(const char *text, size_t offset) {
     size_t line = 1;
@@ -86,6 +87,34 @@ berth_status json_load_file(const char *path, size_t limit, json_object **object
     berth_status status = json_load_text(text.data, text.length, path, object, error);
     buffer_free(&text);
     return status;
+}
+
+size_t json_tree_bytes(const char *text, size_t length) {
+    /* What json-c and malloc take. An object starts with a table of 16 members, and a number that
+     * is not whole keeps its spelling. */
+    enum { VALUE = 80, OBJECT = 736, MEMBER = 112, ARRAY = 128, SPELLING = 32 };
+    static const uint16_t weights[UINT8_MAX + 1] = {
+        [','] = VALUE,    ['{'] = OBJECT + VALUE, [':'] = MEMBER,  ['['] = ARRAY + VALUE,
+        ['.'] = SPELLING, ['e'] = SPELLING,       ['E'] = SPELLING};
+    size_t bytes = 0, at = 0;
+    for (char quote = 0; at < length && (quote || text[at] != '/'); at++) {
+        bytes += quote ? 1 : weights[(uint8_t)text[at]];
+        if (quote && text[at] == '\\')
+            at++;
+        else if (quote && text[at] == quote)
+            quote = 0;
+        else if (!quote && (text[at] == '"' || text[at] == '\''))
+            quote = text[at];
+    }
+    /* json-c takes comments, and a quote in one opens no string. So after one, everything counts.
+     */
+    for (; at < length; at++)
+        bytes += 1 + (size_t)weights[(uint8_t)text[at]];
+    return bytes;
+}
+
+size_t json_tree_budget(size_t text_bytes) {
+    return size_max(size_multiply(text_bytes, 12), MIB);
 }
 
 json_object *json_member(json_object *object, const char *key) {

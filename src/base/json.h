@@ -16,6 +16,13 @@ berth_status json_load_text(const char *text, size_t length, const char *source,
 berth_status json_load_file(const char *path, size_t limit, json_object **object,
                             berth_error *error);
 
+/* About how much memory json_load_text would take for `text`, found in one pass without any. */
+size_t json_tree_bytes(const char *text, size_t length);
+
+/* How much of that to allow where texts may have `text_bytes`. It has room for a text that is all
+ * token ids of a large vocabulary, and not for one of empty objects, which takes 270 times. */
+size_t json_tree_budget(size_t text_bytes);
+
 /* NULL if the member is absent or null, or if `object` is not an object. */
 json_object *json_member(json_object *object, const char *key);
 

@@ -84,11 +84,11 @@ static const reply_format chat_format = {.id_prefix = "chatcmpl-",
                                          .write = write_chat};
 
 /* A trainer that keeps a conversation's tokens sends them, so that none is encoded another way. */
-static berth_status read_prompt(job_prompt *prompt, const order *given, json_object *body,
+static berth_status read_prompt(job_prompt *prompt, const order *given, exchange *call,
                                 berth_error *error) {
-    json_object *tokens = json_member(body, "input_ids");
+    json_object *tokens = json_member(exchange_body(call), "input_ids");
     if (!tokens)
-        return prompt_render(prompt, given->served, body, given->add_special, error);
+        return prompt_render(prompt, call, given->add_special, error);
     TRY(prompt_read(prompt, given->served, tokens, "input_ids", AS_TOKENS, false, error));
     return prompt_decode(prompt, given->served, error);
 }
@@ -98,15 +98,14 @@ static berth_status submit_chat(exchange *call, const order *given, berth_error 
     job *work = NULL;
     TRY(job_open(call, &chat_format, 0, given->wishes.streamed, &work, error));
     job_prompt *prompt = &work->tasks[0].prompt;
-    TRY(read_prompt(prompt, given, body, error));
+    TRY(read_prompt(prompt, given, call, error));
 
     /* The parser does not read the messages, and they are most of the text. */
     json_object_object_del(body, "messages");
     json_object_object_del(body, "input_ids");
+    const char *json = NULL;
     size_t length = 0;
-    const char *json = json_object_to_json_string_length(body, JSON_C_TO_STRING_PLAIN, &length);
-    if (!json)
-        return fail_memory(error, "the chat request");
+    TRY(prompt_spell_chat(call, &json, &length, error));
     TRY(berth_parser_open(work->served->chat, json, length, prompt->text, prompt->length,
                           given->sampling.n, &work->parser, error));
     return job_submit(work, call, &work->tasks[0], given, error);

@@ -4,6 +4,7 @@
 
 #include "app/server/generate/fields.h"
 #include "base/error.h"
+#include "base/sizes.h"
 
 static berth_status require_tokenizer(const service *served, berth_error *error) {
     if (served->tokenizer)
@@ -85,14 +86,48 @@ static berth_status pass_on_effort(json_object *body, berth_error *error) {
     return added ? BERTH_OK : fail_memory(error, "the chat request");
 }
 
-berth_status prompt_render(job_prompt *self, const service *served, json_object *body,
-                           bool add_special, berth_error *error) {
-    TRY(require_tokenizer(served, error));
-    TRY(pass_on_effort(body, error));
-    size_t length = 0;
-    const char *json = json_object_to_json_string_length(body, JSON_C_TO_STRING_PLAIN, &length);
-    if (!json)
+/* A call's arguments are JSON inside a string, and templates get them parsed. */
+static size_t argument_tree_bytes(json_object *messages) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < json_length(messages); i++) {
+        json_object *calls = json_member(json_object_array_get_idx(messages, i), "tool_calls");
+        for (size_t j = 0; j < json_length(calls); j++) {
+            json_object *made = json_object_array_get_idx(calls, j);
+            json_object *function = json_member(made, "function");
+            json_object *text = json_member(function ? function : made, "arguments");
+            if (json_object_is_type(text, json_type_string))
+                bytes += json_tree_bytes(json_object_get_string(text),
+                                         (size_t)json_object_get_string_len(text));
+        }
+    }
+    return bytes;
+}
+
+berth_status prompt_spell_chat(exchange *call, const char **json, size_t *length,
+                               berth_error *error) {
+    json_object *body = exchange_body(call);
+    *json = json_object_to_json_string_length(body, JSON_C_TO_STRING_PLAIN, length);
+    if (!*json)
         return fail_memory(error, "the chat request");
+    size_t needed = size_add(size_multiply(json_tree_bytes(*json, *length), 2),
+                             argument_tree_bytes(json_member(body, "messages")));
+    size_t budget = json_tree_budget(exchange_service(call)->limits.body_bytes);
+    if (needed <= budget)
+        return BERTH_OK;
+    exchange_blame(call, 413, NULL);
+    return fail(error, BERTH_INVALID,
+                "the chat and its calls' arguments have so many values that they would take %zu "
+                "bytes to parse; the limit is %zu, and grows with --max-body-bytes",
+                needed, budget);
+}
+
+berth_status prompt_render(job_prompt *self, exchange *call, bool add_special, berth_error *error) {
+    const service *served = exchange_service(call);
+    TRY(require_tokenizer(served, error));
+    TRY(pass_on_effort(exchange_body(call), error));
+    const char *json = NULL;
+    size_t length = 0;
+    TRY(prompt_spell_chat(call, &json, &length, error));
     TRY(berth_chat_render(served->chat, json, length, &self->text, &self->length, error));
     return encode(self, served, add_special, error);
 }

@@ -21,9 +21,13 @@ size_t prompt_batch_size(json_object *value);
 berth_status prompt_read(job_prompt *self, const service *served, json_object *value,
                          const char *name, unsigned forms, bool add_special, berth_error *error);
 
+/* The body as text, for the library, which parses it again. `*json` is lent until the body changes.
+ * A 413 if there is no room for that second tree. */
+berth_status prompt_spell_chat(exchange *call, const char **json, size_t *length,
+                               berth_error *error);
+
 /* Renders the messages of a chat request. */
-berth_status prompt_render(job_prompt *self, const service *served, json_object *body,
-                           bool add_special, berth_error *error);
+berth_status prompt_render(job_prompt *self, exchange *call, bool add_special, berth_error *error);
 
 /* Fills in the text, if there is none. */
 berth_status prompt_decode(job_prompt *self, const service *served, berth_error *error);

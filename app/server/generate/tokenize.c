@@ -22,7 +22,7 @@ berth_status handle_tokenize(exchange *call, berth_error *error) {
     TRY(reader.status);
     job_prompt prompt = {0};
     berth_status status =
-        chat ? prompt_render(&prompt, served, body, add_special, error)
+        chat ? prompt_render(&prompt, call, add_special, error)
              : prompt_read(&prompt, served, text, "prompt", AS_TEXT, add_special, error);
     if (status == BERTH_OK) {
         buffer out = {0};

@@ -1,0 +1,47 @@
+"""A request can't take memory or time out of proportion to the limit on its body."""
+
+import json
+
+import pytest
+from generating import CHAT, COMPLETIONS, HI, ROUTES, SGLANG, body_for, tokens_of
+from rollouts import refusal
+from serving import Server
+
+BODY_BYTES = 100_000
+
+
+@pytest.fixture(scope="module")
+def server(chat_model):
+    with Server(chat_model, "--max-body-bytes", BODY_BYTES) as server:
+        yield server
+
+
+def refused(server, route, body, status=400):
+    return refusal(server.request("POST", route, body), status)
+
+
+@pytest.mark.parametrize("filler", [[{}] * 2000, [[]] * 6000, [1] * 20_000])
+def test_a_body_of_too_many_values_is_not_parsed(server, filler):
+    for route in ROUTES:
+        assert "--max-body-bytes" in refused(server, route, body_for(route, other=filler), 413)
+    for disguise in '/* " */', '"a": "\\\\",', "'a': '\"',":
+        text = f'{{{disguise} "other": {json.dumps(filler)}}}'
+        assert "to parse" in refused(server, SGLANG, text.encode(), 413)
+
+
+@pytest.mark.parametrize("filler", [[151_000] * 12_400, '"{[,:/' * 14_000], ids=["ids", "text"])
+def test_a_full_body_of_ids_or_text_is_parsed(server, filler):
+    body = body_for(COMPLETIONS, other=filler)
+    assert len(json.dumps(body)) > 0.98 * BODY_BYTES
+    assert len(tokens_of(server.post(COMPLETIONS, body))) == 6
+
+
+def test_what_a_chat_parses_again_counts_too(server):
+    function = {"name": "clock", "arguments": json.dumps({"zones": [{}] * 2000})}
+    called = {"messages": [*HI, {"role": "assistant", "tool_calls": [{"function": function}]}]}
+    half = {"other": [{}] * 1000}
+    server.post(COMPLETIONS, body_for(COMPLETIONS) | half)
+    for route in CHAT, "/tokenize":
+        for body in called, {"messages": HI} | half:
+            assert "to parse" in refused(server, route, body, 413)
+    assert "to parse" in refused(server, CHAT, body_for(CHAT) | half, 413)
