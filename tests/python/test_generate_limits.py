@@ -1,11 +1,12 @@
 """A request can't take memory or time out of proportion to the limit on its body."""
 
 import json
+import re
 
 import pytest
 from generating import CHAT, COMPLETIONS, HI, ROUTES, SGLANG, body_for, tokens_of
-from rollouts import refusal
-from serving import Server
+from rollouts import refusal, requests_in
+from serving import Server, eventually
 
 BODY_BYTES = 100_000
 
@@ -45,3 +46,35 @@ def test_what_a_chat_parses_again_counts_too(server):
         for body in called, {"messages": HI} | half:
             assert "to parse" in refused(server, route, body, 413)
     assert "to parse" in refused(server, CHAT, body_for(CHAT) | half, 413)
+
+
+def test_what_a_batch_shares_is_read_once(chat_server):
+    """Read for each prompt, this would take minutes, and the client would give up."""
+    body = body_for(SGLANG, [[1]] * 4095 + [[-1]], 0, {"logit_bias": {"0" * 8_000_000: 1}})
+    assert "prompt 4095" in refused(chat_server, SGLANG, body | {"image_data": [None] * 200_000})
+    assert refused(chat_server, SGLANG, body | {"image_data": "a"}).startswith("the request")
+
+
+def test_stop_strings_for_a_batch_are_bounded(chat_server):
+    for route in COMPLETIONS, SGLANG:
+        body = body_for(route, [[1]] * 4000, 0, {"stop": ["x" * 1000] * 9})
+        assert "36000000 entries" in refused(chat_server, route, body)
+
+
+@pytest.mark.parametrize(("route", "key"), [(COMPLETIONS, "prompt"), (SGLANG, "text")])
+def test_a_batch_stops_when_its_client_hangs_up(serve, chat_model, route, key):
+    server = serve(chat_model)
+    server.post("/pause")
+    body = {key: ["a b " * 200] * 4096, "max_tokens": 1}
+
+    def stopped_early():
+        """The hang-up has to fall between the start of the handler and its end."""
+        before = len(server.log())
+        call = server.send("POST", route, body)
+        eventually(lambda: requests_in(server))
+        call.hang_up()
+        found = eventually(lambda: re.search(r" prompt=(\d+)", server.log()[before:]))
+        eventually(lambda: not requests_in(server))
+        return int(found[1]) < 800 * 4096
+
+    assert any(stopped_early() for _ in range(10))

@@ -2,8 +2,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 
+#include "app/server/generate/client.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
@@ -107,12 +109,20 @@ static berth_status submit(job *self, exchange *call, task *next, const order *g
                            &next->request, error);
 }
 
+static size_t count_rules(const berth_sampling *rules) {
+    size_t count = rules->logit_bias_count + rules->stop_token_count;
+    for (size_t i = 0; i < rules->stop_string_count; i++)
+        count += strlen(rules->stop_strings[i]);
+    return count;
+}
+
 berth_status job_submit(job *self, exchange *call, task *next, const order *given,
                         berth_error *error) {
+    TRY(client_check(call, error));
     /* Counted as if the prompts to come were like this one, to refuse before any work starts. */
     size_t left = self->task_count - (size_t)(next - self->tasks);
     size_t choices = self->choice_count + left * given->sampling.n;
-    size_t own_rules = given->sampling.logit_bias_count + given->sampling.stop_token_count;
+    size_t own_rules = count_rules(&given->sampling);
     size_t rules = self->rule_count + left * own_rules;
     if (choices > MOST_CHOICES)
         return fail(error, BERTH_INVALID,
@@ -120,8 +130,8 @@ berth_status job_submit(job *self, exchange *call, task *next, const order *give
                     choices, MOST_CHOICES);
     if (rules > MOST_RULES)
         return fail(error, BERTH_INVALID,
-                    "logit_bias, allowed_token_ids and stop_token_ids come to %zu entries for %zu "
-                    "prompts; the limit is %d",
+                    "logit_bias, allowed_token_ids, stop_token_ids and the bytes of stop come to "
+                    "%zu entries for %zu prompts; the limit is %d",
                     rules, self->task_count, MOST_RULES);
     self->choice_count += given->sampling.n;
     self->rule_count += own_rules;

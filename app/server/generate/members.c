@@ -40,7 +40,7 @@ void member_stop(buffer *out, const char *key, const news *fresh) {
 /* vLLM names a stop that the request chose, but not the model's own. */
 static bool stopped_by_request(const news *fresh) {
     json_object *tokens = fresh->task->stop_tokens;
-    for (size_t i = 0; i < json_length(tokens); i++)
+    for (size_t i = 0; fresh->sample.stop_token >= 0 && i < json_length(tokens); i++)
         if (json_object_get_int(json_object_array_get_idx(tokens, i)) == fresh->sample.stop_token)
             return true;
     return fresh->sample.stop_string >= 0;

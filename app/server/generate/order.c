@@ -88,15 +88,28 @@ static void settle_replay(order *self) {
     rules->routed_experts = self->wishes.routing != ROUTING_NONE && self->served->info.experts > 0;
 }
 
-static berth_status settle_lists(order *self, berth_error *error) {
+static berth_status settle_salt(order *self, berth_error *error) {
+    self->sampling.cache_salt = self->salt;
+    if (!self->extra_key)
+        return BERTH_OK;
+    const char *salt = self->salt ? self->salt : "";
+    buffer_format(&self->joined_salt, "%zu:%s%s", strlen(salt), salt, self->extra_key);
+    self->sampling.cache_salt = self->joined_salt.data;
+    return self->joined_salt.failed ? fail_memory(error, "the request") : BERTH_OK;
+}
+
+static berth_status settle(order *self, berth_error *error) {
+    self->sampling.keep_special_text = !self->skip_special;
+    self->wishes.prompt_token_ids = self->wishes.token_ids && self->endpoint != INFERENCE;
+    self->wishes.tokens_as_ids |= !self->served->tokenizer;
+    settle_replay(self);
+    TRY(settle_logprobs(self, error));
+    return settle_salt(self, error);
+}
+
+static berth_status point_at_lists(order *self, berth_error *error) {
     berth_sampling *rules = &self->sampling;
-    rules->cache_salt = self->salt;
-    if (self->extra_key) {
-        const char *salt = self->salt ? self->salt : "";
-        buffer_format(&self->joined_salt, "%zu:%s%s", strlen(salt), salt, self->extra_key);
-        rules->cache_salt = self->joined_salt.data;
-    }
-    if (self->strings.failed || self->biases.failed || self->joined_salt.failed)
+    if (self->strings.failed || self->biases.failed)
         return fail_memory(error, "the request");
     rules->stop_strings = (const char *const *)self->strings.data;
     rules->stop_string_count = self->strings.length / sizeof *rules->stop_strings;
@@ -107,26 +120,41 @@ static berth_status settle_lists(order *self, berth_error *error) {
     return BERTH_OK;
 }
 
-berth_status order_read(order *self, exchange *call, endpoint where, json_object *body,
-                        berth_error *error) {
-    *self = defaults(exchange_service(call), where);
+static berth_status read_fields(order *self, exchange *call, json_object *body,
+                                berth_error *error) {
     self->reader = (json_reader){.source = "the request", .error = error};
     json_object *sampling = body;
-    if (where == INFERENCE)
+    if (self->endpoint == INFERENCE)
         reader_require(&self->reader, body, "sampling_params");
-    if (where & (INFERENCE | SGLANG))
+    if (self->endpoint & (INFERENCE | SGLANG))
         sampling = reader_object(&self->reader, body, "sampling_params");
     TRY(read_table(self, call, request_fields, body));
+    if (!sampling)
+        return BERTH_OK;
     if (sampling != body)
         self->reader.source = "sampling_params";
     TRY(read_table(self, call, sampling_fields, sampling));
+    return point_at_lists(self, error);
+}
 
-    self->sampling.keep_special_text = !self->skip_special;
-    self->wishes.prompt_token_ids = self->wishes.token_ids && where != INFERENCE;
-    self->wishes.tokens_as_ids |= !self->served->tokenizer;
-    settle_replay(self);
-    TRY(settle_logprobs(self, error));
-    return settle_lists(self, error);
+berth_status order_read_shared(order *shared, exchange *call, endpoint where, json_object *body,
+                               berth_error *error) {
+    *shared = defaults(exchange_service(call), where);
+    return read_fields(shared, call, body, error);
+}
+
+berth_status order_read_own(order *self, const order *shared, exchange *call, json_object *own,
+                            berth_error *error) {
+    *self = *shared;
+    self->strings = self->tokens = self->biases = (buffer){0};
+    TRY(read_fields(self, call, own, error));
+    return settle(self, error);
+}
+
+berth_status order_read(order *self, exchange *call, endpoint where, json_object *body,
+                        berth_error *error) {
+    TRY(order_read_shared(self, call, where, body, error));
+    return settle(self, error);
 }
 
 void order_free(order *self) {

@@ -51,6 +51,14 @@ typedef struct order {
 /* Reads everything but the prompt. Free `self` even after a failure. */
 berth_status order_read(order *self, exchange *call, endpoint where, json_object *body,
                         berth_error *error);
+
+/* The same in two steps, so that what the prompts of a batch share is read once. `shared` is of no
+ * other use, and must outlive `self`. No key may be in both `body` and `own`. */
+berth_status order_read_shared(order *shared, exchange *call, endpoint where, json_object *body,
+                               berth_error *error);
+berth_status order_read_own(order *self, const order *shared, exchange *call, json_object *own,
+                            berth_error *error);
+
 void order_free(order *self);
 
 /* The sampling for a prompt of `count` tokens. */

@@ -151,56 +151,73 @@ static const char *const listed_fields[] = {"text",
                                             "return_routed_experts",
                                             "routed_experts_start_len"};
 
-/* Turns the body into a request for one prompt. `lists` holds what the listed fields were. */
-static berth_status select_prompt(json_object *body, json_object *const *lists, size_t index,
-                                  size_t count, berth_error *error) {
+/* Moves the lists out of the body, which keeps what the prompts share. */
+static berth_status take_lists(json_object *body, json_object **lists, size_t count,
+                               berth_error *error) {
     for (size_t i = 0; i < COUNT_OF(listed_fields); i++) {
-        if (!json_object_is_type(lists[i], json_type_array))
+        json_object *list = json_member(body, listed_fields[i]);
+        if (!json_object_is_type(list, json_type_array))
             continue;
-        if (json_length(lists[i]) != count)
+        if (json_length(list) != count)
             return fail(error, BERTH_INVALID, "%s has %zu entries, but there are %zu prompts",
-                        listed_fields[i], json_length(lists[i]), count);
-        json_object *value = json_object_get(json_object_array_get_idx(lists[i], index));
-        if (json_object_object_add(body, listed_fields[i], value) != 0) {
-            json_object_put(value);
-            return fail_memory(error, "the request");
-        }
+                        listed_fields[i], json_length(list), count);
+        lists[i] = json_object_get(list);
+        json_object_object_del(body, listed_fields[i]);
     }
     return BERTH_OK;
 }
 
-static berth_status submit_prompt(job *work, exchange *call, task *next, bool as_text,
+/* An object of what the lists have for one prompt. NULL if memory ran out. */
+static json_object *select_prompt(json_object *const *lists, size_t index) {
+    json_object *own = json_object_new_object();
+    for (size_t i = 0; own && i < COUNT_OF(listed_fields); i++) {
+        json_object *value = lists[i] ? json_object_array_get_idx(lists[i], index) : NULL;
+        if (value && json_object_object_add(own, listed_fields[i], json_object_get(value)) != 0) {
+            json_object_put(value);
+            json_object_put(own);
+            return NULL;
+        }
+    }
+    return own;
+}
+
+static berth_status submit_prompt(job *work, exchange *call, const order *shared,
+                                  json_object *const *lists, size_t index, bool as_text,
                                   berth_error *error) {
-    json_object *body = exchange_body(call);
+    json_object *own = select_prompt(lists, index);
+    if (!own)
+        return fail_memory(error, "the request");
     const char *key = as_text ? "text" : "input_ids";
+    json_object *prompt = json_member(work->batch ? own : exchange_body(call), key);
+    task *next = &work->tasks[index];
     order given;
-    berth_status status = order_read(&given, call, SGLANG, body, error);
+    berth_status status = order_read_own(&given, shared, call, own, error);
     if (status == BERTH_OK)
-        status = prompt_read(&next->prompt, work->served, json_member(body, key), key,
+        status = prompt_read(&next->prompt, work->served, prompt, key,
                              as_text ? AS_TEXT : AS_TOKENS, true, error);
     if (job_name_task(work, next, status, error) == BERTH_OK)
         status = job_submit(work, call, next, &given, error);
     order_free(&given);
+    json_object_put(own);
     return status;
 }
 
 berth_status handle_generate(exchange *call, berth_error *error) {
     json_object *body = exchange_body(call), *text = json_member(body, "text");
-    json_object *tokens = json_member(body, "input_ids"), *lists[COUNT_OF(listed_fields)];
+    json_object *tokens = json_member(body, "input_ids"), *lists[COUNT_OF(listed_fields)] = {0};
     if (text && tokens)
         return fail(error, BERTH_INVALID, "the request has both text and input_ids, but takes one");
     job *work = NULL;
-    /* order_read checks the type of `stream`. */
+    /* order_read_shared checks the type of `stream`. */
     TRY(job_open(call, &generation_format, prompt_batch_size(text ? text : tokens),
                  json_object_get_boolean(json_member(body, "stream")), &work, error));
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        lists[i] = work->batch ? json_object_get(json_member(body, listed_fields[i])) : NULL;
-    berth_status status = BERTH_OK;
-    for (size_t i = 0; i < work->task_count && status == BERTH_OK; i++) {
-        status = select_prompt(body, lists, i, work->task_count, error);
-        if (status == BERTH_OK)
-            status = submit_prompt(work, call, &work->tasks[i], text != NULL, error);
-    }
+    order shared = {0};
+    berth_status status = work->batch ? take_lists(body, lists, work->task_count, error) : BERTH_OK;
+    if (status == BERTH_OK)
+        status = order_read_shared(&shared, call, SGLANG, body, error);
+    for (size_t i = 0; i < work->task_count && status == BERTH_OK; i++)
+        status = submit_prompt(work, call, &shared, lists, i, text != NULL, error);
+    order_free(&shared);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         json_object_put(lists[i]);
     return status;
