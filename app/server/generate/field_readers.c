@@ -218,28 +218,24 @@ void read_custom_params(order *self, const field *row, json_object *object) {
         reader_boolean(&self->reader, custom, "return_top_p_token_ids", false);
 }
 
-void read_tool_choice(order *self, const field *row, json_object *object) {
-    const char *choice = spelling(json_member(object, row->key));
-    if (strcmp(choice, "\"auto\"") != 0 && strcmp(choice, "\"none\"") != 0)
-        reader_fail(&self->reader, BERTH_UNSUPPORTED,
-                    "tool_choice is %.60s, but only \"auto\" and \"none\" are supported: a call "
-                    "can't be forced",
-                    choice);
-}
-
-/* Clients that fill in every field send false, "", [] and objects of nulls. */
-static bool asks_for_something(json_object *value) {
+/* Clients that fill in every field send false, "", [] and objects of those. An object inside
+ * another is a schema, and {} is one too. SGLang's lists have such a value for each prompt. */
+static bool asks_for_something(const order *self, json_object *value) {
     switch (json_object_get_type(value)) {
     case json_type_array:
-        for (size_t i = 0; i < json_length(value); i++)
-            if (json_object_array_get_idx(value, i))
+        for (size_t i = 0; i < json_length(value); i++) {
+            json_object *item = json_object_array_get_idx(value, i);
+            if (item && (self->endpoint != SGLANG || asks_for_something(self, item)))
                 return true;
+        }
         return false;
     case json_type_object:
         for (struct lh_entry *entry = json_object_get_object(value)->head; entry;
-             entry = entry->next)
-            if (asks_for_something((json_object *)entry->v))
+             entry = entry->next) {
+            json_object *member = (json_object *)entry->v;
+            if (json_object_is_type(member, json_type_object) || asks_for_something(self, member))
                 return true;
+        }
         return false;
     case json_type_int:
     case json_type_double:
@@ -249,11 +245,38 @@ static bool asks_for_something(json_object *value) {
     }
 }
 
+void read_tool_choice(order *self, const field *row, json_object *object) {
+    json_object *value = json_member(object, row->key);
+    const char *choice = spelling(value);
+    if (asks_for_something(self, value) && strcmp(choice, "\"auto\"") != 0 &&
+        strcmp(choice, "\"none\"") != 0)
+        reader_fail(&self->reader, BERTH_UNSUPPORTED,
+                    "tool_choice is %.60s, but only \"auto\" and \"none\" are supported: a call "
+                    "can't be forced",
+                    choice);
+}
+
+/* The type says which of the other members count, and for text none does. */
+void read_response_format(order *self, const field *row, json_object *object) {
+    if (strcmp(spelling(json_member(json_member(object, row->key), "type")), "\"text\"") != 0)
+        refuse(self, row, object);
+}
+
 void refuse(order *self, const field *row, json_object *object) {
     json_object *value = json_member(object, row->key);
-    if (row->harmless && strcmp(spelling(value), row->harmless) != 0)
+    bool on_by_default = row->harmless && strcmp(row->harmless, "true") == 0;
+    if (!on_by_default && !asks_for_something(self, value))
+        return;
+    if (!row->harmless)
+        reader_fail(&self->reader, BERTH_UNSUPPORTED, "%s is not supported", row->key);
+    else if (strcmp(spelling(value), row->harmless) != 0)
         reader_fail(&self->reader, BERTH_UNSUPPORTED, "%s is %.60s, but only %s is supported",
                     row->key, spelling(value), row->harmless);
-    else if (!row->harmless && asks_for_something(value))
+}
+
+void refuse_any_object(order *self, const field *row, json_object *object) {
+    if (json_object_is_type(json_member(object, row->key), json_type_object))
         reader_fail(&self->reader, BERTH_UNSUPPORTED, "%s is not supported", row->key);
+    else
+        refuse(self, row, object);
 }

@@ -16,7 +16,7 @@ struct field {
     field_reader *read;
     size_t offset; /* in an order, of where the value goes */
     double least, most;
-    const char *harmless; /* the one value of a refused field that asks for nothing, or NULL */
+    const char *harmless; /* a value of a refused field that names the default, or NULL */
 };
 
 /* Read in this order. OpenAI has both kinds in the body, and the others nest the second. */
@@ -28,15 +28,16 @@ field_reader read_flag, read_number, read_count, read_limit, read_text, read_top
 field_reader read_model, read_samples, read_best_of, read_seed, read_top_k;
 field_reader read_stop_strings, read_stop_tokens, read_logit_bias, read_allowed_tokens;
 field_reader read_stream_options, read_routing_start, read_routing_format, read_custom_params;
-field_reader read_tool_choice;
+field_reader read_tool_choice, read_response_format;
 
 /* The encoding that vLLM's routes use unless the request names one. */
 static inline routing_format order_usual_routing(const order *self) {
     return self->served->compact_routing ? ROUTING_COMPACT : ROUTING_NUMPY;
 }
 
-/* For a field that would change the output, and is not supported. */
-field_reader refuse;
+/* For a field that would change the output, and is not supported. With the second, even an empty
+ * object asks for something, as it does if it is a schema. */
+field_reader refuse, refuse_any_object;
 
 /* Appends a list of ids to `tokens`, as int32_t. `name` is for messages. */
 void read_token_list(json_reader *reader, json_object *list, const char *name, size_t vocabulary,
