@@ -4,7 +4,18 @@ import json
 import re
 
 import pytest
-from generating import CHAT, COMPLETIONS, HI, ROUTES, SGLANG, body_for, tokens_of
+from generating import (
+    CHAT,
+    COMPLETIONS,
+    HI,
+    INFERENCE,
+    ROUTES,
+    SGLANG,
+    body_for,
+    events_of,
+    tokens_of,
+    with_logprobs,
+)
 from rollouts import refusal, requests_in
 from serving import Server, eventually
 
@@ -78,3 +89,38 @@ def test_a_batch_stops_when_its_client_hangs_up(serve, chat_model, route, key):
         return int(found[1]) < 800 * 4096
 
     assert any(stopped_early() for _ in range(10))
+
+
+LONG = [1] * 500
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        (INFERENCE, body_for(INFERENCE, LONG, 1, {"prompt_logprobs": 50}), "prompt_logprobs"),
+        (COMPLETIONS, body_for(COMPLETIONS, [LONG] * 5, prompt_logprobs=4, n=2), "prompt_logprobs"),
+        (COMPLETIONS, with_logprobs(COMPLETIONS, LONG, top=250, echo=True), "echo"),
+        (COMPLETIONS, body_for(COMPLETIONS, LONG, n=1000), "return_token_ids"),
+        (CHAT, with_logprobs(CHAT, length=500, top=50, stream=True), "output tokens"),
+        (SGLANG, with_logprobs(SGLANG, LONG, top=200, logprob_start_len=0), "top_logprobs_num"),
+        (SGLANG, body_for(SGLANG, LONG, 1, {"n": 200}, return_routed_experts=True), "routed"),
+    ],
+)
+def test_a_reply_that_is_sure_to_be_too_long_is_refused_at_once(server, route, body, words):
+    message = refused(server, route, body)
+    assert "at least" in message and f"limit of {8 * BODY_BYTES}" in message and words in message
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_single_choice_is_bounded_while_it_is_written(server, route):
+    """A stop string that never comes leaves the length open."""
+    rules = {"stop": "never said"}
+    server.post(route, with_logprobs(route, length=20, sampling=rules, top=250))
+    body = with_logprobs(route, length=400, sampling=rules, top=250)
+    assert f"is past its limit of {8 * BODY_BYTES}" in refused(server, route, body)
+
+
+def test_a_prompt_s_logprobs_are_bounded_while_they_are_written(server):
+    body = body_for(INFERENCE, LONG, 1, {"prompt_logprobs": 30})
+    assert "is past its limit" in refused(server, INFERENCE, body)
+    assert "is past its limit" in events_of(server, INFERENCE, body)[-1]["error"]["message"]

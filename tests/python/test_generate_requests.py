@@ -100,13 +100,6 @@ def test_biases_for_a_batch_are_bounded(serve, altered, chat_model):
     assert "36000000 entries" in refusal(server, COMPLETIONS, body)
 
 
-def test_a_reply_is_bounded(serve, chat_model):
-    server = serve(chat_model, "--max-body-bytes", 1000)
-    body = body_for(COMPLETIONS, sampling={"prompt_logprobs": 100})
-    assert len(server.post(COMPLETIONS, body)["choices"]) == 1
-    assert "limit of 64000 bytes" in refusal(server, COMPLETIONS, body | {"n": 5})
-
-
 def known_fields():
     return sorted(
         set(re.findall(r'\{"(\w+)", ', (ROOT / "app/server/generate/fields.c").read_text()))

@@ -94,6 +94,7 @@ static berth_status submit(job *self, exchange *call, task *next, const order *g
     prompt_truncate(&next->prompt, prompt_limit(given));
     if (given->wishes.echo && self->served->tokenizer)
         TRY(prompt_decode(&next->prompt, self->served, error));
+    TRY(reply_reserve(&self->certain_bytes, given, &next->prompt, error));
     berth_sampling rules = order_sampling(given, next->prompt.count);
     next->wishes = given->wishes;
     next->top_stride = rules.top_logprobs;

@@ -4,6 +4,7 @@
 #ifndef BERTH_SERVER_GENERATE_JOB_H
 #define BERTH_SERVER_GENERATE_JOB_H
 
+#include "app/server/generate/budget.h"
 #include "app/server/generate/order.h"
 #include "app/server/generate/prompt.h"
 #include "base/json_text.h"
@@ -66,6 +67,8 @@ struct job {
     bool batch; /* the prompts came as a list */
     task *tasks;
     size_t task_count, choice_count, rule_count;
+    size_t certain_bytes; /* of the reply, for the tasks submitted so far */
+    bool too_long;        /* what is being written has passed the limit, and is not whole */
     berth_parser *parser; /* chat */
     buffer head;          /* what the reply, or each event, starts with */
 };
@@ -81,6 +84,13 @@ berth_status job_submit(job *self, exchange *call, task *next, const order *give
 /* Returns `status`. If it is a failure in a batch, the message gets the number of the prompt. */
 berth_status job_name_task(const job *self, const task *culprit, berth_status status,
                            berth_error *error);
+
+/* Whether a reply of `bytes` is within the limit. Once one is not, the job fails after the choice
+ * that is being written, so a writer only has to stop. */
+static inline bool news_fits(const news *fresh, size_t bytes) {
+    fresh->job->too_long |= bytes > reply_limit(fresh->job->served);
+    return !fresh->job->too_long;
+}
 
 /* The two callbacks of a follower (reply.c). */
 berth_status job_reply(exchange *call, void *state, berth_error *error);

@@ -117,7 +117,7 @@ void member_completion_logprobs(buffer *out, const news *fresh) {
     size_t count = echoed + fresh->sample.token_count - fresh->written->tokens;
     buffer offsets = {0};
     buffer_append_text(out, ",\"logprobs\":{\"tokens\":[");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && news_fits(fresh, out->length); i++) {
         emit_comma(&offsets);
         emit_integer(&offsets, (int64_t)fresh->written->characters);
         emit_comma(out);
@@ -129,12 +129,12 @@ void member_completion_logprobs(buffer *out, const news *fresh) {
     out->failed |= offsets.failed;
     buffer_free(&offsets);
     buffer_append_text(out, "],\"token_logprobs\":[");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && news_fits(fresh, out->length); i++) {
         emit_comma(out);
         emit_logprob(out, listed_score(fresh, echoed, i).logprob);
     }
     buffer_append_text(out, "],\"top_logprobs\":[");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && news_fits(fresh, out->length); i++) {
         scored_token scored = listed_score(fresh, echoed, i);
         emit_comma(out);
         if (isnan(scored.logprob))
@@ -177,7 +177,8 @@ void member_chat_logprobs(buffer *out, const news *fresh) {
         return;
     }
     buffer_append_text(out, ",\"logprobs\":{\"content\":[");
-    for (size_t at = fresh->written->tokens; at < fresh->sample.token_count; at++) {
+    for (size_t at = fresh->written->tokens;
+         at < fresh->sample.token_count && news_fits(fresh, out->length); at++) {
         scored_token scored = output_score(fresh, at, fresh->task->wishes.logprobs);
         open_entry(out, fresh, scored.token, scored.logprob);
         buffer_append_text(out, ",\"top_logprobs\":[");
@@ -214,7 +215,7 @@ void member_prompt_logprobs(buffer *out, const news *fresh) {
         return;
     }
     buffer_append_text(out, ",\"prompt_logprobs\":[null");
-    for (size_t at = 1; at < fresh->reply.scored_tokens; at++) {
+    for (size_t at = 1; at < fresh->reply.scored_tokens && news_fits(fresh, out->length); at++) {
         scored_token scored = prompt_score(fresh, at, most);
         buffer_append_text(out, ",{");
         /* Clients take the first key for the prompt's own token. */

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "app/server/generate/budget.h"
 #include "app/server/generate/fields.h"
 #include "base/error.h"
 #include "base/sizes.h"
@@ -136,6 +137,13 @@ berth_status prompt_decode(job_prompt *self, const service *served, berth_error 
     TRY(require_tokenizer(served, error));
     if (self->text)
         return BERTH_OK;
+    size_t bytes = 0;
+    for (size_t i = 0; i < self->count; i++)
+        bytes += berth_token_bytes(served->tokenizer, self->tokens[i], NULL, 0);
+    if (bytes > reply_limit(served))
+        return fail(error, BERTH_INVALID,
+                    "%zu tokens stand for %zu bytes of text, past the limit of %zu; send fewer",
+                    self->count, bytes, reply_limit(served));
     return berth_decode(served->tokenizer, self->tokens, self->count, false, &self->text,
                         &self->length, error);
 }

@@ -44,6 +44,8 @@ void member_routing(buffer *out, const news *fresh) {
                                           : 1,
            row = shape[1] * shape[2];
 
+    if (!news_fits(fresh, out->length + shape[0] * row * width / 3 * 4))
+        return;
     buffer bytes = {0};
     if (format == ROUTING_NUMPY)
         append_numpy_header(&bytes, shape, width);
@@ -73,7 +75,7 @@ void member_mask(buffer *out, const char *key, const news *fresh, size_t start) 
         return;
     emit_key(out, key);
     buffer_append_text(out, "[");
-    for (size_t at = start; at < sample->token_count; at++) {
+    for (size_t at = start; at < sample->token_count && news_fits(fresh, out->length); at++) {
         emit_comma(out);
         emit_ids(out, sample->mask_tokens + sample->mask_starts[at],
                  sample->mask_starts[at + 1] - sample->mask_starts[at]);
@@ -86,6 +88,8 @@ void member_packed_mask(buffer *out, const news *fresh) {
     if (!fresh->task->wishes.packed_mask)
         return;
     size_t count = sample->token_count, total = count > 0 ? sample->mask_starts[count] : 0;
+    if (!news_fits(fresh, out->length + total * sizeof(int32_t) / 3 * 4))
+        return;
     buffer ids = {0}, offsets = {0};
     if (buffer_reserve(&ids, total * sizeof(int32_t)))
         for (size_t i = 0; i < total; i++)

@@ -1,11 +1,6 @@
 /* Follows a job's samples, and puts what its dialect writes into a reply or into events. */
 #include "app/server/generate/members.h"
 #include "base/error.h"
-#include "base/sizes.h"
-
-/* Every choice may repeat the prompt's logprobs and routing, so a small request can ask for a reply
- * that would take all memory. This bounds it, as a multiple of the limit on a request's body. */
-enum { MOST_REPLY_BODIES = 64 };
 
 typedef struct usage {
     size_t prompt, cached, output;
@@ -26,15 +21,18 @@ static news look(job *self, const task *owner, size_t sample, size_t index) {
     return fresh;
 }
 
+static berth_status check_length(const buffer *out, const news *fresh, berth_error *error) {
+    if (news_fits(fresh, out->length))
+        return BERTH_OK;
+    return fail(error, BERTH_INVALID,
+                "the reply is past its limit of %zu bytes (%d times --max-body-bytes); ask for "
+                "fewer choices, tokens or logprobs at a time",
+                reply_limit(fresh->job->served), REPLY_BODIES);
+}
+
 static berth_status write_choice(buffer *out, const news *fresh, berth_error *error) {
     if (fresh->reply.status != BERTH_OK)
         return fail(error, fresh->reply.status, "%s", fresh->reply.message);
-    size_t most = size_multiply(fresh->job->served->limits.body_bytes, MOST_REPLY_BODIES);
-    if (out->length > most)
-        return fail(error, BERTH_INVALID,
-                    "the reply is past its limit of %zu bytes at choice %zu; ask for fewer choices "
-                    "or logprobs at a time",
-                    most, fresh->index);
     buffer_append_text(out, "{");
     TRY(fresh->job->format->write(out, fresh, error));
     if (fresh->job->format->id_key && !fresh->job->streamed)
@@ -45,7 +43,11 @@ static berth_status write_choice(buffer *out, const news *fresh, berth_error *er
     written->ended = fresh->last;
     written->tokens = fresh->sample.token_count;
     written->text = fresh->sample.text_length;
-    return BERTH_OK;
+    if (fresh->last) {
+        buffer_free(&written->logprob_list);
+        buffer_free(&written->top_list);
+    }
+    return check_length(out, fresh, error);
 }
 
 static void open_choices(buffer *out, job *self) {
@@ -130,7 +132,7 @@ static berth_status write_reply(buffer *out, job *self, berth_error *error) {
         member_versions(out, &longest);
     }
     buffer_append_text(out, framed ? "}" : listed ? "]" : "");
-    return BERTH_OK;
+    return check_length(out, &first, error);
 }
 
 berth_status job_reply(exchange *call, void *state, berth_error *error) {
@@ -150,19 +152,18 @@ static berth_status write_event(buffer *events, const news *fresh, berth_error *
     if (framed)
         open_choices(events, fresh->job);
     berth_status status = write_choice(events, fresh, error);
-    if (status != BERTH_OK) {
-        buffer_truncate(events, start);
-        return status;
-    }
-    if (framed) {
+    if (status == BERTH_OK && framed) {
         close_choices(events, fresh);
         if (fresh->task->wishes.running_usage)
             write_usage(events, (usage){fresh->task->prompt.count, fresh->reply.cached_tokens,
                                         fresh->sample.token_count});
         member_versions(events, fresh);
+        status = check_length(events, fresh, error);
     }
     buffer_append_text(events, framed ? "}\n\n" : "\n\n");
-    return BERTH_OK;
+    if (status != BERTH_OK)
+        buffer_truncate(events, start);
+    return status;
 }
 
 /* OpenAI's client counts twice what it finds in a chat's first event, which is the role's alone. */

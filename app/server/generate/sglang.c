@@ -47,7 +47,9 @@ static void write_input_logprobs(buffer *out, const news *fresh) {
     const task *owner = fresh->task;
     size_t start = owner->wishes.prompt_start;
     buffer logprobs = {0}, tops = {0};
-    for (size_t at = start; at < fresh->reply.scored_tokens; at++)
+    for (size_t at = start; at < fresh->reply.scored_tokens &&
+                            news_fits(fresh, out->length + logprobs.length + tops.length);
+         at++)
         list_position(&logprobs, &tops, fresh,
                       at == start ? (scored_token){owner->prompt.tokens[at], NAN, NULL, 0}
                                   : prompt_score(fresh, at, owner->wishes.logprobs));
@@ -61,13 +63,14 @@ static void write_input_logprobs(buffer *out, const news *fresh) {
 static void write_output_logprobs(buffer *out, const news *fresh) {
     choice *written = fresh->written;
     size_t most = fresh->task->wishes.logprobs;
-    for (; written->listed < fresh->sample.token_count; written->listed++)
-        list_position(&written->logprob_list, &written->top_list, fresh,
-                      output_score(fresh, written->listed, most));
-    member_list(out, "output_token_logprobs", &written->logprob_list);
+    buffer *logprobs = &written->logprob_list, *tops = &written->top_list;
+    while (written->listed < fresh->sample.token_count &&
+           news_fits(fresh, out->length + logprobs->length + tops->length))
+        list_position(logprobs, tops, fresh, output_score(fresh, written->listed++, most));
+    member_list(out, "output_token_logprobs", logprobs);
     member_count(out, "output_token_logprobs_length", written->listed);
     if (most > 0)
-        member_list(out, "output_top_logprobs", &written->top_list);
+        member_list(out, "output_top_logprobs", tops);
 }
 
 static void write_mask(buffer *out, const news *fresh) {
