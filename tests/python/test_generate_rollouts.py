@@ -368,3 +368,29 @@ def test_a_request_across_an_update_names_both_versions_and_keeps_its_past(
     )
     assert len(kept) == (len(PROMPT) + len(tokens_of(replies[-1])) - 1) * LAYERS * CHOSEN
     assert kept[: len(first)] == first != second
+
+
+def test_a_request_frozen_inside_its_prompt_names_the_weights_that_it_began_on(
+    serve, long_model, model_b
+):
+    server = serve(long_model, "--max-num-batched-tokens", 4, "--no-enable-prefix-caching")
+
+    def frozen_call():
+        """With one token to make, a request that is still running is inside its prompt."""
+        server.post("/pause_generation", {"mode": "in_place"})
+        call = server.send("POST", SGLANG, body_for(SGLANG, prompt_of(2000), 1))
+        eventually(lambda: requests_in(server))
+        server.post("/continue_generation", {})
+        eventually(lambda: not server.status()["waiting"])
+        server.post("/pause_generation", {"mode": "in_place"})
+        if server.status()["running"]:
+            return call
+        call.result()
+        return None
+
+    call = eventually(frozen_call)
+    update = {"model_path": str(model_b), "weight_version": "b", "flush_cache": False}
+    server.post("/update_weights_from_disk", update)
+    server.post("/continue_generation", {})
+    named = about(call.result())
+    assert (named.get("first_weight_version"), named["weight_version"]) == ("default", "b")
