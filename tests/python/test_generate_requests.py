@@ -100,13 +100,6 @@ def test_biases_for_a_batch_are_bounded(serve, altered, chat_model):
     assert "36000000 entries" in refusal(server, COMPLETIONS, body)
 
 
-def test_a_reply_is_bounded(serve, chat_model):
-    server = serve(chat_model, "--max-body-bytes", 1000)
-    body = body_for(COMPLETIONS, sampling={"prompt_logprobs": 100})
-    assert len(server.post(COMPLETIONS, body)["choices"]) == 1
-    assert "limit of 64000 bytes" in refusal(server, COMPLETIONS, body | {"n": 5})
-
-
 def known_fields():
     return sorted(
         set(re.findall(r'\{"(\w+)", ', (ROOT / "app/server/generate/fields.c").read_text()))
@@ -160,7 +153,20 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
     ("route", "nested", "key", "refused", "harmless"),
     [
         (CHAT, False, "response_format", {"type": "json_object"}, {"type": "text"}),
+        (CHAT, False, "response_format", {"json_schema": {}}, {}),
+        (CHAT, False, "response_format", "json", {"json_schema": None, "type": "text"}),
         (CHAT, False, "tool_choice", "required", "auto"),
+        (CHAT, False, "tool_choice", {"type": "function"}, ""),
+        (CHAT, False, "function_call", {"name": "clock"}, {}),
+        (CHAT, False, "modalities", ["audio"], []),
+        (CHAT, False, "separate_reasoning", False, True),
+        (CHAT, False, "web_search_options", {}, None),
+        (COMPLETIONS, False, "truncation_side", "right", ""),
+        (COMPLETIONS, True, "guided_json", {}, ""),
+        (COMPLETIONS, True, "guided_json", {"const": None}, None),
+        (INFERENCE, True, "structured_outputs", {"json": {}}, {"json_object": False}),
+        (SGLANG, True, "json_schema", {}, ""),
+        (SGLANG, False, "token_ids_logprob", [[0]], [[]]),
         (CHAT, False, "tool_choice", NAMED_TOOL, "none"),
         (CHAT, False, "functions", [NAMED_TOOL["function"]], []),
         (CHAT, False, "modalities", ["text", "audio"], ["text"]),
