@@ -173,7 +173,7 @@ static const flag limit_flags[] = {
      .help = "Prompts running or waiting (default: 16384)"},
     {.name = "--max-body-bytes", .value = "N", .parse = parse_size, AT(served.limits.body_bytes),
      .least = 1, .most = INT32_MAX,
-     .help = "Of a JSON body; uploads have no limit (default: 32 MiB)"},
+     .help = "Of a JSON body; scales the limits on parsing and replies (default: 32 MiB)"},
     {.name = "--max-logprobs", .value = "N", .parse = parse_max_logprobs,
      AT(served.limits.logprobs), .most = BERTH_MAX_TOP_LOGPROBS,
      .help = "Likeliest tokens at one position (default and -1: 1024)"},

@@ -103,6 +103,10 @@ const char *exchange_header(const exchange *call, const char *name) {
     return find_field(call, FIELD_HEADER, name, 0);
 }
 
+berth_status exchange_check_client(const exchange *call, berth_error *error) {
+    return atomic_load(&call->hung_up) ? fail(error, BERTH_IO, "the client hung up") : BERTH_OK;
+}
+
 size_t exchange_length(const exchange *call) {
     return call->length;
 }

@@ -106,6 +106,9 @@ const char *exchange_header(const exchange *call, const char *name);
 /* For BODY_STREAMED: the length that the client declared, or SIZE_MAX. */
 size_t exchange_length(const exchange *call);
 
+/* Fails once the client has hung up, so that long work is not done for nobody. */
+berth_status exchange_check_client(const exchange *call, berth_error *error);
+
 /* Waits for the next piece, which is lent until the next call; `*count` is 0 after the last.
  * BERTH_IO if the client went away first. */
 berth_status exchange_read(exchange *call, const void **bytes, size_t *count, berth_error *error);

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -195,7 +196,8 @@ def test_the_readme_s_lines(serve, altered, model_a, tmp_path):
         script = script.replace(start[1], str(folder))
     prelude = f"MODEL={json.dumps(str(folder))}\n"
     shell = ["bash", "-euo", "pipefail", "-c", prelude + script]
-    subprocess.run(shell, cwd=tmp_path, check=True, timeout=PATIENCE)
+    environment = os.environ | {"LD_PRELOAD": ""}  # curl hangs with a sanitizer's runtime preloaded
+    subprocess.run(shell, cwd=tmp_path, env=environment, check=True, timeout=PATIENCE)
 
     def statuses():
         return re.findall(r" (?:GET|POST|PUT) \S+ (\d+) ", server.log())

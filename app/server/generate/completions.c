@@ -1,5 +1,4 @@
 /* OpenAI's /v1/completions, and vLLM's /inference/v1/generate, which is the same without text. */
-#include "app/server/generate/client.h"
 #include "app/server/generate/members.h"
 #include "app/server/generate/routes.h"
 #include "base/error.h"
@@ -60,7 +59,7 @@ static berth_status submit_prompts(exchange *call, const order *given, berth_err
     TRY(job_open(call, with_text ? &completion_format : &token_format,
                  with_text ? prompt_batch_size(prompts) : 0, given->wishes.streamed, &work, error));
     for (size_t i = 0; i < work->task_count; i++) {
-        TRY(client_check(call, error));
+        TRY(exchange_check_client(call, error));
         json_object *one = work->batch ? json_object_array_get_idx(prompts, i) : prompts;
         berth_status status =
             prompt_read(&work->tasks[i].prompt, work->served, one, key,

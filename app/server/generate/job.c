@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "app/server/generate/client.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
@@ -119,7 +118,7 @@ static size_t count_rules(const berth_sampling *rules) {
 
 berth_status job_submit(job *self, exchange *call, task *next, const order *given,
                         berth_error *error) {
-    TRY(client_check(call, error));
+    TRY(exchange_check_client(call, error));
     /* Counted as if the prompts to come were like this one, to refuse before any work starts. */
     size_t left = self->task_count - (size_t)(next - self->tasks);
     size_t choices = self->choice_count + left * given->sampling.n;
