@@ -144,7 +144,7 @@ static berth_status gather(gathering *self, const tensor_source *sources, size_t
 berth_status parcel_check(parcel *self, const layout *model, const tensor_source *sources,
                           size_t count, bool whole, berth_error *error) {
     size_t most = size_min(model->units, size_multiply(count, 2 * model->config->experts + 1));
-    *self = (parcel){.items = calloc(most + 1, sizeof *self->items), .whole = whole};
+    *self = (parcel){.items = calloc(size_add(most, 1), sizeof *self->items), .whole = whole};
     gathering state = {self, model, .given = calloc(model->units + 1, 1)};
     berth_status status = self->items && state.given ? gather(&state, sources, count, error)
                                                      : fail_memory(error, "a list of tensors");
