@@ -145,7 +145,7 @@ berth_status parcel_check(parcel *self, const layout *model, const tensor_source
                           size_t count, bool whole, berth_error *error) {
     size_t most = size_min(model->units, size_multiply(count, 2 * model->config->experts + 1));
     *self = (parcel){.items = calloc(size_add(most, 1), sizeof *self->items), .whole = whole};
-    gathering state = {self, model, .given = calloc(model->units + 1, 1)};
+    gathering state = {self, model, .given = calloc(size_add(model->units, 1), 1)};
     berth_status status = self->items && state.given ? gather(&state, sources, count, error)
                                                      : fail_memory(error, "a list of tensors");
     free(state.given);
@@ -155,7 +155,8 @@ berth_status parcel_check(parcel *self, const layout *model, const tensor_source
 }
 
 berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error) {
-    *self = (parcel){.items = calloc(model->units + 1, sizeof *self->items), .whole = true};
+    *self =
+        (parcel){.items = calloc(size_add(model->units, 1), sizeof *self->items), .whole = true};
     if (!self->items)
         return fail_memory(error, "a list of tensors");
     for (; self->count < model->units; self->count++) {
