@@ -5,6 +5,7 @@
 #include "app/launch.h"
 #include "app/output.h"
 #include "base/error.h"
+#include "base/floats.h"
 #include "base/sizes.h"
 
 typedef struct inspect_settings {

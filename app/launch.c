@@ -5,6 +5,7 @@
 
 #include "app/output.h"
 #include "base/error.h"
+#include "base/floats.h"
 
 /* parse_choice stores a word's position, so the words below follow the order of these enums. */
 _Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2, "the order of --device");

@@ -85,14 +85,6 @@ phrase in_hexadecimal(uint64_t hash) {
     return result;
 }
 
-const char *dtype_name(berth_dtype dtype) {
-    static const char *const names[] = {[BERTH_DTYPE_AUTO] = "auto",
-                                        [BERTH_BFLOAT16] = "bfloat16",
-                                        [BERTH_FLOAT16] = "float16",
-                                        [BERTH_FLOAT32] = "float32"};
-    return (size_t)dtype < COUNT_OF(names) ? names[dtype] : "unknown";
-}
-
 static json_object *put(json_object *parent, const char *key, json_object *value) {
     if (parent && (key ? json_object_object_add(parent, key, value)
                        : json_object_array_add(parent, value)) == 0)

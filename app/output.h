@@ -25,8 +25,6 @@ phrase in_seconds(double seconds); /* "12.3 ms" */
 phrase in_words(size_t count);     /* "1.33 billion" */
 phrase in_hexadecimal(uint64_t hash);
 
-const char *dtype_name(berth_dtype dtype);
-
 /* These build the reply of --json. Each adds a member to an object, or with a NULL key an element
  * to a list. Each does nothing to a NULL parent, which is how a command runs without --json. */
 json_object *put_object(json_object *parent, const char *key);

@@ -1,13 +1,12 @@
 #include "app/workload.h"
 
 #include "base/error.h"
+#include "base/random.h"
 
-/* SplitMix64: any seed will do, and neighbouring seeds give unrelated streams. */
 uint64_t random_next(uint64_t *state) {
-    uint64_t bits = *state += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
+    uint64_t bits = random_at(*state, 0);
+    *state += RANDOM_STRIDE;
+    return bits;
 }
 
 size_t random_below(uint64_t *state, size_t bound) {

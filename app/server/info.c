@@ -3,6 +3,7 @@
 
 #include "app/output.h"
 #include "app/server/core.h"
+#include "base/floats.h"
 
 static berth_status health(exchange *call, berth_error *error) {
     return call->server->draining ? refuse_draining(call, error) : BERTH_OK;

@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 /* The constants are SplitMix64's. */
+#define RANDOM_STRIDE 0x9e3779b97f4a7c15
+
 static inline uint64_t random_mix(uint64_t bits) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
@@ -12,7 +14,7 @@ static inline uint64_t random_mix(uint64_t bits) {
 }
 
 static inline uint64_t random_at(uint64_t seed, uint64_t index) {
-    return random_mix(seed + (index + 1) * 0x9e3779b97f4a7c15);
+    return random_mix(seed + (index + 1) * RANDOM_STRIDE);
 }
 
 /* In [0, 1). */

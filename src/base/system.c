@@ -8,8 +8,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/random.h"
 #include "base/sizes.h"
 
 enum { TEXT_BYTES = 8192 };
@@ -87,6 +90,13 @@ void trim_heap(void) {
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
+}
+
+uint64_t fresh_seed(void) {
+    uint64_t seed;
+    if (getrandom(&seed, sizeof seed, GRND_NONBLOCK) != sizeof seed)
+        seed = random_mix((uint64_t)(clock_seconds() * 1e9));
+    return seed;
 }
 
 bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {

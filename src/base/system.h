@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* By the process's affinity and its container's quota. */
 size_t usable_cores(void);
@@ -15,6 +16,9 @@ size_t available_memory(void);
 
 /* Returns the heap's free pages to the system, as after parsing a large file. */
 void trim_heap(void);
+
+/* Bits that differ from call to call and from run to run. Not for secrets. */
+uint64_t fresh_seed(void);
 
 /* Starts a thread with signals blocked, which leaves them to the host program's threads. */
 bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);

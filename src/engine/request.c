@@ -3,13 +3,12 @@
 #include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 
-#include <utf8proc.h>
 #include <xxhash.h>
 
 #include "base/clock.h"
-#include "base/random.h"
+#include "base/system.h"
+#include "base/utf8.h"
 #include "engine/sized.h"
 
 static berth_status check_range(const char *name, double value, double least, double most,
@@ -38,16 +37,6 @@ static berth_status check_token(const char *list, size_t index, int32_t token, s
                 list, index, token, vocabulary);
 }
 
-static bool is_utf8(const char *text, size_t length) {
-    utf8proc_int32_t code;
-    for (utf8proc_ssize_t step; length > 0; text += step, length -= (size_t)step) {
-        step = utf8proc_iterate((const utf8proc_uint8_t *)text, (utf8proc_ssize_t)length, &code);
-        if (step < 1)
-            return false;
-    }
-    return true;
-}
-
 static berth_status check_stops(const berth_sampling *rules, size_t vocabulary, bool has_text,
                                 berth_error *error) {
     TRY(check_list("stop_tokens", rules->stop_tokens, rules->stop_token_count, vocabulary, error));
@@ -60,7 +49,8 @@ static berth_status check_stops(const berth_sampling *rules, size_t vocabulary, 
     for (size_t i = 0; i < rules->stop_string_count; i++) {
         const char *stop = rules->stop_strings[i];
         size_t length = stop ? strnlen(stop, BERTH_MAX_STOP_BYTES + 1) : 0;
-        if (length == 0 || length > BERTH_MAX_STOP_BYTES || !is_utf8(stop, length))
+        if (length == 0 || length > BERTH_MAX_STOP_BYTES ||
+            utf8_valid_length(stop, length) < length)
             return fail(error, BERTH_INVALID, "stop_strings[%zu] must be 1 to %d bytes of UTF-8", i,
                         BERTH_MAX_STOP_BYTES);
     }
@@ -231,13 +221,6 @@ static void *allocate_block(size_t bytes) {
         return NULL;
     madvise(block, bytes, MADV_NOHUGEPAGE);
     return block;
-}
-
-static uint64_t fresh_seed(void) {
-    uint64_t seed;
-    if (getrandom(&seed, sizeof seed, GRND_NONBLOCK) != sizeof seed)
-        seed = random_mix((uint64_t)(clock_seconds() * 1e9));
-    return seed;
 }
 
 berth_status request_create(const blueprint *design, const berth_tokenizer *tokenizer,

@@ -3,12 +3,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "base/sizes.h"
+#include "base/system.h"
 
 /* Prompts multiply what the other limits allow. The engine copies the rules for each one. */
 enum { MOST_CHOICES = 16384, MOST_RULES = 1 << 25 };
@@ -34,13 +34,6 @@ static void release(void *state) {
 
 static const follower job_follower = {.reply = job_reply, .stream = job_stream, .release = release};
 
-static uint64_t fresh_nonce(void) {
-    uint64_t nonce;
-    if (getrandom(&nonce, sizeof nonce, GRND_NONBLOCK) != sizeof nonce)
-        nonce = random_mix((uint64_t)(clock_seconds() * 1e9));
-    return nonce;
-}
-
 berth_status job_open(exchange *call, const reply_format *format, size_t batch_size, bool streamed,
                       job **opened, berth_error *error) {
     const service *served = exchange_service(call);
@@ -57,7 +50,7 @@ berth_status job_open(exchange *call, const reply_format *format, size_t batch_s
     }
     *self = (job){.served = served,
                   .format = format,
-                  .nonce = fresh_nonce(),
+                  .nonce = fresh_seed(),
                   .created = time(NULL),
                   .started = clock_seconds(),
                   .streamed = streamed,

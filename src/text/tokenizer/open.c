@@ -1,12 +1,10 @@
 /* Opens and closes a tokenizer. */
 #include <stdlib.h>
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
+#include "base/system.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer/document.h"
 #include "text/tokenizer/parts.h"
@@ -92,11 +90,9 @@ berth_status berth_tokenizer_open(const char *folder, berth_tokenizer **tokenize
         *tokenizer = self;
     else
         berth_tokenizer_close(self);
-#ifdef __GLIBC__
     /* The JSON tree was many times larger than what is kept, in small blocks that glibc would hold
      * on to while the engine sleeps. */
-    malloc_trim(0);
-#endif
+    trim_heap();
     return status;
 }
 

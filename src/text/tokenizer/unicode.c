@@ -5,19 +5,10 @@
 #include <utf8proc.h>
 
 #include "base/sizes.h"
+#include "base/utf8.h"
 
 size_t unicode_valid_length(span text) {
-    const utf8proc_uint8_t *bytes = (const utf8proc_uint8_t *)text.data;
-    size_t at = 0;
-    while (at < text.length) {
-        utf8proc_int32_t code = 0;
-        utf8proc_ssize_t left = (utf8proc_ssize_t)(text.length - at);
-        utf8proc_ssize_t width = bytes[at] < 0x80 ? 1 : utf8proc_iterate(bytes + at, left, &code);
-        if (width < 1)
-            break;
-        at += (size_t)width;
-    }
-    return at;
+    return utf8_valid_length(text.data, text.length);
 }
 
 bool unicode_is_space(int32_t code) {
