@@ -28,7 +28,8 @@ typedef enum berth_status {
     BERTH_NO_MEMORY,
     BERTH_INCOMPLETE, /* tensors are missing; an update must write them first */
     BERTH_CONFLICT,   /* not possible in the engine's present state */
-    BERTH_BUSY        /* the queue is full; try again later */
+    BERTH_BUSY,       /* the queue is full; try again later */
+    BERTH_RANK_LOST   /* a rank has died or stalled, and the engine can only be closed */
 } berth_status;
 
 typedef struct berth_error {
@@ -126,18 +127,64 @@ BERTH_API berth_status berth_parser_feed(berth_parser *parser, size_t index, con
                                          size_t length, bool last, berth_answer *answer,
                                          berth_error *error);
 
+/* ---- Ranks --------------------------------------------------------------------------------- */
+
+/* An engine may span several processes, its ranks. Each runs attention for its own requests and
+ * holds its own share of the experts. Rank 0 opens the engine and makes every call on it; the
+ * others only follow. Berth needs one thing of the network between them, `exchange`. */
+
+typedef struct berth_transfer {
+    size_t rank; /* at the other end; never this one */
+    void *data;
+    size_t bytes; /* never 0, and below 2 GiB */
+} berth_transfer;
+
+typedef struct berth_ranks {
+    size_t size;
+    size_t rank, count;
+    size_t on_this_host; /* ranks that share this one's memory, itself included; default 1 */
+    size_t on_its_cores; /* and those that share its cores; default 1 */
+
+    /* Starts all the transfers, and returns when all have ended. Each list names a rank at most
+     * once, and messages between two ranks keep their order. A receive's `bytes` is its room, and
+     * becomes the length of the message. After `seconds`, which may be INFINITY, it fails and names
+     * a rank that it waited for; it then touches no `data` again. A long wait should not spin. */
+    berth_status (*exchange)(void *context, const berth_transfer *sends, size_t send_count,
+                             berth_transfer *receives, size_t receive_count, double seconds,
+                             berth_error *error);
+    void *context;
+} berth_ranks;
+
+enum { BERTH_MAX_RANKS = 1024 };
+
+/* On every rank but 0: takes part in each engine that rank 0 opens, one at a time, and returns when
+ * rank 0 dismisses it. A model's folder must be at the same path on every rank. */
+BERTH_API berth_status berth_follow(const berth_ranks *ranks, berth_error *error);
+
+/* On rank 0, while no engine is open. */
+BERTH_API berth_status berth_dismiss(const berth_ranks *ranks, berth_error *error);
+
 /* ---- Starting an engine -------------------------------------------------------------------- */
 
 typedef struct berth_engine berth_engine;
 
 typedef enum berth_device { BERTH_DEVICE_AUTO, BERTH_CPU, BERTH_CUDA } berth_device;
 
+typedef enum berth_quantization {
+    BERTH_AS_STORED,
+    BERTH_QUANTIZE_INT8,
+    BERTH_QUANTIZE_INT4
+} berth_quantization;
+
+enum { BERTH_MAX_LAYERS = 512 };
+
+/* Threads, KV capacity and the limits of a step are each rank's own. */
 typedef struct berth_options {
     size_t size;
     const char *model; /* a Hugging Face folder; without a tokenizer it serves token ids only */
     berth_device device;
     const char *kernels;      /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
-    size_t threads;           /* default: the cores that this process may use */
+    size_t threads;           /* default: this rank's share of the cores that it may use */
     berth_dtype dtype;        /* of the weight slots; default: as stored */
     berth_dtype kv_dtype;     /* default: float16 */
     size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB of it */
@@ -145,13 +192,22 @@ typedef struct berth_options {
     size_t max_num_seqs;      /* sequences in a step; default 256 */
     size_t max_batch_tokens;  /* tokens in a step, and so the size of a chunk; default 512 */
     size_t max_requests;      /* not yet ended, of 64 samples on average; default 4096 */
-    size_t redundant_experts; /* extra expert slots in each layer */
+    size_t redundant_experts; /* extra slots in each layer; rounded up to fill every rank */
     bool no_prefix_cache;
-    bool dummy_weights;         /* seeded random weights; only config.json is read */
-    double update_idle_seconds; /* an open update that idles this long fails; default 300 */
+    bool dummy_weights;              /* seeded random weights; only config.json is read */
+    double update_idle_seconds;      /* an open update that idles this long fails; default 300 */
+    berth_quantization quantization; /* of float matrices, as they are written */
+
+    const berth_ranks *ranks;    /* NULL for one process. The table is copied, its context kept */
+    double rank_timeout_seconds; /* a rank that is silent this long is lost; default 30 */
+    const int32_t *placement;    /* to start with; default: slot p holds expert p modulo experts */
+    size_t placement_count;
+    size_t window_steps;    /* that the recent load covers; default 1000 */
+    size_t rebalance_steps; /* from one automatic rebalance to the next; default: never */
 } berth_options;
 
-/* What never changes in an engine's life. Its strings are static. */
+/* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
+ */
 typedef struct berth_info {
     size_t size;
     const char *family;
@@ -160,7 +216,7 @@ typedef struct berth_info {
     berth_dtype dtype; /* of the largest matrices */
     berth_dtype kv_dtype;
     size_t vocabulary, hidden_size, layers;
-    size_t experts, experts_per_token, expert_slots; /* in one layer; 0 in a dense model */
+    size_t experts, experts_per_token, expert_slots; /* in one layer, on all ranks; 0 if dense */
     size_t parameters, active_parameters;
     size_t weights_bytes, kv_bytes;
     size_t scratch_bytes;   /* activations, and each thread's workspace */
@@ -174,10 +230,16 @@ typedef struct berth_info {
     /* Sampling as generation_config.json suggests it, or 0. The engine never applies these. */
     double temperature, top_p, min_p, repetition_penalty;
     size_t top_k;
+
+    size_t ranks;
+    size_t expert_bytes; /* of the largest slot */
+    size_t window_steps, rebalance_steps;
+    bool has_experts[BERTH_MAX_LAYERS];
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
- * of the weights from their files if those are there. Succeeds even if the model would not fit. */
+ * of the weights from their files if those are there. Succeeds even if the model would not fit.
+ * Of `ranks` it reads only the counts. */
 BERTH_API berth_status berth_inspect(const berth_options *options, berth_info *info,
                                      berth_error *error);
 
@@ -339,29 +401,57 @@ typedef enum berth_state {
     BERTH_STATE_PAUSED,
     BERTH_STATE_ASLEEP,
     BERTH_STATE_UPDATING,
-    BERTH_STATE_INCOMPLETE
+    BERTH_STATE_INCOMPLETE,
+    BERTH_STATE_FAILED /* a rank is lost, so every request and call fails */
 } berth_state;
 
 enum { BERTH_WEIGHTS = 1, BERTH_KV_CACHE = 2 }; /* tags; scratch goes with the KV cache */
 
 typedef struct berth_report {
     size_t size;
-    berth_state state; /* the first that holds of: updating, asleep, incomplete, paused */
+    berth_state state; /* the first that holds of: failed, updating, asleep, incomplete, paused */
     bool paused;
     unsigned asleep; /* tags */
     char weight_version[BERTH_VERSION_BYTES];
     size_t missing_tensors; /* counting each expert's matrices one by one */
     size_t plans_captured;
     const void *weights_address, *kv_address, *scratch_address;
-    size_t weights_bytes, kv_bytes, scratch_bytes; /* held now */
+    size_t weights_bytes, kv_bytes, scratch_bytes; /* held now, by all ranks */
     size_t requests;                               /* not yet ended */
     size_t running, waiting;                       /* samples */
     size_t kv_tokens_used;
     uint64_t steps, computed_tokens, cached_tokens, sampled_tokens, preemptions;
+    uint64_t rebalances;  /* that have been carried out, whether or not they moved anything */
+    uint64_t slots_moved; /* by those, and by placements that were set */
+    double balancedness;  /* of the recent load, at most a second old */
 } berth_report;
 
 /* Never waits for a step or a command. */
 BERTH_API void berth_get_report(berth_engine *engine, berth_report *report);
+
+typedef struct berth_rank_report {
+    size_t size;
+    size_t threads;
+    size_t running, waiting; /* samples that it has been given */
+    size_t kv_tokens_used;
+    uint64_t computed_tokens;
+    size_t resident_bytes, peak_bytes; /* of its whole process; 0 if the system doesn't say */
+    size_t plans_captured;
+    uint64_t map_digest; /* of the expert maps that it dispatches by: the same on every rank */
+    /* The rest are totals, and stay 0 in one process. */
+    uint64_t expert_rows;      /* that its experts have run, for any rank's tokens */
+    uint64_t token_bytes_sent; /* rows and their counts, to other ranks */
+    uint64_t block_bytes_sent; /* experts that moved */
+    uint64_t read_bytes;       /* of weights, from files */
+    double step_seconds;
+    double expert_seconds;   /* of the steps: running its own experts */
+    double exchange_seconds; /* of the steps: sending rows, and waiting for other ranks */
+    double counting_seconds; /* of the steps: counting the load, and choosing replicas */
+} berth_rank_report;
+
+/* Asks a rank, between two steps. */
+BERTH_API berth_status berth_get_rank_report(berth_engine *engine, size_t rank,
+                                             berth_rank_report *report, berth_error *error);
 
 /* What becomes of the requests that were submitted before the call. A call that only repeats the
  * last one leaves those that were queued in between. */
@@ -493,12 +583,13 @@ BERTH_API berth_status berth_digests(berth_engine *engine, uint64_t *digests, si
 
 /* ---- Experts ------------------------------------------------------------------------------- */
 
-/* A placement is [layers][expert_slots]: the logical expert in each slot. Every expert needs at
- * least one slot. The rows of dense layers are ignored. `count` is the length of the array. */
+/* A placement is [layers][expert_slots]: the logical expert in each slot. Slot p is on rank
+ * p / (expert_slots / ranks). Every expert needs at least one slot. The rows of dense layers are
+ * ignored. `count` is the length of the array. */
 BERTH_API berth_status berth_get_placement(berth_engine *engine, int32_t *placement, size_t count,
                                            berth_error *error);
 
-/* Moves experts a layer at a time between steps, and returns once the placement is live.
+/* Moves experts a few at a time between steps, and returns once the placement is live.
  * `slots_moved` may be NULL. */
 BERTH_API berth_status berth_set_placement(berth_engine *engine, const int32_t *placement,
                                            size_t count, size_t *slots_moved, berth_error *error);
@@ -506,6 +597,46 @@ BERTH_API berth_status berth_set_placement(berth_engine *engine, const int32_t *
 /* [layers][experts]: the tokens routed to each logical expert since the last reset. */
 BERTH_API berth_status berth_get_expert_load(berth_engine *engine, uint64_t *load, size_t count,
                                              bool reset, berth_error *error);
+
+/* The same for the latest window_steps steps, and up to a sixteenth more. No reset touches it. */
+BERTH_API berth_status berth_get_recent_load(berth_engine *engine, uint64_t *load, size_t count,
+                                             berth_error *error);
+
+/* Balancedness is the ranks' mean load over their greatest, averaged over the layers. An expert's
+ * load is split evenly among its slots, and a layer with no load counts as 1. */
+typedef struct berth_rebalancing {
+    size_t size;
+    double balancedness_before, balancedness_after;
+    size_t slots_moved;
+} berth_rebalancing;
+
+/* Plans for the recent load, however little there is, and returns once the result is live.
+ * `outcome` may be NULL. */
+BERTH_API berth_status berth_rebalance(berth_engine *engine, berth_rebalancing *outcome,
+                                       berth_error *error);
+
+/* ---- Planning, without an engine ----------------------------------------------------------- */
+
+typedef struct berth_planning {
+    size_t size;
+    size_t layers, experts;
+    size_t slots; /* in a layer: at least `experts`, and a multiple of `ranks` */
+    size_t ranks;
+    /* Where the groups (runs of consecutive experts) and the ranks both divide among the nodes,
+     * each group stays within one node. Default: 1 of each. */
+    size_t nodes, groups;
+    const double *load; /* [layers][experts]; finite, and not negative */
+} berth_planning;
+
+/* Fills in a placement for the load. Given the `present` one, it changes the few slots that reach
+ * the balance, and none for a gain within noise. The result is a function of the arguments. */
+BERTH_API berth_status berth_plan_placement(const berth_planning *planning, const int32_t *present,
+                                            int32_t *placement, berth_error *error);
+
+/* `rank_load`, which may be NULL, gets [layers][ranks]. */
+BERTH_API berth_status berth_measure_placement(const berth_planning *planning,
+                                               const int32_t *placement, double *balancedness,
+                                               double *rank_load, berth_error *error);
 
 #ifdef __cplusplus
 }

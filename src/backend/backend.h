@@ -1,7 +1,7 @@
 /* What a device provides: memory at fixed addresses, a weight layout, and plans.
  *
  * Addresses in a region belong to the device. Code outside the back end computes with them, and
- * reaches their bytes only through the calls here. */
+ * reaches their bytes only through the calls here, or by the exchange between ranks. */
 #ifndef BERTH_BACKEND_BACKEND_H
 #define BERTH_BACKEND_BACKEND_H
 
@@ -30,7 +30,7 @@ typedef struct plan_source {
     const segment *segments;
     size_t segment_count;
     batch input;
-    size_t max_rows;
+    size_t max_rows, max_tray_rows;
 } plan_source;
 
 typedef struct plan plan;

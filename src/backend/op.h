@@ -31,6 +31,7 @@ typedef struct batch_counts {
     uint32_t rows;
     uint32_t wanted; /* the rows whose logits are wanted come first */
     uint32_t spans, pages;
+    uint32_t tray; /* with several ranks: the rows that lie ready for this rank's experts */
 } batch_counts;
 
 /* One step's input. */
@@ -116,13 +117,15 @@ typedef struct attend_op {
     kv_layer cache;
 } attend_op;
 
+#define NO_SLOT UINT32_MAX
+
 typedef struct choice {
     uint32_t slot;
     float weight;
 } choice;
 
-/* Picks each row's experts from the router's scores. This is the only place where a logical expert
- * becomes a slot. */
+/* Picks each row's experts from the router's scores, and counts them. With several ranks there is
+ * no map and no load: choices name logical experts, and the host counts and dispatches them. */
 typedef struct route_op {
     activations scores;
     size_t experts, per_token;
@@ -135,7 +138,15 @@ typedef struct route_op {
     size_t page_bytes;
 } route_op;
 
-/* Runs each choice's row through the expert in its slot. */
+/* Copies each row once for each of its choices, to where the host has placed that choice. */
+typedef struct deal_op {
+    activations input, output;
+    const uint32_t *places; /* [rows][per_token] */
+    size_t per_token, width;
+} deal_op;
+
+/* Runs each choice's row through the expert in its slot, or skips it for NO_SLOT. Every input is
+ * read before any output is written, so the two may be the same rows. */
 typedef struct experts_op {
     activations input;
     rms_norm norm;
@@ -149,6 +160,7 @@ typedef struct experts_op {
 /* Adds each row's weighted expert outputs, in the order of its choices, to the hidden state. */
 typedef struct combine_op {
     activations outputs;
+    const uint32_t *places; /* of each choice among the outputs; NULL if they are in order */
     const choice *choices;
     size_t per_token, width;
     activations shared, shared_switch; /* if present, adds shared * sigmoid(switch) */
@@ -162,19 +174,24 @@ typedef enum op_kind {
     OP_ROTATE,
     OP_ATTEND,
     OP_ROUTE,
+    OP_DEAL,
     OP_EXPERTS,
     OP_COMBINE
 } op_kind;
 
+/* Which of the batch's counts says how many rows an operation has. */
+typedef enum op_rows { ROWS_ALL, ROWS_WANTED, ROWS_TRAY } op_rows;
+
 typedef struct op {
     op_kind kind;
-    bool wanted_only; /* runs only for the rows whose logits are wanted */
+    op_rows rows;
     union {
         embed_op embed;
         linear_op linear;
         rotate_op rotate;
         attend_op attend;
         route_op route;
+        deal_op deal;
         experts_op experts;
         combine_op combine;
     };

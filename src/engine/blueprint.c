@@ -157,11 +157,12 @@ static berth_info describe(const blueprint *self) {
 
 berth_status blueprint_complete(blueprint *self, const tensor_source *stored, size_t stored_count,
                                 berth_error *error) {
-    TRY(layout_create(&self->weights, &self->config, &self->device, self->options.redundant_experts,
-                      self->options.dtype, stored, stored_count, error));
+    TRY(layout_create(&self->weights, &self->config, &self->device, 1,
+                      self->options.redundant_experts, self->options.dtype, stored, stored_count,
+                      error));
     self->page = lay_out_page(&self->config, &self->device, self->options.kv_dtype);
     TRY(size_cache(self, error));
-    self->scratch = lay_out_scratch(&self->config, &self->limits);
+    self->scratch = lay_out_scratch(&self->weights, &self->limits);
     self->tables = lay_out_tables(&self->weights);
     self->workspace_bytes = size_max(self->device.workspace_bytes(self->weights.most_columns),
                                      size_max(store_workspace_bytes(&self->weights),

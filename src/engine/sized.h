@@ -13,12 +13,16 @@
     _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
                    #type " is padded")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-ENDS_WITH(berth_options, update_idle_seconds);
-ENDS_WITH(berth_info, top_k);
+ENDS_WITH(berth_options, rebalance_steps);
+ENDS_WITH(berth_info, has_experts);
 ENDS_WITH(berth_sampling, notify_context);
 ENDS_WITH(berth_reply, prompt_ranks);
 ENDS_WITH(berth_sample, mask_starts);
-ENDS_WITH(berth_report, preemptions);
+ENDS_WITH(berth_report, balancedness);
+ENDS_WITH(berth_rank_report, counting_seconds);
+ENDS_WITH(berth_ranks, context);
+ENDS_WITH(berth_rebalancing, slots_moved);
+ENDS_WITH(berth_planning, load);
 ENDS_WITH(berth_tensor, bytes);
 /* NOLINTEND(bugprone-sizeof-expression) */
 

@@ -16,7 +16,14 @@ static area carve_rows(size_t *used, size_t rows, size_t width) {
     return (area){carve(used, size_multiply(rows, stride * sizeof(float))), stride};
 }
 
-scratch_layout lay_out_scratch(const model_config *config, const step_limits *limits) {
+/* In the worst case every rank's choices come to one. Room for that would grow with the ranks, so
+ * there is room for a good deal more than an even share, and the rest waits for another round. */
+static size_t visitor_rows(size_t ranks, size_t choices) {
+    return size_min((ranks - 1) * choices, choices + choices / 2) + ranks;
+}
+
+scratch_layout lay_out_scratch(const layout *weights, const step_limits *limits) {
+    const model_config *config = weights->config;
     size_t rows = limits->rows, choices = rows * config->per_token;
     size_t used = 0;
     scratch_layout at = {0};
@@ -41,8 +48,14 @@ scratch_layout lay_out_scratch(const model_config *config, const step_limits *li
     at.shared = carve_rows(&feed, rows, config->shared_width > 0 ? config->hidden : 0);
     at.shared_switch = carve_rows(&feed, rows, config->shared_width > 0);
     at.choices = carve(&feed, choices * sizeof(choice));
-    at.expert_inner = carve_rows(&feed, choices, config->expert_width);
-    at.expert_outputs = carve_rows(&feed, choices, config->hidden);
+    if (weights->ranks > 1 && choices > 0) {
+        at.visitor_rows = visitor_rows(weights->ranks, choices);
+        at.tray_rows = choices + at.visitor_rows;
+        at.places = carve(&feed, choices * sizeof(uint32_t));
+        at.tray_choices = carve(&feed, at.tray_rows * sizeof(choice));
+    }
+    at.expert_inner = carve_rows(&feed, choices + at.visitor_rows, config->expert_width);
+    at.expert_outputs = carve_rows(&feed, choices + at.visitor_rows, config->hidden);
 
     at.logits = carve_rows(&head, limits->wanted_rows, config->vocabulary);
     at.bytes = size_max(attention, size_max(feed, head));

@@ -33,6 +33,9 @@ typedef struct scratch_layout {
     /* the feed-forward block, */
     area inner, scores, shared, shared_switch, expert_inner, expert_outputs;
     size_t choices;
+    /* with several ranks, where expert_outputs is the tray: this rank's choices, then visitors', */
+    size_t places, tray_choices;
+    size_t tray_rows, visitor_rows;
     /* and the head. */
     area logits;
     size_t bytes;
@@ -47,7 +50,7 @@ typedef struct tables_layout {
 } tables_layout;
 
 page_layout lay_out_page(const model_config *config, const backend *device, berth_dtype dtype);
-scratch_layout lay_out_scratch(const model_config *config, const step_limits *limits);
+scratch_layout lay_out_scratch(const layout *weights, const step_limits *limits);
 tables_layout lay_out_tables(const layout *weights);
 
 /* The batch in a block that is laid out as scratch is, up to `batch_bytes`. */

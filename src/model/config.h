@@ -5,7 +5,12 @@
 #include "model/family.h"
 #include "model/rope.h"
 
-enum { MAX_LAYERS = 512, MAX_EXPERTS = 4096, MAX_END_TOKENS = 64, MAX_POSITIONS = 1 << 24 };
+enum {
+    MAX_LAYERS = BERTH_MAX_LAYERS,
+    MAX_EXPERTS = 4096,
+    MAX_END_TOKENS = 64,
+    MAX_POSITIONS = 1 << 24
+};
 
 typedef struct layer_config {
     uint32_t window; /* 0 for full attention */

@@ -4,20 +4,21 @@
 
 #include "base/error.h"
 
-enum { MOST_OPS_IN_A_LAYER = 10, OPS_OUTSIDE_LAYERS = 2 };
+enum { MOST_OPS_IN_A_LAYER = 11, OPS_OUTSIDE_LAYERS = 2 };
 
 typedef struct builder {
     const model_memory *memory;
     const model_config *config;
     const scratch_layout *scratch;
     size_t layer;
-    bool wanted_only;
+    op_rows rows;
     op *next;
     segment *open_segment;
 } builder;
 
 static void emit(builder *self, op step) {
-    step.wanted_only = self->wanted_only;
+    if (step.rows == ROWS_ALL)
+        step.rows = self->rows;
     *self->next++ = step;
     self->open_segment->count++;
 }
@@ -26,8 +27,13 @@ static void emit_linear(builder *self, linear_op job) {
     emit(self, (op){.kind = OP_LINEAR, .linear = job});
 }
 
+static bool has_tray(const builder *self) {
+    return self->scratch->tray_rows > 0;
+}
+
 static void end_segment(builder *self) {
-    *++self->open_segment = (segment){.ops = self->next};
+    if (has_tray(self))
+        *++self->open_segment = (segment){.ops = self->next};
 }
 
 static activations rows_at(const builder *self, area where) {
@@ -150,17 +156,19 @@ static void emit_routing(builder *self) {
     size_t record = self->layer * PAGE_TOKENS * config->per_token * sizeof(uint16_t);
     const uint16_t *maps = (const uint16_t *)(memory->tables_base + memory->tables->maps);
     uint64_t *load = (uint64_t *)(memory->tables_base + memory->tables->load);
-    emit(self, (op){.kind = OP_ROUTE,
-                    .route = {.scores = router.outputs[0],
-                              .experts = config->experts,
-                              .per_token = config->per_token,
-                              .renormalise = config->renormalise,
-                              .map = maps + first_expert * memory->tables->map_stride,
-                              .map_stride = memory->tables->map_stride,
-                              .load = load + first_expert,
-                              .choices = choices_of(self),
-                              .record = memory->kv_base + memory->page->routing_offset + record,
-                              .page_bytes = memory->page->bytes}});
+    emit(self,
+         (op){.kind = OP_ROUTE,
+              .route = {.scores = router.outputs[0],
+                        .experts = config->experts,
+                        .per_token = config->per_token,
+                        .renormalise = config->renormalise,
+                        .map = has_tray(self) ? NULL
+                                              : maps + first_expert * memory->tables->map_stride,
+                        .map_stride = memory->tables->map_stride,
+                        .load = has_tray(self) ? NULL : load + first_expert,
+                        .choices = choices_of(self),
+                        .record = memory->kv_base + memory->page->routing_offset + record,
+                        .page_bytes = memory->page->bytes}});
     end_segment(self);
 }
 
@@ -172,18 +180,31 @@ static void emit_experts(builder *self) {
                           .width = self->config->hidden,
                           .scale = self->config->residual_scale,
                           .hidden = rows_at(self, self->scratch->hidden)};
-    emit(self, (op){.kind = OP_EXPERTS,
-                    .experts = {.input = combine.hidden,
-                                .norm = norm_for(self, ROLE_FEED_NORM),
-                                .choices = combine.choices,
-                                .per_token = combine.per_token,
-                                .slots = weights->slots,
-                                .gate = matrix_for(self, ROLE_EXPERT_GATE),
-                                .up = matrix_for(self, ROLE_EXPERT_UP),
-                                .down = matrix_for(self, ROLE_EXPERT_DOWN),
-                                .block_bytes = weights->layers[self->layer].block_bytes,
-                                .inner = rows_at(self, self->scratch->expert_inner),
-                                .outputs = combine.outputs}});
+    op run = {.kind = OP_EXPERTS,
+              .experts = {.input = combine.hidden,
+                          .norm = norm_for(self, ROLE_FEED_NORM),
+                          .choices = combine.choices,
+                          .per_token = combine.per_token,
+                          .slots = weights->rank_slots,
+                          .gate = matrix_for(self, ROLE_EXPERT_GATE),
+                          .up = matrix_for(self, ROLE_EXPERT_UP),
+                          .down = matrix_for(self, ROLE_EXPERT_DOWN),
+                          .block_bytes = weights->layers[self->layer].block_bytes,
+                          .inner = rows_at(self, self->scratch->expert_inner),
+                          .outputs = combine.outputs}};
+    if (has_tray(self)) {
+        char *scratch = self->memory->scratch_base;
+        combine.places = (const uint32_t *)(scratch + self->scratch->places);
+        emit(self, (op){.kind = OP_DEAL,
+                        .deal = {combine.hidden, combine.outputs, combine.places, combine.per_token,
+                                 combine.width}});
+        end_segment(self);
+        run.rows = ROWS_TRAY;
+        run.experts.input = combine.outputs;
+        run.experts.choices = (const choice *)(scratch + self->scratch->tray_choices);
+        run.experts.per_token = 1;
+    }
+    emit(self, run);
     end_segment(self);
     if (self->config->shared_width > 0) {
         combine.shared = rows_at(self, self->scratch->shared);
@@ -214,7 +235,7 @@ static void emit_model(builder *self) {
         if (sparse)
             emit_routing(self);
         /* After the last routing, nothing reads a row whose logits nobody wants. */
-        self->wanted_only = self->layer + 1 == config->layers;
+        self->rows = self->layer + 1 == config->layers ? ROWS_WANTED : ROWS_ALL;
         if (sparse)
             emit_experts(self);
         else
@@ -234,7 +255,7 @@ berth_status forward_capture(const model_memory *memory, size_t max_rows, const 
                              berth_error *error) {
     const model_config *config = memory->weights->config;
     op *ops = calloc(config->layers * MOST_OPS_IN_A_LAYER + OPS_OUTSIDE_LAYERS, sizeof *ops);
-    segment *segments = calloc(2 * config->layers + 1, sizeof *segments);
+    segment *segments = calloc(SEGMENTS_IN_A_LAYER * config->layers + 1, sizeof *segments);
     berth_status status = ops && segments ? BERTH_OK : fail_memory(error, "a plan");
     if (status == BERTH_OK) {
         segments[0].ops = ops;
@@ -242,7 +263,8 @@ berth_status forward_capture(const model_memory *memory, size_t max_rows, const 
         emit_model(&self);
         *segment_count = (size_t)(self.open_segment - segments) + 1;
         plan_source source = {segments, *segment_count,
-                              batch_in(memory->scratch_base, memory->scratch), max_rows};
+                              batch_in(memory->scratch_base, memory->scratch), max_rows,
+                              memory->scratch->tray_rows};
         status = device->capture(device, &source, threads, captured, error);
     }
     free(segments);

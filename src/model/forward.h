@@ -14,8 +14,12 @@ typedef struct model_memory {
     char *kv_base, *scratch_base, *tables_base;
 } model_memory;
 
-/* Captures the plan. Its segments end wherever ranks would exchange rows: after a layer's routing,
- * and after its experts. Replaying them in order leaves the wanted rows' logits in scratch. */
+/* With several ranks, each layer that has experts ends three segments, between which rows travel.
+ */
+enum { SEGMENT_ROUTE, SEGMENT_DEAL, SEGMENT_EXPERTS, SEGMENTS_IN_A_LAYER };
+
+/* Captures the plan. Its last segment, in one process its only one, leaves the wanted rows' logits
+ * in scratch. */
 berth_status forward_capture(const model_memory *memory, size_t max_rows, const backend *device,
                              pool *threads, plan **captured, size_t *segment_count,
                              berth_error *error);

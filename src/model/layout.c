@@ -103,14 +103,14 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
         self->units += role_is_expert(part) ? self->config->experts : 1;
         self->most_columns = size_max(self->most_columns, place->columns);
     }
-    layer->slots_offset = carve(&self->bytes, size_multiply(self->slots, layer->block_bytes));
+    layer->slots_offset = carve(&self->bytes, size_multiply(self->rank_slots, layer->block_bytes));
 }
 
 berth_status layout_create(layout *self, const model_config *config, const backend *device,
-                           size_t redundant_experts, berth_dtype dtype, const tensor_source *stored,
-                           size_t stored_count, berth_error *error) {
-    *self = (layout){.config = config,
-                     .slots = config->experts > 0 ? config->experts + redundant_experts : 0};
+                           size_t ranks, size_t redundant_experts, berth_dtype dtype,
+                           const tensor_source *stored, size_t stored_count, berth_error *error) {
+    size_t slots = config->experts > 0 ? round_up(config->experts + redundant_experts, ranks) : 0;
+    *self = (layout){.config = config, .ranks = ranks, .slots = slots, .rank_slots = slots / ranks};
     TRY(decide_tying(self, stored, stored_count, error));
     self->layers = calloc(config->layers, sizeof *self->layers);
     if (!self->layers)
@@ -188,6 +188,8 @@ tensor_key layout_key(const layout *self, size_t unit) {
 
 size_t layout_offset(const layout *self, tensor_key key, size_t slot) {
     const layer_layout *layer = &self->layers[key.layer];
-    size_t block = role_is_expert(key.part) ? layer->slots_offset + slot * layer->block_bytes : 0;
+    size_t block = role_is_expert(key.part)
+                       ? layer->slots_offset + slot % self->rank_slots * layer->block_bytes
+                       : 0;
     return block + layout_find(self, key)->offset;
 }

@@ -26,8 +26,9 @@ typedef struct layer_layout {
 typedef struct layout {
     const model_config *config;
     layer_layout *layers;
-    bool tied;    /* the head is the embedding, and has no place of its own */
-    size_t slots; /* in each layer that has experts */
+    bool tied; /* the head is the embedding, and has no place of its own */
+    size_t ranks;
+    size_t slots, rank_slots; /* in each layer that has experts: on all ranks, and on one */
     size_t units, bytes;
     size_t most_columns;
 } layout;
@@ -35,8 +36,8 @@ typedef struct layout {
 /* Slots take the format `dtype`; for BERTH_DTYPE_AUTO, that of their tensors among `stored`, or
  * failing that the config's. `config` must outlive the layout. */
 berth_status layout_create(layout *self, const model_config *config, const backend *device,
-                           size_t redundant_experts, berth_dtype dtype, const tensor_source *stored,
-                           size_t stored_count, berth_error *error);
+                           size_t ranks, size_t redundant_experts, berth_dtype dtype,
+                           const tensor_source *stored, size_t stored_count, berth_error *error);
 void layout_destroy(layout *self);
 
 /* For a tied head, the embedding's. NULL if the model has no such tensor. */
@@ -53,7 +54,7 @@ tensor_key layout_unit_key(tensor_key key, size_t index);
 size_t layout_unit(const layout *self, tensor_key key);
 tensor_key layout_key(const layout *self, size_t unit);
 
-/* Where a unit starts in the region; `slot` matters only for an expert's. */
+/* Where a unit starts in the region; `slot`, one of this rank's, matters only for an expert's. */
 size_t layout_offset(const layout *self, tensor_key key, size_t slot);
 
 #endif

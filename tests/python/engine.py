@@ -28,7 +28,7 @@ Array = NDArray[Any]
 Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32", start=0)
 Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
 Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
-State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE", start=0)
+State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE FAILED", start=0)
 Mode = enum.IntEnum("Mode", "ABORT DRAIN KEEP RETRACT", start=0)
 
 WEIGHTS, KV_CACHE = 1, 2

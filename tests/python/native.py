@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     INCOMPLETE = 6
     CONFLICT = 7
     BUSY = 8
+    RANK_LOST = 9
 
 
 class ErrorStruct(ctypes.Structure):

@@ -17,7 +17,7 @@ from ctypes import (
 )
 from typing import Any
 
-VERSION_BYTES = 128
+VERSION_BYTES, MAX_LAYERS = 128, 512
 Notify = ctypes.CFUNCTYPE(None, c_void_p)
 
 
@@ -36,6 +36,17 @@ class TokenValue(ctypes.Structure):
     _fields_ = [("token", c_int32), ("value", c_float)]
 
 
+class Transfer(ctypes.Structure):
+    _fields_ = [("rank", c_size_t), ("data", c_void_p), ("bytes", c_size_t)]
+
+
+class Ranks(Sized):
+    _fields_ = fields(
+        (c_size_t, "size rank count on_this_host on_its_cores"),
+        (c_void_p, "exchange context"),
+    )
+
+
 class Options(Sized):
     _fields_ = fields(
         (c_size_t, "size"),
@@ -48,6 +59,11 @@ class Options(Sized):
         (c_size_t, "max_requests redundant_experts"),
         (c_bool, "no_prefix_cache dummy_weights"),
         (c_double, "update_idle_seconds"),
+        (c_int, "quantization"),
+        (POINTER(Ranks), "ranks"),
+        (c_double, "rank_timeout_seconds"),
+        (c_void_p, "placement"),
+        (c_size_t, "placement_count window_steps rebalance_steps"),
     )
 
 
@@ -63,7 +79,8 @@ class Info(Sized):
         (c_size_t, "max_total_tokens max_model_len max_num_seqs max_batch_tokens"),
         (c_size_t, "trained_model_len decode_bytes token_flops logits_flops position_flops"),
         (c_double, "temperature top_p min_p repetition_penalty"),
-        (c_size_t, "top_k"),
+        (c_size_t, "top_k ranks expert_bytes window_steps rebalance_steps"),
+        (c_bool * MAX_LAYERS, "has_experts"),
     )
 
 
@@ -129,6 +146,33 @@ class Report(Sized):
         (c_void_p, "weights_address kv_address scratch_address"),
         (c_size_t, "weights_bytes kv_bytes scratch_bytes requests running waiting kv_tokens_used"),
         (c_uint64, "steps computed_tokens cached_tokens sampled_tokens preemptions"),
+        (c_uint64, "rebalances slots_moved"),
+        (c_double, "balancedness"),
+    )
+
+
+class RankReport(Sized):
+    _fields_ = fields(
+        (c_size_t, "size threads running waiting kv_tokens_used"),
+        (c_uint64, "computed_tokens"),
+        (c_size_t, "resident_bytes peak_bytes plans_captured"),
+        (c_uint64, "map_digest expert_rows token_bytes_sent block_bytes_sent read_bytes"),
+        (c_double, "step_seconds expert_seconds exchange_seconds counting_seconds"),
+    )
+
+
+class Rebalancing(Sized):
+    _fields_ = fields(
+        (c_size_t, "size"),
+        (c_double, "balancedness_before balancedness_after"),
+        (c_size_t, "slots_moved"),
+    )
+
+
+class Planning(Sized):
+    _fields_ = fields(
+        (c_size_t, "size layers experts slots ranks nodes groups"),
+        (c_void_p, "load"),
     )
 
 

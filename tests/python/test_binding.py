@@ -15,6 +15,8 @@ STRUCTS = {
     "berth_error": native.ErrorStruct,
     "berth_tool_call": answers.ToolCall,
     "berth_answer": answers.Answer,
+    "berth_transfer": structs.Transfer,
+    "berth_ranks": structs.Ranks,
     "berth_options": structs.Options,
     "berth_info": structs.Info,
     "berth_token_value": structs.TokenValue,
@@ -22,7 +24,10 @@ STRUCTS = {
     "berth_reply": structs.Reply,
     "berth_sample": structs.Sample,
     "berth_report": structs.Report,
+    "berth_rank_report": structs.RankReport,
     "berth_tensor": structs.Tensor,
+    "berth_rebalancing": structs.Rebalancing,
+    "berth_planning": structs.Planning,
 }
 ENUMS = {
     native.Status: "BERTH_",

@@ -27,7 +27,8 @@ berth_status plan_capture(const backend *device, const plan_source *source, pool
             const op *step = &source->segments[i].ops[j];
             if (step->kind == OP_EXPERTS) {
                 slots = size_max(slots, step->experts.slots);
-                choices = size_max(choices, step->experts.per_token * source->max_rows);
+                size_t rows = step->rows == ROWS_TRAY ? source->max_tray_rows : source->max_rows;
+                choices = size_max(choices, step->experts.per_token * rows);
             }
         }
     }
@@ -83,10 +84,13 @@ static void sort_choices(plan *self, const experts_op *job, size_t rows) {
     uint32_t *ends = self->slot_ends, count = (uint32_t)(rows * job->per_token);
     memset(ends, 0, (job->slots + 1) * sizeof *ends);
     for (uint32_t i = 0; i < count; i++)
-        ends[job->choices[i].slot + 1]++;
+        if (job->choices[i].slot != NO_SLOT)
+            ends[job->choices[i].slot + 1]++;
     for (size_t slot = 1; slot < job->slots; slot++)
         ends[slot] += ends[slot - 1];
     for (uint32_t i = 0; i < count; i++) {
+        if (job->choices[i].slot == NO_SLOT)
+            continue;
         uint32_t place = ends[job->choices[i].slot]++;
         self->sorted_choices[place] = i;
         self->sorted_rows[place] = i / (uint32_t)job->per_token;
@@ -169,6 +173,8 @@ static void run_rows(void *context, size_t index, void *workspace) {
             rotate_row(&step->rotate, &work->owner->input, row);
         else if (step->kind == OP_ROUTE)
             route_row(&step->route, &work->owner->input, row);
+        else if (step->kind == OP_DEAL)
+            deal_row(&step->deal, row);
         else
             combine_row(&step->combine, row);
     }
@@ -194,7 +200,10 @@ static void run_op(plan *self, const op *step, size_t rows) {
 void plan_replay(plan *self, size_t index) {
     for (size_t i = self->segment_starts[index]; i < self->segment_starts[index + 1]; i++) {
         const op *step = &self->ops[i];
-        size_t rows = step->wanted_only ? self->input.counts->wanted : self->input.counts->rows;
+        const batch_counts *counts = self->input.counts;
+        size_t rows = step->rows == ROWS_ALL      ? counts->rows
+                      : step->rows == ROWS_WANTED ? counts->wanted
+                                                  : counts->tray;
         if (rows > 0)
             run_op(self, step, rows);
     }

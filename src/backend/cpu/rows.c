@@ -120,13 +120,20 @@ void route_row(const route_op *job, const batch *input, size_t row) {
     for (size_t i = 0; i < (job->renormalise ? job->per_token : job->experts); i++)
         total += exponential(scores[job->renormalise ? best[i] : i] - peak);
     for (size_t i = 0; i < job->per_token; i++) {
+        choice *chosen = &job->choices[row * job->per_token + i];
+        *chosen = (choice){best[i], exponential(scores[best[i]] - peak) / total};
+        if (!job->map)
+            continue;
         const uint16_t *replicas = job->map + best[i] * job->map_stride;
-        job->choices[row * job->per_token + i] = (choice){
-            .slot = replicas[1 + input->cells[row] % replicas[0]],
-            .weight = exponential(scores[best[i]] - peak) / total,
-        };
+        chosen->slot = replicas[1 + cell % replicas[0]];
         __atomic_fetch_add(&job->load[best[i]], 1, __ATOMIC_RELAXED);
     }
+}
+
+void deal_row(const deal_op *job, size_t row) {
+    for (size_t i = row * job->per_token; i < (row + 1) * job->per_token; i++)
+        memcpy(row_of(job->output, job->places, i), row_of(job->input, NULL, row),
+               job->width * sizeof(float));
 }
 
 static void add_weighted(float *restrict sums, const float *restrict values, size_t count,
@@ -142,7 +149,8 @@ void combine_row(const combine_op *job, size_t row) {
         float sums[STRETCH] = {0};
         /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
         for (size_t i = row * job->per_token; i < (row + 1) * job->per_token; i++)
-            add_weighted(sums, row_of(job->outputs, NULL, i) + at, count, job->choices[i].weight);
+            add_weighted(sums, row_of(job->outputs, job->places, i) + at, count,
+                         job->choices[i].weight);
         if (job->shared.data)
             add_weighted(sums, row_of(job->shared, NULL, row) + at, count,
                          1.0F / (1.0F + exponential(-*row_of(job->shared_switch, NULL, row))));

@@ -8,6 +8,7 @@
 void embed_row(const embed_op *job, const batch *input, size_t row);
 void rotate_row(const rotate_op *job, const batch *input, size_t row);
 void route_row(const route_op *job, const batch *input, size_t row);
+void deal_row(const deal_op *job, size_t row);
 void combine_row(const combine_op *job, size_t row);
 
 #endif

@@ -1,0 +1,26 @@
+/* From one layer's load to its placement. Pure, and it allocates only when it is created. */
+#ifndef BERTH_BALANCE_PLANNER_H
+#define BERTH_BALANCE_PLANNER_H
+
+#include "balance/placement.h"
+
+/* As in berth_planning, with the defaults filled in. */
+typedef struct balance_shape {
+    size_t experts, slots, ranks;
+    size_t nodes, groups;
+} balance_shape;
+
+typedef struct planner planner;
+
+berth_status planner_create(balance_shape shape, planner **created, berth_error *error);
+void planner_destroy(planner *self);
+
+/* Fills in `row`, starting from `present` unless that is NULL. If the load is `sampled`, it counts
+ * tokens, and an imbalance that their chance would explain moves nothing. */
+void planner_plan(planner *self, const double *load, const int32_t *present, bool sampled,
+                  int32_t *row);
+
+/* A row's balancedness. `rank_load`, which may be NULL, gets each rank's. */
+double planner_measure(planner *self, const double *load, const int32_t *row, double *rank_load);
+
+#endif
