@@ -11,6 +11,7 @@
 _Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2, "the order of --device");
 _Static_assert(BERTH_BFLOAT16 == 1 && BERTH_FLOAT16 == 2 && BERTH_FLOAT32 == 3,
                "the order of DTYPES");
+_Static_assert(BERTH_QUANTIZE_INT8 == 1 && BERTH_QUANTIZE_INT4 == 2, "the order of --quantization");
 #define DTYPES "auto|bfloat16|float16|float32"
 
 static berth_status parse_eplb_config(const flag *self, const char *text, void *field,
@@ -51,6 +52,9 @@ const flag engine_flags[] = {
      .help = "Compute threads (default: the cores that this process may use)"},
     {.name = "--dtype", .value = DTYPES, .parse = parse_choice, .offset = OPTION(dtype),
      .help = "Format of the weights in memory (default: as stored)"},
+    {.name = "--quantization", .value = "auto|int8|int4", .parse = parse_choice,
+     .offset = OPTION(quantization),
+     .help = "Quantize float matrices as they are written (default: as stored)"},
     {.name = "--kv-cache-dtype", .value = DTYPES, .parse = parse_choice, .offset = OPTION(kv_dtype),
      .help = "Format of the KV cache (default: float16)"},
     {.name = "--max-total-tokens", .value = "N", .parse = parse_size,
