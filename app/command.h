@@ -16,6 +16,6 @@ typedef struct command {
 } command;
 
 extern const command run_command, serve_command, check_command, bench_command, inspect_command,
-    download_command;
+    plan_command, download_command;
 
 #endif

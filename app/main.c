@@ -10,8 +10,9 @@
 
 enum { EXIT_USAGE = 2 };
 
-static const command *const commands[] = {&run_command,   &serve_command,   &check_command,
-                                          &bench_command, &inspect_command, &download_command};
+static const command *const commands[] = {&run_command,     &serve_command,   &check_command,
+                                          &bench_command,   &inspect_command, &plan_command,
+                                          &download_command};
 
 static void print_overview(FILE *stream) {
     fputs("Berth runs Mixture-of-Experts models whose weights change while it runs.\n\n"
