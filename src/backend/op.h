@@ -16,6 +16,8 @@ enum {
     WIDTH_MULTIPLE = 64,
     /* Attention takes its softmax over blocks of this many absolute positions, then folds them. */
     ATTENTION_BLOCK = 256,
+    /* A group of quantized weights is a multiple of this many inputs, or a whole row. */
+    GROUP_MULTIPLE = 32,
     MAX_HEAD_SIZE = 512,
     MAX_EXPERTS_PER_TOKEN = 64
 };
@@ -44,11 +46,27 @@ typedef struct batch {
     uint32_t *pages;
 } batch;
 
-/* Weights in the back end's own layout; `rows` are the outputs. */
+/* What stands for each weight. With codes, the weight is (code - zero) * scale. */
+typedef enum weight_codes {
+    CODES_NONE, /* the weight itself */
+    CODES_FP8,  /* E4M3, with no zero point */
+    CODES_INT8, /* -128 to 127; the zero is 0 unless it is stored */
+    CODES_UINT4 /* 0 to 15; the zero is 8 unless it is stored */
+} weight_codes;
+
+/* Every row has its own scales: one that a checkpoint shares among rows is repeated. */
+typedef struct weight_format {
+    weight_codes codes;
+    berth_dtype dtype; /* of the scales, or without codes of the weights */
+    uint32_t group;    /* the inputs that share a scale and a zero; 0 for a whole row */
+    bool has_zeros;
+} weight_format;
+
+/* Weights in the back end's own layout, scales and zeros included; `rows` are the outputs. */
 typedef struct matrix {
     const void *data;
     size_t rows, columns;
-    berth_dtype dtype;
+    weight_format format;
     const float *bias; /* or NULL */
 } matrix;
 

@@ -98,7 +98,8 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
             place->dtype = usual;
         size_t bytes = place->is_vector
                            ? round_up(place->columns, WIDTH_MULTIPLE) * sizeof(float)
-                           : device->matrix_bytes(place->rows, place->columns, place->dtype);
+                           : device->matrix_bytes(place->rows, place->columns,
+                                                  (weight_format){.dtype = place->dtype});
         place->offset = carve(role_is_expert(part) ? &layer->block_bytes : &self->bytes, bytes);
         self->units += role_is_expert(part) ? self->config->experts : 1;
         self->most_columns = size_max(self->most_columns, place->columns);

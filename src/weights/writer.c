@@ -83,7 +83,7 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
     else
         dummy_values(store->model, item->key, first, count, (uint16_t *)staging);
 
-    matrix shape = {.rows = place->rows, .columns = place->columns, .dtype = place->dtype};
+    matrix shape = {.rows = place->rows, .columns = place->columns, .format.dtype = place->dtype};
     slot_list homes = store_slots(store, item->key);
     for (size_t i = 0; i < homes.count; i++) {
         char *address = store->memory.base + layout_offset(store->model, item->key, homes.slots[i]);

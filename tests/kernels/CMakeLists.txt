@@ -11,7 +11,7 @@ endif()
 
 set(cpu ${root}/src/backend/cpu)
 add_executable(conformance conformance.c
-  ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${root}/src/base/floats.c)
+  ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${root}/src/base/floats.c)
 target_include_directories(conformance PRIVATE ${root}/include ${root}/src)
 target_link_libraries(conformance PRIVATE kernels m)
 add_test(NAME conformance COMMAND conformance)

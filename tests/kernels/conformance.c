@@ -81,19 +81,19 @@ static void require_close(const trial *self, float found, double expected, const
 }
 
 static matrix random_matrix(trial *self, size_t rows, size_t columns, const float **plain) {
-    matrix made = {.rows = rows, .columns = columns, .dtype = pick_dtype(self)};
-    *plain = random_floats(self, rows * columns, made.dtype);
-    berth_dtype source_dtype = pick(self, 0, 1) ? made.dtype : BERTH_FLOAT32;
+    matrix made = {.rows = rows, .columns = columns, .format.dtype = pick_dtype(self)};
+    *plain = random_floats(self, rows * columns, made.format.dtype);
+    berth_dtype source_dtype = pick(self, 0, 1) ? made.format.dtype : BERTH_FLOAT32;
     char *source = (char *)room_for(self, rows * columns * 4 + 1) + 1; /* files may misalign */
     floats_convert(source, source_dtype, *plain, BERTH_FLOAT32, rows * columns);
-    void *packed = room_for(self, packed_matrix_bytes(rows, columns, made.dtype));
+    void *packed = room_for(self, packed_matrix_bytes(rows, columns, made.format));
     made.data = packed;
 
     size_t size = dtype_size(source_dtype), spot = pick(self, 0, rows * columns - 1);
     float_store(source, source_dtype, spot, pick(self, 0, 1) ? NAN : -INFINITY);
     require(self, !pack_rows(packed, &made, 0, rows, source, source_dtype), "pack", "missed a NaN");
     float_store(source, source_dtype, spot, (*plain)[spot]);
-    memset(packed, 0xff, packed_matrix_bytes(rows, columns, made.dtype));
+    memset(packed, 0xff, packed_matrix_bytes(rows, columns, made.format));
     for (size_t row = 0; row < rows; row += 32)
         require(self,
                 pack_rows(packed, &made, row, size_min(32, rows - row),

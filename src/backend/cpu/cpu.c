@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
+#include "backend/cpu/codes.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/pack.h"
 #include "backend/cpu/plan.h"
@@ -103,11 +104,14 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .copy = copy,
         .swap = swap,
         .view = view,
+        .quantized_format = quantized_format,
         .matrix_bytes = packed_matrix_bytes,
         .kv_layer_bytes = packed_kv_bytes,
         .workspace_bytes = kernels_workspace_bytes,
         .pack = pack_rows,
         .unpack = unpack_rows,
+        .write_patch = write_patch,
+        .read_patch = read_patch,
         .capture = plan_capture,
         .replay = plan_replay,
         .discard = plan_discard,

@@ -24,12 +24,12 @@ static const size_t cached_input_bytes = 384 * KIB;
 enum { FEWEST_PRODUCT_TOKENS = 24 };
 
 size_t product_token_limit(size_t columns) {
-    size_t fit = cached_input_bytes / (round_up(columns, COLUMN_MULTIPLE) * sizeof(float));
+    size_t fit = cached_input_bytes / (round_up(columns, BLOCK) * sizeof(float));
     return size_min(size_max(fit / 12 * 12, FEWEST_PRODUCT_TOKENS), MAX_PRODUCT_TOKENS);
 }
 
 size_t kernels_workspace_bytes(size_t columns) {
-    size_t fewest = FEWEST_PRODUCT_TOKENS * round_up(columns, COLUMN_MULTIPLE) * sizeof(float);
+    size_t fewest = FEWEST_PRODUCT_TOKENS * round_up(columns, BLOCK) * sizeof(float);
     size_t sums = (size_t)2 * MAX_PRODUCT_TOKENS * BAND * sizeof(float);
     return size_max(cached_input_bytes, fewest) + sums; /* attention needs less */
 }

@@ -2,7 +2,7 @@
 
 #include <stdalign.h>
 
-#include "backend/cpu/panel.h"
+#include "backend/cpu/codes.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -96,26 +96,26 @@ static bool store_square(char *to, const square *block, berth_dtype dtype) {
 
 static bool pack_panel(char *to, const matrix *shape, size_t rows, const char *source,
                        berth_dtype source_dtype) {
-    size_t step = LINE_BYTES / dtype_size(shape->dtype);
+    size_t step = LINE_BYTES / dtype_size(shape->format.dtype);
     size_t stride = shape->columns * dtype_size(source_dtype);
-    size_t padded = round_up(shape->columns, COLUMN_MULTIPLE);
+    size_t padded = round_up(shape->columns, BLOCK);
     bool finite = true;
     for (size_t column = 0; column < padded; column += step, to += SQUARE_BYTES) {
         size_t count = size_min(step, shape->columns - size_min(column, shape->columns));
         size_t offset = column * dtype_size(source_dtype);
         square block;
-        if (source_dtype == shape->dtype && rows == PANEL && count == step) {
+        if (source_dtype == shape->format.dtype && rows == PANEL && count == step) {
             transpose(&block, source + offset, stride);
         } else {
             square converted = {0};
             for (size_t row = 0; row < rows && count > 0; row++)
-                floats_convert(converted.lines[row], shape->dtype, source + row * stride + offset,
-                               source_dtype, count);
+                floats_convert(converted.lines[row], shape->format.dtype,
+                               source + row * stride + offset, source_dtype, count);
             transpose(&block, (const char *)&converted, LINE_BYTES);
         }
-        if (shape->dtype == BERTH_FLOAT16)
+        if (shape->format.dtype == BERTH_FLOAT16)
             split_pairs(&block);
-        finite &= store_square(to, &block, shape->dtype);
+        finite &= store_square(to, &block, shape->format.dtype);
     }
     return finite;
 }
@@ -126,8 +126,9 @@ bool pack_rows(void *address, const matrix *shape, size_t first_row, size_t rows
     char *to = (char *)address + first_row / PANEL * panel_bytes(shape);
     bool finite = true;
     for (size_t row = 0; row < rows; row += PANEL, to += panel_bytes(shape))
-        finite &= pack_panel(to, shape, size_min(PANEL, rows - row),
-                             (const char *)source + row * stride, source_dtype);
+        finite &= (shape->format.codes ? quantize_panel : pack_panel)(
+            to, shape, size_min(PANEL, rows - row), (const char *)source + row * stride,
+            source_dtype);
     if (first_row + rows == shape->rows) {
         size_t spare_rows = round_up(shape->rows, BAND) - round_up(shape->rows, PANEL);
         memset(to, 0, spare_rows / PANEL * panel_bytes(shape));
@@ -140,20 +141,24 @@ bool pack_rows(void *address, const matrix *shape, size_t first_row, size_t rows
 
 void unpack_rows(const matrix *packed, size_t first_row, size_t rows, void *to,
                  berth_dtype to_dtype) {
-    size_t step = LINE_BYTES / dtype_size(packed->dtype);
+    if (packed->format.codes) {
+        dequantize_rows(packed, first_row, rows, to, to_dtype);
+        return;
+    }
+    size_t step = LINE_BYTES / dtype_size(packed->format.dtype);
     for (size_t row = 0; row < rows; row += PANEL) {
         const char *from =
             (const char *)packed->data + (first_row + row) / PANEL * panel_bytes(packed);
         for (size_t column = 0; column < packed->columns; column += step, from += SQUARE_BYTES) {
             square stored, block;
             memcpy(&stored, from, SQUARE_BYTES);
-            if (packed->dtype == BERTH_FLOAT16)
+            if (packed->format.dtype == BERTH_FLOAT16)
                 join_pairs(&stored);
             transpose(&block, (const char *)&stored, LINE_BYTES);
             for (size_t line = 0; line < size_min(PANEL, rows - row); line++) {
                 size_t index = (row + line) * packed->columns + column;
                 floats_convert((char *)to + index * dtype_size(to_dtype), to_dtype,
-                               block.lines[line], packed->dtype,
+                               block.lines[line], packed->format.dtype,
                                size_min(step, packed->columns - column));
             }
         }

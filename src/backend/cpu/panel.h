@@ -13,9 +13,9 @@
 
 enum {
     PANEL = 16,
-    CHUNK = 16,           /* kernels walk the inner dimension this many inputs at a time */
-    COLUMN_MULTIPLE = 32, /* a matrix is padded with zeros to this many columns */
-    BAND = WIDTH_MULTIPLE /* and to this many rows: four panels, the unit of a thread's work */
+    CHUNK = 16,             /* kernels walk the inner dimension this many inputs at a time */
+    BLOCK = GROUP_MULTIPLE, /* a matrix is padded with zeros to this many columns */
+    BAND = WIDTH_MULTIPLE   /* and to this many rows: four panels, the unit of a thread's work */
 };
 
 static inline size_t panel_index(berth_dtype dtype, size_t output, size_t input) {
@@ -27,18 +27,60 @@ static inline size_t chunk_bytes(berth_dtype dtype) {
     return (size_t)CHUNK * PANEL * dtype_size(dtype);
 }
 
+/* A quantized panel is a run of groups. A group is its 16 scales, then its 16 zeros if it has any,
+ * then its codes in blocks of 32 inputs. Integer codes are stored unsigned, with four consecutive
+ * inputs in a lane; at 4 bits the next four are in the same bytes' high halves. A zero is an
+ * int16_t, and says how far the zero point is from the middle code. All padding is zero bytes. */
+static inline size_t block_bytes(weight_codes codes) {
+    return (size_t)BLOCK * PANEL / (codes == CODES_UINT4 ? 2 : 1);
+}
+
+static inline int middle_code(weight_codes codes) {
+    return codes == CODES_UINT4 ? 8 : 128;
+}
+
+static inline size_t scales_bytes(weight_format format) {
+    return PANEL * dtype_size(format.dtype);
+}
+
+static inline size_t header_bytes(weight_format format) {
+    return scales_bytes(format) + (format.has_zeros ? PANEL * sizeof(int16_t) : 0);
+}
+
+static inline size_t group_blocks(const matrix *weights) {
+    return divide_up(weights->format.group ? weights->format.group : weights->columns, BLOCK);
+}
+
+static inline size_t group_bytes(const matrix *weights) {
+    return header_bytes(weights->format) +
+           group_blocks(weights) * block_bytes(weights->format.codes);
+}
+
+/* The byte of a block that holds a code. */
+static inline size_t code_index(weight_codes codes, size_t output, size_t input) {
+    if (codes == CODES_FP8)
+        return input * PANEL + output;
+    return input / (codes == CODES_UINT4 ? 8 : 4) * 4 * PANEL + output * 4 + input % 4;
+}
+
+static inline int stored_code(const uint8_t *block, weight_codes codes, size_t output,
+                              size_t input) {
+    int byte = block[code_index(codes, output, input)];
+    return codes == CODES_UINT4 ? byte >> (input & 4) & 15 : byte;
+}
+
 static inline size_t panel_bytes(const matrix *weights) {
-    return round_up(weights->columns, COLUMN_MULTIPLE) * PANEL * dtype_size(weights->dtype);
+    size_t blocks = divide_up(weights->columns, BLOCK);
+    if (!weights->format.codes)
+        return size_multiply(blocks, (size_t)BLOCK * PANEL * dtype_size(weights->format.dtype));
+    size_t groups = divide_up(blocks, group_blocks(weights));
+    return size_add(size_multiply(groups, header_bytes(weights->format)),
+                    size_multiply(blocks, block_bytes(weights->format.codes)));
 }
 
-static inline size_t packed_matrix_bytes(size_t rows, size_t columns, berth_dtype dtype) {
-    return size_multiply(round_up(rows, BAND),
-                         size_multiply(round_up(columns, COLUMN_MULTIPLE), dtype_size(dtype)));
-}
-
-static inline float matrix_at(const matrix *weights, size_t row, size_t column) {
-    const char *panel = (const char *)weights->data + row / PANEL * panel_bytes(weights);
-    return float_load(panel, weights->dtype, panel_index(weights->dtype, row % PANEL, column));
+static inline size_t packed_matrix_bytes(size_t rows, size_t columns, weight_format format) {
+    return size_multiply(round_up(rows, BAND) / PANEL,
+                         panel_bytes(&(matrix){.columns = columns, .format = format}));
 }
 
 /* A head's keys in one page are a panel whose outputs are the page's positions. Its values follow:

@@ -1,8 +1,8 @@
 #include "backend/cpu/plan.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
+#include "backend/cpu/attention.h"
 #include "backend/cpu/products.h"
 #include "backend/cpu/rows.h"
 #include "base/error.h"
@@ -134,32 +134,7 @@ typedef struct shared_op {
     const op *step;
     size_t rows;
     size_t rows_per_task;
-    atomic_size_t next;
 } shared_op;
-
-static void share_attention(void *context, void *workspace) {
-    shared_op *work = context;
-    const batch *input = &work->owner->input;
-    const attend_op *job = &work->step->attend;
-    size_t group = job->heads / job->cache.heads;
-    size_t task = atomic_fetch_add(&work->next, 1), span_start = 0;
-    for (const span *rows = input->spans; rows < input->spans + input->counts->spans; rows++) {
-        size_t queries = rows->rows * group, parts = divide_up(queries, MAX_ATTENTION_QUERIES);
-        size_t span_end = span_start + parts * job->cache.heads;
-        for (; task < span_end; task = atomic_fetch_add(&work->next, 1)) {
-            /* Late rows see the most positions, so they go first. */
-            size_t first = (parts - 1 - (task - span_start) % parts) * MAX_ATTENTION_QUERIES;
-            attention_part part = {.job = job,
-                                   .rows = rows,
-                                   .pages = input->pages + rows->first_page,
-                                   .kv_head = (task - span_start) / parts,
-                                   .first_query = first,
-                                   .queries = size_min(MAX_ATTENTION_QUERIES, queries - first)};
-            work->owner->kernels->attend(&part, workspace);
-        }
-        span_start = span_end;
-    }
-}
 
 static void run_rows(void *context, size_t index, void *workspace) {
     (void)workspace;
@@ -189,7 +164,7 @@ static void run_op(plan *self, const op *step, size_t rows) {
         run_slots(self, &step->experts, false);
         run_slots(self, &step->experts, true);
     } else if (step->kind == OP_ATTEND) {
-        pool_share(self->threads, share_attention, &work);
+        run_attention(self->threads, self->kernels, &step->attend, &self->input);
     } else {
         /* Neighbouring rows write the same cache lines of a KV page, so they stay together. */
         work.rows_per_task = size_min(divide_up(rows, pool_threads(self->threads)), PAGE_TOKENS);

@@ -1,12 +1,17 @@
 /* The kernels, one output at a time. They fix the order of every sum, and they are what runs on a
  * processor that has no tuned set. */
+#include "backend/cpu/codes.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/softmax.h"
 
 static float dot(const matrix *weights, size_t row, const float *input) {
     float sum = 0;
-    for (size_t column = 0; column < weights->columns; column++)
-        sum = fmaf(matrix_at(weights, row, column), input[column], sum);
+    for (size_t column = 0; column < weights->columns; column += BLOCK) {
+        float values[BLOCK];
+        read_block(weights, row, column / BLOCK, values);
+        for (size_t i = 0; i < size_min(BLOCK, weights->columns - column); i++)
+            sum = fmaf(values[i], input[column + i], sum);
+    }
     return weights->bias ? sum + weights->bias[row] : sum;
 }
 

@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "backend/cpu/codes.h"
 #include "backend/cpu/kernels.h"
 #include "base/arithmetic.h"
 
@@ -22,8 +23,10 @@ static void sine_and_cosine(double angle, double *sine, double *cosine) {
 
 void embed_row(const embed_op *job, const batch *input, size_t row) {
     float *output = row_of(job->output, NULL, row);
+    for (size_t column = 0; column < job->table.columns; column += BLOCK)
+        read_block(&job->table, (size_t)input->tokens[row], column / BLOCK, output + column);
     for (size_t i = 0; i < job->table.columns; i++)
-        output[i] = matrix_at(&job->table, (size_t)input->tokens[row], i) * job->scale;
+        output[i] *= job->scale;
     float *rotation = row_of(job->rotations, NULL, row);
     for (size_t i = 0; i < job->pairs; i++) {
         /* Models are trained on angles that were rounded to float32. */

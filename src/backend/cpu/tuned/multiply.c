@@ -32,7 +32,7 @@ static const char *band_address(const matrix *weights, size_t band) {
 static void multiply_band(const matrix *weights, size_t band, const char *next, tiling cut,
                           size_t chunks, const float *input, float (*sums)[BAND]) {
     size_t bytes = panel_bytes(weights);
-    tile work = {.dtype = weights->dtype,
+    tile work = {.dtype = weights->format.dtype,
                  .panel_count = cut.panel_count,
                  .chunks = chunks,
                  .token_stride = BAND,
@@ -81,6 +81,10 @@ static void finish_row(const product *job, float *restrict output, const float *
 
 void TUNED(multiply)(const product_part *part, void *workspace) {
     const product *job = part->job;
+    if (job->weights.format.codes || (job->finish == FINISH_GATE && job->up.format.codes)) {
+        reference_kernels.multiply(part, workspace);
+        return;
+    }
     product_room *room = workspace;
     tiling cut = tile_tokens(part->tokens);
     size_t chunks = divide_up(job->weights.columns, CHUNK);

@@ -1,0 +1,11 @@
+/* Sharing attention among threads. */
+#ifndef BERTH_BACKEND_CPU_ATTENTION_H
+#define BERTH_BACKEND_CPU_ATTENTION_H
+
+#include "backend/cpu/kernels.h"
+#include "base/pool.h"
+
+void run_attention(pool *threads, const kernel_set *kernels, const attend_op *job,
+                   const batch *input);
+
+#endif
