@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import http.client
 import json
 import os
@@ -13,10 +14,13 @@ import tempfile
 import time
 
 import pytest
+from launching import Job
 from native import COMMAND
 
 # Python can't load a library built with ThreadSanitizer, so such a server is named on its own.
 SERVER = os.environ.get("BERTH_SERVER", COMMAND)
+# Any test of the server can be run on several ranks.
+RANKS = int(os.environ.get("BERTH_RANKS", 1))
 PATIENCE = 60
 SMALL = {"--threads": 1, "--max-total-tokens": 8192}
 
@@ -75,11 +79,12 @@ class Call:
 class Server:
     """Leaving its `with` stops it, and fails unless it exits cleanly with no sanitizer's report."""
 
-    def __init__(self, model, *flags, environment=None, stderr=None):
+    def __init__(self, model, *flags, environment=None, stderr=None, ranks=RANKS):
         flags = [str(flag) for flag in flags]
         defaults = [f"{name}={value}" for name, value in SMALL.items() if name not in flags]
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
-        self.process = subprocess.Popen(
+        start = functools.partial(Job, ranks=ranks) if ranks > 1 else subprocess.Popen
+        self.process = start(
             [SERVER, "serve", model, "--port=0", *defaults, *flags],
             stdout=subprocess.PIPE,
             stderr=stderr or self.errors,
@@ -110,6 +115,10 @@ class Server:
             self.process.kill()
         strays = [line for line in self.log().splitlines() if not line.startswith("berth: ")]
         assert (status, strays) == (0, []), "\n".join(strays) or self.log()[-2000:]
+
+    def pids(self):
+        """Of each rank."""
+        return self.process.pids() if isinstance(self.process, Job) else [self.process.pid]
 
     def log(self):
         size = os.fstat(self.errors.fileno()).st_size
