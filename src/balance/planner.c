@@ -1,77 +1,205 @@
+/* Groups go into nodes, and each node's experts onto its ranks. The global policy is the case of
+ * one group and one node. Loads are scaled so that the mean rank has 1. */
 #include "balance/planner.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "balance/packing.h"
 #include "base/error.h"
+#include "base/sizes.h"
+
+/* Above a fresh plan's peak. A row within TOLERANCE is left alone; any other is brought to within
+ * AIM, so that every change gains something, and the next small drift does not undo it. */
+#define TOLERANCE 0.009
+#define AIM 0.006
+
+enum { EFFORT = 2000000 }; /* of a search in all the nodes together */
 
 struct planner {
     balance_shape shape;
-    size_t copies[MAX_SLOTS];
-    double rank_load[BERTH_MAX_RANKS];
-    int32_t row[MAX_SLOTS];
+    size_t group_size;
+    packing layer;                      /* only for measuring */
+    packing groups;                     /* in the nodes */
+    packing node;                       /* one at a time, with its experts numbered from 0 */
+    int32_t *group_home, *fresh_groups; /* rows of `groups` */
+    int32_t *node_of;                   /* each group's */
+    int32_t *expert_of, *number_of;     /* from the node's numbers, and to them */
+    int32_t *node_home, *result;
 };
 
 berth_status planner_create(balance_shape shape, planner **created, berth_error *error) {
-    *created = calloc(1, sizeof **created);
-    if (!*created)
+    if (shape.nodes <= 1 || shape.ranks % shape.nodes != 0 || shape.groups % shape.nodes != 0 ||
+        shape.groups == 0 || shape.experts % shape.groups != 0)
+        shape.nodes = shape.groups = 1;
+    planner *self = calloc(1, sizeof *self);
+    if (!self)
         return fail_memory(error, "the planner");
-    (*created)->shape = shape;
+    self->shape = shape;
+    self->group_size = shape.experts / shape.groups;
+    int32_t **arrays[] = {&self->result,    &self->group_home, &self->fresh_groups, &self->node_of,
+                          &self->expert_of, &self->number_of,  &self->node_home};
+    size_t each = shape.slots / shape.ranks;
+    self->result = calloc(COUNT_OF(arrays) * shape.slots, sizeof *self->result);
+    if (!self->result || !packing_create(&self->layer, shape.experts, shape.ranks, each, 0) ||
+        !packing_create(&self->groups, shape.groups, shape.nodes, shape.groups / shape.nodes,
+                        EFFORT / 8) ||
+        !packing_create(&self->node, shape.experts / shape.nodes, shape.ranks / shape.nodes, each,
+                        EFFORT / shape.nodes)) {
+        planner_destroy(self);
+        return fail_memory(error, "the planner");
+    }
+    for (size_t i = 1; i < COUNT_OF(arrays); i++)
+        *arrays[i] = self->result + i * shape.slots;
+    *created = self;
     return BERTH_OK;
 }
 
 void planner_destroy(planner *self) {
+    if (!self)
+        return;
+    packing_destroy(&self->layer);
+    packing_destroy(&self->groups);
+    packing_destroy(&self->node);
+    free(self->result);
     free(self);
 }
 
-/* Gives spare slots to the largest shares, then deals the copies out in that order. */
-static void deal(planner *self, const double *load) {
-    size_t experts = self->shape.experts, ranks = self->shape.ranks, *copies = self->copies;
-    for (size_t expert = 0; expert < experts; expert++)
-        copies[expert] = 1;
-    for (size_t slot = experts; slot < self->shape.slots; slot++) {
-        size_t best = slot % experts;
-        for (size_t e = 0; e < experts; e++)
-            if (copies[e] < ranks &&
-                (copies[best] >= ranks ||
-                 load[e] / (double)copies[e] > load[best] / (double)copies[best]))
-                best = e;
-        copies[best]++;
+/* Returns the mean rank's load before the scaling. */
+static double take_load(planner *self, const double *load) {
+    double total = 0, ranks = (double)self->shape.ranks;
+    for (size_t expert = 0; expert < self->shape.experts; expert++)
+        total += load[expert];
+    memset(self->groups.load, 0, self->shape.groups * sizeof *load);
+    for (size_t expert = 0; expert < self->shape.experts; expert++) {
+        self->layer.load[expert] = total > 0 ? load[expert] / total * ranks : 0;
+        self->groups.load[expert / self->group_size] +=
+            self->layer.load[expert] / (double)self->node.ranks;
     }
-    for (size_t dealt = 0; dealt < self->shape.slots;) {
-        size_t best = experts;
-        for (size_t e = 0; e < experts; e++)
-            if (copies[e] > 0 && (best == experts ||
-                                  load[e] / (double)copies[e] > load[best] / (double)copies[best]))
-                best = e;
-        for (; copies[best] > 0; copies[best]--, dealt++)
-            self->row[dealt % ranks * (self->shape.slots / ranks) + dealt / ranks] = (int32_t)best;
+    return total / ranks;
+}
+
+/* Numbers a node's experts in their own order, so that its plan depends only on which they are. */
+static void enter_node(planner *self, size_t node) {
+    for (size_t group = 0, number = 0; group < self->shape.groups; group++) {
+        if (self->node_of[group] != (int32_t)node)
+            continue;
+        for (size_t i = 0; i < self->group_size; i++, number++) {
+            size_t expert = group * self->group_size + i;
+            self->expert_of[number] = (int32_t)expert;
+            self->number_of[expert] = (int32_t)number;
+            self->node.load[number] = self->layer.load[expert];
+        }
     }
+}
+
+/* Plans every node, for the groups as they are packed, into `result`. Returns the peak. */
+static double plan_nodes(planner *self, const int32_t *present, double goal) {
+    size_t slots = self->node.slots;
+    double peak = 0;
+    for (size_t i = 0; i < self->shape.groups; i++)
+        self->node_of[self->groups.row[i]] = self->groups.rank_of[i];
+    for (size_t node = 0; node < self->shape.nodes; node++) {
+        enter_node(self, node);
+        for (size_t slot = 0; present && slot < slots; slot++) {
+            size_t expert = (size_t)present[node * slots + slot];
+            bool stays = self->node_of[expert / self->group_size] == (int32_t)node;
+            self->node_home[slot] = stays ? self->number_of[expert] : VACANT;
+        }
+        if (present)
+            packing_adjust(&self->node, self->node_home, goal);
+        else
+            packing_plan(&self->node);
+        for (size_t slot = 0; slot < slots; slot++)
+            self->result[node * slots + slot] = self->expert_of[self->node.row[slot]];
+        peak = fmax(peak, packing_peak(&self->node));
+    }
+    return peak;
+}
+
+/* Gives each group the node that has most of its slots, while that has room. Returns whether the
+ * row keeps to that already. */
+static bool find_group_homes(planner *self, const int32_t *present) {
+    const packing *layer = &self->layer;
+    size_t each = self->groups.each;
+    bool kept = true;
+    packing_set(&self->layer, present);
+    for (size_t i = 0; i < self->shape.groups; i++)
+        self->group_home[i] = VACANT;
+    for (size_t group = 0; group < self->shape.groups; group++) {
+        size_t start = layer->first[group * self->group_size];
+        size_t last = (group + 1) * self->group_size - 1, node = 0, lead = 0;
+        size_t end = (size_t)layer->first[last] + layer->copies[last];
+        for (size_t i = start; i < end; i++) { /* Boyer and Moore's majority vote */
+            size_t vote = layer->members[i] / self->node.slots;
+            node = lead == 0 ? vote : node;
+            lead = vote == node ? lead + 1 : lead - 1;
+        }
+        size_t at = node * each;
+        while (at < (node + 1) * each && self->group_home[at] != VACANT)
+            at++;
+        if (at < (node + 1) * each)
+            self->group_home[at] = (int32_t)group;
+        kept &= lead == end - start && at < (node + 1) * each;
+    }
+    return kept;
+}
+
+/* A rank's count of tokens has a variance of at most its mean. By chance, the greatest of n ranks
+ * lies about sqrt(2 ln n) deviations high; two more cover most of the rest, and the chance in the
+ * sample that the present row was planned for. */
+static double chance_excess(const planner *self, double peak, double mean_tokens) {
+    return (sqrt(2 * log((double)self->shape.ranks)) + 2) * sqrt(peak / mean_tokens);
+}
+
+static double tolerated(const planner *self, double peak, bool sampled, double mean) {
+    return peak * (1 + TOLERANCE) + (sampled ? chance_excess(self, peak, mean) : 0);
+}
+
+static double plan_afresh(planner *self) {
+    packing_plan(&self->groups);
+    return plan_nodes(self, NULL, 0);
+}
+
+/* Returns `present` or `result`. */
+static const int32_t *adjust(planner *self, const int32_t *present, bool sampled, double mean) {
+    bool keeps_groups = find_group_homes(self, present);
+    double peak = keeps_groups ? packing_peak(&self->layer) : (double)INFINITY;
+    if (mean == 0 || peak <= tolerated(self, 1, sampled, mean))
+        return present;
+    double reachable = plan_afresh(self), goal = reachable * (1 + AIM);
+    if (peak <= tolerated(self, reachable, sampled, mean))
+        return present;
+    memcpy(self->fresh_groups, self->groups.row, self->shape.groups * sizeof *self->fresh_groups);
+    /* Moving a group rewrites a good part of two nodes, so it takes the whole tolerance. */
+    double limit = reachable * (1 + (AIM + TOLERANCE) / 2);
+    packing_adjust(&self->groups, self->group_home, limit);
+    if (plan_nodes(self, present, goal) > limit) {
+        packing_set(&self->groups, self->fresh_groups);
+        packing_match(&self->groups, self->group_home);
+        plan_nodes(self, present, goal);
+    }
+    return self->result;
 }
 
 void planner_plan(planner *self, const double *load, const int32_t *present, bool sampled,
                   int32_t *row) {
-    deal(self, load);
-    bool stays =
-        present && planner_measure(self, load, self->row, NULL) <
-                       planner_measure(self, load, present, NULL) * (sampled ? 1.05 : 1.01);
-    memmove(row, stays ? present : self->row, self->shape.slots * sizeof *row);
+    double mean = take_load(self, load);
+    if (!present)
+        plan_afresh(self);
+    memmove(row, present ? adjust(self, present, sampled, mean) : self->result,
+            self->shape.slots * sizeof *row);
 }
 
 double planner_measure(planner *self, const double *load, const int32_t *row, double *rank_load) {
-    balance_shape shape = self->shape;
-    double *sums = rank_load ? rank_load : self->rank_load, total = 0, peak = 0;
-    memset(self->copies, 0, shape.experts * sizeof *self->copies);
-    memset(sums, 0, shape.ranks * sizeof *sums);
-    for (size_t slot = 0; slot < shape.slots; slot++)
-        self->copies[row[slot]]++;
-    for (size_t slot = 0; slot < shape.slots; slot++)
-        sums[slot / (shape.slots / shape.ranks)] +=
-            load[row[slot]] / (double)self->copies[row[slot]];
-    for (size_t rank = 0; rank < shape.ranks; rank++) {
-        total += sums[rank];
-        peak = fmax(peak, sums[rank]);
-    }
-    return peak > 0 ? total / (double)shape.ranks / peak : 1;
+    packing *layer = &self->layer;
+    memcpy(layer->load, load, layer->experts * sizeof *load);
+    packing_set(layer, row);
+    double peak = packing_peak(layer), sum = 0;
+    for (size_t rank = 0; rank < layer->ranks; rank++)
+        sum += peak > 0 ? layer->rank_load[rank] / peak : 1;
+    if (rank_load)
+        memcpy(rank_load, layer->rank_load, layer->ranks * sizeof *rank_load);
+    return sum / (double)layer->ranks;
 }

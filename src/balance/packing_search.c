@@ -1,0 +1,234 @@
+/* Local search. A move relieves the heaviest rank, by a swap or by handing a redundant slot to
+ * another expert, and lifts no rank as high as that one was, so a descent can't go in circles. */
+#include <math.h>
+#include <string.h>
+
+#include "balance/packing.h"
+#include "base/random.h"
+#include "base/sizes.h"
+
+/* A smaller relief may be only rounding. */
+#define LEAST_RELIEF 1e-9
+
+enum {
+    PATIENCE = 20000, /* candidates after which a good move will do for the best */
+    SHAKES = 200,
+    SHAKING_PART = 16 /* of the effort */
+};
+
+typedef struct search {
+    packing *packing;
+    const int32_t *home;
+    double goal; /* of the penalty */
+    size_t heavy, enough, limit;
+    double ceiling;
+    struct {
+        double score; /* -INFINITY until there is one */
+        size_t slot, other;
+        int32_t expert; /* to hand `slot` to; VACANT for a swap with `other` */
+    } best;
+} search;
+
+/* Excess over the goal comes first. Evenness decides among moves that remove the same. */
+static double penalty(double load, double goal) {
+    return (load > goal ? load - goal : 0) + load * load / 64;
+}
+
+static double shift_gain(double from, double to, double shift, double goal) {
+    return penalty(from, goal) - penalty(from - shift, goal) + penalty(to, goal) -
+           penalty(to + shift, goal);
+}
+
+/* A slot that has changed already can change again at little cost. */
+static double price(const search *self, size_t slot) {
+    return !self->home || self->home[slot] == self->packing->row[slot] ? 1 : 0.25;
+}
+
+static bool is_done(const search *self) {
+    return self->packing->spent > (isinf(self->best.score) ? self->limit : self->enough);
+}
+
+static void try_swaps_with(search *self, size_t other) {
+    packing *state = self->packing;
+    size_t rank = state->rank_of[other], start = self->heavy * state->each;
+    double from = state->rank_load[self->heavy], to = state->rank_load[rank];
+    double arriving = state->share[state->row[other]], room = self->ceiling - to;
+    state->spent += state->each;
+    for (size_t slot = start; slot < start + state->each; slot++) {
+        double shift = state->share[state->row[slot]] - arriving;
+        /* One test of both ends: nearly all candidates fail it, so the branch is predictable. */
+        if ((shift - LEAST_RELIEF) * (room - shift) <= 0)
+            continue;
+        double score =
+            shift_gain(from, to, shift, self->goal) / (price(self, slot) + price(self, other));
+        if (score <= self->best.score)
+            continue;
+        state->spent += state->each / 4;
+        if (packing_holds(state, self->heavy, state->row[other]))
+            return;
+        if (packing_holds(state, rank, state->row[slot]))
+            continue;
+        self->best.score = score;
+        self->best.slot = slot;
+        self->best.other = other;
+        self->best.expert = VACANT;
+    }
+}
+
+/* The lightest rank goes first, as its best swap rules out most of the others unseen. */
+static void try_swaps(search *self) {
+    packing *state = self->packing;
+    const double *loads = state->rank_load;
+    size_t lightest = 0;
+    for (size_t rank = 1; rank < state->ranks; rank++)
+        lightest = loads[rank] < loads[lightest] ? rank : lightest;
+    state->spent += state->ranks;
+    for (size_t i = 0; i < state->ranks; i++) {
+        size_t rank = lightest + i - (lightest + i < state->ranks ? 0 : state->ranks);
+        double gap = loads[self->heavy] - loads[rank];
+        double at_most = shift_gain(loads[self->heavy], loads[rank], gap / 2, self->goal);
+        if (gap <= 2 * LEAST_RELIEF || at_most / (self->home ? 0.5 : 2) <= self->best.score)
+            continue;
+        for (size_t slot = rank * state->each; slot < (rank + 1) * state->each; slot++) {
+            try_swaps_with(self, slot);
+            if (is_done(self))
+                return;
+        }
+    }
+}
+
+static void spread(packing *self, int32_t expert, double change) {
+    const uint16_t *slots = self->members + self->first[expert];
+    for (size_t i = 0; i < self->copies[expert]; i++)
+        self->change[self->rank_of[slots[i]]] += change;
+    self->spent += 2 * (size_t)self->copies[expert];
+}
+
+static void collect(packing *self, int32_t expert, double goal, outcome *result) {
+    const uint16_t *slots = self->members + self->first[expert];
+    for (size_t i = 0; i < self->copies[expert]; i++) {
+        size_t rank = self->rank_of[slots[i]];
+        double before = self->rank_load[rank], after = before + self->change[rank];
+        result->gain += penalty(before, goal) - penalty(after, goal);
+        if (after > before && after > result->highest)
+            result->highest = after;
+        self->change[rank] = 0;
+    }
+}
+
+outcome packing_try_handing(packing *self, size_t slot, int32_t expert, size_t rank, double goal) {
+    int32_t donor = self->row[slot];
+    double left = self->load[donor] / (self->copies[donor] - 1);
+    double taken = self->load[expert] / (self->copies[expert] + 1);
+    spread(self, donor, left - self->share[donor]);
+    spread(self, expert, taken - self->share[expert]);
+    self->change[self->rank_of[slot]] += taken - left;
+    outcome result = {.relief = -self->change[rank]};
+    collect(self, donor, goal, &result);
+    collect(self, expert, goal, &result);
+    return result;
+}
+
+static void try_handing(search *self, size_t slot, int32_t expert) {
+    packing *state = self->packing;
+    state->spent++;
+    if (state->copies[expert] >= state->ranks || expert == state->row[slot])
+        return;
+    outcome result = packing_try_handing(state, slot, expert, self->heavy, self->goal);
+    double score = result.gain / price(self, slot);
+    if (result.relief <= LEAST_RELIEF || result.highest >= self->ceiling ||
+        score <= self->best.score)
+        return;
+    state->spent += state->each / 4;
+    if (packing_holds(state, state->rank_of[slot], expert))
+        return;
+    self->best.score = score;
+    self->best.slot = slot;
+    self->best.expert = expert;
+}
+
+/* A slot of the heavy rank goes to any expert, or a slot elsewhere to one of its experts. */
+static void try_handings(search *self) {
+    packing *state = self->packing;
+    const int32_t *own = state->row + self->heavy * state->each;
+    for (size_t slot = 0; slot < state->slots && !is_done(self); slot++) {
+        state->spent++;
+        if (state->copies[state->row[slot]] == 1)
+            continue;
+        bool is_own = state->rank_of[slot] == self->heavy;
+        for (size_t i = 0; i < (is_own ? state->experts : state->each); i++)
+            try_handing(self, slot, is_own ? (int32_t)i : own[i]);
+    }
+}
+
+static void hand(packing *self, size_t slot, int32_t expert) {
+    self->row[slot] = expert;
+    packing_set(self, self->row);
+}
+
+static void descend(packing *state, const int32_t *home, double goal, size_t limit) {
+    search self = {
+        .packing = state, .home = home, .goal = home ? goal : (double)INFINITY, .limit = limit};
+    while (state->spent < limit) {
+        self.heavy = packing_heaviest(state);
+        if (state->rank_load[self.heavy] <= goal)
+            return;
+        self.ceiling = state->rank_load[self.heavy] - LEAST_RELIEF;
+        self.best.score = -INFINITY;
+        /* With many ranks, many moves are needed, and each gets less of the effort. */
+        size_t patience = size_min(PATIENCE, state->effort / (4 * state->ranks));
+        self.enough = state->spent + patience;
+        try_swaps(&self);
+        /* Handing costs more to weigh, but rewrites one slot where a swap rewrites two. */
+        self.enough = state->spent + patience;
+        if (state->slots > state->experts && (home || isinf(self.best.score)))
+            try_handings(&self);
+        if (isinf(self.best.score))
+            return;
+        if (self.best.expert == VACANT)
+            packing_swap(state, self.best.slot, self.best.other);
+        else
+            hand(state, self.best.slot, self.best.expert);
+    }
+}
+
+void packing_descend(packing *self, const int32_t *home, double goal) {
+    descend(self, home, goal, self->spent + self->effort);
+}
+
+/* Any lawful move, however bad; half of them involve the heaviest rank. */
+static void shake(packing *self, uint64_t seed) {
+    for (uint64_t draw = 0; draw < 64; draw += 4) {
+        size_t slot = random_at(seed, draw) % self->slots, rank = self->rank_of[slot];
+        size_t other = random_at(seed, draw + 1) % self->slots;
+        if (random_at(seed, draw + 2) % 2)
+            other = packing_heaviest(self) * self->each + other % self->each;
+        if (packing_holds(self, rank, self->row[other]))
+            continue;
+        if (self->copies[self->row[slot]] > 1 && random_at(seed, draw + 3) % 4) {
+            hand(self, slot, self->row[other]);
+            return;
+        }
+        if (!packing_holds(self, self->rank_of[other], self->row[slot])) {
+            packing_swap(self, slot, other);
+            return;
+        }
+    }
+}
+
+void packing_explore(packing *self, const int32_t *home, double goal) {
+    size_t limit = self->spent + self->effort / SHAKING_PART;
+    double peak = packing_peak(self);
+    memcpy(self->saved, self->row, self->slots * sizeof *self->row);
+    for (uint64_t round = 0; round < SHAKES && peak > goal && self->spent < limit; round++) {
+        for (uint64_t i = 0; i <= round % 3; i++)
+            shake(self, random_at(round, i));
+        descend(self, home, goal, limit);
+        if (packing_peak(self) < peak - LEAST_RELIEF) {
+            peak = packing_peak(self);
+            memcpy(self->saved, self->row, self->slots * sizeof *self->row);
+        } else {
+            packing_set(self, self->saved);
+        }
+    }
+}
