@@ -233,6 +233,7 @@ static enum MHD_Result respond(exchange *call) {
         {"Content-Type", call->streamed ? "text/event-stream" : call->type},
         {"Cache-Control", "no-store"},
         {"X-Content-Type-Options", "nosniff"},
+        {"Content-Security-Policy", call->policy},
         {"X-Accel-Buffering", call->streamed ? "no" : NULL},
         {"Allow", call->allowed[0] ? call->allowed : NULL},
         {"WWW-Authenticate", call->code == MHD_HTTP_UNAUTHORIZED ? "Bearer" : NULL},

@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -7,22 +8,23 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-const char *const state_names[STATE_KINDS] = {[BERTH_STATE_SERVING] = "serving",
-                                              [BERTH_STATE_PAUSED] = "paused",
-                                              [BERTH_STATE_ASLEEP] = "asleep",
-                                              [BERTH_STATE_UPDATING] = "updating",
-                                              [BERTH_STATE_INCOMPLETE] = "incomplete"};
+const char *const state_names[STATE_KINDS] = {
+    [BERTH_STATE_SERVING] = "serving",       [BERTH_STATE_PAUSED] = "paused",
+    [BERTH_STATE_ASLEEP] = "asleep",         [BERTH_STATE_UPDATING] = "updating",
+    [BERTH_STATE_INCOMPLETE] = "incomplete", [BERTH_STATE_FAILED] = "failed"};
 
 void controls_open(controls *self, const service *served) {
     *self = (controls){.holds_lock = PTHREAD_MUTEX_INITIALIZER,
                        .refusal_lock = PTHREAD_MUTEX_INITIALIZER,
                        .path_lock = PTHREAD_MUTEX_INITIALIZER,
-                       .snapshot_lock = PTHREAD_MUTEX_INITIALIZER};
+                       .snapshot_lock = PTHREAD_MUTEX_INITIALIZER,
+                       .recorder.lock = PTHREAD_MUTEX_INITIALIZER};
     snprintf(self->model_path, sizeof self->model_path, "%s", served->model);
 }
 
 void controls_close(controls *self) {
     buffer_free(&self->snapshot);
+    free(self->recorder.counts);
 }
 
 controls *controls_of(const exchange *call) {
@@ -37,6 +39,10 @@ berth_report report_of(const service *served) {
 
 size_t waiting_samples(const berth_report *report) {
     return size_max(report->running + report->waiting, report->requests) - report->running;
+}
+
+size_t kv_capacity(const berth_info *info) {
+    return info->max_total_tokens * info->ranks;
 }
 
 berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, berth_error *error) {

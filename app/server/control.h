@@ -9,9 +9,16 @@
 #include "app/server/http.h"
 
 #define JSON_TYPE "application/json"
+#define TEXT_TYPE "text/plain; charset=utf-8"
 
 /* The engine has one pause, and clients have two reasons for it, which are lifted separately. */
 typedef enum hold { HOLD_PAUSE, HOLD_LEVEL_0_SLEEP, HOLD_KINDS } hold;
+
+typedef struct recorder {
+    pthread_mutex_t lock;
+    bool recording;
+    uint64_t *counts; /* [layers][experts]: the totals at its start, or once stopped the record */
+} recorder;
 
 typedef struct controls {
     pthread_mutex_t holds_lock;       /* never held through a drain */
@@ -24,6 +31,7 @@ typedef struct controls {
     char model_path[PATH_MAX]; /* where the latest whole model came from */
     pthread_mutex_t snapshot_lock;
     buffer snapshot; /* the weights checker's digests */
+    recorder recorder;
 } controls;
 
 void controls_open(controls *self, const service *served);
@@ -34,7 +42,7 @@ controls *controls_of(const exchange *call);
 #define COMMAND .access = ACCESS_ADMIN, .lane = LANE_CONTROL
 
 extern const route info_routes[], vllm_routes[], sglang_routes[], weights_routes[], tensor_routes[],
-    experts_routes[];
+    experts_routes[], recorder_routes[];
 
 /* ---- Commands ------------------------------------------------------------------------------ */
 
@@ -69,13 +77,19 @@ berth_status refuse_transport(const char *transport, berth_error *error);
 
 /* ---- State --------------------------------------------------------------------------------- */
 
-enum { STATE_KINDS = BERTH_STATE_INCOMPLETE + 1 };
+enum { STATE_KINDS = BERTH_STATE_FAILED + 1 };
 extern const char *const state_names[STATE_KINDS];
 
 berth_report report_of(const service *served);
 
 /* Counts requests that the engine has yet to take from its mailbox too. */
 size_t waiting_samples(const berth_report *report);
+
+/* Fails for a dense model. */
+berth_status require_experts(const berth_info *info, berth_error *error);
+
+/* In tokens, on all ranks together. */
+size_t kv_capacity(const berth_info *info);
 
 /* ---- Reading and answering ----------------------------------------------------------------- */
 

@@ -12,6 +12,7 @@
 
 #include "app/server/control.h"
 #include "app/server/crew.h"
+#include "app/server/history.h"
 #include "app/server/intake.h"
 #include "app/server/log_queue.h"
 #include "app/server/metrics.h"
@@ -79,7 +80,9 @@ typedef struct server {
     size_t admitted[LANE_INSTANT + 1];
     size_t questions; /* among those of the control lane */
     bool draining;
+    double lost_at; /* when the engine was first seen to have failed */
     metrics metrics;
+    history history;
     berth_report logged; /* the state that the log last named */
 } server;
 
@@ -130,7 +133,8 @@ struct exchange {
     bool weights_at_stake; /* it carries some, and the engine has not been told */
     unsigned code, blamed_code;
     const char *type, *blamed_parameter;
-    buffer reply; /* the whole body, or the events not yet sent */
+    const char *policy; /* the Content-Security-Policy of a page */
+    buffer reply;       /* the whole body, or the events not yet sent */
     size_t reply_sent;
     char *problem; /* the error's message, for the log */
 };
@@ -193,7 +197,7 @@ void submissions_close(exchange *call, buffer *summary);
 
 /* log.c */
 void log_exchange(const exchange *call, const buffer *summary);
-void log_state(server *self);
+void log_state(server *self, const berth_report *now);
 
 /* routes.c. NULL if there is none; `*methods` then has those that the path does allow. */
 const route *route_find(unsigned method, const char *path, unsigned *methods);

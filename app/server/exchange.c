@@ -163,6 +163,7 @@ static unsigned usual_code(berth_status status) {
     case BERTH_BUSY:
         return MHD_HTTP_TOO_MANY_REQUESTS;
     case BERTH_INCOMPLETE:
+    case BERTH_RANK_LOST:
         return MHD_HTTP_SERVICE_UNAVAILABLE;
     case BERTH_NO_MEMORY:
         return MHD_HTTP_INTERNAL_SERVER_ERROR;

@@ -64,7 +64,7 @@ static berth_status read_rows(const service *served, json_object *document, json
     return reader->status;
 }
 
-static berth_status require_experts(const berth_info *info, berth_error *error) {
+berth_status require_experts(const berth_info *info, berth_error *error) {
     if (info->experts > 0)
         return BERTH_OK;
     return fail(error, BERTH_INVALID, "this %s model is dense, so it has no experts to place",
@@ -139,7 +139,7 @@ static berth_status get_experts(exchange *call, berth_error *error) {
 /* clang-format off */
 const route experts_routes[] = {
     {GET, "/berth/experts", get_experts, "The placement and the load", .lane = LANE_CONTROL,
-     .body = BODY_IGNORED},
+     .body = BODY_IGNORED, .polled = true},
     {POST, "/berth/experts", set_experts, "Move experts to a placement", COMMAND},
     {0},
 };

@@ -70,7 +70,7 @@ typedef enum body_kind {
 /* On BERTH_OK it has replied or called exchange_follow; with neither, the reply is an empty 200.
  * Any other status becomes an error in the route's dialect, and cancels what was submitted:
  * 400 for INVALID, UNSUPPORTED, NOT_FOUND and IO, 409 for CONFLICT, 429 for BUSY, 503 for
- * INCOMPLETE and 500 for NO_MEMORY, unless exchange_blame has chosen another. */
+ * INCOMPLETE and RANK_LOST, and 500 for NO_MEMORY, unless exchange_blame has chosen another. */
 typedef berth_status route_handler(exchange *call, berth_error *error);
 
 /* Zeros describe a generation route. Rows give the first fields by position, hence their order.
@@ -86,6 +86,7 @@ typedef struct route {
     body_kind body;
     bool unblocks;        /* other commands may be waiting for it, so slots are kept for it */
     bool carries_weights; /* so refusing an authorised call fails the open update */
+    bool polled;          /* by the dashboard, so only its failures are logged */
 } route;
 
 extern const route generation_routes[];

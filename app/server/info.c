@@ -3,9 +3,12 @@
 
 #include "app/output.h"
 #include "app/server/core.h"
+#include "base/error.h"
 #include "base/floats.h"
 
 static berth_status health(exchange *call, berth_error *error) {
+    if (report_of(exchange_service(call)).state == BERTH_STATE_FAILED)
+        return fail(error, BERTH_RANK_LOST, "a rank has died or stalled; restart the server");
     return call->server->draining ? refuse_draining(call, error) : BERTH_OK;
 }
 
@@ -32,15 +35,27 @@ static berth_status models(exchange *call, berth_error *error) {
     return reply_object(call, reply);
 }
 
+static void put_model(json_object *model, const service *served) {
+    const berth_info *info = &served->info;
+    put_text(model, "name", served->name);
+    put_text(model, "family", info->family);
+    put_size(model, "parameters", info->parameters);
+    put_size(model, "layers", info->layers);
+    put_size(model, "experts", info->experts);
+    put_size(model, "experts_per_token", info->experts_per_token);
+    put_size(model, "expert_slots", info->expert_slots);
+}
+
 static berth_status status(exchange *call, berth_error *error) {
     (void)error;
-    berth_report now = report_of(exchange_service(call));
+    const service *served = exchange_service(call);
+    berth_report now = report_of(served);
     json_object *reply = json_object_new_object();
     put_text(reply, "state", state_names[now.state]);
     put_text(reply, "weight_version", now.weight_version);
     put_size(reply, "missing_tensors", now.missing_tensors);
     put_size(reply, "plans_captured", now.plans_captured);
-    put_size(reply, "ranks", 1);
+    put_size(reply, "ranks", served->info.ranks);
     json_object *memory = put_object(reply, "memory");
     put_size(memory, "weights_bytes", now.weights_bytes);
     put_size(memory, "kv_bytes", now.kv_bytes);
@@ -53,6 +68,9 @@ static berth_status status(exchange *call, berth_error *error) {
         put_text(asleep, NULL, "kv_cache");
     put_size(reply, "running", now.running);
     put_size(reply, "waiting", waiting_samples(&now));
+    put_size(reply, "kv_tokens_used", now.kv_tokens_used);
+    put_size(reply, "kv_tokens", kv_capacity(&served->info));
+    put_model(put_object(reply, "model"), served);
     return reply_object(call, reply);
 }
 
@@ -72,9 +90,14 @@ static berth_status is_paused(exchange *call, berth_error *error) {
     return reply_object(call, reply);
 }
 
+/* To vLLM, ranks that each run attention for their own requests are data-parallel. */
 static berth_status world_size(exchange *call, berth_error *error) {
-    (void)error;
-    return reply_text(call, JSON_TYPE, "{\"world_size\":1}");
+    json_reader query = {.source = "the query", .error = error};
+    bool all = reader_query_boolean(&query, call, "include_dp", true);
+    TRY(query.status);
+    json_object *reply = json_object_new_object();
+    put_size(reply, "world_size", all ? exchange_service(call)->info.ranks : 1);
+    return reply_object(call, reply);
 }
 
 static berth_status release(exchange *call, berth_error *error) {
@@ -116,16 +139,31 @@ static berth_status model_info(exchange *call, berth_error *error) {
     return reply_object(call, reply);
 }
 
+/* SGLang counts every rank in tp_size, and dp_size and ep_size say how those same ranks divide
+ * attention and experts. Trainers take tp_size times pp_size for the number of devices. */
+static void put_parallelism(json_object *reply, const berth_info *info) {
+    put_size(reply, "tp_size", info->ranks);
+    put_size(reply, "dp_size", info->ranks);
+    put_size(reply, "ep_size", info->ranks);
+    put_size(reply, "pp_size", 1);
+    put_boolean(reply, "enable_dp_attention", info->ranks > 1);
+    if (info->ranks == 1) /* the engine does not know where other ranks run */
+        put_size(reply, "nnodes", 1);
+    json_object *states = put_list(reply, "internal_states");
+    for (size_t rank = 0; rank < info->ranks; rank++) {
+        json_object *state = put_object(states, NULL);
+        put_size(state, "world_size", info->ranks);
+        put_size(state, "effective_max_running_requests_per_dp", info->max_num_seqs);
+    }
+}
+
 /* Under SGLang's names. Its own reply has the keys too; this one never does. */
 static berth_status server_info(exchange *call, berth_error *error) {
     (void)error;
-    static const char *const degrees[] = {"tp_size", "pp_size", "ep_size",
-                                          "dp_size", "nnodes",  NULL};
     const service *served = exchange_service(call);
     const berth_info *info = &served->info;
     json_object *reply = model_object(call);
-    for (const char *const *name = degrees; *name; name++)
-        put_size(reply, *name, 1);
+    put_parallelism(reply, info);
     put_text(reply, "disaggregation_mode", "null");
     put_text(reply, "dtype", dtype_name(info->dtype));
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
@@ -133,19 +171,21 @@ static berth_status server_info(exchange *call, berth_error *error) {
     put_size(reply, "threads", info->threads);
     put_size(reply, "context_length", info->max_model_len);
     put_size(reply, "max_total_num_tokens", info->max_total_tokens);
-    put_size(reply, "max_running_requests", info->max_num_seqs);
+    put_size(reply, "max_running_requests", info->max_num_seqs * info->ranks);
     put_size(reply, "chunked_prefill_size", info->max_batch_tokens);
     put_size(reply, "ep_num_redundant_experts", info->expert_slots - info->experts);
+    put_boolean(reply, "enable_eplb", info->rebalance_steps > 0);
+    put_size(reply, "eplb_rebalance_num_iterations", info->rebalance_steps);
+    put_size(reply, "expert_distribution_recorder_buffer_size", info->window_steps);
     put_boolean(reply, "enable_deterministic_inference", true);
     put_boolean(reply, "enable_memory_saver", served->memory_saver);
     put_boolean(reply, "enable_return_routed_experts", served->return_routed_experts);
     put_boolean(reply, "enable_sleep_mode", served->sleep_mode);
-    put_size(put_object(put_list(reply, "internal_states"), NULL),
-             "effective_max_running_requests_per_dp", info->max_num_seqs);
     put_text(reply, "version", berth_version());
     return reply_object(call, reply);
 }
 
+/* One entry for all ranks, since a client can't choose among them. */
 static berth_status loads(exchange *call, berth_error *error) {
     (void)error;
     const service *served = exchange_service(call);
@@ -164,22 +204,25 @@ static berth_status loads(exchange *call, berth_error *error) {
     put_size(load, "num_waiting_reqs", waiting);
     put_size(load, "num_total_reqs", now.running + waiting);
     put_size(load, "num_used_tokens", now.kv_tokens_used);
-    put_size(load, "max_total_num_tokens", served->info.max_total_tokens);
-    put_real(load, "token_usage",
-             (double)now.kv_tokens_used / (double)served->info.max_total_tokens);
-    put_size(load, "max_running_requests", served->info.max_num_seqs);
+    put_size(load, "max_total_num_tokens", kv_capacity(&served->info));
+    put_real(load, "token_usage", (double)now.kv_tokens_used / (double)kv_capacity(&served->info));
+    put_size(load, "max_running_requests", served->info.max_num_seqs * served->info.ranks);
     return reply_object(call, reply);
 }
 
 /* clang-format off */
 #define SGLANG .dialect = DIALECT_SGLANG, .lane = LANE_INSTANT
 const route info_routes[] = {
-    {GET, "/health", health, "200 until shutdown begins", .access = ACCESS_OPEN, .lane = LANE_INSTANT},
+    {GET, "/health", health, "200 until shutdown begins or a rank is lost",
+     .access = ACCESS_OPEN, .lane = LANE_INSTANT},
     {GET, "/health_generate", health, "The same, for SGLang's router", SGLANG},
     {GET, "/metrics", serve_metrics, "Prometheus metrics", .lane = LANE_INSTANT},
     {GET, "/version", release, "Berth's release", .lane = LANE_INSTANT},
     {GET, "/v1/models", models, "The served model", .lane = LANE_INSTANT},
-    {GET, "/berth/status", status, "State, weight version and memory", .lane = LANE_INSTANT},
+    {GET, "/berth/status", status, "State, weight version and memory", .lane = LANE_INSTANT,
+     .polled = true},
+    {GET, "/berth/history", serve_history, "The last 15 minutes, second by second",
+     .lane = LANE_INSTANT, .polled = true},
     {GET, "/is_sleeping", is_sleeping, "Whether any part sleeps", .lane = LANE_INSTANT},
     {GET, "/is_paused", is_paused, "Whether generation is paused", .lane = LANE_INSTANT},
     {GET, "/get_world_size", world_size, "The number of ranks", .lane = LANE_INSTANT},

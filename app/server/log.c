@@ -5,7 +5,8 @@
 #include "base/clock.h"
 
 void log_exchange(const exchange *call, const buffer *summary) {
-    if (call->server->options.quiet && call->delivered && !call->problem)
+    bool quiet = call->server->options.quiet || (call->route && call->route->polled);
+    if (quiet && call->delivered && !call->problem)
         return;
     log_queue_add(call->server->log, "%s %.20s %.200s %u %.1f ms%s%s%s", call->client,
                   exchange_method(call), exchange_path(call),
@@ -14,18 +15,17 @@ void log_exchange(const exchange *call, const buffer *summary) {
                   call->problem ? call->problem : "");
 }
 
-void log_state(server *self) {
-    berth_report now = report_of(&self->served);
+void log_state(server *self, const berth_report *now) {
     const berth_report *before = &self->logged;
-    if (now.state == before->state && now.paused == before->paused &&
-        now.asleep == before->asleep && before->size > 0 &&
-        strcmp(now.weight_version, before->weight_version) == 0)
+    if (now->state == before->state && now->paused == before->paused &&
+        now->asleep == before->asleep && before->size > 0 &&
+        strcmp(now->weight_version, before->weight_version) == 0)
         return;
     log_queue_add(self->log, "state %s%s%s%s, %zu tensors missing, weight version %s",
-                  state_names[now.state],
-                  now.paused && now.state != BERTH_STATE_PAUSED ? ", paused" : "",
-                  now.asleep & BERTH_WEIGHTS ? ", weights asleep" : "",
-                  now.asleep & BERTH_KV_CACHE ? ", KV cache asleep" : "", now.missing_tensors,
-                  now.weight_version);
-    self->logged = now;
+                  state_names[now->state],
+                  now->paused && now->state != BERTH_STATE_PAUSED ? ", paused" : "",
+                  now->asleep & BERTH_WEIGHTS ? ", weights asleep" : "",
+                  now->asleep & BERTH_KV_CACHE ? ", KV cache asleep" : "", now->missing_tensors,
+                  now->weight_version);
+    self->logged = *now;
 }

@@ -19,11 +19,11 @@ enum {
     PREPARING_THREADS = 4,
     WRITING_THREADS = 2,
     OTHER_DESCRIPTORS = 256, /* checkpoint shards, and sockets about to close */
-    TICK_MILLISECONDS = 1000,
     DRAINING_TICK_MILLISECONDS = 20,
     /* A step wakes every stream at once; new connections get a turn between this many. */
     MAIL_PER_TURN = 64,
-    FAREWELL_SECONDS = 2 /* for the replies of aborted requests to be taken */
+    FAREWELL_SECONDS = 2, /* for the replies of aborted requests to be taken */
+    MOURNING_SECONDS = 1  /* in which clients and probes are told that a rank is lost */
 };
 
 void server_post(exchange *call, bool returning) {
@@ -85,8 +85,19 @@ static double take_signal(server *self, int signals, double deadline) {
 
 static int milliseconds_to_wait(server *self) {
     MHD_UNSIGNED_LONG_LONG wanted = 0;
-    size_t tick = self->draining ? DRAINING_TICK_MILLISECONDS : TICK_MILLISECONDS;
+    bool is_ending = self->draining || isfinite(self->lost_at);
+    size_t tick = is_ending ? DRAINING_TICK_MILLISECONDS
+                            : (size_t)ceil(fmax(self->history.due - clock_seconds(), 0) * 1e3);
     return (int)(MHD_get_timeout(self->daemon, &wanted) == MHD_YES ? size_min(wanted, tick) : tick);
+}
+
+static void observe_engine(server *self) {
+    berth_report now = report_of(&self->served);
+    if (now.state == BERTH_STATE_FAILED)
+        self->lost_at = fmin(self->lost_at, clock_seconds());
+    log_state(self, &now);
+    metrics_count_steps(&self->metrics, &now);
+    history_note(&self->history, &now);
 }
 
 static void run(server *self, int signals) {
@@ -106,7 +117,11 @@ static void run(server *self, int signals) {
                 connection_peer_closed(source);
         }
         has_mail = read_mail(self);
-        log_state(self);
+        observe_engine(self);
+        if (clock_seconds() > self->lost_at + MOURNING_SECONDS) {
+            self->draining = true;
+            deadline = -INFINITY;
+        }
         MHD_run(self->daemon);
     }
 }
@@ -164,6 +179,7 @@ berth_status server_run(const service *served, const server_options *options, li
                    .options = *options,
                    .loopback = port->loopback,
                    .started = (size_t)time(NULL),
+                   .lost_at = INFINITY,
                    .mail_lock = PTHREAD_MUTEX_INITIALIZER,
                    .submissions_lock = PTHREAD_MUTEX_INITIALIZER,
                    .doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
@@ -172,6 +188,7 @@ berth_status server_run(const service *served, const server_options *options, li
                      &self.aborted_ids, &self.exchanges,   &self.idle_sockets};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         ring_init(lists[i], NULL);
+    self.served.info.ranks = size_max(served->info.ranks, 1);
     fit_descriptors(&self.served.limits);
     controls_open(&self.controls, served);
     crew_open(&self.preparers, PREPARING_THREADS);
@@ -182,6 +199,9 @@ berth_status server_run(const service *served, const server_options *options, li
     berth_status status = start(&self, port, signals, error);
     if (status == BERTH_OK)
         run(&self, signals);
+    /* Any call to a failed engine says which rank was lost. */
+    if (isfinite(self.lost_at))
+        status = berth_flush_cache(served->engine, error);
 
     if (self.daemon)
         MHD_stop_daemon(self.daemon);

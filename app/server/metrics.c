@@ -49,6 +49,11 @@ void metrics_count_reply(metrics *self, unsigned code) {
         self->replies[code]++;
 }
 
+void metrics_count_steps(metrics *self, const berth_report *now) {
+    self->balancedness_sum += (double)(now->steps - self->steps) * now->balancedness;
+    self->steps = now->steps;
+}
+
 typedef struct scrape {
     buffer text;
     const char *model;
@@ -91,7 +96,7 @@ static void write_numbers(scrape *self, const server *owner, const berth_report 
         {"vllm:num_requests_waiting", "gauge", "Samples that wait to run.",
          (double)waiting_samples(now)},
         {"vllm:kv_cache_usage_perc", "gauge", "Share of the KV cache in use, from 0 to 1.",
-         (double)now->kv_tokens_used / (double)owner->served.info.max_total_tokens},
+         (double)now->kv_tokens_used / (double)kv_capacity(&owner->served.info)},
         {"vllm:prompt_tokens_total", "counter", "Prompt tokens of ended requests.",
          (double)counted->prompt_tokens},
         {"vllm:generation_tokens_total", "counter", "Tokens sampled.", (double)now->sampled_tokens},
@@ -102,6 +107,14 @@ static void write_numbers(scrape *self, const server *owner, const berth_report 
         {"vllm:num_preemptions_total", "counter", "Times that a sample gave up its KV.",
          (double)now->preemptions},
         {"berth:steps_total", "counter", "Forward passes.", (double)now->steps},
+        {"berth:ranks", "gauge", "Processes that share the experts.",
+         (double)owner->served.info.ranks},
+        {"berth:balancedness", "gauge", "The ranks' mean recent load over their greatest.",
+         now->balancedness},
+        {"berth:rebalances_total", "counter", "Rebalances, whether or not they moved anything.",
+         (double)now->rebalances},
+        {"berth:slots_moved_total", "counter", "Slots that were given another expert.",
+         (double)now->slots_moved},
         {"berth:missing_tensors", "gauge", "Tensors that an update must write.",
          (double)now->missing_tensors},
         {"berth:plans_captured", "gauge", "Plans captured, all at start.",
@@ -121,7 +134,7 @@ static void write_labelled(scrape *self, const server *owner, const berth_report
     const metrics *counted = &owner->metrics;
     char digits[24];
     /* prime-rl sizes its concurrency by this label. */
-    snprintf(digits, sizeof digits, "%zu", owner->served.info.max_total_tokens);
+    snprintf(digits, sizeof digits, "%zu", kv_capacity(&owner->served.info));
     family(self, "vllm:cache_config_info", "gauge", "The KV cache's capacity, as a label.");
     point(self, "", "kv_cache_size_tokens", digits, 1);
     family(self, "vllm:request_success_total", "counter", "Samples ended, by reason.");
@@ -148,6 +161,13 @@ static void write_labelled(scrape *self, const server *owner, const berth_report
         }
 }
 
+/* SGLang has a series for each kind of step. Any of Berth's may hold prefill and decode. */
+static void write_balancedness(scrape *self, const metrics *counted) {
+    family(self, "sglang:eplb_balancedness", "summary", "The recent balancedness, at each step.");
+    point(self, "_sum", "forward_mode", "mixed", counted->balancedness_sum);
+    point(self, "_count", "forward_mode", "mixed", (double)counted->steps);
+}
+
 static void write_histogram(scrape *self, const char *name, const histogram *values, double least,
                             const char *help) {
     family(self, name, "histogram", help);
@@ -165,12 +185,14 @@ static void write_histogram(scrape *self, const char *name, const histogram *val
 
 berth_status serve_metrics(exchange *call, berth_error *error) {
     (void)error;
-    const server *owner = call->server;
-    const metrics *counted = &owner->metrics;
+    server *owner = call->server;
+    metrics *counted = &owner->metrics;
     berth_report now = report_of(&owner->served);
+    metrics_count_steps(counted, &now);
     scrape page = {.model = owner->served.name};
     write_numbers(&page, owner, &now);
     write_labelled(&page, owner, &now);
+    write_balancedness(&page, counted);
     write_histogram(&page, "vllm:time_to_first_token_seconds", &counted->first_token, LEAST_SECONDS,
                     "From a request's arrival to its first token.");
     write_histogram(&page, "vllm:request_time_per_output_token_seconds", &counted->per_token,

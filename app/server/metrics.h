@@ -30,10 +30,15 @@ typedef struct metrics {
     uint64_t prompt_tokens, cached_tokens;
     uint64_t finishes[FINISH_KINDS], replies[STATUS_CODES];
     histogram first_token, per_token, whole, prompt_length, output_length;
+    uint64_t steps;
+    double balancedness_sum; /* over those steps */
 } metrics;
 
 void metrics_count_request(metrics *self, const outcome *result);
 void metrics_count_reply(metrics *self, unsigned code);
+
+/* Counts the steps since the last call, each at the balancedness of `now`. */
+void metrics_count_steps(metrics *self, const berth_report *now);
 
 route_handler serve_metrics;
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "app/server/core.h"
+#include "app/server/page.h"
 #include "base/sizes.h"
 
 static route_handler serve_page;
@@ -16,10 +17,15 @@ static const struct {
     const char *title;
     const route *rows;
 } tables[] = {
-    {"Generating", generation_routes},   {"Asking", info_routes},
-    {"vLLM control", vllm_routes},       {"SGLang control", sglang_routes},
-    {"Writing weights", weights_routes}, {"Reading weights", tensor_routes},
-    {"Experts", experts_routes},         {"Help", page_routes},
+    {"Generating", generation_routes},
+    {"Asking", info_routes},
+    {"vLLM control", vllm_routes},
+    {"SGLang control", sglang_routes},
+    {"Writing weights", weights_routes},
+    {"Reading weights", tensor_routes},
+    {"Experts", experts_routes},
+    {"Recording the load", recorder_routes},
+    {"Help", page_routes},
 };
 
 static bool matches(const char *pattern, const char *path) {
@@ -45,17 +51,12 @@ void methods_spell(unsigned methods, char text[static METHODS_BYTES]) {
     text[strlen(text) - 2] = '\0';
 }
 
-/* It needs no key, so it shows nothing but the tables. */
+/* It needs no key, so it holds nothing but the tables; its script asks for the rest. */
 static berth_status serve_page(exchange *call, berth_error *error) {
     (void)error;
     buffer page = {0};
-    buffer_append_text(
-        &page, "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\">\n"
-               "<meta name=\"viewport\" content=\"width=device-width\"><title>Berth</title>\n"
-               "<style>:root{color-scheme:light dark}"
-               "body{font:15px/1.5 system-ui;max-width:60em;margin:2em auto;padding:0 1em}"
-               "th{text-align:left;padding-top:1.5em}td{padding-right:1.5em}</style>\n"
-               "<h1>Berth</h1>\n<table>\n");
+    const char *mark = strstr(page_text, PAGE_ROUTES_MARK);
+    buffer_append(&page, page_text, (size_t)(mark - page_text));
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         buffer_format(&page, "<tr><th colspan=\"4\">%s\n", tables[i].title);
         for (const route *row = tables[i].rows; row->path; row++) {
@@ -65,7 +66,8 @@ static berth_status serve_page(exchange *call, berth_error *error) {
                           row->access == ACCESS_ADMIN ? "admin" : "", row->summary);
         }
     }
-    buffer_append_text(&page, "</table>\n</html>\n");
+    buffer_append_text(&page, mark + strlen(PAGE_ROUTES_MARK));
+    call->policy = page_policy;
     exchange_reply(call, MHD_HTTP_OK, "text/html; charset=utf-8", &page);
     return BERTH_OK;
 }

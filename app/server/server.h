@@ -24,7 +24,8 @@ typedef struct listener {
 berth_status listener_open(listener *self, const server_options *options, berth_error *error);
 void listener_close(listener *self);
 
-/* Prints the address on stdout, and serves until SIGTERM or SIGINT has been drained. */
+/* Prints the address on stdout, and serves until SIGTERM or SIGINT has been drained. A second
+ * after a rank is lost it stops too, and returns that error. */
 berth_status server_run(const service *served, const server_options *options, listener *port,
                         berth_error *error);
 

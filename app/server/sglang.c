@@ -5,7 +5,7 @@
 
 static berth_status flush_cache(exchange *call, berth_error *error) {
     TRY(berth_flush_cache(exchange_service(call)->engine, error));
-    return reply_text(call, "text/plain; charset=utf-8", "Cache flushed.\n");
+    return reply_text(call, TEXT_TYPE, "Cache flushed.\n");
 }
 
 /* Plans hold no memory of their own, so "cuda_graph" alone leaves `*tags` at 0. */

@@ -27,7 +27,7 @@ from serving import PATIENCE, Server, eventually
 OPEN = {"/", "/health"}
 READS_ONLY = re.compile(
     r"/(v1/.*|inference/.*|generate|(de)?tokenize|metrics|version|health_generate|is_.*|.*_info"
-    r"|get_world_size/?|health/|get_weight_version|berth/status)"
+    r"|get_world_size/?|health/|get_weight_version|berth/(status|history|ranks))"
 )
 
 
@@ -52,9 +52,10 @@ def metric(server, name, **labels):
 
 
 @pytest.mark.parametrize(("user", "admin"), [("user", None), (None, "admin"), ("user", "admin")])
-def test_keys_cover_their_routes(serve, model_a, user, admin):
+def test_keys_cover_their_routes(serve, model_a, user, admin, tmp_path):
+    keys = ["--api-key=user"] * bool(user) + ["--admin-api-key=admin"] * bool(admin)
     server = serve(
-        model_a, *["--api-key=user"] * bool(user), *["--admin-api-key=admin"] * bool(admin)
+        model_a, *keys, environment={"SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": tmp_path}
     )
     for method, path in [*every_route(server), ("GET", "/v1/absent")]:
         needed = None if path in OPEN else admin if admin and needs_admin(method, path) else user
@@ -282,7 +283,7 @@ def test_users_text_stays_text(serve, model_a):
     assert metric(server, "berth:weight_version", version=text, model_name=text + "\nb") == 1
     server.post("/generate", generation(rid="x\nforged \x1b[2J"))
     assert "forged" in refusal(server.request("GET", "/x%0Aforged%1B%FF"), 404)
-    assert "script" not in server.get("/")
+    assert text not in server.get("/")
     server.stop()
     assert "\nforged" not in server.log() and "\x1b" not in server.log()
 

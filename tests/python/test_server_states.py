@@ -57,6 +57,7 @@ STATES = {
     "updating": ("updating", [["/start_weight_update"]]),
     "failed update": ("incomplete", [["/start_weight_update"], ["/berth/weights", NOT_A_NUMBER]]),
 }
+RECORDS = "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR"
 NO_WEIGHTS = {"level 2", "paused asleep", "weights awake", "KV awake", "woken empty"}
 NO_NORM = NO_WEIGHTS | {"failed update"}
 REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
@@ -64,7 +65,9 @@ REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update
 /update_weights_from_ipc /init_communicator/ /update_named_param/"""
 ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /is_sleeping
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
-/get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/"""
+/get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/
+/berth/history /start_expert_distribution_record /stop_expert_distribution_record
+/dump_expert_distribution_record"""
 BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_up
 /wake_up?tags=weights /wake_up?tags=kv_cache&tags=scheduling /pause /pause?mode=wait
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
@@ -101,8 +104,8 @@ def control_calls(folder, tensors):
 
 
 @pytest.mark.parametrize("state", STATES)
-def test_every_control_route_in_every_state(serve, model_a, tensors_a, fresh_a, state):
-    server = serve(model_a)
+def test_every_control_route_in_every_state(serve, model_a, tensors_a, fresh_a, state, tmp_path):
+    server = serve(model_a, environment={RECORDS: str(tmp_path)})
     name, steps = STATES[state]
     for method, path, body, statuses in control_calls(model_a, tensors_a):
         for step in steps:

@@ -1,0 +1,10 @@
+/* Making room for a file. */
+#ifndef BERTH_APP_FOLDERS_H
+#define BERTH_APP_FOLDERS_H
+
+#include "berth.h"
+
+/* Creates every missing folder above `path`, which is shorter than PATH_MAX and not empty. */
+berth_status make_parents(const char *path, berth_error *error);
+
+#endif
