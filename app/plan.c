@@ -89,6 +89,9 @@ static berth_status report(const berth_planning *planning, const plan_job *job,
         notice("--ranks %zu and --groups %zu don't both divide by --nodes %zu, so groups may span "
                "nodes",
                planning->ranks, planning->groups, planning->nodes);
+    else if (job->from.placement && after < before)
+        notice("%s has groups that span nodes, and keeping each in one costs some balance",
+               job->from.source);
     notice("balancedness %.4f before%s, %.4f after", before,
            job->from.placement ? "" : " (experts in order)", after);
     notice("moves: %zu of %zu slots (%.1f%%)", moved, count, 100 * (double)moved / (double)count);

@@ -232,6 +232,6 @@ void packing_plan(packing *self) {
     for (size_t slot = 0; slot < self->slots; slot++)
         self->row[slot] = VACANT;
     packing_fill(self);
-    packing_descend(self, NULL, bound * (1 + SETTLED));
+    packing_descend(self, NULL, bound * (1 + SETTLED), 0);
     packing_explore(self, NULL, bound * (1 + CLOSE));
 }

@@ -19,7 +19,7 @@ typedef struct packing {
     uint16_t *copies, *first, *members;
     uint16_t *place, *rank_of; /* of a slot: its index in `members`, and its rank */
 
-    size_t spent;
+    size_t spent;   /* effort, since it was created */
     double *change; /* of each rank; all zero between calls */
     uint16_t *wanted, *heap, *tally, *cursor;
     int32_t *saved, *fresh;
@@ -39,17 +39,15 @@ void packing_adjust(packing *self, const int32_t *home, double goal);
 /* Renumbers the ranks of `row`, and orders their slots, to agree with `home` where they can. */
 void packing_match(packing *self, const int32_t *home);
 
-double packing_peak(const packing *self);
-
-/* ---- Shared by the packing's own files ---- */
-
 /* Takes `row`, which may be the packing's own, and works out what follows from it. */
 void packing_set(packing *self, const int32_t *row);
 void packing_swap(packing *self, size_t slot, size_t other);
 bool packing_holds(const packing *self, size_t rank, int32_t expert);
 size_t packing_heaviest(const packing *self);
+double packing_peak(const packing *self);
 
-/* Sets `wanted` so that the largest share is least. Returns a peak that no row can beat. */
+/* Sets `wanted` so that the largest share is least. Returns a peak that no row can beat.
+ * A rank must have fewer slots than there are experts. */
 double packing_replicate(packing *self);
 
 /* Puts copies into the vacant slots until each expert has as many as `wanted` says. */
@@ -64,8 +62,8 @@ typedef struct outcome {
 outcome packing_try_handing(packing *self, size_t slot, int32_t expert, size_t rank, double goal);
 
 /* Lowers the peak towards `goal`. Given a `home`, by the moves that do most for each slot that they
- * take from it. */
-void packing_descend(packing *self, const int32_t *home, double goal);
+ * take from it. A `seed` of 0 always relieves the heaviest rank; others draw one above the goal. */
+void packing_descend(packing *self, const int32_t *home, double goal, uint64_t seed);
 
 /* Shakes a row that is stuck, and keeps what is better. */
 void packing_explore(packing *self, const int32_t *home, double goal);

@@ -4,6 +4,8 @@
 
 #include "balance/packing.h"
 
+enum { RETRIES = 32, RETRYING_PART = 10 /* of the effort */ };
+
 /* Reorders each rank's slots, so that an expert that stays on it stays in its slot. */
 static void align(packing *self, const int32_t *home) {
     for (size_t slot = 0; slot < self->slots; slot++) {
@@ -97,20 +99,38 @@ static void retreat(packing *self, const int32_t *home, double goal) {
     }
 }
 
+static void vacate(packing *self, size_t slot) {
+    self->row[slot] = VACANT;
+    self->tally[self->rank_of[slot]]++;
+}
+
+/* Drops second copies on a rank, then any more than are wanted. It spreads the vacancies over the
+ * ranks, as the copies that will fill them must be spread. */
+static void drop_copies(packing *self, size_t expert) {
+    const uint16_t *slots = self->members + self->first[expert];
+    size_t copies = self->copies[expert], kept = copies;
+    for (size_t i = 1; i < copies; i++)
+        if (self->rank_of[slots[i]] == self->rank_of[slots[i - 1]]) {
+            vacate(self, slots[i]);
+            kept--;
+        }
+    for (; kept > self->wanted[expert]; kept--) {
+        size_t choice = 0, fewest = SIZE_MAX;
+        for (size_t i = 0; i < copies; i++)
+            if (self->row[slots[i]] != VACANT && self->tally[self->rank_of[slots[i]]] < fewest) {
+                choice = slots[i];
+                fewest = self->tally[self->rank_of[choice]];
+            }
+        vacate(self, choice);
+    }
+}
+
 /* Keeps what it can of `home` while giving each expert its `wanted` copies, on as many ranks. */
 static void recount(packing *self, const int32_t *home) {
     packing_set(self, home);
-    for (size_t expert = 0; expert < self->experts; expert++) {
-        const uint16_t *slots = self->members + self->first[expert];
-        size_t kept = 0;
-        for (size_t i = 0; i < self->copies[expert]; i++) {
-            bool is_twin = i > 0 && self->rank_of[slots[i]] == self->rank_of[slots[i - 1]];
-            if (is_twin || kept == self->wanted[expert])
-                self->row[slots[i]] = VACANT;
-            else
-                kept++;
-        }
-    }
+    memset(self->tally, 0, self->ranks * sizeof *self->tally);
+    for (size_t expert = 0; expert < self->experts; expert++)
+        drop_copies(self, expert);
     packing_fill(self);
 }
 
@@ -125,7 +145,7 @@ static bool is_complete(const packing *self) {
 }
 
 static bool reaches(packing *self, const int32_t *home, double goal) {
-    packing_descend(self, home, goal);
+    packing_descend(self, home, goal, 0);
     packing_explore(self, home, goal);
     return packing_peak(self) <= goal;
 }
@@ -146,9 +166,38 @@ static void follow_fresh_plan(packing *self, const int32_t *home, double goal) {
     packing_match(self, home);
 }
 
+static size_t changes(const packing *self, const int32_t *home) {
+    size_t count = 0;
+    for (size_t slot = 0; slot < self->slots; slot++)
+        count += self->row[slot] != home[slot];
+    return count;
+}
+
+/* The greedy way to the goal is seldom the shortest. */
+static void seek_shorter_way(packing *self, const int32_t *home, double goal) {
+    size_t fewest = changes(self, home), limit = self->spent + self->effort / RETRYING_PART;
+    goal = fmax(goal, packing_peak(self));
+    memcpy(self->fresh, self->row, self->slots * sizeof *self->row);
+    for (uint64_t seed = 1; seed <= RETRIES && fewest > 1 && self->spent < limit; seed++) {
+        packing_set(self, home);
+        packing_descend(self, home, goal, seed);
+        if (packing_peak(self) > goal)
+            continue;
+        retreat(self, home, goal);
+        if (changes(self, home) < fewest) {
+            fewest = changes(self, home);
+            memcpy(self->fresh, self->row, self->slots * sizeof *self->row);
+        }
+    }
+    packing_set(self, self->fresh);
+}
+
 void packing_adjust(packing *self, const int32_t *home, double goal) {
     packing_set(self, home);
-    if (!is_complete(self) || !reaches(self, home, goal))
+    bool complete = is_complete(self);
+    if (!complete || !reaches(self, home, goal))
         follow_fresh_plan(self, home, goal);
     retreat(self, home, goal);
+    if (complete)
+        seek_shorter_way(self, home, goal);
 }

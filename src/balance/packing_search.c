@@ -132,7 +132,9 @@ outcome packing_try_handing(packing *self, size_t slot, int32_t expert, size_t r
 static void try_handing(search *self, size_t slot, int32_t expert) {
     packing *state = self->packing;
     state->spent++;
-    if (state->copies[expert] >= state->ranks || expert == state->row[slot])
+    double rest = state->rank_load[state->rank_of[slot]] - state->share[state->row[slot]];
+    if (state->load[expert] >= (self->ceiling - rest) * (state->copies[expert] + 1) ||
+        state->copies[expert] >= state->ranks || expert == state->row[slot])
         return;
     outcome result = packing_try_handing(state, slot, expert, self->heavy, self->goal);
     double score = result.gain / price(self, slot);
@@ -166,13 +168,23 @@ static void hand(packing *self, size_t slot, int32_t expert) {
     packing_set(self, self->row);
 }
 
-static void descend(packing *state, const int32_t *home, double goal, size_t limit) {
+/* A rank above the goal, drawn by `bits`. There must be one. */
+static size_t any_above(const packing *self, double goal, uint64_t bits) {
+    size_t rank = bits % self->ranks;
+    while (self->rank_load[rank] <= goal)
+        rank = (rank + 1) % self->ranks;
+    return rank;
+}
+
+static void descend(packing *state, const int32_t *home, double goal, uint64_t seed, size_t limit) {
     search self = {
         .packing = state, .home = home, .goal = home ? goal : (double)INFINITY, .limit = limit};
-    while (state->spent < limit) {
+    for (uint64_t move = 0; state->spent < limit; move++) {
         self.heavy = packing_heaviest(state);
         if (state->rank_load[self.heavy] <= goal)
             return;
+        if (seed != 0)
+            self.heavy = any_above(state, goal, random_at(seed, move));
         self.ceiling = state->rank_load[self.heavy] - LEAST_RELIEF;
         self.best.score = -INFINITY;
         /* With many ranks, many moves are needed, and each gets less of the effort. */
@@ -192,8 +204,8 @@ static void descend(packing *state, const int32_t *home, double goal, size_t lim
     }
 }
 
-void packing_descend(packing *self, const int32_t *home, double goal) {
-    descend(self, home, goal, self->spent + self->effort);
+void packing_descend(packing *self, const int32_t *home, double goal, uint64_t seed) {
+    descend(self, home, goal, seed, self->spent + self->effort);
 }
 
 /* Any lawful move, however bad; half of them involve the heaviest rank. */
@@ -223,7 +235,7 @@ void packing_explore(packing *self, const int32_t *home, double goal) {
     for (uint64_t round = 0; round < SHAKES && peak > goal && self->spent < limit; round++) {
         for (uint64_t i = 0; i <= round % 3; i++)
             shake(self, random_at(round, i));
-        descend(self, home, goal, limit);
+        descend(self, home, goal, 0, limit);
         if (packing_peak(self) < peak - LEAST_RELIEF) {
             peak = packing_peak(self);
             memcpy(self->saved, self->row, self->slots * sizeof *self->row);

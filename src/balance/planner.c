@@ -13,20 +13,22 @@
 /* Above a fresh plan's peak. A row within TOLERANCE is left alone; any other is brought to within
  * AIM, so that every change gains something, and the next small drift does not undo it. */
 #define TOLERANCE 0.009
-#define AIM 0.006
+#define AIM 0.007
+
+#define WORTH_A_TRADE 0.001 /* of the peak */
 
 enum { EFFORT = 2000000 }; /* of a search in all the nodes together */
 
 struct planner {
     balance_shape shape;
     size_t group_size;
-    packing layer;                      /* only for measuring */
+    packing layer;                      /* all ranks, only to measure a row */
     packing groups;                     /* in the nodes */
     packing node;                       /* one at a time, with its experts numbered from 0 */
     int32_t *group_home, *fresh_groups; /* rows of `groups` */
     int32_t *node_of;                   /* each group's */
     int32_t *expert_of, *number_of;     /* from the node's numbers, and to them */
-    int32_t *node_home, *result;
+    int32_t *node_home, *result, *trial;
 };
 
 berth_status planner_create(balance_shape shape, planner **created, berth_error *error) {
@@ -39,7 +41,7 @@ berth_status planner_create(balance_shape shape, planner **created, berth_error 
     self->shape = shape;
     self->group_size = shape.experts / shape.groups;
     int32_t **arrays[] = {&self->result,    &self->group_home, &self->fresh_groups, &self->node_of,
-                          &self->expert_of, &self->number_of,  &self->node_home};
+                          &self->expert_of, &self->number_of,  &self->node_home,    &self->trial};
     size_t each = shape.slots / shape.ranks;
     self->result = calloc(COUNT_OF(arrays) * shape.slots, sizeof *self->result);
     if (!self->result || !packing_create(&self->layer, shape.experts, shape.ranks, each, 0) ||
@@ -82,6 +84,8 @@ static double take_load(planner *self, const double *load) {
 
 /* Numbers a node's experts in their own order, so that its plan depends only on which they are. */
 static void enter_node(planner *self, size_t node) {
+    for (size_t i = 0; i < self->shape.groups; i++)
+        self->node_of[self->groups.row[i]] = self->groups.rank_of[i];
     for (size_t group = 0, number = 0; group < self->shape.groups; group++) {
         if (self->node_of[group] != (int32_t)node)
             continue;
@@ -94,28 +98,79 @@ static void enter_node(planner *self, size_t node) {
     }
 }
 
-/* Plans every node, for the groups as they are packed, into `result`. Returns the peak. */
-static double plan_nodes(planner *self, const int32_t *present, double goal) {
+/* Plans a node, for the groups as they are packed, into its part of `rows`. Returns its peak. */
+static double plan_node(planner *self, size_t node, const int32_t *present, double goal,
+                        int32_t *rows) {
     size_t slots = self->node.slots;
-    double peak = 0;
-    for (size_t i = 0; i < self->shape.groups; i++)
-        self->node_of[self->groups.row[i]] = self->groups.rank_of[i];
-    for (size_t node = 0; node < self->shape.nodes; node++) {
-        enter_node(self, node);
-        for (size_t slot = 0; present && slot < slots; slot++) {
-            size_t expert = (size_t)present[node * slots + slot];
-            bool stays = self->node_of[expert / self->group_size] == (int32_t)node;
-            self->node_home[slot] = stays ? self->number_of[expert] : VACANT;
-        }
-        if (present)
-            packing_adjust(&self->node, self->node_home, goal);
-        else
-            packing_plan(&self->node);
-        for (size_t slot = 0; slot < slots; slot++)
-            self->result[node * slots + slot] = self->expert_of[self->node.row[slot]];
-        peak = fmax(peak, packing_peak(&self->node));
+    enter_node(self, node);
+    for (size_t slot = 0; present && slot < slots; slot++) {
+        size_t expert = (size_t)present[node * slots + slot];
+        bool stays = self->node_of[expert / self->group_size] == (int32_t)node;
+        self->node_home[slot] = stays ? self->number_of[expert] : VACANT;
     }
-    return peak;
+    if (present)
+        packing_adjust(&self->node, self->node_home, goal);
+    else
+        packing_plan(&self->node);
+    for (size_t slot = 0; slot < slots; slot++)
+        rows[node * slots + slot] = self->expert_of[self->node.row[slot]];
+    return packing_peak(&self->node);
+}
+
+static double plan_nodes(planner *self, const int32_t *present, double goal) {
+    for (size_t node = 0; node < self->shape.nodes; node++)
+        plan_node(self, node, present, goal, self->result);
+    packing_set(&self->layer, self->result);
+    return packing_peak(&self->layer);
+}
+
+/* Whether two nodes, which have just traded groups, both stay below `peak`. The bounds are far
+ * cheaper than the plans, and settle most cases. */
+static bool trade_helps(planner *self, const size_t nodes[2], double peak) {
+    for (size_t i = 0; i < 2; i++)
+        if (self->groups.rank_load[nodes[i]] >= peak)
+            return false;
+    for (size_t i = 0; i < 2; i++) {
+        enter_node(self, nodes[i]);
+        self->node.spent += 4 * self->shape.experts;
+        if (packing_replicate(&self->node) >= peak)
+            return false;
+    }
+    memcpy(self->trial, self->result, self->shape.slots * sizeof *self->trial);
+    return plan_node(self, nodes[0], NULL, 0, self->trial) < peak &&
+           plan_node(self, nodes[1], NULL, 0, self->trial) < peak;
+}
+
+/* Even nodes need not have even ranks: a node may have a hot expert and too few replicas, or no
+ * light experts to put beside it. So the node with the peak looks for a group to trade. */
+static bool trade_a_group(planner *self, size_t limit) {
+    packing *groups = &self->groups;
+    size_t worst = packing_heaviest(&self->layer) / self->node.ranks;
+    double peak = packing_peak(&self->layer) * (1 - WORTH_A_TRADE);
+    for (size_t other = 0; other < groups->slots; other++) {
+        size_t nodes[] = {worst, groups->rank_of[other]};
+        for (size_t i = 0; nodes[1] != worst && i < groups->each && self->node.spent++ < limit;
+             i++) {
+            packing_swap(groups, worst * groups->each + i, other);
+            if (trade_helps(self, nodes, peak)) {
+                memcpy(self->result, self->trial, self->shape.slots * sizeof *self->result);
+                packing_set(&self->layer, self->result);
+                return true;
+            }
+            packing_swap(groups, worst * groups->each + i, other);
+        }
+    }
+    return false;
+}
+
+static double plan_afresh(planner *self) {
+    packing_plan(&self->groups);
+    plan_nodes(self, NULL, 0);
+    size_t limit = self->node.spent + EFFORT / 4;
+    /* Trading a node's only group changes nothing, and ranks that hold all its experts are even. */
+    for (bool traded = self->groups.each > 1 && self->node.each < self->node.experts; traded;)
+        traded = trade_a_group(self, limit);
+    return packing_peak(&self->layer);
 }
 
 /* Gives each group the node that has most of its slots, while that has room. Returns whether the
@@ -155,11 +210,6 @@ static double chance_excess(const planner *self, double peak, double mean_tokens
 
 static double tolerated(const planner *self, double peak, bool sampled, double mean) {
     return peak * (1 + TOLERANCE) + (sampled ? chance_excess(self, peak, mean) : 0);
-}
-
-static double plan_afresh(planner *self) {
-    packing_plan(&self->groups);
-    return plan_nodes(self, NULL, 0);
 }
 
 /* Returns `present` or `result`. */
