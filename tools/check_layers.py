@@ -15,6 +15,7 @@ MODULES = [
     "balance",
     "weights",
     "schedule",
+    "rank",
     "engine",
 ]
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)

@@ -27,31 +27,38 @@ void placement_invert(const int32_t *row, size_t slots, size_t experts, uint16_t
     }
 }
 
-size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, block_move *moves) {
+void placement_make_move(int32_t *row, block_move move) {
+    int32_t displaced = row[move.to];
+    row[move.to] = row[move.from];
+    if (move.swap)
+        row[move.from] = displaced;
+}
+
+size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, size_t rank_slots,
+                       block_move *moves, size_t most) {
     int32_t held[MAX_SLOTS];
     uint16_t blocks[MAX_SLOTS] = {0}; /* of each expert */
     for (size_t slot = 0; slot < slots; slot++) {
         held[slot] = row[slot];
         blocks[row[slot]]++;
     }
-    for (size_t count = 0;; count++) {
+    for (size_t count = 0; count < most; count++) {
         size_t to = slots;
         for (size_t slot = 0; slot < slots && (to == slots || blocks[held[to]] == 1); slot++)
             if (held[slot] != target[slot])
                 to = slot;
         if (to == slots)
             return count;
-        size_t from = 0;
-        while (from + 1 < slots && held[from] != target[to])
-            from++;
+        size_t from = to / rank_slots * rank_slots;
+        while (held[from] != target[to])
+            from = (from + 1) % slots;
         /* If every wrong slot holds a last block, then those slots only trade experts. */
         moves[count] = (block_move){to, from, .swap = blocks[held[to]] == 1};
-        if (moves[count].swap) {
-            held[from] = held[to];
-        } else {
+        if (!moves[count].swap) {
             blocks[held[to]]--;
             blocks[target[to]]++;
         }
-        held[to] = target[to];
+        placement_make_move(held, moves[count]);
     }
+    return most;
 }

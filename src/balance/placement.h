@@ -18,8 +18,12 @@ typedef struct block_move {
     bool swap; /* the two slots trade blocks; otherwise `from` is copied over `to` */
 } block_move;
 
-/* Lists the moves, at most one for each slot, that turn `row` into `target`. None overwrites an
- * expert's last block, so they need no spare room. Returns their number. */
-size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, block_move *moves);
+/* Lists the first `most` of the moves, at most one for each slot, that turn `row` into `target`.
+ * None overwrites an expert's last block, so they need no spare room, and each leaves a placement
+ * that can serve. A copy comes from its own rank if it can. Returns their number. */
+size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, size_t rank_slots,
+                       block_move *moves, size_t most);
+
+void placement_make_move(int32_t *row, block_move move);
 
 #endif

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -37,7 +38,7 @@ static size_t number_in(const char *folder, const char *name, const char *label,
     if (!at)
         return fallback;
     at += strlen(label);
-    at += strspn(at, " ");
+    at += strspn(at, " \t");
     return *at >= '0' && *at <= '9' ? strtoull(at, NULL, 10) : fallback;
 }
 
@@ -84,6 +85,20 @@ size_t usable_cores(void) {
 size_t available_memory(void) {
     size_t machine = size_multiply(number_in("/proc", "meminfo", "MemAvailable:", SIZE_MAX), KIB);
     return size_min(machine, least_allowance(memory_allowed));
+}
+
+void process_memory(size_t *resident, size_t *peak) {
+    *resident = number_in("/proc/self", "status", "VmRSS:", 0) * KIB;
+    *peak = number_in("/proc/self", "status", "VmHWM:", 0) * KIB;
+}
+
+void *map_sparsely(size_t bytes) {
+    void *block = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (block == MAP_FAILED)
+        return NULL;
+    madvise(block, bytes, MADV_NOHUGEPAGE);
+    return block;
 }
 
 void trim_heap(void) {

@@ -14,6 +14,12 @@ size_t usable_cores(void);
  * Linux grants more than this and kills the process later, so ask before allocating. */
 size_t available_memory(void);
 
+/* What this process holds now, and the most that it has held; 0 if the system doesn't say. */
+void process_memory(size_t *resident, size_t *peak);
+
+/* Addresses whose pages come as they are written, or NULL. Give them back with munmap. */
+void *map_sparsely(size_t bytes);
+
 /* Returns the heap's free pages to the system, as after parsing a large file. */
 void trim_heap(void);
 

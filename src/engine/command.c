@@ -10,7 +10,7 @@ static berth_status run_pause(berth_engine *engine, command *order) {
     if (mode == BERTH_ABORT && !(engine->paused && engine->pause_mode == mode))
         engine_abort(engine, order->ticket);
     if (mode == BERTH_RETRACT)
-        scheduler_retract(&engine->line);
+        fleet_retract(&engine->lines);
     engine->paused = true;
     engine->pause_mode = mode;
     return BERTH_OK;
@@ -28,24 +28,23 @@ static berth_status run_resume(berth_engine *engine, command *order) {
 }
 
 static berth_status run_sleep(berth_engine *engine, command *order) {
-    const weight_store *store = &engine->rank.store;
-    bool drops_weights = order->halt.dropped & BERTH_WEIGHTS && store->memory.held;
+    bool drops_weights = order->halt.dropped & worker_held(&engine->ranks.own) & BERTH_WEIGHTS;
     bool repeat = (order->halt.tags & ~engine->asleep) == 0 && !drops_weights &&
                   engine->sleep_mode == order->halt.mode;
     if (order->halt.mode == BERTH_ABORT && !repeat)
         engine_abort(engine, order->ticket);
-    scheduler_retract(&engine->line);
-    pages_advance_epoch(&engine->line.pool);
+    fleet_retract(&engine->lines);
+    fleet_advance_epoch(&engine->lines);
     if (drops_weights)
-        update_lose_writes(engine);
-    worker_release(&engine->rank, order->halt.dropped);
+        update_lose_weights(engine);
+    TRY(team_release(&engine->ranks, order->halt.dropped, &order->error));
     engine->asleep |= order->halt.tags;
     engine->sleep_mode = order->halt.mode;
     return BERTH_OK;
 }
 
 static berth_status run_wake(berth_engine *engine, command *order) {
-    TRY(worker_wake(&engine->rank, order->halt.tags, &order->error));
+    TRY(team_wake(&engine->ranks, order->halt.tags, &order->error));
     command_overrule(order, engine, COMMAND_SLEEP);
     engine->asleep &= ~order->halt.tags;
     return BERTH_OK;
@@ -58,12 +57,12 @@ static berth_status run_abort(berth_engine *engine, command *order) {
 
 static berth_status run_flush(berth_engine *engine, command *order) {
     (void)order;
-    pages_advance_epoch(&engine->line.pool);
+    fleet_advance_epoch(&engine->lines);
     return BERTH_OK;
 }
 
 static berth_status run_retract(berth_engine *engine, command *order) {
-    scheduler_retract(&engine->line);
+    fleet_retract(&engine->lines);
     return run_flush(engine, order);
 }
 
@@ -73,48 +72,42 @@ static berth_status check_no_upload(const berth_engine *engine, berth_error *err
     return BERTH_OK;
 }
 
-static berth_status run_read(berth_engine *engine, command *order) {
+static berth_status check_readable(const berth_engine *engine, command *order) {
     TRY(check_no_upload(engine, &order->error));
-    return store_read(&engine->rank.store, *order->read.key, order->read.dtype, order->read.data,
-                      &order->error);
+    return ledger_require(&engine->validity, order->read.key, &order->error);
+}
+
+static berth_status run_read(berth_engine *engine, command *order) {
+    TRY(check_readable(engine, order));
+    return team_read(&engine->ranks, *order->read.key, order->read.dtype, order->read.data,
+                     &order->error);
 }
 
 static berth_status run_digest(berth_engine *engine, command *order) {
-    TRY(check_no_upload(engine, &order->error));
-    weight_store *store = &engine->rank.store;
-    return order->read.key ? store_digest(store, *order->read.key, order->read.data, &order->error)
-                           : store_digest_all(store, order->read.data, &order->error);
+    TRY(check_readable(engine, order));
+    return order->read.key
+               ? team_digest(&engine->ranks, *order->read.key, order->read.data, &order->error)
+               : team_digest_all(&engine->ranks, order->read.data, &order->error);
 }
 
-static berth_status run_get_placement(berth_engine *engine, command *order) {
-    size_t count = engine->design.config.layers * engine->design.weights.slots;
-    if (count > 0)
-        memcpy(order->table.data, engine->rank.store.placement, count * sizeof(int32_t));
-    return BERTH_OK;
-}
-
-/* A layer's blocks and maps change together, and requests take a step between two layers. */
-static berth_status run_set_placement(berth_engine *engine, command *order) {
-    const model_config *config = &engine->design.config;
-    size_t moved = 0;
-    for (; moved == 0 && order->move.layer < config->layers; order->move.layer++)
-        if (config->layer[order->move.layer].sparse)
-            moved =
-                store_place(&engine->rank.store, order->move.layer,
-                            order->move.target + order->move.layer * engine->design.weights.slots);
-    order->count += moved;
-    order->unfinished = order->move.layer < config->layers;
-    return BERTH_OK;
-}
-
-static berth_status run_get_load(berth_engine *engine, command *order) {
-    worker_load(&engine->rank, order->table.data, order->table.reset);
+static berth_status run_get_rank(berth_engine *engine, command *order) {
+    size_t rank = order->table.rank;
+    berth_rank_report *report = order->table.data;
+    const scheduler *line = &engine->lines.lines[rank];
+    team_order(&engine->ranks, rank, ORDER_REPORT);
+    TRY(team_call(&engine->ranks, &order->error));
+    memcpy(report, message_take(engine->ranks.members[rank].answer, sizeof *report),
+           sizeof *report);
+    report->running = line->running;
+    report->waiting = line->waiting;
+    report->kv_tokens_used = scheduler_used_tokens(line);
+    report->computed_tokens = line->computed_tokens;
     return BERTH_OK;
 }
 
 static bool behind_a_move(const berth_engine *engine, const command *order) {
     const command *earlier = engine->commands;
-    while (earlier->kind != COMMAND_SET_PLACEMENT)
+    while (earlier->kind != COMMAND_MOVE)
         earlier = earlier->next;
     return earlier != order;
 }
@@ -156,8 +149,10 @@ static const struct {
     [COMMAND_READ] = {run_read, DRAINS_NEVER, NULL},
     [COMMAND_DIGEST] = {run_digest, DRAINS_NEVER, NULL},
     [COMMAND_GET_PLACEMENT] = {run_get_placement, DRAINS_NEVER, NULL},
-    [COMMAND_SET_PLACEMENT] = {run_set_placement, DRAINS_NEVER, behind_a_move},
+    [COMMAND_MOVE] = {run_move, DRAINS_NEVER, behind_a_move},
     [COMMAND_GET_LOAD] = {run_get_load, DRAINS_NEVER, NULL},
+    [COMMAND_GET_RECENT_LOAD] = {run_get_recent_load, DRAINS_NEVER, NULL},
+    [COMMAND_GET_RANK] = {run_get_rank, DRAINS_NEVER, NULL},
 };
 
 bool command_drains(const command *self) {
@@ -170,8 +165,13 @@ bool command_blocked(const command *self, const berth_engine *engine) {
 }
 
 void command_run(command *self, berth_engine *engine) {
-    self->error.status = self->overruled
-                             ? fail(&self->error, BERTH_CONFLICT,
-                                    "a later call undid this one while it waited for requests")
-                             : rules[self->kind].run(engine, self);
+    if (engine->ranks.lost.status != BERTH_OK) {
+        self->error = engine->ranks.lost;
+        self->unfinished = false;
+    } else if (self->overruled) {
+        error_set(&self->error, BERTH_CONFLICT,
+                  "a later call undid this one while it waited for requests");
+    } else {
+        self->error.status = rules[self->kind].run(engine, self);
+    }
 }

@@ -26,8 +26,10 @@ typedef enum command_kind {
     COMMAND_READ,
     COMMAND_DIGEST,
     COMMAND_GET_PLACEMENT,
-    COMMAND_SET_PLACEMENT,
-    COMMAND_GET_LOAD
+    COMMAND_MOVE,
+    COMMAND_GET_LOAD,
+    COMMAND_GET_RECENT_LOAD,
+    COMMAND_GET_RANK
 } command_kind;
 
 typedef struct command command;
@@ -53,12 +55,17 @@ struct command {
             void *data;
         } read;
         struct {
-            const int32_t *target;
-            size_t layer; /* the next to move */
+            const int32_t *target; /* NULL to plan for the recent load */
+            bool sampled;          /* and to leave what chance would explain */
+            bool first;            /* before any weights, so not counted as moves */
+            size_t layer;          /* that is moving */
+            bool aimed;            /* that layer's target is known */
+            double before, after;  /* balancedness */
         } move;
         struct {
             void *data;
             bool reset;
+            size_t rank;
         } table;
     };
     size_t count;      /* a result: requests aborted, or slots moved */

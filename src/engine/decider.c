@@ -32,8 +32,8 @@ berth_status engine_post_request(berth_engine *self, berth_request *request, ber
     mailbox *mail = &self->mail;
     berth_status status = BERTH_OK;
     pthread_mutex_lock(&mail->lock);
-    if (mail->report.state == BERTH_STATE_INCOMPLETE) {
-        status = fail(error, BERTH_INCOMPLETE, "%s", mail->incomplete.message);
+    if (mail->report.state == BERTH_STATE_INCOMPLETE || mail->report.state == BERTH_STATE_FAILED) {
+        status = fail(error, mail->refusal.status, "%s", mail->refusal.message);
     } else if (mail->report.requests >= self->design.options.max_requests) {
         status = fail(error, BERTH_BUSY, "the queue is full, at max_requests (%zu)",
                       mail->report.requests);
@@ -77,43 +77,57 @@ void engine_post_cancel(berth_engine *self) {
 }
 
 static berth_state state_of(const berth_engine *self) {
-    return self->update.stage == UPDATE_OPEN ? BERTH_STATE_UPDATING
-           : self->asleep                    ? BERTH_STATE_ASLEEP
-           : self->rank.store.missing > 0    ? BERTH_STATE_INCOMPLETE
-           : self->paused                    ? BERTH_STATE_PAUSED
-                                             : BERTH_STATE_SERVING;
+    return self->ranks.lost.status != BERTH_OK ? BERTH_STATE_FAILED
+           : self->update.stage == UPDATE_OPEN ? BERTH_STATE_UPDATING
+           : self->asleep                      ? BERTH_STATE_ASLEEP
+           : self->validity.missing > 0        ? BERTH_STATE_INCOMPLETE
+           : self->paused                      ? BERTH_STATE_PAUSED
+                                               : BERTH_STATE_SERVING;
+}
+
+bool engine_has_work(const berth_engine *self) {
+    return self->requests.first && state_of(self) == BERTH_STATE_SERVING;
+}
+
+static void add_line(berth_report *report, const scheduler *line) {
+    report->running += line->running;
+    report->waiting += line->waiting;
+    report->kv_tokens_used += scheduler_used_tokens(line);
+    report->computed_tokens += line->computed_tokens;
+    report->cached_tokens += line->cached_tokens;
+    report->preemptions += line->preemptions;
 }
 
 void engine_report(berth_engine *self) {
-    const worker *rank = &self->rank;
-    const scheduler *line = &self->line;
+    const worker *own = &self->ranks.own;
     const berth_info *info = &self->design.info;
-    berth_report report = {.state = state_of(self),
-                           .paused = self->paused,
-                           .asleep = self->asleep,
-                           .missing_tensors = rank->store.missing,
-                           .plans_captured = rank->plans_captured,
-                           .weights_address = rank->store.memory.base,
-                           .kv_address = rank->kv.base,
-                           .scratch_address = rank->scratch.base,
-                           .weights_bytes = rank->store.memory.held ? info->weights_bytes : 0,
-                           .kv_bytes = rank->kv.held ? info->kv_bytes : 0,
-                           .scratch_bytes = rank->scratch.held ? info->scratch_bytes : 0,
-                           .running = line->running,
-                           .waiting = line->waiting,
-                           .kv_tokens_used =
-                               (size_t)(line->pool.count - line->pool.unused) * PAGE_TOKENS,
-                           .steps = self->steps,
-                           .computed_tokens = line->computed_tokens,
-                           .cached_tokens = line->cached_tokens,
-                           .sampled_tokens = self->sampled_tokens,
-                           .preemptions = line->preemptions};
+    berth_report report = {
+        .state = state_of(self),
+        .paused = self->paused,
+        .asleep = self->asleep,
+        .missing_tensors = self->validity.missing,
+        .plans_captured = own->totals.plans_captured,
+        .weights_address = own->store.memory.base,
+        .kv_address = own->kv.base,
+        .scratch_address = own->scratch.base,
+        .weights_bytes = own->store.memory.held ? info->ranks * info->weights_bytes : 0,
+        .kv_bytes = own->kv.held ? info->ranks * info->kv_bytes : 0,
+        .scratch_bytes = own->scratch.held ? info->ranks * info->scratch_bytes : 0,
+        .waiting = self->lines.lobby.waiting,
+        .steps = self->steps,
+        .sampled_tokens = self->sampled_tokens,
+        .rebalances = self->balance.rebalances,
+        .slots_moved = self->balance.slots_moved,
+        .balancedness = self->balance.balancedness};
+    for (size_t rank = 0; rank < self->lines.ranks; rank++)
+        add_line(&report, &self->lines.lines[rank]);
     memcpy(report.weight_version, self->version, sizeof report.weight_version);
     pthread_mutex_lock(&self->mail.lock);
-    if (report.state == BERTH_STATE_INCOMPLETE)
-        name_absent_units(&self->design.weights, rank->store.states, BERTH_INCOMPLETE,
-                          "tensors are missing until an update writes them",
-                          &self->mail.incomplete);
+    if (report.state == BERTH_STATE_FAILED)
+        self->mail.refusal = self->ranks.lost;
+    else if (report.state == BERTH_STATE_INCOMPLETE)
+        name_absent_units(&self->design.weights, self->validity.states, BERTH_INCOMPLETE,
+                          "tensors are missing until an update writes them", &self->mail.refusal);
     report.requests = self->mail.report.requests;
     self->mail.report = report;
     pthread_mutex_unlock(&self->mail.lock);
@@ -121,7 +135,7 @@ void engine_report(berth_engine *self) {
 
 void engine_end_sample(berth_engine *self, sample *ending, berth_finish finish) {
     berth_request *request = ending->request;
-    scheduler_remove(&self->line, &ending->line);
+    scheduler_remove(&ending->line);
     sample_finish(ending, finish);
 
     if (--request->unfinished > 0) {
@@ -139,26 +153,36 @@ void engine_end_sample(berth_engine *self, sample *ending, berth_finish finish) 
     request_let_go(request);
 }
 
-static void abort_request(berth_engine *self, berth_request *request) {
+static void end_request(berth_engine *self, berth_request *request, berth_finish finish) {
     sample *next = request->samples;
     for (size_t left = request->unfinished; left > 0; left--) {
         while (next->own.finish != BERTH_UNFINISHED)
             next++;
-        engine_end_sample(self, next++, BERTH_ABORTED);
+        engine_end_sample(self, next++, finish);
     }
 }
 
 size_t engine_abort(berth_engine *self, uint64_t ticket) {
     size_t count = 0;
     for (; self->requests.first && self->requests.first->ticket < ticket; count++)
-        abort_request(self, self->requests.first);
+        end_request(self, self->requests.first, BERTH_ABORTED);
     return count;
+}
+
+/* A request's handle outlives the engine, so its message can't be the engine's own. */
+static void fail_requests(berth_engine *self) {
+    while (self->requests.first) {
+        self->requests.first->own.status = BERTH_RANK_LOST;
+        self->requests.first->own.message = "a rank has died or stalled, and the engine with it";
+        end_request(self, self->requests.first, BERTH_FAILED);
+    }
 }
 
 /* Takes in the mail, waiting for some if `idle`. False once the engine is closing. */
 static bool collect_mail(berth_engine *self, bool idle) {
     mailbox *mail = &self->mail;
     double deadline = self->update.stage == UPDATE_OPEN ? self->update.deadline : INFINITY;
+    deadline = fmin(deadline, self->ranks.ping_due);
     pthread_mutex_lock(&mail->lock);
     while (idle && !mail->has_mail && clock_seconds() < deadline)
         condition_wait_until(&mail->posted, &mail->lock, deadline);
@@ -175,14 +199,14 @@ static bool collect_mail(berth_engine *self, bool idle) {
         append(&self->requests, request);
         for (size_t i = 0; i < request->rules.n; i++) {
             request->samples[i].line.ticket = request->ticket;
-            scheduler_add(&self->line, &request->samples[i].line);
+            fleet_add(&self->lines, &request->samples[i].line);
         }
     }
     for (berth_request *request = self->requests.first, *next; has_cancels && request;
          request = next) {
         next = request->after;
         if (atomic_load(&request->cancelled))
-            abort_request(self, request);
+            end_request(self, request, BERTH_ABORTED);
     }
     return !closing;
 }
@@ -192,7 +216,7 @@ static bool must_wait(const berth_engine *self, const command *order) {
     if (command_drains(order) && state_of(self) == BERTH_STATE_SERVING && self->requests.first &&
         self->requests.first->ticket < order->ticket)
         return true;
-    return command_blocked(order, self);
+    return state_of(self) != BERTH_STATE_FAILED && command_blocked(order, self);
 }
 
 /* Runs every command that need not wait, so one that drains delays no other. Says whether any ran,
@@ -221,6 +245,14 @@ static bool run_commands(berth_engine *self, uint64_t *barrier) {
     return any;
 }
 
+static bool take_step(berth_engine *self, uint64_t barrier) {
+    double start = clock_seconds();
+    if (!engine_step(self, barrier))
+        return false;
+    append_commands(&self->commands, balancer_after_step(self, clock_seconds() - start));
+    return true;
+}
+
 void *engine_decide(void *engine) {
     berth_engine *self = engine;
     fesetenv(FE_DFL_ENV);
@@ -228,8 +260,14 @@ void *engine_decide(void *engine) {
         uint64_t barrier = UINT64_MAX;
         busy = run_commands(self, &barrier);
         busy |= update_expire(self);
-        if (state_of(self) == BERTH_STATE_SERVING && engine_step(self, barrier))
-            busy = true;
+        busy |= state_of(self) == BERTH_STATE_SERVING && take_step(self, barrier);
+        if (clock_seconds() >= self->ranks.ping_due)
+            team_call(&self->ranks, NULL);
+        if (state_of(self) == BERTH_STATE_FAILED) {
+            fail_requests(self);
+            busy = self->commands != NULL;
+        }
+        balancer_refresh(self, !busy);
         engine_report(self);
     }
     engine_abort(self, UINT64_MAX);

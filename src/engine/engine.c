@@ -4,24 +4,17 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/sized.h"
 #include "base/system.h"
 #include "checkpoint/folder.h"
 #include "engine/engine.h"
-#include "engine/sized.h"
 
 berth_status berth_inspect(const berth_options *options, berth_info *info, berth_error *error) {
     berth_options given;
     TRY(sized_read(&given, sizeof given, options, "berth_options", error));
     TRY(sized_check(info, "berth_info", error));
     blueprint design;
-    berth_status status = blueprint_read(&design, &given, error);
-    /* The files' own formats decide, if they are there to be read. */
-    checkpoint files = {0};
-    if (status == BERTH_OK && !given.dummy_weights)
-        checkpoint_open(given.model, &files, NULL);
-    if (status == BERTH_OK)
-        status = blueprint_complete(&design, files.tensors, files.count, error);
-    checkpoint_close(&files);
+    berth_status status = blueprint_create(&design, &given, NULL, error);
     if (status == BERTH_OK)
         sized_write(info, &design.info, sizeof design.info);
     blueprint_destroy(&design);
@@ -29,8 +22,11 @@ berth_status berth_inspect(const berth_options *options, berth_info *info, berth
 }
 
 static void destroy(berth_engine *self) {
-    scheduler_destroy(&self->line);
-    worker_destroy(&self->rank);
+    team_destroy(&self->ranks);
+    balancer_destroy(&self->balance);
+    ledger_destroy(&self->validity);
+    fleet_destroy(&self->lines);
+    free(self->step_memory);
     berth_tokenizer_close(self->tokenizer);
     blueprint_destroy(&self->design);
     pthread_cond_destroy(&self->mail.answered);
@@ -44,10 +40,10 @@ static void destroy(berth_engine *self) {
 static berth_status prepare(berth_engine *self, const berth_options *options, checkpoint *files,
                             parcel *tensors, berth_error *error) {
     blueprint *design = &self->design;
-    TRY(blueprint_read(design, options, error));
-    if (!options->dummy_weights)
-        TRY(checkpoint_open(options->model, files, error));
-    TRY(blueprint_complete(design, files->tensors, files->count, error));
+    TRY(blueprint_create(design, options, files, error));
+    TRY(ranks_check_role(&design->peers, true, error));
+    if (options->placement)
+        TRY(check_placement(design, options->placement, options->placement_count, error));
     TRY(worker_check_fit(design, error));
     TRY(options->dummy_weights
             ? parcel_dummy(tensors, &design->weights, error)
@@ -57,21 +53,31 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
         config_add_end_token(&design->config, tokenizer_end_token(self->tokenizer));
     else if (status != BERTH_NOT_FOUND)
         return status;
-    TRY(scheduler_create(&self->line, design->limits, design->page_count, !options->no_prefix_cache,
-                         error));
-    return worker_create(&self->rank, design, error);
+    TRY(fleet_create(&self->lines, design->peers.count, design->limits, design->page_count,
+                     !options->no_prefix_cache, error));
+    self->step_memory = malloc(design->scratch.batch_bytes);
+    if (!self->step_memory)
+        return fail_memory(error, "a batch");
+    self->step = batch_in(self->step_memory, &design->scratch);
+    TRY(ledger_create(&self->validity, &design->weights, error));
+    TRY(balancer_create(self, error));
+    return team_create(&self->ranks, design, options, error);
 }
 
-/* The first load is an update like any other. */
-static berth_status start(berth_engine *self, const parcel *tensors, const char *folder,
-                          berth_error *error) {
+/* The first load is an update like any other. The first placement comes before it, and so changes
+ * only maps. */
+static berth_status start(berth_engine *self, const int32_t *placement, const parcel *tensors,
+                          const char *folder, berth_error *error) {
     if (!start_thread(&self->decider, engine_decide, self)) {
         destroy(self);
         return fail(error, BERTH_NO_MEMORY, "can't start the engine's thread");
     }
     command load = {.kind = COMMAND_WRITE,
                     .write = {.tensors = tensors, .version = "default", .folder = folder}};
-    berth_status status = engine_post_command(self, &load, error);
+    command place = {.kind = COMMAND_MOVE, .move = {.target = placement, .first = true}};
+    berth_status status = placement ? engine_post_command(self, &place, error) : BERTH_OK;
+    if (status == BERTH_OK)
+        status = engine_post_command(self, &load, error);
     if (status != BERTH_OK)
         berth_close(self);
     return status;
@@ -93,7 +99,7 @@ berth_status berth_open(const berth_options *options, berth_engine **engine, ber
     if (status == BERTH_OK && !given.dummy_weights)
         status = path_absolute(folder, given.model, error);
     if (status == BERTH_OK)
-        status = start(self, &tensors, folder, error);
+        status = start(self, given.placement, &tensors, folder, error);
     else
         destroy(self);
     parcel_free(&tensors);
@@ -126,6 +132,19 @@ void berth_get_report(berth_engine *engine, berth_report *report) {
     pthread_mutex_lock(&engine->mail.lock);
     sized_write(report, &engine->mail.report, sizeof engine->mail.report);
     pthread_mutex_unlock(&engine->mail.lock);
+}
+
+berth_status berth_get_rank_report(berth_engine *engine, size_t rank, berth_rank_report *report,
+                                   berth_error *error) {
+    TRY(sized_check(report, "berth_rank_report", error));
+    if (rank >= engine->design.peers.count)
+        return fail(error, BERTH_INVALID, "there is no rank %zu among %zu", rank,
+                    engine->design.peers.count);
+    berth_rank_report answer;
+    command order = {.kind = COMMAND_GET_RANK, .table = {.data = &answer, .rank = rank}};
+    TRY(engine_post_command(engine, &order, error));
+    sized_write(report, &answer, sizeof answer);
+    return BERTH_OK;
 }
 
 berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t count,

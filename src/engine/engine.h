@@ -6,9 +6,11 @@
 
 #include <limits.h>
 
-#include "engine/command.h"
+#include "engine/balancer.h"
 #include "engine/request.h"
-#include "engine/worker.h"
+#include "engine/team.h"
+#include "schedule/fleet.h"
+#include "weights/ledger.h"
 
 typedef struct request_list {
     berth_request *first, *last;
@@ -23,8 +25,8 @@ typedef struct mailbox {
     uint64_t next_ticket;
     size_t samples; /* of the requests that have not ended */
     berth_report report;
-    berth_error incomplete; /* what is missing, while the report's state says so */
-    char folder[PATH_MAX];  /* the latest that was written; empty for dummy weights */
+    berth_error refusal;   /* for new requests, while the report's state is incomplete or failed */
+    char folder[PATH_MAX]; /* the latest that was written; empty for dummy weights */
 } mailbox;
 
 typedef enum update_stage {
@@ -51,8 +53,12 @@ struct berth_engine {
     mailbox mail;
 
     /* The decider's own. */
-    worker rank;
-    scheduler line;
+    team ranks;
+    fleet lines;
+    char *step_memory;
+    batch step; /* one rank's, on its way into an order */
+    ledger validity;
+    balancer balance;
     request_list requests;
     command *commands;
     bool paused;
@@ -72,6 +78,9 @@ void *engine_decide(void *engine);
 /* Brings the mailbox's report up to date. Called before anyone is told of a change. */
 void engine_report(berth_engine *self);
 
+/* Whether a step would run now. */
+bool engine_has_work(const berth_engine *self);
+
 /* From any thread. Posting a command waits for its result. */
 berth_status engine_post_request(berth_engine *self, berth_request *request, berth_error *error);
 berth_status engine_post_command(berth_engine *self, command *order, berth_error *error);
@@ -85,15 +94,20 @@ size_t engine_abort(berth_engine *self, uint64_t ticket);
 
 /* ---- step.c ---- */
 
-/* Schedules, runs and samples one step; false if there was nothing to do. */
+/* Schedules, runs and samples one step; false if there was nothing to do, or a rank was lost. */
 bool engine_step(berth_engine *self, uint64_t barrier);
+
+/* ---- experts.c ---- */
+
+berth_status check_placement(const blueprint *design, const int32_t *placement, size_t count,
+                             berth_error *error);
 
 /* ---- update.c ---- */
 
 /* Fails an open update that has idled too long, and says whether it did. */
 bool update_expire(berth_engine *self);
 
-/* Fails an open update whose writes are about to be lost. */
-void update_lose_writes(berth_engine *self);
+/* Makes every tensor missing, and fails an open update that had written any. */
+void update_lose_weights(berth_engine *self);
 
 #endif

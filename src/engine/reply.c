@@ -1,7 +1,7 @@
 /* A request as its caller sees it. */
 #include "base/clock.h"
+#include "base/sized.h"
 #include "engine/engine.h"
-#include "engine/sized.h"
 
 void request_show(sample *changed) {
     berth_request *self = changed->request;

@@ -7,9 +7,10 @@
 #include <xxhash.h>
 
 #include "base/clock.h"
+#include "base/sized.h"
 #include "base/system.h"
 #include "base/utf8.h"
-#include "engine/sized.h"
+#include "rank/order.h"
 
 static berth_status check_range(const char *name, double value, double least, double most,
                                 berth_error *error) {
@@ -165,7 +166,7 @@ static sample lay_out_sample(arena *room, const order *given) {
     made.text = take(room, tokens + 1, token_bytes);
     made.routed = take(room, routed_rows * config->layers * config->per_token, sizeof *made.routed);
     if (rules->sampling_mask) {
-        size_t most = size_min(rules->top_k > 0 ? rules->top_k : SIZE_MAX, config->vocabulary);
+        size_t most = mask_room(rules, config->vocabulary);
         made.mask_tokens = take(room, tokens * most, sizeof *made.mask_tokens);
         made.mask_starts = take_copy(room, &(size_t){0}, 1, tokens, sizeof *made.mask_starts);
     }
@@ -212,17 +213,6 @@ static berth_request *lay_out(arena *room, const order *given) {
  * only addresses, whose pages come as they are written. */
 static const size_t least_mapped_bytes = 256 * KIB, most_block_bytes = 64 * GIB;
 
-static void *allocate_block(size_t bytes) {
-    if (bytes < least_mapped_bytes)
-        return malloc(bytes);
-    void *block = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (block == MAP_FAILED)
-        return NULL;
-    madvise(block, bytes, MADV_NOHUGEPAGE);
-    return block;
-}
-
 berth_status request_create(const blueprint *design, const berth_tokenizer *tokenizer,
                             const int32_t *prompt, size_t count, const berth_sampling *sampling,
                             berth_request **created, berth_error *error) {
@@ -242,7 +232,8 @@ berth_status request_create(const blueprint *design, const berth_tokenizer *toke
                     "the answer could take over %zu GiB; lower n or max_tokens%s",
                     most_block_bytes / GIB,
                     rules.sampling_mask ? ", or bound the sampling_mask with top_k" : "");
-    arena room = {.base = allocate_block(measured.used)};
+    arena room = {.base = measured.used < least_mapped_bytes ? malloc(measured.used)
+                                                             : map_sparsely(measured.used)};
     if (!room.base)
         return fail(error, BERTH_NO_MEMORY, "out of memory for %zu samples of up to %zu tokens",
                     rules.n, rules.max_tokens);

@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "engine/blueprint.h"
+#include "rank/blueprint.h"
 #include "schedule/scheduler.h"
 #include "text/tokenizer.h"
 
@@ -27,7 +27,7 @@ typedef struct sample {
     text_decoder decoder;
     size_t preemptions_counted;
     char kv_version[BERTH_VERSION_BYTES]; /* when it was last admitted */
-    atomic_bool broken;                   /* a row of its logits gave no distribution */
+    bool broken;                          /* a row of its logits gave no distribution */
     berth_sample own;                     /* the decider's view, which runs ahead of */
     berth_sample shown;
 } sample;

@@ -1,78 +1,203 @@
-/* One step: schedule, replay, sample, and show the results. */
-#include <string.h>
-
+/* One step: schedule every rank, have them replay and sample, and show the results. */
+#include "base/error.h"
 #include "engine/engine.h"
-#include "engine/sampler.h"
+#include "rank/sampler.h"
 
-typedef struct step_logits {
-    const berth_engine *engine;
-    const float *values;
-    size_t stride;
-} step_logits;
-
-static bool score_prompt_token(logits_row row, const sample *owner, size_t position) {
-    const berth_request *request = owner->request;
-    size_t top_count = request->rules.top_logprobs;
-    verdict result = {.token = owner->line.prompt[position],
-                      .top = request->prompt_top + position * top_count,
-                      .top_count = top_count};
-    bool sound = score_token(row, &result);
-    request->prompt_logprobs[position] = result.logprob;
-    request->prompt_ranks[position] = token_rank(row, result.token);
-    return sound;
+static void order_step(berth_engine *self, size_t rank) {
+    const batch *step = &self->step;
+    message *order = team_order(&self->ranks, rank, ORDER_STEP);
+    message_put(order, step->counts, sizeof *step->counts);
+    message_put(order, step->tokens, step->counts->rows * sizeof *step->tokens);
+    message_put(order, step->positions, step->counts->rows * sizeof *step->positions);
+    message_put(order, step->cells, step->counts->rows * sizeof *step->cells);
+    message_put(order, step->spans, step->counts->spans * sizeof *step->spans);
+    message_put(order, step->pages, step->counts->pages * sizeof *step->pages);
 }
 
-static bool choose_next_token(logits_row row, const sample *owner) {
+/* False if no rank has anything to do. Otherwise one with no rows still lends its experts. */
+static bool plan_steps(berth_engine *self, uint64_t barrier) {
+    fleet_assign(&self->lines);
+    size_t ordered = 0;
+    for (size_t rank = 0; rank < self->lines.ranks; rank++) {
+        scheduler *line = &self->lines.lines[rank];
+        if (!scheduler_plan(line, barrier, &self->step))
+            continue;
+        for (size_t i = 0; i < line->stint_count; i++)
+            if (line->stints[i].admitted)
+                memcpy(((sample *)line->stints[i].owner)->kv_version, self->version,
+                       sizeof self->version);
+        order_step(self, rank);
+        ordered++;
+    }
+    *self->step.counts = (batch_counts){0};
+    for (size_t rank = 0; ordered > 0 && rank < self->lines.ranks; rank++)
+        if (!self->ranks.members[rank].has_order)
+            order_step(self, rank);
+    return ordered > 0;
+}
+
+static bool scores_prompt(wanted_row row) {
+    return row.position + 1 < row.owner->prompt_length;
+}
+
+static bool ends_sequence(wanted_row row) {
+    return row.position + 1 == row.owner->length;
+}
+
+static bool needs_draw(wanted_row row) {
+    return scores_prompt(row) || ((const sample *)row.owner)->request->rules.max_tokens > 0;
+}
+
+/* Only what the sampler will look at travels. */
+static draw_order describe_draw(wanted_row row, size_t index) {
+    const sample *owner = (const sample *)row.owner;
     const berth_sampling *rules = &owner->request->rules;
-    size_t made = owner->own.token_count;
-    verdict result = {.top = owner->top + made * rules->top_logprobs,
-                      .top_count = rules->top_logprobs};
-    if (rules->sampling_mask)
-        result.mask = owner->mask_tokens + owner->mask_starts[made];
-    bool sound = sample_token(row, rules, &owner->line, owner->index, &result);
-    owner->tokens[made] = result.token;
-    owner->logprobs[made] = result.logprob;
-    if (rules->sampling_mask)
-        owner->mask_starts[made + 1] = owner->mask_starts[made] + result.mask_count;
-    return sound;
+    if (scores_prompt(row))
+        return (draw_order){.rules.top_logprobs = rules->top_logprobs,
+                            .row = index,
+                            .given = owner->line.prompt[row.position + 1]};
+    draw_order order = {.rules = *rules,
+                        .row = index,
+                        .sample_index = owner->index,
+                        .prompt_length = owner->line.prompt_length,
+                        .length = owner->line.length,
+                        .known_tokens = has_penalties(rules) ? owner->line.length : 0,
+                        .given = -1};
+    if (owner->own.token_count >= rules->min_tokens)
+        order.rules.stop_token_count = 0;
+    return order;
 }
 
-static void sample_row(void *context, size_t index, void *workspace) {
-    const step_logits *logits = context;
-    wanted_row wanted = logits->engine->line.wanted[index];
-    sample *owner = (sample *)wanted.owner;
-    logits_row row = {logits->values + index * logits->stride,
-                      logits->engine->design.config.vocabulary, workspace};
-    bool sound = wanted.position + 1 < owner->line.prompt_length
-                     ? score_prompt_token(row, owner, wanted.position + 1)
-                     : owner->request->rules.max_tokens == 0 || choose_next_token(row, owner);
-    if (!sound)
-        atomic_store(&owner->broken, true);
+static void put_draw(message *to, const draw_order *order, const sequence *owner) {
+    const berth_sampling *rules = &order->rules;
+    message_put(to, order, sizeof *order);
+    message_put(to, rules->logit_bias, rules->logit_bias_count * sizeof *rules->logit_bias);
+    message_put(to, rules->stop_tokens, rules->stop_token_count * sizeof *rules->stop_tokens);
+    int32_t *history = message_add(to, order->known_tokens * sizeof *history);
+    for (size_t at = 0; at < order->known_tokens; at++)
+        history[at] = sequence_token(owner, at);
+}
+
+/* Orders as many of a rank's draws as its messages hold, from its progress on. */
+static void order_draws(berth_engine *self, const scheduler *line, size_t rank) {
+    member *to = &self->ranks.members[rank];
+    size_t answer_bytes = padded(sizeof(answer_head));
+    for (size_t index = to->progress; index < line->wanted_count; index++) {
+        if (!needs_draw(line->wanted[index]))
+            continue;
+        if (!to->has_order)
+            team_order(&self->ranks, rank, ORDER_SAMPLE);
+        draw_order order = describe_draw(line->wanted[index], index);
+        answer_bytes += draw_answer_bytes(&order.rules,
+                                          mask_room(&order.rules, self->design.config.vocabulary));
+        if (size_max(answer_bytes, to->order->length + draw_order_bytes(&order)) >
+            self->design.message_bytes)
+            return;
+        put_draw(to->order, &order, line->wanted[index].owner);
+    }
+}
+
+/* The token goes after the sample's others, where no reader looks yet. */
+static void take_draw(wanted_row row, message *from) {
+    sample *owner = (sample *)row.owner;
+    const berth_request *request = owner->request;
+    size_t top_count = request->rules.top_logprobs, made = owner->own.token_count;
+    size_t top_bytes = top_count * sizeof(berth_token_value);
+    const draw_answer *answer = message_take(from, sizeof *answer);
+    const void *top = message_take(from, top_bytes);
+    const void *mask = message_take(from, answer->mask_count * sizeof(int32_t));
+    owner->broken |= !answer->sound;
+    if (scores_prompt(row)) {
+        request->prompt_logprobs[row.position + 1] = answer->logprob;
+        request->prompt_ranks[row.position + 1] = answer->rank;
+        memcpy(request->prompt_top + (row.position + 1) * top_count, top, top_bytes);
+        return;
+    }
+    owner->tokens[made] = answer->token;
+    owner->logprobs[made] = answer->logprob;
+    memcpy(owner->top + made * top_count, top, top_bytes);
+    if (request->rules.sampling_mask) {
+        memcpy(owner->mask_tokens + owner->mask_starts[made], mask,
+               answer->mask_count * sizeof(int32_t));
+        owner->mask_starts[made + 1] = owner->mask_starts[made] + answer->mask_count;
+    }
+}
+
+static void take_draws(berth_engine *self, const scheduler *line, size_t rank) {
+    member *from = &self->ranks.members[rank];
+    for (; message_has_more(from->answer); from->progress++)
+        if (needs_draw(line->wanted[from->progress]))
+            take_draw(line->wanted[from->progress], from->answer);
 }
 
 /* A row is copied when it first leads to a token, and never again: if the sample is computed again
  * on other weights, its tokens keep the routing that produced them. */
-static void copy_routing(const berth_engine *self, sample *owner) {
-    size_t row_size = self->design.config.layers * self->design.config.per_token;
-    for (size_t at = owner->own.routed_rows; at < owner->line.length; at++) {
-        size_t cell = (size_t)owner->line.pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS;
-        worker_routing(&self->rank, cell, owner->routed + at * row_size);
+static size_t routing_end(wanted_row row) {
+    const sample *owner = (const sample *)row.owner;
+    bool wanted = ends_sequence(row) && owner->request->rules.routed_experts && !owner->broken;
+    return wanted ? owner->line.length : 0;
+}
+
+static size_t routing_bytes(const berth_engine *self) {
+    return self->design.config.layers * self->design.config.per_token * sizeof(uint16_t);
+}
+
+static void order_routing(berth_engine *self, const scheduler *line, size_t rank) {
+    member *to = &self->ranks.members[rank];
+    size_t room = MIB / padded(routing_bytes(self) + 1) + 1;
+    for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++) {
+        const sample *owner = (const sample *)row->owner;
+        for (size_t at = owner->own.routed_rows; at < routing_end(*row) && room > 0; at++, room--) {
+            uint32_t cell = sequence_cell(&owner->line, at);
+            message_put(to->has_order ? to->order : team_order(&self->ranks, rank, ORDER_ROUTING),
+                        &cell, sizeof cell);
+        }
     }
-    owner->own.routed_rows = owner->line.length;
+}
+
+static void take_routing(berth_engine *self, const scheduler *line, size_t rank) {
+    message *from = self->ranks.members[rank].answer;
+    size_t bytes = routing_bytes(self);
+    for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++) {
+        sample *owner = (sample *)row->owner;
+        while (owner->own.routed_rows < routing_end(*row) && (bytes == 0 || message_has_more(from)))
+            memcpy((char *)owner->routed + owner->own.routed_rows++ * bytes,
+                   message_take(from, bytes), bytes);
+    }
+}
+
+typedef void rank_errand(berth_engine *self, const scheduler *line, size_t rank);
+
+/* Messages are bounded, so this takes as many calls as it needs, which is nearly always one. */
+static berth_status fetch(berth_engine *self, rank_errand *order, rank_errand *take) {
+    team *ranks = &self->ranks;
+    for (size_t rank = 0; rank < ranks->count; rank++)
+        ranks->members[rank].progress = 0;
+    for (;;) {
+        bool asked[BERTH_MAX_RANKS], any = false;
+        for (size_t rank = 0; rank < ranks->count; rank++) {
+            order(self, &self->lines.lines[rank], rank);
+            any |= asked[rank] = ranks->members[rank].has_order;
+        }
+        if (!any)
+            return BERTH_OK;
+        TRY(team_call(ranks, NULL));
+        for (size_t rank = 0; rank < ranks->count; rank++)
+            if (asked[rank])
+                take(self, &self->lines.lines[rank], rank);
+    }
 }
 
 /* Called once the logits of the sample's last position have been used. */
 static void advance(berth_engine *self, sample *owner) {
     berth_request *request = owner->request;
-    if (atomic_load(&owner->broken)) {
+    if (owner->broken) {
         request->own.status = BERTH_INVALID;
         request->own.message = "no token could be chosen: the model's logits hold NaN or infinity, "
                                "or logit_bias and min_tokens rule out every token";
         engine_end_sample(self, owner, BERTH_FAILED);
         return;
     }
-    if (request->rules.routed_experts)
-        copy_routing(self, owner);
     if (owner->own.token_count == 0)
         memcpy(owner->own.first_version, owner->kv_version, sizeof self->version);
     memcpy(owner->own.last_version, self->version, sizeof self->version);
@@ -92,19 +217,17 @@ static void advance(berth_engine *self, sample *owner) {
 }
 
 bool engine_step(berth_engine *self, uint64_t barrier) {
-    if (!scheduler_plan(&self->line, barrier, &self->rank.input))
+    if (!plan_steps(self, barrier))
         return false;
-    for (size_t i = 0; i < self->line.stint_count; i++)
-        if (self->line.stints[i].admitted)
-            memcpy(((sample *)self->line.stints[i].owner)->kv_version, self->version,
-                   sizeof self->version);
-    step_logits logits = {.engine = self};
-    logits.values = worker_step(&self->rank, &logits.stride);
-    size_t rows = self->rank.input.counts->wanted;
-    pool_for(self->rank.threads, rows, sample_row, &logits);
+    if (team_call(&self->ranks, NULL) != BERTH_OK ||
+        fetch(self, order_draws, take_draws) != BERTH_OK ||
+        fetch(self, order_routing, take_routing) != BERTH_OK)
+        return false;
     self->steps++;
-    for (const wanted_row *row = self->line.wanted; row < self->line.wanted + rows; row++)
-        if (row->position + 1 == row->owner->length)
-            advance(self, (sample *)row->owner);
+    for (const scheduler *line = self->lines.lines; line < self->lines.lines + self->lines.ranks;
+         line++)
+        for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++)
+            if (ends_sequence(*row))
+                advance(self, (sample *)row->owner);
     return true;
 }

@@ -1,12 +1,12 @@
-/* The public calls about weights and experts. Each checks what it can on its caller's thread, so a
+/* The public calls about weights. Each checks what it can on its caller's thread, so a
  * refusal never waits for a drain and a slow disk never stalls a step. */
 #include <stdlib.h>
 
 #include "base/file.h"
 #include "base/floats.h"
+#include "base/sized.h"
 #include "checkpoint/folder.h"
 #include "engine/engine.h"
-#include "engine/sized.h"
 
 /* Posts the parcel if its checks passed, or else their refusal, which `order` holds. */
 static berth_status deliver(berth_engine *engine, command *order, berth_status checked,
@@ -21,7 +21,6 @@ static berth_status deliver(berth_engine *engine, command *order, berth_status c
 
 static berth_status check_folder(berth_engine *engine, const char *folder, char path[PATH_MAX],
                                  checkpoint *files, parcel *tensors, berth_error *error) {
-    const layout *model = &engine->design.weights;
     if (folder) {
         TRY(path_absolute(path, folder, error));
     } else {
@@ -29,11 +28,7 @@ static berth_status check_folder(berth_engine *engine, const char *folder, char 
         memcpy(path, engine->mail.folder, PATH_MAX);
         pthread_mutex_unlock(&engine->mail.lock);
     }
-    if (!path[0])
-        return parcel_dummy(tensors, model, error);
-    TRY(checkpoint_open(path, files, error));
-    TRY(config_check_same(path, model->config, error));
-    return parcel_check(tensors, model, files->tensors, files->count, true, error);
+    return parcel_from_folder(tensors, &engine->design.weights, path, files, error);
 }
 
 berth_status berth_update_folder(berth_engine *engine, const char *folder, const char *version,
@@ -184,47 +179,5 @@ berth_status berth_digest(berth_engine *engine, const char *name, uint64_t *dige
     tensor_key key;
     TRY(find_tensor(&engine->design.weights, name, &key, error));
     command order = {.kind = COMMAND_DIGEST, .read = {.key = &key, .data = digest}};
-    return engine_post_command(engine, &order, error);
-}
-
-static berth_status check_table(const berth_engine *engine, const char *name, const void *table,
-                                size_t count, size_t columns, berth_error *error) {
-    size_t layers = engine->design.config.layers;
-    if (count == layers * columns && (table || count == 0))
-        return BERTH_OK;
-    return fail(error, BERTH_INVALID, "the %s has %zu entries, but needs %zu layers of %zu", name,
-                table ? count : 0, layers, columns);
-}
-
-berth_status berth_get_placement(berth_engine *engine, int32_t *placement, size_t count,
-                                 berth_error *error) {
-    TRY(check_table(engine, "placement", placement, count, engine->design.weights.slots, error));
-    command order = {.kind = COMMAND_GET_PLACEMENT, .table = {.data = placement}};
-    return engine_post_command(engine, &order, error);
-}
-
-berth_status berth_set_placement(berth_engine *engine, const int32_t *placement, size_t count,
-                                 size_t *slots_moved, berth_error *error) {
-    const model_config *config = &engine->design.config;
-    size_t slots = engine->design.weights.slots;
-    TRY(check_table(engine, "placement", placement, count, slots, error));
-    for (size_t layer = 0; layer < config->layers; layer++) {
-        if (config->layer[layer].sparse &&
-            placement_check(placement + layer * slots, slots, config->experts, error) != BERTH_OK) {
-            error_prefix(error, "layer %zu of the placement", layer);
-            return BERTH_INVALID;
-        }
-    }
-    command order = {.kind = COMMAND_SET_PLACEMENT, .move = {.target = placement}};
-    TRY(engine_post_command(engine, &order, error));
-    if (slots_moved)
-        *slots_moved = order.count;
-    return BERTH_OK;
-}
-
-berth_status berth_get_expert_load(berth_engine *engine, uint64_t *load, size_t count, bool reset,
-                                   berth_error *error) {
-    TRY(check_table(engine, "load", load, count, engine->design.config.experts, error));
-    command order = {.kind = COMMAND_GET_LOAD, .table = {load, reset}};
     return engine_post_command(engine, &order, error);
 }

@@ -38,16 +38,25 @@ static void open_update(berth_engine *engine, bool alone) {
 
 /* All that the open update touched becomes missing. */
 static berth_status fail_update(berth_engine *engine, const berth_error *cause) {
-    store_abandon(&engine->rank.store);
+    ledger_abandon(&engine->validity);
     engine->update.stage = engine->update.alone ? UPDATE_CLOSED_FAILED : UPDATE_FAILED;
     engine->update.failure = *cause;
     return cause->status;
 }
 
+static berth_status check_tied_head(berth_engine *engine, berth_error *error) {
+    if (!ledger_awaits_head(&engine->validity))
+        return BERTH_OK;
+    uint64_t digest = 0;
+    TRY(team_digest(&engine->ranks, (tensor_key){.part = ROLE_EMBEDDING}, &digest, error));
+    return digest == engine->validity.head_digest ? BERTH_OK : fail_head_differs(error);
+}
+
 static berth_status finish_update(berth_engine *engine, berth_error *error) {
     engine->update.alone = true; /* whatever happens, it is over */
-    if (store_finish(&engine->rank.store, error) != BERTH_OK)
+    if (check_tied_head(engine, error) != BERTH_OK)
         return fail_update(engine, error);
+    ledger_finish(&engine->validity);
     set_version(engine->version, engine->update.version);
     engine->update.stage = UPDATE_NONE;
     return BERTH_OK;
@@ -68,12 +77,13 @@ bool update_expire(berth_engine *self) {
     return true;
 }
 
-void update_lose_writes(berth_engine *self) {
-    if (self->rank.store.touched == 0)
-        return;
-    berth_error cause;
-    error_set(&cause, BERTH_CONFLICT, "the weights were dropped while it was open");
-    fail_update(self, &cause);
+void update_lose_weights(berth_engine *self) {
+    if (self->validity.touched > 0) {
+        berth_error cause;
+        error_set(&cause, BERTH_CONFLICT, "the weights were dropped while it was open");
+        fail_update(self, &cause);
+    }
+    ledger_forget(&self->validity);
 }
 
 berth_status run_begin(berth_engine *engine, command *order) {
@@ -98,14 +108,25 @@ berth_status run_finish(berth_engine *engine, command *order) {
     return finish_update(engine, &order->error);
 }
 
-static berth_status write_parcel(berth_engine *engine, const parcel *tensors, berth_error *error) {
-    if (worker_wake(&engine->rank, BERTH_WEIGHTS, error) != BERTH_OK)
-        return fail_update(engine, error);
+/* All that some rank might refuse comes before the first write on any. */
+static berth_status deliver(berth_engine *engine, const parcel *tensors, const char *folder,
+                            berth_error *error) {
+    if (folder)
+        TRY(team_open_folder(&engine->ranks, tensors, folder, error));
+    TRY(team_wake(&engine->ranks, BERTH_WEIGHTS, error));
     engine->asleep &= ~(unsigned)BERTH_WEIGHTS;
     engine_report(engine);
-    pages_advance_epoch(&engine->line.pool); /* KV never outlives the weights that made it */
-    if (store_write(&engine->rank.store, tensors, error) != BERTH_OK)
-        return fail_update(engine, error);
+    fleet_advance_epoch(&engine->lines); /* KV never outlives the weights that made it */
+    ledger_touch(&engine->validity, tensors);
+    return team_write(&engine->ranks, tensors, folder != NULL, error);
+}
+
+static berth_status write_parcel(berth_engine *engine, command *order) {
+    berth_status status = deliver(engine, order->write.tensors, order->write.folder, &order->error);
+    if (order->write.folder)
+        team_drop_parcel(&engine->ranks);
+    if (status != BERTH_OK)
+        return fail_update(engine, &order->error);
     extend_deadline(engine);
     return BERTH_OK;
 }
@@ -128,7 +149,7 @@ static void remember_source(berth_engine *engine, const command *order) {
 
 static berth_status write_and_settle(berth_engine *engine, command *order) {
     open_update(engine, true);
-    TRY(write_parcel(engine, order->write.tensors, &order->error));
+    TRY(write_parcel(engine, order));
     remember_source(engine, order);
     set_version(engine->update.version, order->write.version);
     return engine->update.alone ? finish_update(engine, &order->error) : BERTH_OK;
@@ -192,7 +213,7 @@ berth_status run_upload_write(berth_engine *engine, command *order) {
     if (!order->write.tensors) /* only a sign of life */
         return BERTH_OK;
     remember_source(engine, order);
-    return write_parcel(engine, order->write.tensors, &order->error);
+    return write_parcel(engine, order);
 }
 
 berth_status run_upload_end(berth_engine *engine, command *order) {
@@ -214,7 +235,6 @@ berth_status run_set_version(berth_engine *engine, command *order) {
 
 berth_status run_forget(berth_engine *engine, command *order) {
     (void)order;
-    update_lose_writes(engine);
-    store_forget(&engine->rank.store);
+    update_lose_weights(engine);
     return BERTH_OK;
 }

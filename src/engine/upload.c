@@ -6,10 +6,10 @@
 
 #include "base/clock.h"
 #include "base/floats.h"
+#include "base/sized.h"
 #include "base/system.h"
 #include "checkpoint/safetensors.h"
 #include "engine/engine.h"
-#include "engine/sized.h"
 
 /* It holds the header first, and so bounds that too. */
 static const size_t least_buffer_bytes = 16 * MIB;
@@ -116,8 +116,7 @@ static berth_status take_header(berth_upload *self, berth_error *error) {
 }
 
 static size_t row_bytes(const berth_upload *self, const parcel_item *item) {
-    return layout_find(&self->engine->design.weights, item->key)->columns *
-           dtype_size(item->source->dtype);
+    return parcel_row_bytes(&self->engine->design.weights, item);
 }
 
 static size_t place_in_file(const berth_upload *self, const parcel_item *item) {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/floats.h"
+#include "base/random.h"
 #include "base/sizes.h"
 
 static tensor_place matrix_of(size_t rows, size_t columns) {
@@ -133,6 +134,15 @@ berth_status layout_create(layout *self, const model_config *config, const backe
 void layout_destroy(layout *self) {
     free(self->layers);
     self->layers = NULL;
+}
+
+uint64_t layout_digest(const layout *self) {
+    uint64_t digest = self->bytes;
+    for (const layer_layout *layer = self->layers; layer < self->layers + self->config->layers;
+         layer++)
+        for (const tensor_place *place = layer->places; place < layer->places + ROLE_COUNT; place++)
+            digest = random_at(random_at(digest, place->offset), place->dtype);
+    return digest;
 }
 
 const tensor_place *layout_find(const layout *self, tensor_key key) {

@@ -40,6 +40,9 @@ berth_status layout_create(layout *self, const model_config *config, const backe
                            const tensor_source *stored, size_t stored_count, berth_error *error);
 void layout_destroy(layout *self);
 
+/* Equal for two layouts of one config if their slots have the same formats. */
+uint64_t layout_digest(const layout *self);
+
 /* For a tied head, the embedding's. NULL if the model has no such tensor. */
 const tensor_place *layout_find(const layout *self, tensor_key key);
 

@@ -23,13 +23,29 @@ void scheduler_destroy(scheduler *self) {
     free(self->wanted);
 }
 
+static size_t pages_for(const sequence *owner) {
+    return divide_up(owner->length, PAGE_TOKENS);
+}
+
+static void start_waiting(scheduler *self, const sequence *owner) {
+    self->waiting++;
+    self->waiting_pages += pages_for(owner);
+}
+
+static void stop_waiting(scheduler *self, const sequence *owner) {
+    self->waiting--;
+    self->waiting_pages -= pages_for(owner);
+}
+
 void scheduler_add(scheduler *self, sequence *added) {
+    added->line = self;
     added->before = self->last;
+    added->after = NULL;
     *(self->last ? &self->last->after : &self->first) = added;
     self->last = added;
     if (!self->first_waiting)
         self->first_waiting = added;
-    self->waiting++;
+    start_waiting(self, added);
 }
 
 /* Finishing, cancelling and preempting all come through here. Later pages go first, so that the
@@ -40,17 +56,18 @@ static void release(scheduler *self, sequence *holder) {
     holder->computed = holder->published = 0;
     holder->running = false;
     self->running--;
-    self->waiting++;
+    start_waiting(self, holder);
 }
 
-void scheduler_remove(scheduler *self, sequence *removed) {
+void scheduler_remove(sequence *removed) {
+    scheduler *self = removed->line;
     if (removed->running)
         release(self, removed);
     if (self->first_waiting == removed)
         self->first_waiting = removed->after;
     *(removed->before ? &removed->before->after : &self->first) = removed->after;
     *(removed->after ? &removed->after->before : &self->last) = removed->before;
-    self->waiting--;
+    stop_waiting(self, removed);
 }
 
 static void preempt_last(scheduler *self) {
@@ -73,9 +90,30 @@ static page_key next_key(const sequence *owner) {
     return key;
 }
 
+/* Moves the sequence past its next page if that is in the cache, and returns the page. */
+static uint32_t follow_cache(const scheduler *self, sequence *owner) {
+    if (!self->caching || owner->published >= owner->wanted_from / PAGE_TOKENS)
+        return NO_PAGE;
+    page_key key = next_key(owner);
+    uint32_t found = pages_find(&self->pool, &key);
+    if (found != NO_PAGE) {
+        owner->parent = self->pool.pages[found].serial;
+        owner->published++;
+    }
+    return found;
+}
+
+size_t scheduler_cached_pages(const scheduler *self, const sequence *added) {
+    sequence trial = *added;
+    trial.parent = pages_root(&self->pool, trial.salt);
+    while (follow_cache(self, &trial) != NO_PAGE)
+        ;
+    return trial.published;
+}
+
 /* Gives the sequence pages for all the tokens that it has, or none. */
 static bool grow(scheduler *self, sequence *owner) {
-    size_t needed = divide_up(owner->length, PAGE_TOKENS);
+    size_t needed = pages_for(owner);
     if (needed - owner->page_count > self->pool.unused)
         return false;
     while (owner->page_count < needed)
@@ -91,16 +129,11 @@ static bool admit_next(scheduler *self) {
     next->epoch = self->pool.epoch;
     next->parent = pages_root(&self->pool, next->salt);
     size_t hits = 0, unused_hits = 0;
-    for (; self->caching && hits < next->wanted_from / PAGE_TOKENS; next->published = ++hits) {
-        page_key key = next_key(next);
-        uint32_t found = pages_find(&self->pool, &key);
-        if (found == NO_PAGE)
-            break;
-        next->pages[hits] = found;
-        next->parent = self->pool.pages[found].serial;
+    for (uint32_t found; (found = follow_cache(self, next)) != NO_PAGE;) {
+        next->pages[hits++] = found;
         unused_hits += self->pool.pages[found].users == 0;
     }
-    if (divide_up(next->length, PAGE_TOKENS) - hits > self->pool.unused - unused_hits) {
+    if (pages_for(next) - hits > self->pool.unused - unused_hits) {
         next->published = 0;
         return false;
     }
@@ -114,7 +147,7 @@ static bool admit_next(scheduler *self) {
     }
     next->running = true;
     self->running++;
-    self->waiting--;
+    stop_waiting(self, next);
     self->first_waiting = next->after;
     return true;
 }
@@ -154,8 +187,7 @@ static void add_span(const batch *step, const sequence *owner, size_t first, siz
     for (size_t position = first; position < first + rows; position++, ++*next_row) {
         step->tokens[*next_row] = sequence_token(owner, position);
         step->positions[*next_row] = (uint32_t)position;
-        step->cells[*next_row] =
-            (uint32_t)(owner->pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS);
+        step->cells[*next_row] = sequence_cell(owner, position);
     }
 }
 
@@ -192,6 +224,7 @@ bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
     }
     write_batch(self, size, step);
     self->stint_count = size.stints;
+    self->wanted_count = size.wanted;
     self->computed_tokens += size.rows;
     return size.rows > 0;
 }

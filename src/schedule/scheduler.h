@@ -10,6 +10,7 @@
 #include "schedule/pages.h"
 
 typedef struct sequence sequence;
+typedef struct scheduler scheduler;
 
 struct sequence {
     /* The owner sets these, and after a step that wanted the last position, adds a token. */
@@ -22,6 +23,7 @@ struct sequence {
     uint64_t salt;
 
     /* The scheduler's own, zero at first. */
+    scheduler *line;
     sequence *before, *after;
     bool running;
     size_t page_count, computed;
@@ -37,6 +39,11 @@ static inline int32_t sequence_token(const sequence *self, size_t position) {
                                           : self->output[position - self->prompt_length];
 }
 
+/* Where a position's keys and values are, while the sequence runs. */
+static inline uint32_t sequence_cell(const sequence *self, size_t position) {
+    return (uint32_t)(self->pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS);
+}
+
 /* Some consecutive positions of a sequence, of which the last `wanted` need logits. */
 typedef struct stint {
     sequence *owner;
@@ -49,18 +56,20 @@ typedef struct wanted_row {
     size_t position;
 } wanted_row;
 
-typedef struct scheduler {
+struct scheduler {
     step_limits limits;
     bool caching;
     page_pool pool;
     sequence *first, *first_waiting, *last;
     size_t running, waiting;
+    size_t waiting_pages; /* that the waiting would take, if they shared none */
     uint64_t computed_tokens, cached_tokens, preemptions;
     /* The latest step. */
     stint *stints;
     size_t stint_count;
     wanted_row *wanted;
-} scheduler;
+    size_t wanted_count;
+};
 
 /* `pages` must hold the longest sequence. Destroy the scheduler even if this fails. */
 berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages, bool caching,
@@ -68,7 +77,14 @@ berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages,
 void scheduler_destroy(scheduler *self);
 
 void scheduler_add(scheduler *self, sequence *added);
-void scheduler_remove(scheduler *self, sequence *removed);
+void scheduler_remove(sequence *removed);
+
+/* The pages of a new sequence's prompt that it would find in the cache now. */
+size_t scheduler_cached_pages(const scheduler *self, const sequence *added);
+
+static inline size_t scheduler_used_tokens(const scheduler *self) {
+    return (size_t)(self->pool.count - self->pool.unused) * PAGE_TOKENS;
+}
 
 /* Preempts every running sequence. */
 void scheduler_retract(scheduler *self);

@@ -33,6 +33,13 @@ size_t name_absent_units(const layout *model, const uint8_t *flags, berth_status
     return absent;
 }
 
+berth_status fail_on_unit(const layout *model, tensor_key unit, berth_status status,
+                          const char *problem, berth_error *error) {
+    char name[BERTH_NAME_BYTES];
+    name_format(model->config->family->names, unit, name);
+    return fail(error, status, "%s %s", name, problem);
+}
+
 berth_status fail_head_differs(berth_error *error) {
     return fail(error, BERTH_INVALID,
                 "lm_head.weight differs from model.embed_tokens.weight, but the model was started "
@@ -162,6 +169,38 @@ berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error)
     for (; self->count < model->units; self->count++) {
         tensor_key key = layout_key(model, self->count);
         self->items[self->count] = (parcel_item){key, .end_row = layout_find(model, key)->rows};
+    }
+    return BERTH_OK;
+}
+
+berth_status parcel_from_folder(parcel *self, const layout *model, const char *folder,
+                                checkpoint *files, berth_error *error) {
+    if (!folder[0])
+        return parcel_dummy(self, model, error);
+    TRY(checkpoint_open(folder, files, error));
+    TRY(config_check_same(folder, model->config, error));
+    return parcel_check(self, model, files->tensors, files->count, true, error);
+}
+
+size_t parcel_row_bytes(const layout *model, const parcel_item *item) {
+    return layout_find(model, item->key)->columns *
+           dtype_size(item->source ? item->source->dtype : BERTH_BFLOAT16);
+}
+
+/* A rank should read only its own experts, so one stands for them all. */
+berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
+                                berth_error *error) {
+    *fingerprint = 0;
+    for (const parcel_item *item = self->items; item < self->items + self->count; item++) {
+        if (!item->source || item->key.expert > 0)
+            continue;
+        char room[256];
+        const void *sample = NULL;
+        size_t bytes = item->end_row * parcel_row_bytes(model, item);
+        size_t count = size_min(bytes, sizeof room);
+        TRY(source_read(item->source, item->offset + (bytes - count) / 2, count, room, &sample,
+                        error));
+        *fingerprint += XXH3_64bits_withSeed(sample, count, layout_unit(model, item->key));
     }
     return BERTH_OK;
 }

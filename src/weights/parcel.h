@@ -3,6 +3,7 @@
 #ifndef BERTH_WEIGHTS_PARCEL_H
 #define BERTH_WEIGHTS_PARCEL_H
 
+#include "checkpoint/folder.h"
 #include "model/layout.h"
 
 typedef struct parcel_item {
@@ -29,8 +30,19 @@ typedef struct parcel {
 berth_status parcel_check(parcel *self, const layout *model, const tensor_source *sources,
                           size_t count, bool whole, berth_error *error);
 
+/* The whole model from a folder, which `files` holds open; for an empty name, dummy weights. */
+berth_status parcel_from_folder(parcel *self, const layout *model, const char *folder,
+                                checkpoint *files, berth_error *error);
+
 berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error);
 void parcel_free(parcel *self);
+
+/* In the item's source. */
+size_t parcel_row_bytes(const layout *model, const parcel_item *item);
+
+/* A digest of samples from the files of a parcel, to tell whether two hosts see the same ones. */
+berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
+                                berth_error *error);
 
 /* Looks up a name in any layout. */
 berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
@@ -40,6 +52,8 @@ berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
 size_t name_absent_units(const layout *model, const uint8_t *flags, berth_status status,
                          const char *lead, berth_error *error);
 
+berth_status fail_on_unit(const layout *model, tensor_key unit, berth_status status,
+                          const char *problem, berth_error *error);
 berth_status fail_head_differs(berth_error *error);
 
 #endif

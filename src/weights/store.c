@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/floats.h"
-#include "base/sizes.h"
 
 /* Large enough that a read's overhead vanishes, and small enough to stay in a core's cache. */
 static const size_t staging_bytes = 128 * KIB;
@@ -20,28 +19,26 @@ size_t store_workspace_bytes(const layout *model) {
 }
 
 berth_status store_create(weight_store *self, const layout *model, const backend *device,
-                          pool *threads, uint16_t *device_maps, size_t map_stride,
-                          berth_error *error) {
+                          pool *threads, const rank_link *link, uint16_t *device_maps,
+                          size_t map_stride, berth_error *error) {
     const model_config *config = model->config;
     *self = (weight_store){
         .model = model,
         .device = device,
         .threads = threads,
+        .link = link,
         .memory = {.name = "the weights", .bytes = model->bytes},
-        .states = calloc(model->units, 1),
-        .missing = model->units,
         .placement = calloc(config->layers * model->slots + 1, sizeof *self->placement),
         .maps = calloc(config->layers * config->experts * map_stride + 1, sizeof *self->maps),
         .device_maps = device_maps,
         .map_stride = map_stride,
-        .moves = calloc(model->slots + 1, sizeof *self->moves)};
-    if (!self->states || !self->placement || !self->maps || !self->moves)
+        .transit = malloc(model->ranks > 1 ? TRANSIT_BYTES : 1)};
+    if (!self->placement || !self->maps || !self->transit)
         return fail_memory(error, "the expert maps");
     for (size_t layer = 0; config->experts > 0 && layer < config->layers; layer++) {
-        int32_t *row = self->placement + layer * model->slots;
         for (size_t slot = 0; slot < model->slots; slot++)
-            row[slot] = (int32_t)(slot % config->experts);
-        store_place(self, layer, row);
+            self->placement[layer * model->slots + slot] = (int32_t)(slot % config->experts);
+        TRY(store_move(self, layer, NULL, 0, error));
     }
     return device->reserve(&self->memory, error);
 }
@@ -49,61 +46,51 @@ berth_status store_create(weight_store *self, const layout *model, const backend
 void store_destroy(weight_store *self) {
     if (self->device)
         self->device->unreserve(&self->memory);
-    free(self->states);
     free(self->placement);
     free(self->maps);
-    free(self->moves);
-}
-
-slot_list store_slots(const weight_store *self, tensor_key key) {
-    static const uint16_t only = 0;
-    if (!role_is_expert(key.part))
-        return (slot_list){&only, 1};
-    size_t expert = key.layer * self->model->config->experts + key.expert;
-    const uint16_t *entry = self->maps + expert * self->map_stride;
-    return (slot_list){entry + 1, entry[0]};
+    free(self->transit);
 }
 
 void store_drop(weight_store *self) {
     self->device->release(&self->memory);
     self->written = false;
-    store_forget(self);
 }
 
-void store_forget(weight_store *self) {
-    memset(self->states, UNIT_MISSING, self->model->units);
-    self->missing = self->model->units;
-    self->touched = 0;
-    self->head_unchecked = false;
+slot_list store_slots(const weight_store *self, tensor_key unit, size_t rank) {
+    static const uint16_t only = 0;
+    if (!role_is_expert(unit.part))
+        return (slot_list){&only, 1};
+    size_t expert = unit.layer * self->model->config->experts + unit.expert;
+    const uint16_t *entry = self->maps + expert * self->map_stride;
+    const uint16_t *first = entry + 1, *end = first + entry[0];
+    while (first < end && *first / self->model->rank_slots < rank)
+        first++;
+    while (first < end && end[-1] / self->model->rank_slots > rank)
+        end--;
+    return (slot_list){first, (size_t)(end - first)};
 }
 
-static void settle_touched(weight_store *self, unit_state outcome) {
-    for (size_t unit = 0; unit < self->model->units; unit++)
-        if (self->states[unit] == UNIT_TOUCHED)
-            self->states[unit] = (uint8_t)outcome;
-    self->touched = 0;
-}
-
-void store_abandon(weight_store *self) {
-    self->missing += self->touched;
-    self->head_unchecked = false;
-    settle_touched(self, UNIT_MISSING);
-}
-
-berth_status store_finish(weight_store *self, berth_error *error) {
-    tensor_key embedding = {.part = ROLE_EMBEDDING};
-    /* While the embedding is missing, the check waits for the update that brings it. */
-    if (self->head_unchecked && self->states[layout_unit(self->model, embedding)] != UNIT_MISSING) {
-        uint64_t digest = 0;
-        berth_status status = store_digest(self, embedding, &digest, error);
-        if (status == BERTH_OK && digest != self->head_digest)
-            status = fail_head_differs(error);
-        if (status != BERTH_OK) {
-            store_abandon(self);
-            return status;
+size_t store_next_items(const weight_store *self, size_t rank, parcel_cursor *cursor, size_t bytes,
+                        parcel_item *items, size_t most) {
+    size_t count = 0;
+    while (bytes > 0 && count < most && cursor->item < cursor->tensors->count) {
+        parcel_item item = cursor->tensors->items[cursor->item];
+        size_t rows = item.end_row - item.first_row;
+        if (store_slots(self, item.key, rank).count > 0) {
+            size_t row_bytes = parcel_row_bytes(self->model, &item);
+            size_t taken = size_min(rows - cursor->rows_taken,
+                                    round_up(divide_up(bytes, row_bytes), PIECE_ROWS));
+            item.first_row += cursor->rows_taken;
+            item.end_row = item.first_row + taken;
+            if (item.staged)
+                item.staged += cursor->rows_taken * row_bytes;
+            items[count++] = item;
+            bytes -= size_min(bytes, taken * row_bytes);
+            cursor->rows_taken += taken;
+            if (cursor->rows_taken < rows)
+                continue;
         }
-        self->head_unchecked = false;
+        *cursor = (parcel_cursor){cursor->tensors, cursor->item + 1, 0};
     }
-    settle_touched(self, UNIT_PRESENT);
-    return BERTH_OK;
+    return count;
 }

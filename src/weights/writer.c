@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/floats.h"
-#include "base/sizes.h"
 #include "weights/dummy.h"
 #include "weights/store.h"
 
@@ -84,7 +83,7 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
         dummy_values(store->model, item->key, first, count, (uint16_t *)staging);
 
     matrix shape = {.rows = place->rows, .columns = place->columns, .format.dtype = place->dtype};
-    slot_list homes = store_slots(store, item->key);
+    slot_list homes = store_slots(store, item->key, store->link->table.rank);
     for (size_t i = 0; i < homes.count; i++) {
         char *address = store->memory.base + layout_offset(store->model, item->key, homes.slots[i]);
         bool finite = place->is_vector
@@ -113,68 +112,85 @@ static void share_delivery(void *context, void *workspace) {
     }
 }
 
-berth_status store_write(weight_store *self, const parcel *tensors, berth_error *error) {
-    for (size_t i = 0; i < tensors->count; i++) {
-        uint8_t *state = &self->states[layout_unit(self->model, tensors->items[i].key)];
-        self->missing -= *state == UNIT_MISSING;
-        self->touched += *state != UNIT_TOUCHED;
-        *state = UNIT_TOUCHED;
-    }
+berth_status store_write(weight_store *self, const parcel_item *items, size_t count,
+                         berth_error *error) {
     self->written = true;
-    if (tensors->lone_head || tensors->paired_head || tensors->whole) {
-        self->head_unchecked = tensors->lone_head != NULL;
-        self->head_digest = tensors->head_digest;
-    }
+    for (const parcel_item *item = items; item < items + count; item++)
+        if (item->source && item->source->file)
+            self->read_bytes +=
+                (item->end_row - item->first_row) * parcel_row_bytes(self->model, item);
     delivery work = {.store = self,
                      .lock = PTHREAD_MUTEX_INITIALIZER,
-                     .next_item = tensors->items,
-                     .end = tensors->items + tensors->count,
+                     .next_item = items,
+                     .end = items + count,
                      .error = error};
     pool_share(self->threads, share_delivery, &work);
     pthread_mutex_destroy(&work.lock);
     return work.status;
 }
 
-/* Threads divide a block's bytes, and each makes all the moves, in order, on its own stretch. */
 static const size_t stretch_bytes = 64 * KIB;
 
 typedef struct removal {
-    const weight_store *store;
-    const layer_layout *layer;
-    size_t move_count;
+    const backend *device;
+    char *to, *from;
+    size_t bytes;
+    bool swap;
 } removal;
 
 static void move_stretch(void *context, size_t index, void *workspace) {
     (void)workspace;
     const removal *work = context;
-    const weight_store *store = work->store;
-    size_t block = work->layer->block_bytes;
-    size_t bytes = size_min(stretch_bytes, block - index * stretch_bytes);
-    char *slots = store->memory.base + work->layer->slots_offset + index * stretch_bytes;
-    for (const block_move *move = store->moves; move < store->moves + work->move_count; move++) {
-        if (move->swap)
-            store->device->swap(slots + move->to * block, slots + move->from * block, bytes);
-        else
-            store->device->copy(slots + move->to * block, slots + move->from * block, bytes);
-    }
+    size_t at = index * stretch_bytes, bytes = size_min(stretch_bytes, work->bytes - at);
+    if (work->swap)
+        work->device->swap(work->to + at, work->from + at, bytes);
+    else
+        work->device->copy(work->to + at, work->from + at, bytes);
 }
 
-size_t store_place(weight_store *self, size_t layer, const int32_t *target) {
+/* Each part has left before the one that takes its place is written. */
+static berth_status trade_block(weight_store *self, char *block, size_t block_bytes, size_t rank,
+                                bool gives, bool takes, berth_error *error) {
+    for (size_t at = 0; at < block_bytes; at += TRANSIT_BYTES) {
+        size_t bytes = size_min(TRANSIT_BYTES, block_bytes - at);
+        berth_transfer leaving = {rank, (void *)self->device->view(block + at, bytes), bytes};
+        berth_transfer arriving = {rank, self->transit, bytes};
+        TRY(link_exchange(self->link, &leaving, gives, &arriving, takes, error));
+        if (takes)
+            self->device->upload(block + at, self->transit, bytes);
+    }
+    self->sent_bytes += gives ? block_bytes : 0;
+    return BERTH_OK;
+}
+
+static berth_status move_block(weight_store *self, const layer_layout *layer, block_move move,
+                               berth_error *error) {
+    size_t each = self->model->rank_slots, rank = self->link->table.rank;
+    size_t bytes = layer->block_bytes;
+    char *to = self->memory.base + layer->slots_offset + move.to % each * bytes;
+    char *from = self->memory.base + layer->slots_offset + move.from % each * bytes;
+    if (move.to / each == rank && move.from / each == rank)
+        pool_for(self->threads, divide_up(bytes, stretch_bytes), move_stretch,
+                 &(removal){self->device, to, from, bytes, move.swap});
+    else if (move.to / each == rank)
+        return trade_block(self, to, bytes, move.from / each, move.swap, true, error);
+    else if (move.from / each == rank)
+        return trade_block(self, from, bytes, move.to / each, true, move.swap, error);
+    return BERTH_OK;
+}
+
+berth_status store_move(weight_store *self, size_t layer, const block_move *moves, size_t count,
+                        berth_error *error) {
     size_t slots = self->model->slots, experts = self->model->config->experts;
     int32_t *row = self->placement + layer * slots;
-    removal work = {self, &self->model->layers[layer],
-                    placement_moves(row, target, slots, self->moves)};
-    if (self->memory.held && work.move_count > 0)
-        pool_for(self->threads, divide_up(work.layer->block_bytes, stretch_bytes), move_stretch,
-                 &work);
-    size_t changed = 0;
-    for (size_t slot = 0; slot < slots; slot++) {
-        changed += row[slot] != target[slot];
-        row[slot] = target[slot];
+    for (size_t i = 0; i < count; i++) {
+        if (self->written)
+            TRY(move_block(self, &self->model->layers[layer], moves[i], error));
+        placement_make_move(row, moves[i]);
     }
     size_t entries = experts * self->map_stride;
     uint16_t *map = self->maps + layer * entries;
     placement_invert(row, slots, experts, map, self->map_stride);
     self->device->upload(self->device_maps + layer * entries, map, entries * sizeof *map);
-    return changed;
+    return BERTH_OK;
 }

@@ -1,10 +1,14 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
+add_library(threaded_ranks SHARED threaded_ranks.c)
+target_include_directories(threaded_ranks PRIVATE ../../include ../../src)
+target_link_libraries(threaded_ranks PRIVATE Threads::Threads)
+
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE core PkgConfig::CMOCKA)
+  target_link_libraries(${name} PRIVATE core threaded_ranks PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 

@@ -27,7 +27,7 @@ static void moves_reach_any_placement_without_losing_an_expert(void **state) {
         for (size_t slot = 0; slot < slots; slot++)
             differing += blocks[slot] != target[slot];
         block_move moves[MOST];
-        size_t count = placement_moves(blocks, target, slots, moves);
+        size_t count = placement_moves(blocks, target, slots, 1 + seed % 3, moves, MOST);
         assert_in_range(count, 0, differing);
         for (const block_move *move = moves; move < moves + count; move++) {
             assert_int_not_equal(blocks[move->to], target[move->to]);

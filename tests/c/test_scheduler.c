@@ -56,7 +56,7 @@ static void submit(world *self, client *who, size_t prompt, size_t output, size_
 }
 
 static void leave(world *self, client *who) {
-    scheduler_remove(&self->line, &who->line);
+    scheduler_remove(&who->line);
     who->live = false;
 }
 

@@ -22,7 +22,20 @@ from typing import Any, Self
 import numpy as np
 from native import call, library
 from numpy.typing import NDArray
-from structs import Info, Notify, Options, Reply, Report, Sample, Sampling, Tensor, TokenValue
+from structs import (
+    Info,
+    Notify,
+    Options,
+    RankReport,
+    Rebalancing,
+    Reply,
+    Report,
+    Sample,
+    Sampling,
+    Tensor,
+    TokenValue,
+)
+from threaded_ranks import ThreadedRanks
 
 Array = NDArray[Any]
 Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32", start=0)
@@ -42,6 +55,7 @@ TOP_ENTRY = np.dtype(TokenValue)
 
 # Only a hung engine reaches this limit.
 PATIENCE = 120.0
+DEFAULT_RANKS = int(os.environ.get("BERTH_RANKS", 1))
 
 
 def ask(result: Any, name: str, *arguments: Any) -> Any:
@@ -227,7 +241,16 @@ class Engine:
     def __init__(self, model: Any, **options: Any) -> None:
         self.handle = c_void_p()
         self.requests: list[Request] = []
-        call("berth_open", byref(options_for(model, options)), byref(self.handle))
+        self.ranks = ThreadedRanks(options.pop("ranks", DEFAULT_RANKS))
+        options["ranks"] = self.ranks.leader
+        if (placement := options.get("placement")) is not None:
+            placement = np.ascontiguousarray(placement, np.int32)
+            options |= {"placement": placement.ctypes.data, "placement_count": placement.size}
+        try:
+            call("berth_open", byref(options_for(model, options)), byref(self.handle))
+        except BaseException:
+            self.ranks.close()
+            raise
         self.info = Info()
         ask(None, "berth_get_info", self.handle, byref(self.info))
 
@@ -241,6 +264,7 @@ class Engine:
     def close(self) -> None:
         if self.handle:
             ask(None, "berth_close", self.handle)
+            self.ranks.close()
             self.handle = c_void_p()
 
     def close_requests(self) -> None:
@@ -356,3 +380,19 @@ class Engine:
         load = np.empty((self.info.layers, self.info.experts), np.uint64)
         call("berth_get_expert_load", self.handle, *span(load), c_bool(reset))
         return load
+
+    def recent_load(self) -> Array:
+        load = np.empty((self.info.layers, self.info.experts), np.uint64)
+        call("berth_get_recent_load", self.handle, *span(load))
+        return load
+
+    def rebalance(self) -> Rebalancing:
+        outcome = Rebalancing()
+        call("berth_rebalance", self.handle, byref(outcome))
+        return outcome
+
+    def rank_reports(self) -> list[RankReport]:
+        reports = [RankReport() for _ in range(self.info.ranks)]
+        for rank, report in enumerate(reports):
+            call("berth_get_rank_report", self.handle, c_size_t(rank), byref(report))
+        return reports

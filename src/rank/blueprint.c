@@ -1,13 +1,14 @@
-#include "engine/blueprint.h"
+#include "rank/blueprint.h"
 
 #include <math.h>
 
 #include "balance/placement.h"
 #include "base/error.h"
 #include "base/floats.h"
+#include "base/link.h"
 #include "base/sizes.h"
 #include "base/system.h"
-#include "engine/sampler.h"
+#include "rank/sampler.h"
 #include "weights/store.h"
 
 enum {
@@ -27,15 +28,26 @@ static berth_status settle(size_t *value, size_t usual, size_t most, const char 
     return BERTH_OK;
 }
 
-static berth_status settle_options(berth_options *options, berth_error *error) {
-    TRY(settle(&options->threads, size_min(usable_cores(), MAX_THREADS), MAX_THREADS, "threads",
-               error));
+static berth_status settle_seconds(double *value, double usual, const char *name,
+                                   berth_error *error) {
+    if (*value < 0 || isnan(*value))
+        return fail(error, BERTH_INVALID, "%s is %g, but must be positive", name, *value);
+    *value = *value > 0 ? *value : usual;
+    return BERTH_OK;
+}
+
+static berth_status settle_options(berth_options *options, const berth_ranks *peers,
+                                   berth_error *error) {
+    size_t cores = size_max(usable_cores() / peers->on_its_cores, 1);
+    TRY(settle(&options->threads, size_min(cores, MAX_THREADS), MAX_THREADS, "threads", error));
     TRY(settle(&options->max_batch_tokens, 512, MAX_BATCH, "max_batch_tokens", error));
     TRY(settle(&options->max_num_seqs, 256, MAX_BATCH, "max_num_seqs", error));
     TRY(settle(&options->max_requests, 4096, SIZE_MAX, "max_requests", error));
     TRY(settle(&options->max_total_tokens, 0, MAX_TOTAL_TOKENS, "max_total_tokens", error));
-    TRY(settle(&options->redundant_experts, 0, MAX_SLOTS - MAX_EXPERTS, "redundant_experts",
-               error));
+    TRY(settle(&options->redundant_experts, 0, MAX_SLOTS - MAX_EXPERTS - (peers->count - 1),
+               "redundant_experts", error));
+    TRY(settle(&options->window_steps, 1000, INT32_MAX, "window_steps", error));
+    TRY(settle(&options->rebalance_steps, 0, INT32_MAX, "rebalance_steps", error));
     options->max_num_seqs = size_min(options->max_num_seqs, options->max_batch_tokens);
     if (options->kv_dtype == BERTH_DTYPE_AUTO)
         options->kv_dtype = BERTH_FLOAT16;
@@ -45,20 +57,20 @@ static berth_status settle_options(berth_options *options, berth_error *error) {
     if (options->dtype != BERTH_DTYPE_AUTO && !dtype_is_float(options->dtype))
         return fail(error, BERTH_INVALID, "dtype is %d, which is not a berth_dtype",
                     (int)options->dtype);
-    if (options->update_idle_seconds < 0 || isnan(options->update_idle_seconds))
-        return fail(error, BERTH_INVALID, "update_idle_seconds is %g, but must be positive",
-                    options->update_idle_seconds);
-    if (options->update_idle_seconds == 0)
-        options->update_idle_seconds = 300;
-    return BERTH_OK;
+    TRY(settle_seconds(&options->update_idle_seconds, 300, "update_idle_seconds", error));
+    return settle_seconds(&options->rank_timeout_seconds, DEFAULT_RANK_TIMEOUT,
+                          "rank_timeout_seconds", error);
 }
 
-berth_status blueprint_read(blueprint *self, const berth_options *options, berth_error *error) {
+static berth_status read_config(blueprint *self, const berth_options *options, berth_error *error) {
     *self = (blueprint){.options = *options};
     self->options.model = self->options.kernels = NULL;
+    self->options.ranks = NULL;
+    self->options.placement = NULL;
     if (!options->model || !options->model[0])
         return fail(error, BERTH_INVALID, "model must name a folder");
-    TRY(settle_options(&self->options, error));
+    TRY(ranks_read(&self->peers, options->ranks, error));
+    TRY(settle_options(&self->options, &self->peers, error));
     TRY(backend_choose(options->device, options->kernels, &self->device, error));
     return config_read(options->model, &self->config, error);
 }
@@ -146,7 +158,14 @@ static berth_info describe(const blueprint *self) {
                        .top_p = config->suggested.top_p,
                        .min_p = config->suggested.min_p,
                        .repetition_penalty = config->suggested.repetition_penalty,
-                       .top_k = config->suggested.top_k};
+                       .top_k = config->suggested.top_k,
+                       .ranks = self->peers.count,
+                       .window_steps = options->window_steps,
+                       .rebalance_steps = options->rebalance_steps};
+    for (size_t layer = 0; layer < config->layers; layer++) {
+        info.has_experts[layer] = config->layer[layer].sparse;
+        info.expert_bytes = size_max(info.expert_bytes, self->weights.layers[layer].block_bytes);
+    }
     size_t largest = 0;
     for (tensor_key key = {0}; key.layer < config->layers; key.layer++)
         for (key.part = 0; key.part < ROLE_COUNT; key.part++)
@@ -155,9 +174,28 @@ static berth_info describe(const blueprint *self) {
     return info;
 }
 
-berth_status blueprint_complete(blueprint *self, const tensor_source *stored, size_t stored_count,
-                                berth_error *error) {
-    TRY(layout_create(&self->weights, &self->config, &self->device, 1,
+/* Work that would not fit is cut into several orders, so this is the most that can't be cut, with
+ * room to spare so that cutting is rare. */
+static berth_status size_messages(blueprint *self, berth_error *error) {
+    size_t draw = self->config.vocabulary * (sizeof(berth_token_value) + sizeof(int32_t)) +
+                  self->options.max_model_len * sizeof(int32_t);
+    size_t rows = store_workspace_bytes(&self->weights);
+    size_t tray =
+        size_multiply(self->scratch.tray_rows, self->scratch.expert_outputs.stride * sizeof(float));
+    self->message_bytes =
+        size_add(size_max(self->scratch.batch_bytes, size_max(draw, rows)), 8 * MIB);
+    if (self->peers.count > 1 && size_max(self->message_bytes, tray) >= 2 * GIB)
+        return fail(error, BERTH_INVALID,
+                    "a step could send 2 GiB between two ranks; lower max_batch_tokens (%zu), or "
+                    "max_num_seqs (%zu) and max_model_len (%zu)",
+                    self->options.max_batch_tokens, self->options.max_num_seqs,
+                    self->options.max_model_len);
+    return BERTH_OK;
+}
+
+static berth_status lay_out(blueprint *self, const tensor_source *stored, size_t stored_count,
+                            berth_error *error) {
+    TRY(layout_create(&self->weights, &self->config, &self->device, self->peers.count,
                       self->options.redundant_experts, self->options.dtype, stored, stored_count,
                       error));
     self->page = lay_out_page(&self->config, &self->device, self->options.kv_dtype);
@@ -168,7 +206,21 @@ berth_status blueprint_complete(blueprint *self, const tensor_source *stored, si
                                      size_max(store_workspace_bytes(&self->weights),
                                               sampler_workspace_bytes(self->config.vocabulary)));
     self->info = describe(self);
-    return BERTH_OK;
+    return size_messages(self, error);
+}
+
+berth_status blueprint_create(blueprint *self, const berth_options *options, checkpoint *files,
+                              berth_error *error) {
+    TRY(read_config(self, options, error));
+    checkpoint if_present = {0};
+    if (files && !options->dummy_weights)
+        TRY(checkpoint_open(options->model, files, error));
+    else if (!options->dummy_weights)
+        checkpoint_open(options->model, &if_present, NULL);
+    const checkpoint *stored = files ? files : &if_present;
+    berth_status status = lay_out(self, stored->tensors, stored->count, error);
+    checkpoint_close(&if_present);
+    return status;
 }
 
 void blueprint_destroy(blueprint *self) {

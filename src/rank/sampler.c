@@ -1,4 +1,6 @@
-#include "engine/sampler.h"
+#include "rank/sampler.h"
+
+#include <string.h>
 
 #include "base/arithmetic.h"
 #include "base/random.h"
@@ -121,18 +123,25 @@ uint32_t token_rank(logits_row row, int32_t token) {
     return rank;
 }
 
+static float repetition_of(const berth_sampling *rules) {
+    return rules->repetition_penalty > 0 ? (float)rules->repetition_penalty : 1;
+}
+
+bool has_penalties(const berth_sampling *rules) {
+    return repetition_of(rules) != 1 || rules->presence_penalty != 0 ||
+           rules->frequency_penalty != 0;
+}
+
 static void penalise(float *logits, uint32_t *counts, const berth_sampling *rules,
-                     const sequence *history) {
-    float repetition = rules->repetition_penalty > 0 ? (float)rules->repetition_penalty : 1;
-    if (repetition == 1 && rules->presence_penalty == 0 && rules->frequency_penalty == 0)
-        return;
+                     const token_history *history) {
+    float repetition = repetition_of(rules);
     /* One more than a token's count in the output, until it has been dealt with. */
     for (size_t at = 0; at < history->length; at++)
-        counts[sequence_token(history, at)] = 1;
+        counts[history->tokens[at]] = 1;
     for (size_t at = history->prompt_length; at < history->length; at++)
-        counts[sequence_token(history, at)]++;
+        counts[history->tokens[at]]++;
     for (size_t at = 0; at < history->length; at++) {
-        int32_t token = sequence_token(history, at);
+        int32_t token = history->tokens[at];
         if (counts[token] > 0)
             logits[token] =
                 logits[token] > 0 ? logits[token] / repetition : logits[token] * repetition;
@@ -144,13 +153,14 @@ static void penalise(float *logits, uint32_t *counts, const berth_sampling *rule
 }
 
 static void adjust(float *logits, size_t count, const berth_sampling *rules,
-                   const sequence *history) {
+                   const token_history *history) {
     for (size_t i = 0; i < rules->logit_bias_count; i++)
         logits[rules->logit_bias[i].token] += rules->logit_bias[i].value;
     if (history->length - history->prompt_length < rules->min_tokens)
         for (size_t i = 0; i < rules->stop_token_count; i++)
             logits[rules->stop_tokens[i]] = -INFINITY;
-    penalise(logits, (uint32_t *)(logits + count), rules, history);
+    if (has_penalties(rules))
+        penalise(logits, (uint32_t *)(logits + count), rules, history);
     if (rules->temperature > 0) {
         /* With the peak at 0, no temperature is small enough to overflow upward. */
         float peak = highest(logits, count), temperature = (float)fmax(rules->temperature, 1e-30);
@@ -221,7 +231,7 @@ static bool filter(float *logits, logits_row row, const berth_sampling *rules) {
     return rules->min_p > 0 || top_k < row.count || top_p < 1;
 }
 
-bool sample_token(logits_row row, const berth_sampling *rules, const sequence *history,
+bool sample_token(logits_row row, const berth_sampling *rules, const token_history *history,
                   size_t sample_index, verdict *result) {
     float *logits = (float *)((uint64_t *)row.workspace + row.count);
     logits_row changed = {logits, row.count, row.workspace};

@@ -1,7 +1,7 @@
 /* Public structs that start with their size, so that a program built against an older or newer
  * berth.h keeps working. */
-#ifndef BERTH_ENGINE_SIZED_H
-#define BERTH_ENGINE_SIZED_H
+#ifndef BERTH_BASE_SIZED_H
+#define BERTH_BASE_SIZED_H
 
 #include <string.h>
 

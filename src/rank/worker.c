@@ -1,4 +1,4 @@
-#include "engine/worker.h"
+#include "rank/worker.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,16 +13,19 @@ static double in_gib(size_t bytes) {
 
 berth_status worker_check_fit(const blueprint *design, berth_error *error) {
     const berth_info *info = &design->info;
-    size_t scratch = size_add(info->scratch_bytes, design->tables.bytes);
-    size_t needed = size_add(size_add(info->weights_bytes, info->kv_bytes), scratch);
+    size_t ranks = design->peers.on_this_host;
+    size_t weights = size_multiply(ranks, info->weights_bytes);
+    size_t kv = size_multiply(ranks, info->kv_bytes);
+    size_t scratch = size_multiply(ranks, size_add(info->scratch_bytes, design->tables.bytes));
+    size_t needed = size_add(size_add(weights, kv), scratch);
     if (needed <= info->available_bytes)
         return BERTH_OK;
     return fail(error, BERTH_NO_MEMORY,
-                "the model does not fit in memory: it needs %.2f GiB (weights %.2f, KV cache %.2f, "
+                "the model does not fit in memory: %s %.2f GiB (weights %.2f, KV cache %.2f, "
                 "scratch %.2f), and %.2f GiB are available%s",
-                in_gib(needed), in_gib(info->weights_bytes), in_gib(info->kv_bytes),
-                in_gib(scratch), in_gib(info->available_bytes),
-                needed - info->kv_bytes < info->available_bytes ? "; lower max_total_tokens" : "");
+                ranks > 1 ? "this host's ranks need" : "it needs", in_gib(needed), in_gib(weights),
+                in_gib(kv), in_gib(scratch), in_gib(info->available_bytes),
+                needed - kv < info->available_bytes ? "; lower max_total_tokens" : "");
 }
 
 static berth_status capture(worker *self, berth_error *error) {
@@ -37,21 +40,24 @@ static berth_status capture(worker *self, berth_error *error) {
                            .tables_base = self->tables.base};
     TRY(forward_capture(&memory, design->limits.rows, &design->device, self->threads,
                         &self->forward, &self->segments, error));
-    self->plans_captured++;
+    self->totals.plans_captured++;
     return BERTH_OK;
 }
 
 berth_status worker_create(worker *self, const blueprint *design, berth_error *error) {
     const backend *device = &design->device;
     *self = (worker){.design = design,
+                     .link = {design->peers, design->options.rank_timeout_seconds},
                      .kv = {.name = "the KV cache", .bytes = design->info.kv_bytes},
                      .scratch = {.name = "scratch", .bytes = design->scratch.bytes},
                      .tables = {.name = "the expert maps", .bytes = design->tables.bytes}};
     TRY(pool_create(design->options.threads, design->workspace_bytes, &self->threads, error));
-    self->input_memory = malloc(design->scratch.batch_bytes);
-    if (!self->input_memory)
-        return fail_memory(error, "a batch");
-    self->input = batch_in(self->input_memory, &design->scratch);
+    TRY(message_create(&self->order, design->message_bytes, error));
+    TRY(message_create(&self->answer, design->message_bytes, error));
+    self->draws = draws_create(design);
+    self->items = calloc(MOST_WRITE_ITEMS, sizeof *self->items);
+    if (!self->draws || !self->items)
+        return fail_memory(error, "a rank's orders");
 
     TRY(device->reserve(&self->kv, error));
     TRY(device->reserve(&self->scratch, error));
@@ -59,9 +65,12 @@ berth_status worker_create(worker *self, const blueprint *design, berth_error *e
     TRY(device->commit(&self->tables, error));
     device->upload(self->tables.base + design->tables.frequencies, design->config.rope.frequencies,
                    sizeof design->config.rope.frequencies);
-    TRY(store_create(&self->store, &design->weights, device, self->threads,
+    TRY(store_create(&self->store, &design->weights, device, self->threads, &self->link,
                      (uint16_t *)(self->tables.base + design->tables.maps),
                      design->tables.map_stride, error));
+    if (design->scratch.tray_rows > 0)
+        TRY(courier_create(design, &self->store, self->scratch.base, &self->totals, &self->carrier,
+                           error));
     TRY(worker_wake(self, BERTH_WEIGHTS | BERTH_KV_CACHE, error));
     return capture(self, error);
 }
@@ -76,7 +85,16 @@ void worker_destroy(worker *self) {
     device->unreserve(&self->scratch);
     device->unreserve(&self->tables);
     pool_destroy(self->threads);
-    free(self->input_memory);
+    courier_destroy(self->carrier);
+    worker_drop_parcel(self);
+    message_destroy(&self->order);
+    message_destroy(&self->answer);
+    free(self->draws);
+    free(self->items);
+}
+
+unsigned worker_held(const worker *self) {
+    return (self->store.memory.held ? BERTH_WEIGHTS : 0U) | (self->kv.held ? BERTH_KV_CACHE : 0U);
 }
 
 berth_status worker_wake(worker *self, unsigned tags, berth_error *error) {
@@ -94,6 +112,7 @@ berth_status worker_wake(worker *self, unsigned tags, berth_error *error) {
         bytes = self->store.memory.bytes;
     for (size_t i = 0; i < count; i++)
         bytes += waking[i]->bytes;
+    bytes = size_multiply(bytes, self->design->peers.on_this_host);
     size_t available = count > 0 ? device->available_bytes() : 0;
     if (bytes > available)
         return fail(error, BERTH_NO_MEMORY, "waking needs %.2f GiB, and %.2f GiB are available",
@@ -117,45 +136,22 @@ void worker_release(worker *self, unsigned tags) {
         self->design->device.release(&self->scratch);
     }
     pool_trim(self->threads);
+    message_trim(&self->order);
+    message_trim(&self->answer);
 }
 
-const float *worker_step(worker *self, size_t *stride) {
-    const backend *device = &self->design->device;
-    const scratch_layout *scratch = &self->design->scratch;
-    const batch *from = &self->input;
-    batch to = batch_in(self->scratch.base, scratch);
-    batch_counts counts = *from->counts;
-    device->upload(to.counts, &counts, sizeof counts);
-    device->upload(to.tokens, from->tokens, counts.rows * sizeof *to.tokens);
-    device->upload(to.positions, from->positions, counts.rows * sizeof *to.positions);
-    device->upload(to.cells, from->cells, counts.rows * sizeof *to.cells);
-    device->upload(to.spans, from->spans, counts.spans * sizeof *to.spans);
-    device->upload(to.pages, from->pages, counts.pages * sizeof *to.pages);
-    for (size_t index = 0; index < self->segments; index++)
-        device->replay(self->forward, index);
-    *stride = scratch->logits.stride;
-    return device->view(self->scratch.base + scratch->logits.offset,
-                        counts.wanted * *stride * sizeof(float));
+void worker_drop_parcel(worker *self) {
+    self->writing = (parcel_cursor){0};
+    parcel_free(&self->opened);
+    checkpoint_close(&self->files);
 }
 
-void worker_routing(const worker *self, size_t cell, uint16_t *experts) {
-    const blueprint *design = self->design;
-    size_t layers = design->config.layers, each = design->config.per_token;
-    const char *page = self->kv.base + cell / PAGE_TOKENS * design->page.bytes;
-    const uint16_t *record = design->device.view(page + design->page.routing_offset,
-                                                 layers * PAGE_TOKENS * each * sizeof *record);
-    for (size_t layer = 0; layer < layers; layer++)
-        memcpy(experts + layer * each, record + (layer * PAGE_TOKENS + cell % PAGE_TOKENS) * each,
-               each * sizeof *record);
-}
-
-void worker_load(worker *self, uint64_t *load, bool reset) {
-    static const uint64_t zeros[64];
+void worker_load(const worker *self, uint64_t *load) {
     const blueprint *design = self->design;
     size_t bytes = design->config.layers * design->config.experts * sizeof *load;
-    char *counts = self->tables.base + design->tables.load;
     if (bytes > 0)
-        memcpy(load, design->device.view(counts, bytes), bytes);
-    for (size_t at = 0; reset && at < bytes; at += sizeof zeros)
-        design->device.upload(counts + at, zeros, size_min(sizeof zeros, bytes - at));
+        memcpy(load,
+               self->carrier ? courier_load(self->carrier)
+                             : design->device.view(self->tables.base + design->tables.load, bytes),
+               bytes);
 }

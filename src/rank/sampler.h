@@ -1,9 +1,9 @@
 /* From one row of logits to a token and its logprobs. Pure: the result is a function of the
  * arguments, and ties go to the lower id. */
-#ifndef BERTH_ENGINE_SAMPLER_H
-#define BERTH_ENGINE_SAMPLER_H
+#ifndef BERTH_RANK_SAMPLER_H
+#define BERTH_RANK_SAMPLER_H
 
-#include "schedule/scheduler.h"
+#include "berth.h"
 
 typedef struct logits_row {
     const float *values;
@@ -22,6 +22,14 @@ typedef struct verdict {
     size_t mask_count;
 } verdict;
 
+/* A sample's prompt and output so far. The tokens are read only for rules with penalties. */
+typedef struct token_history {
+    const int32_t *tokens;
+    size_t prompt_length, length;
+} token_history;
+
+bool has_penalties(const berth_sampling *rules);
+
 /* Both fail if the logits give no distribution: one is NaN, or no token is left to choose. */
 
 /* Fills in the raw logprobs for a token that is given. */
@@ -29,7 +37,7 @@ bool score_token(logits_row row, verdict *result);
 
 /* Chooses the token that follows `history`. `rules` has its seed, and lists every token that stops
  * a sample among its stop tokens. */
-bool sample_token(logits_row row, const berth_sampling *rules, const sequence *history,
+bool sample_token(logits_row row, const berth_sampling *rules, const token_history *history,
                   size_t sample_index, verdict *result);
 
 /* 1 for the likeliest token. */

@@ -1,0 +1,220 @@
+#include "balance/dispatch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+enum {
+    LEVELLING_PASSES = 4,
+    /* A second replica reads all the expert's weights again, which a few rows don't pay for. */
+    FEWEST_SHARED_ROWS = 8
+};
+
+/* A rank that holds an expert, and the rows of it that it runs. */
+typedef struct home {
+    uint32_t rank, rows;
+} home;
+
+struct dispatch {
+    dispatch_shape shape;
+    size_t rounds;
+    home *homes;            /* every expert's, in turn */
+    uint32_t *first_home;   /* [experts + 1] */
+    uint32_t *own_slot;     /* [experts] */
+    uint32_t *load;         /* [ranks] */
+    uint32_t *visitors;     /* [ranks] */
+    uint32_t *waiting;      /* [ranks]: one expert's rows that have no home yet */
+    uint32_t *sent, *taken; /* [ranks][experts]: rows that this rank sends there, and runs for it */
+    uint32_t *ends, *next;  /* [ranks][experts]: in the tray, of the rows that are sent */
+    uint32_t *next_rank;    /* [experts] */
+};
+
+berth_status dispatch_create(dispatch_shape shape, dispatch **created, berth_error *error) {
+    size_t ranks = shape.ranks, experts = shape.experts;
+    size_t words = 3 * experts + 1 + 3 * ranks + 4 * ranks * experts;
+    size_t homes = ranks * shape.rank_slots;
+    dispatch *self = calloc(1, sizeof *self + homes * sizeof(home) + words * sizeof(uint32_t));
+    if (!self)
+        return fail_memory(error, "dispatching tokens");
+    self->shape = shape;
+    self->homes = (home *)(self + 1);
+    self->first_home = (uint32_t *)(self->homes + homes);
+    self->own_slot = self->first_home + experts + 1;
+    self->next_rank = self->own_slot + experts;
+    self->load = self->next_rank + experts;
+    self->visitors = self->load + ranks;
+    self->waiting = self->visitors + ranks;
+    self->sent = self->waiting + ranks;
+    self->taken = self->sent + ranks * experts;
+    self->ends = self->taken + ranks * experts;
+    self->next = self->ends + ranks * experts;
+    *created = self;
+    return BERTH_OK;
+}
+
+void dispatch_destroy(dispatch *self) {
+    free(self);
+}
+
+/* Lists an expert's ranks, each once, and gives them even shares of its rows to begin with. */
+static void find_homes(dispatch *self, size_t expert, const uint16_t *entry, uint32_t rows) {
+    home *homes = self->homes + self->first_home[expert];
+    uint32_t count = 0;
+    for (const uint16_t *slot = entry + 1; slot <= entry + entry[0]; slot++) {
+        uint32_t rank = (uint32_t)(*slot / self->shape.rank_slots);
+        if (count > 0 && homes[count - 1].rank == rank)
+            continue;
+        homes[count++].rank = rank;
+        if (rank == self->shape.rank)
+            self->own_slot[expert] = (uint32_t)(*slot % self->shape.rank_slots);
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        homes[i].rows = (rows + i) / count;
+        self->load[homes[i].rank] += homes[i].rows;
+    }
+    self->first_home[expert + 1] = self->first_home[expert] + count;
+}
+
+static uint64_t room_below(const uint32_t *load, const home *homes, size_t count, uint64_t level) {
+    uint64_t room = 0;
+    for (size_t i = 0; i < count; i++)
+        room += level - size_min(level, load[homes[i].rank]);
+    return room;
+}
+
+/* Takes an expert's rows back and pours them over its ranks, the lightest first. */
+static void level_expert(uint32_t *load, home *homes, size_t count) {
+    uint32_t rows = 0;
+    home *lightest = homes;
+    for (home *at = homes; at < homes + count; at++) {
+        load[at->rank] -= at->rows;
+        rows += at->rows;
+        lightest = load[at->rank] < load[lightest->rank] ? at : lightest;
+    }
+    uint64_t level = load[lightest->rank], too_high = level + rows + 1;
+    while (level + 1 < too_high) {
+        uint64_t middle = (level + too_high) / 2;
+        *(room_below(load, homes, count, middle) <= rows ? &level : &too_high) = middle;
+    }
+    for (home *at = homes; at < homes + count; at++) {
+        uint32_t share = (uint32_t)room_below(load, at, 1, level);
+        at->rows = share < FEWEST_SHARED_ROWS ? 0 : share;
+        rows -= at->rows;
+    }
+    lightest->rows += rows;
+    for (home *at = homes; at < homes + count; at++)
+        load[at->rank] += at->rows;
+}
+
+static void send_rows(dispatch *self, size_t expert, size_t from, home *to) {
+    uint32_t rows = (uint32_t)size_min(self->waiting[from], to->rows);
+    self->waiting[from] -= rows;
+    to->rows -= rows;
+    if (from != to->rank)
+        self->visitors[to->rank] += rows;
+    if (from == self->shape.rank)
+        self->sent[to->rank * self->shape.experts + expert] += rows;
+    if (to->rank == self->shape.rank)
+        self->taken[from * self->shape.experts + expert] += rows;
+}
+
+static void match_rows(dispatch *self, size_t expert, const uint32_t *demand, size_t stride) {
+    home *first = self->homes + self->first_home[expert];
+    home *end = self->homes + self->first_home[expert + 1];
+    for (size_t rank = 0; rank < self->shape.ranks; rank++)
+        self->waiting[rank] = demand[rank * stride + expert];
+    for (home *to = first; to < end; to++)
+        send_rows(self, expert, to->rank, to);
+    size_t from = 0;
+    for (home *to = first; to < end; to++)
+        for (; to->rows > 0; from += self->waiting[from] == 0)
+            send_rows(self, expert, from, to);
+}
+
+size_t dispatch_plan(dispatch *self, const uint32_t *demand, size_t stride, const uint16_t *map) {
+    size_t ranks = self->shape.ranks, experts = self->shape.experts;
+    memset(self->load, 0, ranks * sizeof *self->load);
+    memset(self->visitors, 0, ranks * sizeof *self->visitors);
+    memset(self->sent, 0, ranks * experts * sizeof *self->sent);
+    memset(self->taken, 0, ranks * experts * sizeof *self->taken);
+    self->rounds = 0;
+    for (size_t expert = 0; expert < experts; expert++) {
+        uint32_t rows = 0;
+        for (size_t rank = 0; rank < ranks; rank++)
+            rows += demand[rank * stride + expert];
+        find_homes(self, expert, map + expert * self->shape.map_stride, rows);
+        self->rounds |= rows > 0;
+    }
+    for (size_t pass = 0; pass < LEVELLING_PASSES; pass++)
+        for (const uint32_t *at = self->first_home; at < self->first_home + experts; at++)
+            if (at[1] - at[0] > 1)
+                level_expert(self->load, self->homes + at[0], at[1] - at[0]);
+    for (size_t expert = 0; expert < experts; expert++)
+        match_rows(self, expert, demand, stride);
+    /* Each sender's part of a round may be one row more than its exact share. */
+    for (size_t rank = 0; rank < ranks; rank++)
+        self->rounds = size_max(self->rounds,
+                                divide_up(self->visitors[rank], self->shape.visitor_rows - ranks));
+    return self->rounds;
+}
+
+void dispatch_place(dispatch *self, const choice *choices, size_t count, uint32_t *places) {
+    size_t experts = self->shape.experts;
+    uint32_t row = 0;
+    for (size_t i = 0; i < self->shape.ranks * experts; i++) {
+        self->next[i] = row;
+        self->ends[i] = row += self->sent[i];
+    }
+    memset(self->next_rank, 0, experts * sizeof *self->next_rank);
+    for (size_t i = 0; i < count; i++) {
+        size_t expert = choices[i].slot, at = self->next_rank[expert] * experts + expert;
+        for (; self->next[at] == self->ends[at]; at += experts)
+            self->next_rank[expert]++;
+        places[i] = self->next[at]++;
+    }
+}
+
+static size_t total(const dispatch *self, const uint32_t *table, size_t rank) {
+    size_t rows = 0;
+    for (size_t expert = 0; expert < self->shape.experts; expert++)
+        rows += table[rank * self->shape.experts + expert];
+    return rows;
+}
+
+/* The rows between two ranks are in the order of their experts, so a round reads few of those. */
+static row_range part_of(const dispatch *self, size_t rows, size_t round) {
+    size_t first = rows * round / self->rounds;
+    return (row_range){first, rows * (round + 1) / self->rounds - first};
+}
+
+/* Names the slots for a part of the rows that this rank runs for `rank`. */
+static void name_slots(const dispatch *self, size_t rank, row_range part, choice *tray) {
+    const uint32_t *taken = self->taken + rank * self->shape.experts;
+    for (size_t expert = 0, end = 0, named = 0; named < part.count; expert++)
+        for (end += taken[expert]; named < part.count && part.first + named < end; named++)
+            tray[named].slot = self->own_slot[expert];
+}
+
+size_t dispatch_round(const dispatch *self, size_t round, row_range *leaving, row_range *visiting,
+                      choice *tray) {
+    size_t own = self->shape.rank, used = 0;
+    for (size_t rank = 0; rank < self->shape.ranks; rank++) {
+        size_t rows = total(self, self->sent, rank);
+        row_range part = part_of(self, rows, round);
+        for (size_t i = 0; i < rows; i++)
+            tray[used + i].slot = NO_SLOT;
+        if (rank == own)
+            name_slots(self, own, part, tray + used + part.first);
+        leaving[rank] = (row_range){used + part.first, rank == own ? 0 : part.count};
+        used += rows;
+    }
+    for (size_t rank = 0; rank < self->shape.ranks; rank++) {
+        row_range part = part_of(self, rank == own ? 0 : total(self, self->taken, rank), round);
+        name_slots(self, rank, part, tray + used);
+        visiting[rank] = (row_range){used, part.count};
+        used += part.count;
+    }
+    return used;
+}

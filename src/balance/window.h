@@ -1,0 +1,27 @@
+/* The load of the latest steps, from counts that only grow. Pure.
+ *
+ * Keeping every step's counts would take more memory than the rest of the engine's tables. So the
+ * totals are noted about sixteen times in a window, which then starts at the nearest note. */
+#ifndef BERTH_BALANCE_WINDOW_H
+#define BERTH_BALANCE_WINDOW_H
+
+#include "berth.h"
+
+typedef struct load_window {
+    size_t counts;         /* in one note */
+    size_t steps, spacing; /* in the window, and between two notes */
+    size_t note_count;
+    uint64_t *notes;
+} load_window;
+
+/* Destroy the window even if this fails. */
+berth_status window_create(load_window *self, size_t counts, size_t steps, berth_error *error);
+void window_destroy(load_window *self);
+
+/* Where to note the totals after that many steps, or NULL if no note is due. */
+uint64_t *window_note(load_window *self, uint64_t step);
+
+/* Turns the totals after that many steps into the window's load. */
+void window_subtract(const load_window *self, uint64_t step, uint64_t *totals);
+
+#endif

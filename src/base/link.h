@@ -1,0 +1,24 @@
+/* This rank's end of the network: a berth_ranks table, and the patience that it waits with. */
+#ifndef BERTH_BASE_LINK_H
+#define BERTH_BASE_LINK_H
+
+#include "berth.h"
+
+typedef struct rank_link {
+    berth_ranks table; /* with its defaults filled in; one process is rank 0 of 1 */
+    double seconds;
+} rank_link;
+
+enum { DEFAULT_RANK_TIMEOUT = 30 };
+
+/* Checks and copies a caller's table. NULL is one process. */
+berth_status ranks_read(berth_ranks *table, const berth_ranks *given, berth_error *error);
+
+/* Refuses a table that can't exchange, or that is not for the rank that this call is for. */
+berth_status ranks_check_role(const berth_ranks *table, bool leads, berth_error *error);
+
+/* Every failure is BERTH_RANK_LOST: the ranks no longer agree on what has been said. */
+berth_status link_exchange(const rank_link *self, const berth_transfer *sends, size_t send_count,
+                           berth_transfer *receives, size_t receive_count, berth_error *error);
+
+#endif

@@ -1,0 +1,211 @@
+/* A move is a row of the state table like a step or a write, and each of its turns leaves a whole
+ * placement, with the same maps on every rank. Nothing is staged from one turn to the next, so no
+ * write or sleep in between can make anything stale. */
+#include "engine/balancer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "engine/engine.h"
+
+enum { MOST_MOVES = 64 };
+static const size_t call_bytes = 8 * MIB; /* that one rank moves, unless a block is larger */
+static const double idle_turn_seconds = 0.02;
+
+static size_t load_length(const berth_engine *engine) {
+    return engine->design.config.layers * engine->design.config.experts;
+}
+
+berth_status balancer_create(berth_engine *engine, berth_error *error) {
+    const blueprint *design = &engine->design;
+    balancer *self = &engine->balance;
+    size_t length = load_length(engine);
+    *self = (balancer){.counts = calloc(length + 1, sizeof *self->counts),
+                       .at_reset = calloc(length + 1, sizeof *self->at_reset),
+                       .recent = calloc(length + 1, sizeof *self->recent),
+                       .planned_for = calloc(length + 1, sizeof *self->planned_for),
+                       .target = calloc(design->weights.slots + 1, sizeof *self->target),
+                       .automatic.answered = true,
+                       .due_step = design->options.rebalance_steps,
+                       .balancedness = 1};
+    if (!self->counts || !self->at_reset || !self->recent || !self->planned_for || !self->target)
+        return fail_memory(error, "the expert loads");
+    TRY(window_create(&self->window, length, design->options.window_steps, error));
+    balance_shape shape = {design->config.experts, design->weights.slots, design->peers.count, 1,
+                           1};
+    return length > 0 ? planner_create(shape, &self->plans, error) : BERTH_OK;
+}
+
+void balancer_destroy(balancer *self) {
+    window_destroy(&self->window);
+    planner_destroy(self->plans);
+    free(self->counts);
+    free(self->at_reset);
+    free(self->recent);
+    free(self->planned_for);
+    free(self->target);
+}
+
+command *balancer_after_step(berth_engine *engine, double seconds) {
+    balancer *self = &engine->balance;
+    self->step_seconds[engine->steps % 2] = seconds;
+    self->stale = true;
+    uint64_t *note = window_note(&self->window, engine->steps);
+    if (note)
+        worker_load(&engine->ranks.own, note);
+    size_t interval = engine->design.options.rebalance_steps;
+    if (interval == 0 || engine->steps < self->due_step || !self->automatic.answered)
+        return NULL;
+    self->due_step = engine->steps + interval;
+    self->automatic = (command){.kind = COMMAND_MOVE, .move.sampled = true};
+    return &self->automatic;
+}
+
+static void count_recent(const berth_engine *engine, uint64_t *counts) {
+    worker_load(&engine->ranks.own, counts);
+    window_subtract(&engine->balance.window, engine->steps, counts);
+}
+
+static void weigh_recent(berth_engine *engine, double *load) {
+    count_recent(engine, engine->balance.counts);
+    for (size_t i = 0; i < load_length(engine); i++)
+        load[i] = (double)engine->balance.counts[i];
+}
+
+static const int32_t *live_row(const berth_engine *engine, size_t layer) {
+    return engine->ranks.own.store.placement + layer * engine->design.weights.slots;
+}
+
+static double balancedness_of(berth_engine *engine, const double *load) {
+    const model_config *config = &engine->design.config;
+    double sum = 0;
+    for (size_t layer = 0; layer < config->layers; layer++)
+        sum += config->layer[layer].sparse
+                   ? planner_measure(engine->balance.plans, load + layer * config->experts,
+                                     live_row(engine, layer), NULL)
+                   : 1;
+    return sum / (double)config->layers;
+}
+
+void balancer_refresh(berth_engine *engine, bool idle) {
+    balancer *self = &engine->balance;
+    if (!self->stale || engine->ranks.count == 1 ||
+        (!idle && clock_seconds() < self->measured_at + 1))
+        return;
+    weigh_recent(engine, self->recent);
+    self->balancedness = balancedness_of(engine, self->recent);
+    self->measured_at = clock_seconds();
+    self->stale = false;
+}
+
+berth_status run_get_placement(berth_engine *engine, command *order) {
+    size_t count = engine->design.config.layers * engine->design.weights.slots;
+    if (count > 0)
+        memcpy(order->table.data, live_row(engine, 0), count * sizeof(int32_t));
+    return BERTH_OK;
+}
+
+berth_status run_get_load(berth_engine *engine, command *order) {
+    uint64_t *load = order->table.data, *at_reset = engine->balance.at_reset;
+    worker_load(&engine->ranks.own, load);
+    for (size_t i = 0; i < load_length(engine); i++) {
+        load[i] -= at_reset[i];
+        at_reset[i] += order->table.reset ? load[i] : 0;
+    }
+    return BERTH_OK;
+}
+
+berth_status run_get_recent_load(berth_engine *engine, command *order) {
+    count_recent(engine, order->table.data);
+    return BERTH_OK;
+}
+
+/* A layer is planned when its turn comes, so planning holds up no step for long either. */
+static void aim_at_layer(berth_engine *engine, command *order) {
+    balancer *self = &engine->balance;
+    size_t layer = order->move.layer, slots = engine->design.weights.slots;
+    const int32_t *row = live_row(engine, layer);
+    if (order->move.target)
+        memcpy(self->target, order->move.target + layer * slots, slots * sizeof *self->target);
+    else
+        planner_plan(self->plans, self->planned_for + layer * engine->design.config.experts, row,
+                     order->move.sampled, self->target);
+    size_t changing = 0;
+    for (size_t slot = 0; slot < slots; slot++)
+        changing += row[slot] != self->target[slot];
+    order->count += changing;
+    self->slots_moved += order->move.first ? 0 : changing;
+    order->move.aimed = true;
+}
+
+/* Moves between different pairs of ranks run at the same time. */
+static size_t moves_for_one_call(const layout *model, size_t layer, const block_move *moves,
+                                 size_t count) {
+    size_t most = size_max(call_bytes / model->layers[layer].block_bytes, 1);
+    uint8_t blocks[BERTH_MAX_RANKS] = {0};
+    for (size_t i = 0; i < count; i++) {
+        size_t to = moves[i].to / model->rank_slots, from = moves[i].from / model->rank_slots;
+        if (++blocks[to] > most || (from != to && ++blocks[from] > most))
+            return i;
+    }
+    return count;
+}
+
+static berth_status move_a_few(berth_engine *engine, command *order) {
+    const layout *model = &engine->design.weights;
+    struct {
+        move_order asked;
+        block_move moves[MOST_MOVES];
+    } body = {.asked.layer = order->move.layer};
+    size_t layer = order->move.layer, listed = 0;
+    if (model->config->layer[layer].sparse) {
+        if (!order->move.aimed)
+            aim_at_layer(engine, order);
+        listed = placement_moves(live_row(engine, layer), engine->balance.target, model->slots,
+                                 model->rank_slots, body.moves, MOST_MOVES);
+    }
+    if (listed == 0) {
+        order->move.layer++;
+        order->move.aimed = false;
+        return BERTH_OK;
+    }
+    body.asked.count = moves_for_one_call(model, layer, body.moves, listed);
+    return team_tell(&engine->ranks, ORDER_MOVE, &body,
+                     sizeof body.asked + body.asked.count * sizeof *body.moves, &order->error);
+}
+
+/* While requests run, a turn takes at most half as long as a step, or else one call. */
+static double turn_seconds(const berth_engine *engine) {
+    const double *steps = engine->balance.step_seconds;
+    return engine_has_work(engine) ? fmin(steps[0], steps[1]) / 2 : idle_turn_seconds;
+}
+
+berth_status run_move(berth_engine *engine, command *order) {
+    balancer *self = &engine->balance;
+    size_t layers = engine->design.config.layers;
+    bool rebalancing = !order->move.target;
+    if (rebalancing && !order->unfinished) {
+        weigh_recent(engine, self->planned_for);
+        order->move.before = balancedness_of(engine, self->planned_for);
+    }
+    order->unfinished = false;
+    double now = clock_seconds(), deadline = now + turn_seconds(engine), longest = 0;
+    do {
+        double start = now;
+        TRY(move_a_few(engine, order));
+        now = clock_seconds();
+        longest = fmax(longest, now - start);
+    } while (order->move.layer < layers && now + longest < deadline);
+    order->unfinished = order->move.layer < layers;
+    self->stale = true;
+    if (order->unfinished)
+        return BERTH_OK;
+    if (rebalancing) {
+        order->move.after = balancedness_of(engine, self->planned_for);
+        self->rebalances++;
+    }
+    balancer_refresh(engine, true);
+    return BERTH_OK;
+}

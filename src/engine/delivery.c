@@ -1,0 +1,71 @@
+/* Takes a parcel to the writers of all ranks. */
+#include "base/error.h"
+#include "engine/team.h"
+
+/* Small enough to stay in cache on both sides, and for rank 0 to hold one for every rank. */
+static const size_t relay_bytes = MIB;
+
+berth_status team_open_folder(team *self, const parcel *tensors, const char *folder,
+                              berth_error *error) {
+    if (self->count == 1)
+        return BERTH_OK;
+    self->own.writing = (parcel_cursor){.tensors = tensors};
+    TRY(team_tell(self, ORDER_OPEN, folder, strlen(folder) + 1, error));
+    const uint64_t *own = message_take(self->members[0].answer, sizeof *own);
+    for (size_t rank = 1; rank < self->count; rank++)
+        if (*own != *(const uint64_t *)message_take(self->members[rank].answer, sizeof *own))
+            return fail(error, BERTH_INVALID, "%s holds other weights on rank %zu than on rank 0",
+                        folder, rank);
+    return BERTH_OK;
+}
+
+static void relay_item(const layout *model, const parcel_item *item, message *order) {
+    relayed_item relayed = {.item = *item, .source = *item->source};
+    memccpy(relayed.name, item->source->name, '\0', sizeof relayed.name - 1);
+    message_put(order, &relayed, sizeof relayed);
+    size_t row_bytes = parcel_row_bytes(model, item);
+    const char *rows = item->staged ? item->staged
+                                    : (const char *)item->source->data + item->offset + item->first_row * row_bytes;
+    message_put(order, rows, (item->end_row - item->first_row) * row_bytes);
+}
+
+static void relay_next(team *self, size_t rank, message *order) {
+    const weight_store *store = &self->own.store;
+    parcel_item *items = self->own.items; /* free until rank 0 obeys its own order */
+    size_t count = store_next_items(store, rank, &self->members[rank].relayed, relay_bytes, items,
+                                    MOST_WRITE_ITEMS);
+    for (size_t i = 0; i < count; i++)
+        relay_item(store->model, &items[i], order);
+}
+
+/* Every rank gets every order, even an empty one, so all agree that there are bytes to move. */
+static berth_status write_turn(team *self, bool *has_more, berth_error *error) {
+    *has_more = false;
+    for (size_t rank = 0; rank < self->count; rank++) {
+        const parcel_cursor *relayed = &self->members[rank].relayed;
+        message *order = team_order(self, rank, ORDER_WRITE);
+        if (relayed->tensors) {
+            relay_next(self, rank, order);
+            *has_more |= relayed->item < relayed->tensors->count;
+        }
+    }
+    TRY(team_call(self, error));
+    for (size_t rank = 0; rank < self->count; rank++)
+        *has_more |= *(const bool *)message_take(self->members[rank].answer, sizeof(bool));
+    return BERTH_OK;
+}
+
+berth_status team_write(team *self, const parcel *tensors, bool opened, berth_error *error) {
+    self->own.writing = (parcel_cursor){.tensors = tensors};
+    for (size_t rank = 1; rank < self->count; rank++)
+        self->members[rank].relayed = (parcel_cursor){.tensors = opened ? NULL : tensors};
+    berth_status status = BERTH_OK;
+    for (bool has_more = true; has_more && status == BERTH_OK;)
+        status = write_turn(self, &has_more, error);
+    worker_drop_parcel(&self->own);
+    return status;
+}
+
+void team_drop_parcel(team *self) {
+    team_tell(self, ORDER_DROP, NULL, 0, NULL);
+}

@@ -1,0 +1,77 @@
+/* The public calls about an engine's experts. */
+#include "base/sized.h"
+#include "engine/engine.h"
+
+static berth_status check_table(const blueprint *design, const char *name, const void *table,
+                                size_t count, size_t columns, berth_error *error) {
+    size_t layers = design->config.layers;
+    if (count == layers * columns && (table || count == 0))
+        return BERTH_OK;
+    return fail(error, BERTH_INVALID, "the %s has %zu entries, but needs %zu layers of %zu", name,
+                table ? count : 0, layers, columns);
+}
+
+berth_status check_placement(const blueprint *design, const int32_t *placement, size_t count,
+                             berth_error *error) {
+    const model_config *config = &design->config;
+    size_t slots = design->weights.slots;
+    TRY(check_table(design, "placement", placement, count, slots, error));
+    for (size_t layer = 0; layer < config->layers; layer++) {
+        if (config->layer[layer].sparse &&
+            placement_check(placement + layer * slots, slots, config->experts, error) != BERTH_OK) {
+            error_prefix(error, "layer %zu of the placement", layer);
+            return BERTH_INVALID;
+        }
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_get_placement(berth_engine *engine, int32_t *placement, size_t count,
+                                 berth_error *error) {
+    const blueprint *design = &engine->design;
+    TRY(check_table(design, "placement", placement, count, design->weights.slots, error));
+    command order = {.kind = COMMAND_GET_PLACEMENT, .table = {.data = placement}};
+    return engine_post_command(engine, &order, error);
+}
+
+berth_status berth_set_placement(berth_engine *engine, const int32_t *placement, size_t count,
+                                 size_t *slots_moved, berth_error *error) {
+    static const int32_t of_a_dense_model;
+    TRY(check_placement(&engine->design, placement, count, error));
+    command order = {.kind = COMMAND_MOVE,
+                     .move.target = placement ? placement : &of_a_dense_model};
+    TRY(engine_post_command(engine, &order, error));
+    if (slots_moved)
+        *slots_moved = order.count;
+    return BERTH_OK;
+}
+
+berth_status berth_rebalance(berth_engine *engine, berth_rebalancing *outcome, berth_error *error) {
+    if (outcome)
+        TRY(sized_check(outcome, "berth_rebalancing", error));
+    command order = {.kind = COMMAND_MOVE, .move = {0}};
+    TRY(engine_post_command(engine, &order, error));
+    berth_rebalancing result = {.balancedness_before = order.move.before,
+                                .balancedness_after = order.move.after,
+                                .slots_moved = order.count};
+    if (outcome)
+        sized_write(outcome, &result, sizeof result);
+    return BERTH_OK;
+}
+
+static berth_status get_load(berth_engine *engine, command_kind kind, uint64_t *load, size_t count,
+                             bool reset, berth_error *error) {
+    TRY(check_table(&engine->design, "load", load, count, engine->design.config.experts, error));
+    command order = {.kind = kind, .table = {.data = load, .reset = reset}};
+    return engine_post_command(engine, &order, error);
+}
+
+berth_status berth_get_expert_load(berth_engine *engine, uint64_t *load, size_t count, bool reset,
+                                   berth_error *error) {
+    return get_load(engine, COMMAND_GET_LOAD, load, count, reset, error);
+}
+
+berth_status berth_get_recent_load(berth_engine *engine, uint64_t *load, size_t count,
+                                   berth_error *error) {
+    return get_load(engine, COMMAND_GET_RECENT_LOAD, load, count, false, error);
+}

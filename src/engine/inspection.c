@@ -1,0 +1,103 @@
+/* Reads tensors and their digests back from whichever ranks hold them. */
+#include "base/error.h"
+#include "base/floats.h"
+#include "engine/team.h"
+
+static const size_t read_bytes = MIB;
+
+/* A call ends after about this much, so that a long digest is not taken for a stall. */
+static const size_t digest_values_in_a_call = 256 * MIB;
+enum { MOST_DIGESTS = 4096 };
+
+typedef void piece_sink(void *context, const void *values, size_t bytes);
+
+static berth_status read_unit(team *self, tensor_key unit, berth_dtype dtype, piece_sink *sink,
+                              void *context, berth_error *error) {
+    const weight_store *store = &self->own.store;
+    const tensor_place *place = layout_find(store->model, unit);
+    size_t row_bytes = place->columns * dtype_size(dtype), rank = 0;
+    size_t most_rows = round_up(divide_up(read_bytes, row_bytes), PIECE_ROWS);
+    while (store_slots(store, unit, rank).count == 0)
+        rank++;
+    for (size_t row = 0; row < place->rows; row += most_rows) {
+        read_order asked = {unit, row, size_min(most_rows, place->rows - row), dtype};
+        message_put(team_order(self, rank, ORDER_READ), &asked, sizeof asked);
+        TRY(team_call(self, error));
+        size_t bytes = asked.rows * row_bytes;
+        sink(context, message_take(self->members[rank].answer, bytes), bytes);
+    }
+    return BERTH_OK;
+}
+
+static berth_status read_tensor(team *self, tensor_key key, berth_dtype dtype, piece_sink *sink,
+                                void *context, berth_error *error) {
+    for (size_t i = 0; i < layout_unit_count(self->own.store.model, key); i++)
+        TRY(read_unit(self, layout_unit_key(key, i), dtype, sink, context, error));
+    return BERTH_OK;
+}
+
+static void append_piece(void *context, const void *values, size_t bytes) {
+    char **end = context;
+    *end = mempcpy(*end, values, bytes);
+}
+
+berth_status team_read(team *self, tensor_key key, berth_dtype dtype, void *data,
+                       berth_error *error) {
+    char *end = data;
+    return read_tensor(self, key, dtype, append_piece, (void *)&end, error);
+}
+
+static berth_status digest_range(team *self, unit_range units, uint64_t *digests,
+                                 berth_error *error) {
+    const weight_store *store = &self->own.store;
+    TRY(team_tell(self, ORDER_DIGEST, &units, sizeof units, error));
+    for (size_t i = 0; i < units.count; i++) {
+        tensor_key unit = layout_key(store->model, units.first + i);
+        bool found = false;
+        for (size_t rank = 0; rank < self->count; rank++) {
+            const uint64_t *digest = message_take(self->members[rank].answer, sizeof *digest);
+            if (store_slots(store, unit, rank).count == 0)
+                continue;
+            if (found && *digest != digests[i])
+                return fail_replicas_differ(store->model, unit, error);
+            digests[i] = *digest;
+            found = true;
+        }
+    }
+    return BERTH_OK;
+}
+
+berth_status team_digest_all(team *self, uint64_t *unit_digests, berth_error *error) {
+    const layout *model = self->own.store.model;
+    for (unit_range units = {0}; units.first < model->units; units.first += units.count) {
+        size_t values = 0, most = size_min(MOST_DIGESTS, model->units - units.first);
+        for (units.count = 0; units.count < most && values < digest_values_in_a_call;) {
+            const tensor_place *place =
+                layout_find(model, layout_key(model, units.first + units.count++));
+            values += place->rows * place->columns;
+        }
+        TRY(digest_range(self, units, unit_digests + units.first, error));
+    }
+    return BERTH_OK;
+}
+
+static void hash_piece(void *context, const void *values, size_t bytes) {
+    XXH3_64bits_update(context, values, bytes);
+}
+
+berth_status team_digest(team *self, tensor_key key, uint64_t *digest, berth_error *error) {
+    const layout *model = self->own.store.model;
+    for (size_t i = 0; i < layout_unit_count(model, key); i++)
+        TRY(digest_range(self, (unit_range){layout_unit(model, layout_unit_key(key, i)), 1}, digest,
+                         error));
+    if (!key.fused)
+        return BERTH_OK;
+    XXH3_state_t *hash = XXH3_createState();
+    if (!hash)
+        return fail_memory(error, "a digest");
+    XXH3_64bits_reset(hash);
+    berth_status status = read_tensor(self, key, tensor_dtype(model, key), hash_piece, hash, error);
+    *digest = XXH3_64bits_digest(hash);
+    XXH3_freeState(hash);
+    return status;
+}

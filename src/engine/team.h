@@ -1,0 +1,72 @@
+/* The decider's hold on every rank, its own among them. One thread uses it at a time. */
+#ifndef BERTH_ENGINE_TEAM_H
+#define BERTH_ENGINE_TEAM_H
+
+#include "rank/worker.h"
+
+typedef struct member {
+    message *order, *answer;
+    message room[2]; /* for those two, except on rank 0, whose worker has them */
+    uint64_t orders_given;
+    bool joined, has_order;
+    size_t progress;       /* through whatever takes several calls */
+    parcel_cursor relayed; /* through a parcel that only rank 0 can read */
+} member;
+
+typedef struct team {
+    worker own;
+    size_t count;
+    member *members;
+    berth_transfer *transfers;
+    double ping_due;
+    berth_error lost; /* once this holds a failure, every call gives it */
+} team;
+
+/* Starts a worker on every rank, or on none. `options` are the caller's own, so that each rank
+ * takes its own defaults. Destroy the team even if this fails. */
+berth_status team_create(team *self, const blueprint *design, const berth_options *options,
+                         berth_error *error);
+void team_destroy(team *self);
+
+/* Begins a rank's order for the next call. The caller adds its body. */
+message *team_order(team *self, size_t rank, order_kind kind);
+
+/* Sends the orders, carries out rank 0's, and waits for every answer, whose body can then be taken.
+ * Gives the failure of the lowest rank that had one. */
+berth_status team_call(team *self, berth_error *error);
+
+/* The same order for all, and the call. */
+berth_status team_tell(team *self, order_kind kind, const void *body, size_t bytes,
+                       berth_error *error);
+
+/* On all ranks or none. */
+berth_status team_wake(team *self, unsigned tags, berth_error *error);
+berth_status team_release(team *self, unsigned tags, berth_error *error);
+
+/* ---- delivery.c ---- */
+
+/* Has every rank open the folder that `tensors` came from, and agree that it is the same. An empty
+ * name is dummy weights. team_drop_parcel must follow, whatever happens. */
+berth_status team_open_folder(team *self, const parcel *tensors, const char *folder,
+                              berth_error *error);
+
+/* Writes the parcel on every rank. Unless it is `opened` on all, it is in rank 0's memory, and each
+ * is sent its own rows. */
+berth_status team_write(team *self, const parcel *tensors, bool opened, berth_error *error);
+void team_drop_parcel(team *self);
+
+/* ---- inspection.c: for tensors that are present ---- */
+
+berth_status team_read(team *self, tensor_key key, berth_dtype dtype, void *data,
+                       berth_error *error);
+
+/* Both fail if two slots that hold a unit differ, on one rank or two. */
+berth_status team_digest(team *self, tensor_key key, uint64_t *digest, berth_error *error);
+berth_status team_digest_all(team *self, uint64_t *unit_digests, berth_error *error);
+
+/* ---- follow.c ---- */
+
+/* Has the other ranks start their workers, and marks those that did. */
+berth_status team_invite(team *self, const berth_options *options, berth_error *error);
+
+#endif

@@ -1,0 +1,193 @@
+#include "rank/courier.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "balance/dispatch.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "model/forward.h"
+
+struct courier {
+    const blueprint *design;
+    const weight_store *store;
+    char *scratch;
+    berth_rank_report *totals;
+    dispatch *traffic;
+    /* [ranks][2][experts]: the choices that will be run, and in the last layer, where most rows go
+     * no further, all that were made. */
+    uint32_t *tallies;
+    uint64_t *load;
+    uint32_t *places;
+    choice *tray;
+    row_range *leaving, *visiting;
+    berth_transfer *sends, *receives;
+    double lap_start;
+};
+
+berth_status courier_create(const blueprint *design, const weight_store *store, char *scratch,
+                            berth_rank_report *totals, courier **created, berth_error *error) {
+    const model_config *config = &design->config;
+    size_t ranks = design->weights.ranks;
+    courier *self = *created = malloc(sizeof *self);
+    if (!self)
+        return fail_memory(error, "dispatching tokens");
+    *self = (courier){.design = design,
+                      .store = store,
+                      .scratch = scratch,
+                      .totals = totals,
+                      .tallies = calloc(ranks * 2 * config->experts, sizeof *self->tallies),
+                      .load = calloc(config->layers * config->experts, sizeof *self->load),
+                      .places = calloc(design->scratch.tray_rows, sizeof *self->places),
+                      .tray = calloc(design->scratch.tray_rows, sizeof *self->tray),
+                      .leaving = calloc(2 * ranks, sizeof *self->leaving),
+                      .sends = calloc(2 * ranks, sizeof *self->sends)};
+    if (!self->tallies || !self->load || !self->places || !self->tray || !self->leaving ||
+        !self->sends)
+        return fail_memory(error, "dispatching tokens");
+    self->visiting = self->leaving + ranks;
+    self->receives = self->sends + ranks;
+    dispatch_shape shape = {.rank = design->peers.rank,
+                            .ranks = ranks,
+                            .experts = config->experts,
+                            .rank_slots = design->weights.rank_slots,
+                            .map_stride = store->map_stride,
+                            .visitor_rows = design->scratch.visitor_rows};
+    return dispatch_create(shape, &self->traffic, error);
+}
+
+void courier_destroy(courier *self) {
+    if (!self)
+        return;
+    dispatch_destroy(self->traffic);
+    free(self->tallies);
+    free(self->load);
+    free(self->places);
+    free(self->tray);
+    free(self->leaving);
+    free(self->sends);
+    free(self);
+}
+
+const uint64_t *courier_load(const courier *self) {
+    return self->load;
+}
+
+/* Adds the time since the last lap to `seconds`, unless that is NULL. */
+static void lap(courier *self, double *seconds) {
+    double now = clock_seconds();
+    if (seconds)
+        *seconds += now - self->lap_start;
+    self->lap_start = now;
+}
+
+static berth_status exchange(courier *self, size_t send_count, size_t receive_count,
+                             berth_error *error) {
+    for (size_t i = 0; i < send_count; i++)
+        self->totals->token_bytes_sent += self->sends[i].bytes;
+    TRY(link_exchange(self->store->link, self->sends, send_count, self->receives, receive_count,
+                      error));
+    lap(self, &self->totals->exchange_seconds);
+    return BERTH_OK;
+}
+
+static void tally(uint32_t *counts, size_t experts, const choice *choices, size_t count) {
+    memset(counts, 0, experts * sizeof *counts);
+    for (size_t i = 0; i < count; i++)
+        counts[choices[i].slot]++;
+}
+
+/* Tells every rank what this one chose, and hears the same of them. */
+static berth_status share_tallies(courier *self, size_t layer, const choice *choices, size_t made,
+                                  size_t run, berth_error *error) {
+    size_t experts = self->design->config.experts, stride = 2 * experts;
+    size_t own = self->design->peers.rank, ranks = self->design->peers.count, others = 0;
+    size_t all_made = layer + 1 == self->design->config.layers ? experts : 0;
+    tally(self->tallies + own * stride, experts, choices, run);
+    if (all_made > 0)
+        tally(self->tallies + own * stride + all_made, experts, choices, made);
+    size_t bytes = (all_made + experts) * sizeof *self->tallies;
+    for (size_t rank = 0; rank < ranks; rank++) {
+        if (rank == own)
+            continue;
+        self->sends[others] = (berth_transfer){rank, self->tallies + own * stride, bytes};
+        self->receives[others++] = (berth_transfer){rank, self->tallies + rank * stride, bytes};
+    }
+    lap(self, &self->totals->counting_seconds);
+    TRY(exchange(self, others, others, error));
+    for (size_t rank = 0; rank < ranks; rank++)
+        for (size_t expert = 0; expert < experts; expert++)
+            self->load[layer * experts + expert] +=
+                self->tallies[rank * stride + all_made + expert];
+    return BERTH_OK;
+}
+
+static size_t list_rows(const courier *self, const row_range *ranges, berth_transfer *list) {
+    area tray = self->design->scratch.expert_outputs;
+    size_t row_bytes = tray.stride * sizeof(float), count = 0;
+    for (size_t rank = 0; rank < self->design->peers.count; rank++)
+        if (ranges[rank].count > 0)
+            list[count++] =
+                (berth_transfer){rank, self->scratch + tray.offset + ranges[rank].first * row_bytes,
+                                 ranges[rank].count * row_bytes};
+    return count;
+}
+
+static berth_status carry_rows(courier *self, const row_range *out, const row_range *in,
+                               berth_error *error) {
+    return exchange(self, list_rows(self, out, self->sends), list_rows(self, in, self->receives),
+                    error);
+}
+
+static berth_status run_round(courier *self, plan *forward, size_t segment, size_t round,
+                              berth_error *error) {
+    const backend *device = &self->design->device;
+    const scratch_layout *scratch = &self->design->scratch;
+    uint32_t rows =
+        (uint32_t)dispatch_round(self->traffic, round, self->leaving, self->visiting, self->tray);
+    for (size_t row = 0; row < rows; row++)
+        self->totals->expert_rows += self->tray[row].slot != NO_SLOT;
+    device->upload(self->scratch + scratch->tray_choices, self->tray, rows * sizeof *self->tray);
+    device->upload(&batch_in(self->scratch, scratch).counts->tray, &rows, sizeof rows);
+    lap(self, &self->totals->counting_seconds);
+    TRY(carry_rows(self, self->leaving, self->visiting, error));
+    device->replay(forward, segment);
+    lap(self, &self->totals->expert_seconds);
+    return carry_rows(self, self->visiting, self->leaving, error);
+}
+
+static berth_status run_layer(courier *self, plan *forward, size_t layer, size_t first_segment,
+                              batch_counts counts, berth_error *error) {
+    const blueprint *design = self->design;
+    const backend *device = &design->device;
+    size_t experts = design->config.experts, made = counts.rows * design->config.per_token;
+    size_t run =
+        layer + 1 == design->config.layers ? counts.wanted * design->config.per_token : made;
+    device->replay(forward, first_segment + SEGMENT_ROUTE);
+    const choice *choices =
+        device->view(self->scratch + design->scratch.choices, made * sizeof *choices);
+    lap(self, NULL);
+    TRY(share_tallies(self, layer, choices, made, run, error));
+    size_t rounds = dispatch_plan(self->traffic, self->tallies, 2 * experts,
+                                  self->store->maps + layer * experts * self->store->map_stride);
+    dispatch_place(self->traffic, choices, run, self->places);
+    device->upload(self->scratch + design->scratch.places, self->places,
+                   run * sizeof *self->places);
+    lap(self, &self->totals->counting_seconds);
+    device->replay(forward, first_segment + SEGMENT_DEAL);
+    lap(self, &self->totals->exchange_seconds);
+    for (size_t round = 0; round < rounds; round++)
+        TRY(run_round(self, forward, first_segment + SEGMENT_EXPERTS, round, error));
+    return BERTH_OK;
+}
+
+berth_status courier_run(courier *self, plan *forward, batch_counts counts, berth_error *error) {
+    const model_config *config = &self->design->config;
+    for (size_t layer = 0, segment = 0; layer < config->layers; layer++) {
+        if (!config->layer[layer].sparse)
+            continue;
+        TRY(run_layer(self, forward, layer, segment, counts, error));
+        segment += SEGMENTS_IN_A_LAYER;
+    }
+    return BERTH_OK;
+}

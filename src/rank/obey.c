@@ -1,0 +1,169 @@
+/* What a rank does for each order. */
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/system.h"
+#include "rank/worker.h"
+
+/* A rank answers after this much of its own parcel, so that a slow disk is not taken for a stall.
+ */
+static const size_t turn_bytes = 32 * MIB;
+
+static berth_status obey_nothing(worker *self, berth_error *error) {
+    (void)self;
+    (void)error;
+    return BERTH_OK;
+}
+
+static berth_status obey_wake(worker *self, berth_error *error) {
+    return worker_wake(self, *(unsigned *)message_take(&self->order, sizeof(unsigned)), error);
+}
+
+static berth_status obey_release(worker *self, berth_error *error) {
+    (void)error;
+    worker_release(self, *(unsigned *)message_take(&self->order, sizeof(unsigned)));
+    return BERTH_OK;
+}
+
+static void upload_next(worker *self, void *address, size_t bytes) {
+    self->design->device.upload(address, message_take(&self->order, bytes), bytes);
+}
+
+static berth_status obey_step(worker *self, berth_error *error) {
+    const backend *device = &self->design->device;
+    const scratch_layout *scratch = &self->design->scratch;
+    double start = clock_seconds();
+    batch to = batch_in(self->scratch.base, scratch);
+    batch_counts counts = *(batch_counts *)message_take(&self->order, sizeof counts);
+    device->upload(to.counts, &counts, sizeof counts);
+    upload_next(self, to.tokens, counts.rows * sizeof *to.tokens);
+    upload_next(self, to.positions, counts.rows * sizeof *to.positions);
+    upload_next(self, to.cells, counts.rows * sizeof *to.cells);
+    upload_next(self, to.spans, counts.spans * sizeof *to.spans);
+    upload_next(self, to.pages, counts.pages * sizeof *to.pages);
+    if (self->carrier)
+        TRY(courier_run(self->carrier, self->forward, counts, error));
+    device->replay(self->forward, self->segments - 1);
+    self->logits = device->view(self->scratch.base + scratch->logits.offset,
+                                counts.wanted * scratch->logits.stride * sizeof(float));
+    self->totals.step_seconds += clock_seconds() - start;
+    return BERTH_OK;
+}
+
+static berth_status obey_routing(worker *self, berth_error *error) {
+    (void)error;
+    const blueprint *design = self->design;
+    size_t layers = design->config.layers, each = design->config.per_token;
+    while (message_has_more(&self->order)) {
+        size_t cell = *(uint32_t *)message_take(&self->order, sizeof(uint32_t));
+        const char *page = self->kv.base + cell / PAGE_TOKENS * design->page.bytes;
+        const uint16_t *record = design->device.view(page + design->page.routing_offset,
+                                                     layers * PAGE_TOKENS * each * sizeof *record);
+        uint16_t *experts = message_add(&self->answer, layers * each * sizeof *experts);
+        for (size_t layer = 0; layer < layers; layer++)
+            memcpy(experts + layer * each,
+                   record + (layer * PAGE_TOKENS + cell % PAGE_TOKENS) * each,
+                   each * sizeof *record);
+    }
+    return BERTH_OK;
+}
+
+static berth_status obey_open(worker *self, berth_error *error) {
+    const layout *model = &self->design->weights;
+    if (!self->writing.tensors) {
+        TRY(parcel_from_folder(&self->opened, model, message_take(&self->order, 0), &self->files,
+                               error));
+        self->writing.tensors = &self->opened;
+    }
+    return parcel_fingerprint(self->writing.tensors, model,
+                              message_add(&self->answer, sizeof(uint64_t)), error);
+}
+
+static parcel_item read_relayed(worker *self) {
+    relayed_item *relayed = message_take(&self->order, sizeof *relayed);
+    parcel_item item = relayed->item;
+    relayed->source.name = relayed->name;
+    item.source = &relayed->source;
+    item.staged = message_take(&self->order, (item.end_row - item.first_row) *
+                                                 parcel_row_bytes(self->store.model, &item));
+    return item;
+}
+
+static berth_status obey_write(worker *self, berth_error *error) {
+    parcel_cursor *own = &self->writing;
+    size_t count = 0;
+    while (message_has_more(&self->order))
+        self->items[count++] = read_relayed(self);
+    if (own->tensors)
+        count = store_next_items(&self->store, self->link.table.rank, own, turn_bytes, self->items,
+                                 MOST_WRITE_ITEMS);
+    bool has_more = own->tensors && own->item < own->tensors->count;
+    message_put(&self->answer, &has_more, sizeof has_more);
+    return store_write(&self->store, self->items, count, error);
+}
+
+static berth_status obey_drop(worker *self, berth_error *error) {
+    (void)error;
+    worker_drop_parcel(self);
+    return BERTH_OK;
+}
+
+static berth_status obey_read(worker *self, berth_error *error) {
+    (void)error;
+    const read_order *asked = message_take(&self->order, sizeof *asked);
+    size_t values = asked->rows * layout_find(self->store.model, asked->unit)->columns;
+    store_read(&self->store, asked->unit, asked->first_row, asked->rows,
+               message_add(&self->answer, values * dtype_size(asked->dtype)), asked->dtype);
+    return BERTH_OK;
+}
+
+static berth_status obey_digest(worker *self, berth_error *error) {
+    const unit_range *units = message_take(&self->order, sizeof *units);
+    return store_digest(&self->store, units->first, units->count,
+                        message_add(&self->answer, units->count * sizeof(uint64_t)), error);
+}
+
+static berth_status obey_move(worker *self, berth_error *error) {
+    const move_order *asked = message_take(&self->order, sizeof *asked);
+    return store_move(&self->store, asked->layer, message_take(&self->order, 0), asked->count,
+                      error);
+}
+
+static berth_status obey_report(worker *self, berth_error *error) {
+    (void)error;
+    const weight_store *store = &self->store;
+    const model_config *config = &self->design->config;
+    berth_rank_report report = self->totals;
+    report.threads = pool_threads(self->threads);
+    process_memory(&report.resident_bytes, &report.peak_bytes);
+    report.map_digest = XXH3_64bits(store->maps, config->layers * config->experts *
+                                                     store->map_stride * sizeof *store->maps);
+    report.block_bytes_sent = store->sent_bytes;
+    report.read_bytes = store->read_bytes;
+    message_put(&self->answer, &report, sizeof report);
+    return BERTH_OK;
+}
+
+static berth_status (*const duties[])(worker *self, berth_error *error) = {
+    [ORDER_PING] = obey_nothing,    [ORDER_CLOSE] = obey_nothing, [ORDER_WAKE] = obey_wake,
+    [ORDER_RELEASE] = obey_release, [ORDER_STEP] = obey_step,     [ORDER_SAMPLE] = obey_sample,
+    [ORDER_ROUTING] = obey_routing, [ORDER_OPEN] = obey_open,     [ORDER_WRITE] = obey_write,
+    [ORDER_DROP] = obey_drop,       [ORDER_READ] = obey_read,     [ORDER_DIGEST] = obey_digest,
+    [ORDER_MOVE] = obey_move,       [ORDER_REPORT] = obey_report,
+};
+
+order_kind worker_obey(worker *self) {
+    berth_error error;
+    self->order.read = self->answer.length = 0;
+    const order_head *asked = message_take(&self->order, sizeof *asked);
+    answer_head *head = message_add(&self->answer, sizeof *head);
+    *head = (answer_head){.number = ++self->orders_obeyed};
+    head->status = asked->number == head->number && asked->kind < COUNT_OF(duties)
+                       ? duties[asked->kind](self, &error)
+                       : fail(&error, BERTH_RANK_LOST, "an order from rank 0 came out of turn");
+    if (head->status != BERTH_OK) {
+        self->answer.length = padded(sizeof *head);
+        message_put(&self->answer, &error, sizeof error);
+    }
+    return asked->kind;
+}

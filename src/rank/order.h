@@ -1,0 +1,139 @@
+/* What the decider says to a rank, and what the rank answers.
+ *
+ * A rank keeps no request and decides nothing: it carries out a numbered stream of orders, and
+ * answers each. Rank 0 gets its own the same way, so one process runs the code that many do. All
+ * ranks are the same build on the same kind of processor, so structs travel as they are. */
+#ifndef BERTH_RANK_ORDER_H
+#define BERTH_RANK_ORDER_H
+
+#include <string.h>
+
+#include "base/sizes.h"
+#include "weights/parcel.h"
+
+typedef enum order_kind {
+    ORDER_PING,
+    ORDER_CLOSE,
+    ORDER_WAKE,    /* tags */
+    ORDER_RELEASE, /* tags */
+    ORDER_STEP,    /* batch_counts, and the batch's arrays */
+    ORDER_SAMPLE,  /* a draw_order for each row; answered by a draw_answer for each */
+    ORDER_ROUTING, /* uint32_t cells; answered by uint16_t [layers][per_token] for each */
+    ORDER_OPEN,    /* a folder's path, empty for dummy weights; answered by its fingerprint */
+    ORDER_WRITE,   /* relayed_items, if any; answered by whether its own parcel has more */
+    ORDER_DROP,    /* the parcel that it was writing */
+    ORDER_READ,    /* read_order; answered by the values */
+    ORDER_DIGEST,  /* unit_range; answered by a digest for each */
+    ORDER_MOVE,    /* move_order, and its block_moves */
+    ORDER_REPORT   /* answered by a berth_rank_report */
+} order_kind;
+
+typedef struct order_head {
+    uint64_t number;
+    order_kind kind;
+} order_head;
+
+/* After a failure, a berth_error follows in place of the answer. */
+typedef struct answer_head {
+    uint64_t number;
+    berth_status status;
+} answer_head;
+
+/* Followed by the rules' logit_bias and stop_tokens, and by `known_tokens` of the history. */
+typedef struct draw_order {
+    berth_sampling rules; /* its pointers mean nothing */
+    size_t row, sample_index;
+    size_t prompt_length, length, known_tokens;
+    int32_t given; /* the token to score, or -1 to choose one */
+} draw_order;
+
+/* Followed by top_logprobs entries, and by the mask's tokens. */
+typedef struct draw_answer {
+    int32_t token;
+    float logprob;
+    uint32_t rank; /* of a given token */
+    uint32_t mask_count;
+    bool sound; /* the logits gave a distribution */
+} draw_answer;
+
+/* Followed by its rows' bytes. The pointers mean nothing. */
+typedef struct relayed_item {
+    parcel_item item;
+    tensor_source source;
+    char name[BERTH_NAME_BYTES];
+} relayed_item;
+
+typedef struct read_order {
+    tensor_key unit;
+    size_t first_row, rows;
+    berth_dtype dtype;
+} read_order;
+
+typedef struct unit_range {
+    size_t first, count;
+} unit_range;
+
+typedef struct move_order {
+    size_t layer, count;
+} move_order;
+
+enum { MOST_WRITE_ITEMS = 1024 }; /* in one order, or in one turn at a rank's own parcel */
+
+/* Orders and answers are written and read from front to back, in pieces that start on 8 bytes. */
+typedef struct message {
+    char *data;
+    size_t capacity, length, read;
+} message;
+
+/* The capacity is only addresses, whose pages come as they are written. */
+berth_status message_create(message *self, size_t capacity, berth_error *error);
+void message_destroy(message *self);
+
+/* Gives back the pages past its present length. */
+void message_trim(message *self);
+
+static inline size_t padded(size_t bytes) {
+    return (bytes + 7) / 8 * 8;
+}
+
+/* The caller has seen to it that there is room. */
+static inline void *message_add(message *self, size_t bytes) {
+    void *room = self->data + self->length;
+    self->length += padded(bytes);
+    return room;
+}
+
+static inline void message_put(message *self, const void *data, size_t bytes) {
+    if (bytes > 0)
+        memcpy(message_add(self, bytes), data, bytes);
+}
+
+static inline void *message_take(message *self, size_t bytes) {
+    void *piece = self->data + self->read;
+    self->read += padded(bytes);
+    return piece;
+}
+
+static inline bool message_has_more(const message *self) {
+    return self->read < self->length;
+}
+
+/* The most tokens that the filters of a draw can leave in its mask. */
+static inline size_t mask_room(const berth_sampling *rules, size_t vocabulary) {
+    return !rules->sampling_mask ? 0
+           : rules->top_k > 0    ? size_min(rules->top_k, vocabulary)
+                                 : vocabulary;
+}
+
+static inline size_t draw_order_bytes(const draw_order *order) {
+    return padded(sizeof *order) + order->rules.logit_bias_count * sizeof(berth_token_value) +
+           padded(order->rules.stop_token_count * sizeof(int32_t)) +
+           padded(order->known_tokens * sizeof(int32_t));
+}
+
+static inline size_t draw_answer_bytes(const berth_sampling *rules, size_t mask_count) {
+    return padded(sizeof(draw_answer)) + rules->top_logprobs * sizeof(berth_token_value) +
+           padded(mask_count * sizeof(int32_t));
+}
+
+#endif

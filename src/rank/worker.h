@@ -1,0 +1,65 @@
+/* One rank's share of the engine: its memory, its threads and its plan. It decides nothing. */
+#ifndef BERTH_RANK_WORKER_H
+#define BERTH_RANK_WORKER_H
+
+#include "checkpoint/folder.h"
+#include "rank/courier.h"
+#include "rank/order.h"
+
+typedef struct draw draw;
+
+/* It points into itself, so it must not be moved. */
+typedef struct worker {
+    const blueprint *design;
+    rank_link link;
+    pool *threads;
+    weight_store store;
+    region kv, scratch;
+    region tables; /* what no checkpoint holds, and so is never released */
+    plan *forward;
+    size_t segments;
+    courier *carrier; /* NULL in one process, and for a dense model */
+    berth_rank_report totals;
+
+    message order, answer;
+    uint64_t orders_obeyed;
+    const float *logits; /* of the latest step's wanted rows */
+    draw *draws;
+    /* What it is writing from its own sources. Rank 0 is lent its parcel; the others open one. */
+    parcel_cursor writing;
+    checkpoint files;
+    parcel opened;
+    parcel_item *items;
+} worker;
+
+berth_status worker_check_fit(const blueprint *design, berth_error *error);
+
+/* Takes every address that the worker will ever use, and captures its plan. It starts awake, with
+ * no weights. Destroy it even if this fails. */
+berth_status worker_create(worker *self, const blueprint *design, berth_error *error);
+void worker_destroy(worker *self);
+
+/* The tags whose memory is held. */
+unsigned worker_held(const worker *self);
+
+/* Makes the memory of these tags held, all or none. */
+berth_status worker_wake(worker *self, unsigned tags, berth_error *error);
+void worker_release(worker *self, unsigned tags);
+
+/* Closes the folder that an ORDER_OPEN opened, and forgets any parcel. */
+void worker_drop_parcel(worker *self);
+
+/* [layers][experts]: the tokens that all ranks have ever routed. */
+void worker_load(const worker *self, uint64_t *load);
+
+/* ---- obey.c ---- */
+
+/* Carries out `order`, fills in `answer`, and returns the order's kind. */
+order_kind worker_obey(worker *self);
+
+/* ---- draws.c ---- */
+
+draw *draws_create(const blueprint *design);
+berth_status obey_sample(worker *self, berth_error *error);
+
+#endif

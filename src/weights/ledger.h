@@ -1,0 +1,42 @@
+/* Which of the model's units are valid. They are logical, so no move or rank changes that, and only
+ * rank 0 keeps a ledger. */
+#ifndef BERTH_WEIGHTS_LEDGER_H
+#define BERTH_WEIGHTS_LEDGER_H
+
+#include "weights/parcel.h"
+
+typedef enum unit_state {
+    UNIT_MISSING,
+    UNIT_PRESENT,
+    UNIT_TOUCHED /* by an update that has not finished */
+} unit_state;
+
+typedef struct ledger {
+    const layout *model;
+    uint8_t *states; /* a unit_state for each unit */
+    size_t missing, touched;
+    bool head_unchecked; /* a tied head has come, and the embedding must have its digest */
+    uint64_t head_digest;
+} ledger;
+
+/* Everything starts missing. Destroy the ledger even if this fails. */
+berth_status ledger_create(ledger *self, const layout *model, berth_error *error);
+void ledger_destroy(ledger *self);
+
+void ledger_forget(ledger *self);
+
+/* Called before the parcel's first byte is written. */
+void ledger_touch(ledger *self, const parcel *tensors);
+
+/* Whether the embedding must be compared with `head_digest` before the update can finish. While it
+ * is missing, the check waits for the update that brings it. */
+bool ledger_awaits_head(const ledger *self);
+
+/* Ends an update: all that it touched becomes present, or missing. */
+void ledger_finish(ledger *self);
+void ledger_abandon(ledger *self);
+
+/* BERTH_INCOMPLETE if any of the tensor is missing; for a NULL key, any of the model. */
+berth_status ledger_require(const ledger *self, const tensor_key *key, berth_error *error);
+
+#endif
