@@ -25,7 +25,8 @@ static void relay_item(const layout *model, const parcel_item *item, message *or
     message_put(order, &relayed, sizeof relayed);
     size_t row_bytes = parcel_row_bytes(model, item);
     const char *rows = item->staged ? item->staged
-                                    : (const char *)item->source->data + item->offset + item->first_row * row_bytes;
+                                    : (const char *)item->source->data + item->offset +
+                                          item->first_row * row_bytes;
     message_put(order, rows, (item->end_row - item->first_row) * row_bytes);
 }
 

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "balance/planner.h"
-#include "engine/sized.h"
+#include "base/sized.h"
 
 static berth_status check_count(const char *name, size_t count, size_t least, size_t most,
                                 berth_error *error) {

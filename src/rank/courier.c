@@ -139,7 +139,7 @@ static berth_status carry_rows(courier *self, const row_range *out, const row_ra
                     error);
 }
 
-static berth_status run_round(courier *self, plan *forward, size_t segment, size_t round,
+static berth_status run_round(courier *self, plan *forward, size_t index, size_t round,
                               berth_error *error) {
     const backend *device = &self->design->device;
     const scratch_layout *scratch = &self->design->scratch;
@@ -151,7 +151,7 @@ static berth_status run_round(courier *self, plan *forward, size_t segment, size
     device->upload(&batch_in(self->scratch, scratch).counts->tray, &rows, sizeof rows);
     lap(self, &self->totals->counting_seconds);
     TRY(carry_rows(self, self->leaving, self->visiting, error));
-    device->replay(forward, segment);
+    device->replay(forward, index);
     lap(self, &self->totals->expert_seconds);
     return carry_rows(self, self->visiting, self->leaving, error);
 }
@@ -183,11 +183,11 @@ static berth_status run_layer(courier *self, plan *forward, size_t layer, size_t
 
 berth_status courier_run(courier *self, plan *forward, batch_counts counts, berth_error *error) {
     const model_config *config = &self->design->config;
-    for (size_t layer = 0, segment = 0; layer < config->layers; layer++) {
+    for (size_t layer = 0, first = 0; layer < config->layers; layer++) {
         if (!config->layer[layer].sparse)
             continue;
-        TRY(run_layer(self, forward, layer, segment, counts, error));
-        segment += SEGMENTS_IN_A_LAYER;
+        TRY(run_layer(self, forward, layer, first, counts, error));
+        first += SEGMENTS_IN_A_LAYER;
     }
     return BERTH_OK;
 }

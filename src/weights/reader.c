@@ -29,7 +29,8 @@ static const char *address_in(const weight_store *self, tensor_key unit, size_t 
 void store_read(const weight_store *self, tensor_key unit, size_t first_row, size_t rows, void *to,
                 berth_dtype dtype) {
     const tensor_place *place = layout_find(self->model, unit);
-    matrix packed = {address_in(self, unit, 0), place->rows, place->columns, {.dtype = place->dtype}, NULL};
+    matrix packed = {
+        address_in(self, unit, 0), place->rows, place->columns, {.dtype = place->dtype}, NULL};
     if (place->is_vector)
         floats_convert(to, dtype, self->device->view(packed.data, place->columns * sizeof(float)),
                        BERTH_FLOAT32, place->columns);
@@ -39,7 +40,8 @@ void store_read(const weight_store *self, tensor_key unit, size_t first_row, siz
 
 static bool replicas_agree(const weight_store *self, tensor_key unit) {
     const tensor_place *place = layout_find(self->model, unit);
-    size_t bytes = self->device->matrix_bytes(place->rows, place->columns, (weight_format){.dtype = place->dtype});
+    size_t bytes = self->device->matrix_bytes(place->rows, place->columns,
+                                              (weight_format){.dtype = place->dtype});
     for (size_t replica = 1; replica < own_slots(self, unit).count; replica++)
         if (memcmp(self->device->view(address_in(self, unit, 0), bytes),
                    self->device->view(address_in(self, unit, replica), bytes), bytes) != 0)

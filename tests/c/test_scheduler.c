@@ -55,7 +55,7 @@ static void submit(world *self, client *who, size_t prompt, size_t output, size_
     scheduler_add(&self->line, &who->line);
 }
 
-static void leave(world *self, client *who) {
+static void leave(client *who) {
     scheduler_remove(&who->line);
     who->live = false;
 }
@@ -110,7 +110,7 @@ static bool step(world *self) {
         who->line.scoring = false;
         who->tokens[who->line.length++] = (int32_t)pick(self, 0, 1);
         if (who->line.length == who->final_length) {
-            leave(self, who);
+            leave(who);
             self->finished++;
         }
     }
@@ -128,7 +128,7 @@ static void act(world *self) {
         if (who->line.scoring)
             who->line.wanted_from = who->next_wanted = 0;
     } else if (action < 2) {
-        leave(self, who);
+        leave(who);
     } else if (action == 99) {
         scheduler_retract(&self->line);
         pages_advance_epoch(&self->line.pool);

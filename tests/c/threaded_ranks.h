@@ -1,5 +1,5 @@
-/* Ranks as threads of one process, for tests. Nothing is buffered: a send ends only when its receive
- * has been posted, so an order of exchanges that could hang on some network hangs here. */
+/* Ranks as threads of one process, for tests. Nothing is buffered: a send ends only when its
+ * receive has been posted, so an order of exchanges that could hang on some network hangs here. */
 #ifndef BERTH_TESTS_THREADED_RANKS_H
 #define BERTH_TESTS_THREADED_RANKS_H
 

@@ -241,16 +241,15 @@ class Engine:
     def __init__(self, model: Any, **options: Any) -> None:
         self.handle = c_void_p()
         self.requests: list[Request] = []
-        self.ranks = ThreadedRanks(options.pop("ranks", DEFAULT_RANKS))
-        options["ranks"] = self.ranks.leader
         if (placement := options.get("placement")) is not None:
             placement = np.ascontiguousarray(placement, np.int32)
             options |= {"placement": placement.ctypes.data, "placement_count": placement.size}
-        try:
+        with contextlib.ExitStack() as stack:
+            if (count := options.pop("ranks", DEFAULT_RANKS)) > 1:
+                self.ranks = stack.enter_context(contextlib.closing(ThreadedRanks(count)))
+                options["ranks"] = self.ranks.leader
             call("berth_open", byref(options_for(model, options)), byref(self.handle))
-        except BaseException:
-            self.ranks.close()
-            raise
+            self.held = stack.pop_all()
         self.info = Info()
         ask(None, "berth_get_info", self.handle, byref(self.info))
 
@@ -264,8 +263,8 @@ class Engine:
     def close(self) -> None:
         if self.handle:
             ask(None, "berth_close", self.handle)
-            self.ranks.close()
             self.handle = c_void_p()
+            self.held.close()
 
     def close_requests(self) -> None:
         while self.requests:
