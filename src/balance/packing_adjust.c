@@ -193,11 +193,13 @@ static void seek_shorter_way(packing *self, const int32_t *home, double goal) {
 }
 
 void packing_adjust(packing *self, const int32_t *home, double goal) {
+    size_t start = self->spent;
     packing_set(self, home);
     bool complete = is_complete(self);
     if (!complete || !reaches(self, home, goal))
         follow_fresh_plan(self, home, goal);
     retreat(self, home, goal);
-    if (complete)
+    /* Where one way was costly, there is no time for enough others to find a better one. */
+    if (complete && self->spent - start < self->effort / RETRYING_PART)
         seek_shorter_way(self, home, goal);
 }
