@@ -1,90 +1,44 @@
+/* The routes that read and change where the experts are, and that ask the ranks. */
 #include "app/server/experts.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "app/expert_files.h"
 #include "app/output.h"
 #include "app/server/control.h"
 #include "base/error.h"
 
-static const char map_key[] = "physical_to_logical_map";
-
-size_t placement_slots(json_object *document) {
-    json_object *rows = json_member(document, map_key);
-    return json_length(rows) > 0 ? json_length(json_object_array_get_idx(rows, 0)) : 0;
-}
-
-/* Marks the layers that have experts, and counts them. */
-static size_t find_sparse_layers(const service *served, bool *sparse) {
-    static const char prefix[] = "model.layers.";
-    char name[BERTH_NAME_BYTES];
-    size_t count = 0;
-    for (size_t i = 0; berth_tensor_name(served->engine, i, name); i++) {
-        if (strncmp(name, prefix, strlen(prefix)) != 0 || !strstr(name, ".experts."))
-            continue;
-        size_t layer = strtoul(name + strlen(prefix), NULL, 10);
-        count += !sparse[layer];
-        sparse[layer] = true;
-    }
-    return count;
-}
-
-static void read_row(json_reader *reader, json_object *rows, size_t index, const berth_info *info,
-                     int32_t *slots) {
-    json_object *row = json_object_array_get_idx(rows, index);
-    if (json_length(row) != info->expert_slots)
-        reader_fail(reader, BERTH_INVALID, "%s[%zu] has %zu slots, but a layer has %zu", map_key,
-                    index, json_length(row), info->expert_slots);
-    for (size_t i = 0; reader->status == BERTH_OK && i < info->expert_slots; i++) {
-        json_object *value = json_object_array_get_idx(row, i);
-        int64_t expert = 0;
-        if (!json_whole_number(value, &expert) || expert < 0 || expert >= (int64_t)info->experts)
-            reader_fail(reader, BERTH_INVALID,
-                        "%s[%zu][%zu] is %.60s, but experts go from 0 to %zu", map_key, index, i,
-                        json_object_to_json_string(value), info->experts - 1);
-        slots[i] = (int32_t)expert;
-    }
-}
-
-static berth_status read_rows(const service *served, json_object *document, json_reader *reader,
-                              bool *sparse, int32_t *placement) {
-    const berth_info *info = &served->info;
-    reader_require(reader, document, map_key);
-    json_object *rows = reader_array(reader, document, map_key);
-    size_t given = json_length(rows), sparse_layers = find_sparse_layers(served, sparse);
-    if (given != info->layers && given != sparse_layers)
-        reader_fail(reader, BERTH_INVALID,
-                    "%s has %zu rows, but the model has %zu layers, %zu of them with experts",
-                    map_key, given, info->layers, sparse_layers);
-    for (size_t layer = 0, row = 0; reader->status == BERTH_OK && layer < info->layers; layer++) {
-        if (sparse[layer])
-            read_row(reader, rows, row, info, placement + layer * info->expert_slots);
-        row += sparse[layer] || given == info->layers;
-    }
-    return reader->status;
-}
-
 berth_status require_experts(const berth_info *info, berth_error *error) {
     if (info->experts > 0)
         return BERTH_OK;
-    return fail(error, BERTH_INVALID, "this %s model is dense, so it has no experts to place",
-                info->family);
+    return fail(error, BERTH_INVALID, "this %s model is dense, so it has no experts", info->family);
+}
+
+/* With every digit, unlike put_real: these are compared and subtracted. */
+static void put_exact(json_object *parent, const char *key, double value) {
+    json_object *number = json_object_new_double(value);
+    if (!parent ||
+        (key ? json_object_object_add(parent, key, number) : json_object_array_add(parent, number)))
+        json_object_put(number);
+}
+
+size_t placement_slots(json_object *document) {
+    json_object *rows = json_member(document, "physical_to_logical_map");
+    return json_length(rows) > 0 ? json_length(json_object_array_get_idx(rows, 0)) : 0;
 }
 
 berth_status placement_apply(const service *served, json_object *document, const char *source,
                              size_t *slots_moved, berth_error *error) {
     const berth_info *info = &served->info;
     TRY(require_experts(info, error));
-    size_t count = info->layers * info->expert_slots;
-    json_reader reader = {.source = source, .error = error};
-    int32_t *placement = calloc(count, sizeof *placement);
-    bool *sparse = calloc(info->layers, sizeof *sparse);
-    berth_status status = placement && sparse
-                              ? read_rows(served, document, &reader, sparse, placement)
-                              : fail_memory(error, "a placement");
+    expert_file file;
+    TRY(expert_file_parse(document, source, WANT_PLACEMENT, &file, error));
+    int32_t *placement = NULL;
+    berth_status status = expert_file_fit(&file, info, &placement, error);
+    expert_file_free(&file);
     if (status == BERTH_OK)
-        status = berth_set_placement(served->engine, placement, count, slots_moved, error);
-    free(sparse);
+        status = berth_set_placement(served->engine, placement, info->layers * info->expert_slots,
+                                     slots_moved, error);
     free(placement);
     return status;
 }
@@ -97,50 +51,137 @@ static berth_status set_experts(exchange *call, berth_error *error) {
     return reply_object(call, reply);
 }
 
-static json_object *describe(const berth_info *info, const int32_t *placement,
-                             const uint64_t *load) {
+static berth_status rebalance(exchange *call, berth_error *error) {
+    const service *served = exchange_service(call);
+    TRY(require_experts(&served->info, error));
+    berth_rebalancing outcome = {.size = sizeof outcome};
+    TRY(berth_rebalance(served->engine, &outcome, error));
     json_object *reply = json_object_new_object();
-    json_object *map = put_list(reply, map_key), *counts = put_list(reply, "logical_count");
-    json_object *rank_load = put_list(reply, "rank_load");
+    put_exact(reply, "balancedness_before", outcome.balancedness_before);
+    put_exact(reply, "balancedness_after", outcome.balancedness_after);
+    put_size(reply, "slots_moved", outcome.slots_moved);
+    return reply_object(call, reply);
+}
+
+/* Each has a row for every layer. */
+typedef struct survey {
+    int32_t *placement;
+    uint64_t *counts;
+    double *load, *rank_load;
+} survey;
+
+/* The layers with experts are measured alone: a dense one would count as perfectly balanced. */
+static berth_status put_balance(json_object *reply, const berth_info *info, const survey *found,
+                                berth_error *error) {
+    json_object *rows = put_list(reply, "rank_load");
+    json_object *sparse = put_list(reply, "layers_with_experts");
+    berth_planning one_layer = {.size = sizeof one_layer,
+                                .layers = 1,
+                                .experts = info->experts,
+                                .slots = info->expert_slots,
+                                .ranks = info->ranks,
+                                .load = found->load};
+    double sum = 0, measured = 0;
     for (size_t layer = 0; layer < info->layers; layer++) {
-        json_object *slots = put_list(map, NULL), *experts = put_list(counts, NULL);
-        uint64_t total = 0;
-        for (size_t i = 0; i < info->expert_slots; i++)
-            put_size(slots, NULL, (size_t)*placement++);
-        for (size_t i = 0; i < info->experts; i++) {
-            put_size(experts, NULL, *load);
-            total += *load++;
+        if (info->has_experts[layer]) {
+            double balancedness = 0;
+            for (size_t i = 0; i < info->experts; i++)
+                found->load[i] = (double)found->counts[layer * info->experts + i];
+            TRY(berth_measure_placement(&one_layer, found->placement + layer * info->expert_slots,
+                                        &balancedness, found->rank_load, error));
+            sum += balancedness;
+            measured++;
+            put_size(sparse, NULL, layer);
         }
-        put_size(put_list(rank_load, NULL), NULL, total);
+        json_object *row = put_list(rows, NULL);
+        for (size_t rank = 0; rank < info->ranks; rank++)
+            put_exact(row, NULL, info->has_experts[layer] ? found->rank_load[rank] : 0);
     }
-    put_real(reply, "balancedness", 1); /* the mean load of the ranks over the greatest, for one */
-    return reply;
+    put_exact(reply, "balancedness", sum / measured);
+    return BERTH_OK;
+}
+
+static berth_status put_survey(json_object *reply, const service *served, const survey *room,
+                               berth_error *error) {
+    const berth_info *info = &served->info;
+    if (!room->placement || !room->counts || !room->load || !room->rank_load)
+        return fail_memory(error, "a placement");
+    TRY(berth_get_placement(served->engine, room->placement, info->layers * info->expert_slots,
+                            error));
+    TRY(berth_get_recent_load(served->engine, room->counts, info->layers * info->experts, error));
+    put_placement(reply, info, room->placement);
+    put_load(reply, info, room->counts);
+    return put_balance(reply, info, room, error);
+}
+
+/* Releases `reply`. */
+static berth_status reply_unless_failed(exchange *call, json_object *reply, berth_status status) {
+    if (status == BERTH_OK)
+        return reply_object(call, reply);
+    json_object_put(reply);
+    return status;
 }
 
 static berth_status get_experts(exchange *call, berth_error *error) {
     const service *served = exchange_service(call);
     const berth_info *info = &served->info;
     TRY(require_experts(info, error));
-    size_t slots = info->layers * info->expert_slots, experts = info->layers * info->experts;
-    int32_t *placement = calloc(slots, sizeof *placement);
-    uint64_t *load = calloc(experts, sizeof *load);
-    berth_status status = placement && load
-                              ? berth_get_placement(served->engine, placement, slots, error)
-                              : fail_memory(error, "a placement");
-    if (status == BERTH_OK)
-        status = berth_get_expert_load(served->engine, load, experts, false, error);
-    if (status == BERTH_OK)
-        exchange_reply_json(call, describe(info, placement, load));
-    free(load);
-    free(placement);
-    return status;
+    survey room = {.placement = calloc(info->layers * info->expert_slots, sizeof *room.placement),
+                   .counts = calloc(info->layers * info->experts, sizeof *room.counts),
+                   .load = calloc(info->experts, sizeof *room.load),
+                   .rank_load = calloc(info->ranks, sizeof *room.rank_load)};
+    json_object *reply = json_object_new_object();
+    berth_status status = put_survey(reply, served, &room, error);
+    free(room.rank_load);
+    free(room.load);
+    free(room.counts);
+    free(room.placement);
+    return reply_unless_failed(call, reply, status);
+}
+
+static berth_status put_rank(json_object *list, berth_engine *engine, size_t rank,
+                             berth_error *error) {
+    berth_rank_report report = {.size = sizeof report};
+    TRY(berth_get_rank_report(engine, rank, &report, error));
+    json_object *entry = put_object(list, NULL);
+    put_size(entry, "rank", rank);
+    put_size(entry, "threads", report.threads);
+    put_size(entry, "running", report.running);
+    put_size(entry, "waiting", report.waiting);
+    put_size(entry, "kv_tokens_used", report.kv_tokens_used);
+    put_size(entry, "computed_tokens", report.computed_tokens);
+    put_size(entry, "resident_bytes", report.resident_bytes);
+    put_size(entry, "peak_bytes", report.peak_bytes);
+    put_size(entry, "plans_captured", report.plans_captured);
+    put_text(entry, "map_digest", in_hexadecimal(report.map_digest).text);
+    put_size(entry, "expert_rows", report.expert_rows);
+    put_size(entry, "token_bytes_sent", report.token_bytes_sent);
+    put_size(entry, "block_bytes_sent", report.block_bytes_sent);
+    put_size(entry, "read_bytes", report.read_bytes);
+    put_exact(entry, "step_seconds", report.step_seconds);
+    put_exact(entry, "expert_seconds", report.expert_seconds);
+    put_exact(entry, "exchange_seconds", report.exchange_seconds);
+    put_exact(entry, "counting_seconds", report.counting_seconds);
+    return BERTH_OK;
+}
+
+static berth_status get_ranks(exchange *call, berth_error *error) {
+    const service *served = exchange_service(call);
+    json_object *reply = json_object_new_object(), *list = put_list(reply, "ranks");
+    berth_status status = BERTH_OK;
+    for (size_t rank = 0; status == BERTH_OK && rank < served->info.ranks; rank++)
+        status = put_rank(list, served->engine, rank, error);
+    return reply_unless_failed(call, reply, status);
 }
 
 /* clang-format off */
+#define QUESTION .lane = LANE_CONTROL, .body = BODY_IGNORED, .polled = true
 const route experts_routes[] = {
-    {GET, "/berth/experts", get_experts, "The placement and the load", .lane = LANE_CONTROL,
-     .body = BODY_IGNORED, .polled = true},
+    {GET, "/berth/experts", get_experts, "The placement and the recent load", QUESTION},
     {POST, "/berth/experts", set_experts, "Move experts to a placement", COMMAND},
+    {POST, "/berth/rebalance", rebalance, "Move experts to suit the recent load", COMMAND,
+     .body = BODY_IGNORED},
+    {GET, "/berth/ranks", get_ranks, "Each rank's work, memory and time", QUESTION},
     {0},
 };
 /* clang-format on */

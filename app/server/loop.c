@@ -188,7 +188,6 @@ berth_status server_run(const service *served, const server_options *options, li
                      &self.aborted_ids, &self.exchanges,   &self.idle_sockets};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         ring_init(lists[i], NULL);
-    self.served.info.ranks = size_max(served->info.ranks, 1);
     fit_descriptors(&self.served.limits);
     controls_open(&self.controls, served);
     crew_open(&self.preparers, PREPARING_THREADS);

@@ -4,9 +4,13 @@ import json
 
 import numpy as np
 from checkpoints import framed, header_for
+from generating import raw_numbers
+from models import CHOSEN, EXPERTS, LAYERS
+from prometheus_client.parser import text_string_to_metric_families
 from serving import eventually
 from traffic import PROMPTS
 
+RECORDS = "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR"
 LONGEST = 32768
 ROOMY = "--max-total-tokens", 2 * LONGEST
 
@@ -33,6 +37,24 @@ def expected(outputs):
 def answers(server):
     calls = [server.send("POST", "/generate", generation(prompt)) for prompt in PROMPTS]
     return [bits_of(call.result()) for call in calls]
+
+
+def routed_load(server, *prompts):
+    """Generates from each prompt, and counts the experts that the replies name, by layer."""
+    load = np.zeros((LAYERS, EXPERTS), int)
+    bodies = [generation(prompt, return_routed_experts=True) for prompt in prompts]
+    for call in [server.send("POST", "/generate", body) for body in bodies]:
+        facts = call.result()["meta_info"]
+        routed = raw_numbers(facts["routed_experts"]).reshape(-1, LAYERS, CHOSEN)
+        np.add.at(load, (np.arange(LAYERS)[:, None], routed[facts["cached_tokens"] :]), 1)
+    return load
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(server.get("/metrics"))
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    (value,) = (sample.value for sample in samples if sample.labels.items() >= labels.items())
+    return value
 
 
 def finish_of(reply):

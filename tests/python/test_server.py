@@ -8,8 +8,8 @@ import socket
 
 import pytest
 from checkpoints import NORM, WEIGHTS_FILE
-from prometheus_client.parser import text_string_to_metric_families
 from rollouts import (
+    RECORDS,
     ROOMY,
     begin_upload,
     bits_of,
@@ -17,6 +17,7 @@ from rollouts import (
     expected,
     finish_of,
     generation,
+    metric,
     queued,
     raw_request,
     refusal,
@@ -44,19 +45,10 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def metric(server, name, **labels):
-    families = text_string_to_metric_families(server.get("/metrics"))
-    samples = [sample for family in families for sample in family.samples if sample.name == name]
-    (value,) = (sample.value for sample in samples if sample.labels.items() >= labels.items())
-    return value
-
-
 @pytest.mark.parametrize(("user", "admin"), [("user", None), (None, "admin"), ("user", "admin")])
 def test_keys_cover_their_routes(serve, model_a, user, admin, tmp_path):
     keys = ["--api-key=user"] * bool(user) + ["--admin-api-key=admin"] * bool(admin)
-    server = serve(
-        model_a, *keys, environment={"SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR": tmp_path}
-    )
+    server = serve(model_a, *keys, environment={RECORDS: tmp_path})
     for method, path in [*every_route(server), ("GET", "/v1/absent")]:
         needed = None if path in OPEN else admin if admin and needs_admin(method, path) else user
         for given in None, "use", "users", "useruser", "USER", "user", "admin":

@@ -14,6 +14,7 @@ from checkpoints import NORM
 from models import EXPERTS, FAMILIES, LAYERS
 from prometheus_client.parser import text_string_to_metric_families
 from rollouts import (
+    RECORDS,
     ROOMY,
     answers,
     bits_of,
@@ -57,7 +58,6 @@ STATES = {
     "updating": ("updating", [["/start_weight_update"]]),
     "failed update": ("incomplete", [["/start_weight_update"], ["/berth/weights", NOT_A_NUMBER]]),
 }
-RECORDS = "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR"
 NO_WEIGHTS = {"level 2", "paused asleep", "weights awake", "KV awake", "woken empty"}
 NO_NORM = NO_WEIGHTS | {"failed update"}
 REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
@@ -66,13 +66,13 @@ REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update
 ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /is_sleeping
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
 /get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/
-/berth/history /start_expert_distribution_record /stop_expert_distribution_record
+/berth/history /berth/ranks /start_expert_distribution_record /stop_expert_distribution_record
 /dump_expert_distribution_record"""
 BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_up
 /wake_up?tags=weights /wake_up?tags=kv_cache&tags=scheduling /pause /pause?mode=wait
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
 /reset_prefix_cache?reset_running_requests=true /start_weight_update /release_memory_occupation
-/resume_memory_occupation /pause_generation /continue_generation /abort_request"""
+/resume_memory_occupation /pause_generation /continue_generation /abort_request /berth/rebalance"""
 
 
 def control_calls(folder, tensors):

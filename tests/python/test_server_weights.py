@@ -1,11 +1,8 @@
 """Live weights over HTTP: updates, uploads, reading tensors back, and moving experts."""
 
-import base64
-import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 from checkpoints import (
     EMBEDDING,
@@ -17,9 +14,7 @@ from checkpoints import (
     spoiled,
     widened,
     without,
-    write_json,
 )
-from models import CHOSEN, EXPERTS, LAYERS
 from rollouts import (
     answers,
     begin_upload,
@@ -32,7 +27,7 @@ from rollouts import (
     safetensors,
 )
 from safetensors import deserialize
-from serving import Server, eventually
+from serving import eventually
 from traffic import PROMPTS, fresh
 
 EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
@@ -245,50 +240,3 @@ def test_a_list_of_too_many_values_is_refused(serve, wide_model):
     body = {"name": EMBEDDING, "truncate_size": 200_000}
     response = serve(wide_model).request("POST", "/get_weights_by_name", body)
     assert f"/berth/weights/{EMBEDDING}" in refusal(response, 400)
-
-
-def test_the_load_is_a_recount_of_the_routed_experts(serve, model_a):
-    server = serve(model_a)
-    reply = server.post("/generate", generation(return_routed_experts=True))
-    routed = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), np.int32)
-    layers = routed.reshape(-1, LAYERS, CHOSEN).swapaxes(0, 1)
-    assert server.get("/berth/experts") == {
-        "physical_to_logical_map": [list(range(EXPERTS))] * LAYERS,
-        "logical_count": [np.bincount(rows.ravel(), minlength=EXPERTS).tolist() for rows in layers],
-        "rank_load": [[rows.size] for rows in layers],
-        "balancedness": 1,
-    }
-
-
-def test_a_placement_goes_live_with_or_without_its_dense_rows(serve, models, tmp_path):
-    folder = models(mlp_only_layers=[1])
-    first, last = [6, 5, 4, 3, 2, 1, 0, 3], [1, 2, 3, 4, 5, 6, 0, 0]
-    write_json(tmp_path / "start.json", {"physical_to_logical_map": [first, last]})
-    server = serve(folder, "--init-expert-location", tmp_path / "start.json")
-    placed = server.get("/berth/experts")
-    assert placed["physical_to_logical_map"][::2] == [first, last]
-    assert server.post("/berth/experts", placed) == {"slots_moved": 0}
-    assert answers(server) == expected(fresh(folder))
-
-    moved = server.post("/berth/experts", {"physical_to_logical_map": [last, [], last]})
-    assert moved == {"slots_moved": sum(a != b for a, b in zip(first, last, strict=True))}
-    assert answers(server) == expected(fresh(folder))
-    for rows, words in [
-        ([first], "has 1 rows"),
-        ([first, last[1:]], "[1] has 7 slots"),
-        ([first, [7, *last[1:]]], "[1][0] is 7"),
-        ([first, [0.5, *last[1:]]], "[1][0] is 0.5"),
-        ([first, [0] * 8], "expert 1"),
-    ]:
-        response = server.request("POST", "/berth/experts", {"physical_to_logical_map": rows})
-        assert words in refusal(response, 400)
-
-    (tmp_path / "load.json").write_text(json.dumps({"logical_count": [[1] * EXPERTS] * LAYERS}))
-    with pytest.raises(RuntimeError, match="load.json: physical_to_logical_map is missing"):
-        Server(folder, "--init-expert-location", tmp_path / "load.json")
-
-
-def test_a_dense_model_has_no_placement(serve, models):
-    server = serve(models("llama"))
-    for method in "GET", "POST":
-        assert "dense" in refusal(server.request(method, "/berth/experts"), 400)
