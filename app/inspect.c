@@ -10,6 +10,7 @@
 
 typedef struct inspect_settings {
     launch engine;
+    berth_ranks ranks; /* only their counts */
     bool json;
 } inspect_settings;
 
@@ -17,8 +18,13 @@ static size_t total_bytes(const berth_info *info) {
     return size_add(info->weights_bytes, size_add(info->kv_bytes, info->scratch_bytes));
 }
 
+/* As if all the ranks ran on this host. */
+static size_t job_bytes(const berth_info *info) {
+    return size_multiply(total_bytes(info), info->ranks);
+}
+
 static bool fits(const berth_info *info) {
-    return total_bytes(info) <= info->available_bytes;
+    return job_bytes(info) <= info->available_bytes;
 }
 
 static void print_info(const berth_info *info) {
@@ -34,13 +40,17 @@ static void print_info(const berth_info *info) {
            in_words(info->active_parameters).text);
     printf("context     %zu tokens, of the model's %zu\n", info->max_model_len,
            info->trained_model_len);
+    if (info->ranks > 1)
+        printf("ranks       %zu, each with %s: %zu slots of a layer, and the three lines below\n",
+               info->ranks, in_bytes(total_bytes(info)).text, info->expert_slots / info->ranks);
     printf("weights     %s in %s\n", in_bytes(info->weights_bytes).text, dtype_name(info->dtype));
     printf("KV cache    %s in %s, for %zu tokens\n", in_bytes(info->kv_bytes).text,
            dtype_name(info->kv_dtype), info->max_total_tokens);
     printf("scratch     %s, for steps of %zu tokens and %zu sequences\n",
            in_bytes(info->scratch_bytes).text, info->max_batch_tokens, info->max_num_seqs);
-    printf("fits here   %s: it needs %s, and %s is available\n", fits(info) ? "yes" : "no",
-           in_bytes(total_bytes(info)).text, in_bytes(info->available_bytes).text);
+    printf("fits here   %s: %s %s, and %s is available\n", fits(info) ? "yes" : "no",
+           info->ranks > 1 ? "together they need" : "it needs", in_bytes(job_bytes(info)).text,
+           in_bytes(info->available_bytes).text);
 }
 
 static void put_info(json_object *reply, const berth_info *info) {
@@ -52,12 +62,15 @@ static void put_info(json_object *reply, const berth_info *info) {
     put_size(reply, "vocabulary", info->vocabulary);
     put_size(reply, "experts", info->experts);
     put_size(reply, "expert_slots", info->expert_slots);
+    put_size(reply, "expert_bytes", info->expert_bytes);
     put_size(reply, "experts_per_token", info->experts_per_token);
     put_size(reply, "parameters", info->parameters);
     put_size(reply, "active_parameters", info->active_parameters);
     put_size(reply, "trained_model_len", info->trained_model_len);
     put_size(reply, "max_model_len", info->max_model_len);
     put_size(reply, "max_total_tokens", info->max_total_tokens);
+    put_size(reply, "window_size", info->window_steps);
+    put_size(reply, "step_interval", info->rebalance_steps);
     put_size(reply, "max_num_seqs", info->max_num_seqs);
     put_size(reply, "max_num_batched_tokens", info->max_batch_tokens);
 }
@@ -85,15 +98,25 @@ static berth_status report(const launch *engine, json_object *reply, berth_error
 static berth_status inspect(const char *model, void *parsed, berth_error *error) {
     inspect_settings *settings = parsed;
     json_object *reply = NULL;
+    berth_ranks *ranks = &settings->ranks;
+    if (ranks->count) {
+        ranks->on_this_host = ranks->on_its_cores = ranks->count;
+        settings->engine.options.ranks = ranks;
+    }
     TRY(launch_resolve(&settings->engine, model, HUB_CONFIG, error));
-    TRY(reply_start(settings->json, model, &reply, error));
-    berth_status status = report(&settings->engine, reply, error);
+    berth_status status = reply_start(settings->json, model, &reply, error);
+    if (status == BERTH_OK)
+        status = report(&settings->engine, reply, error);
+    launch_close(&settings->engine);
     json_object_put(reply);
     return status;
 }
 
 /* clang-format off */
 static const flag inspect_flags[] = {
+    {.name = "--ranks", .value = "N", .parse = parse_size,
+     .offset = offsetof(inspect_settings, ranks.count), .least = 1, .most = BERTH_MAX_RANKS,
+     .help = "Describe one of this many ranks (default: mpirun's, or 1)"},
     {.name = "--json", .parse = parse_switch, .offset = offsetof(inspect_settings, json),
      .help = "Print one JSON object"},
     {0},
@@ -108,7 +131,7 @@ const command inspect_command = {
     .groups = (const flag_group[]){{"Flags", inspect_flags, 0},
                                    {"Engine", engine_flags, offsetof(inspect_settings, engine)},
                                    {0}},
-    .defaults = &(const inspect_settings){.json = false},
+    .defaults = &(const inspect_settings){.ranks.size = sizeof(berth_ranks)},
     .settings_size = sizeof(inspect_settings),
     .run = inspect,
 };

@@ -1,11 +1,15 @@
 #include "app/launch.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "app/expert_files.h"
+#include "app/mpirun.h"
 #include "app/output.h"
 #include "base/error.h"
 #include "base/floats.h"
+#include "base/sizes.h"
 
 /* parse_choice stores a word's position, so the words below follow the order of these enums. */
 _Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2, "the order of --device");
@@ -14,24 +18,62 @@ _Static_assert(BERTH_BFLOAT16 == 1 && BERTH_FLOAT16 == 2 && BERTH_FLOAT32 == 3,
 _Static_assert(BERTH_QUANTIZE_INT8 == 1 && BERTH_QUANTIZE_INT4 == 2, "the order of --quantization");
 #define DTYPES "auto|bfloat16|float16|float32"
 
+enum { DEFAULT_REBALANCE_STEPS = 3000 };
+
+static void refuse_unknown_keys(json_reader *reader, json_object *config) {
+    /* vLLM's. The last five choose how it logs and moves experts, and change nothing here. */
+    static const char *const known[] = {
+        "window_size", "step_interval", "num_redundant_experts",     "log_balancedness",
+        "use_async",   "policy",        "log_balancedness_interval", "communicator"};
+    struct json_object_iter member;
+    json_object_object_foreachC(config, member) {
+        size_t i = 0;
+        while (i < COUNT_OF(known) && strcmp(member.key, known[i]) != 0)
+            i++;
+        if (i == COUNT_OF(known))
+            reader_fail(reader, BERTH_INVALID,
+                        "found the key %s, but expected window_size, step_interval or "
+                        "num_redundant_experts",
+                        member.key);
+    }
+}
+
+static void read_setting(json_reader *reader, json_object *config, const char *key, int64_t least,
+                         int64_t most, size_t *setting) {
+    *setting = (size_t)reader_integer(reader, config, key, (int64_t)*setting, least, most);
+}
+
 static berth_status parse_eplb_config(const flag *self, const char *text, void *field,
                                       berth_error *error) {
-    static const char known[] = "num_redundant_experts";
     launch *settings = field;
+    berth_options *options = &settings->options;
     json_object *config = NULL;
     TRY(json_load_text(text, strlen(text), self->name, &config, error));
     json_reader reader = {.source = self->name, .error = error};
-    struct json_object_iter member;
-    json_object_object_foreachC(config, member) {
-        if (strcmp(member.key, known) != 0)
-            reader_fail(&reader, BERTH_INVALID, "found the key %s, but expected only %s",
-                        member.key, known);
-    }
-    settings->options.redundant_experts =
-        (size_t)reader_integer(&reader, config, known, 0, 0, UINT16_MAX);
-    settings->has_redundant_experts = json_member(config, known) != NULL;
+    refuse_unknown_keys(&reader, config);
+    read_setting(&reader, config, "window_size", 1, INT32_MAX, &options->window_steps);
+    read_setting(&reader, config, "step_interval", 1, INT32_MAX, &settings->rebalance_steps);
+    read_setting(&reader, config, "num_redundant_experts", 0, UINT16_MAX,
+                 &options->redundant_experts);
+    settings->has_redundant_experts |= json_member(config, "num_redundant_experts") != NULL;
     json_object_put(config);
     return reader.status;
+}
+
+static berth_status parse_redundant_experts(const flag *self, const char *text, void *field,
+                                            berth_error *error) {
+    launch *settings = field;
+    settings->has_redundant_experts = true;
+    return parse_size(self, text, &settings->options.redundant_experts, error);
+}
+
+/* SGLang plans for the steps since its last rebalance. */
+static berth_status parse_iterations(const flag *self, const char *text, void *field,
+                                     berth_error *error) {
+    launch *settings = field;
+    TRY(parse_size(self, text, &settings->rebalance_steps, error));
+    settings->options.window_steps = settings->rebalance_steps;
+    return BERTH_OK;
 }
 
 /* clang-format off */
@@ -49,7 +91,7 @@ const flag engine_flags[] = {
      .help = "avx512, avx2, neon or reference (default: the fastest here)"},
     {.name = "--threads", .value = "N", .parse = parse_size, .offset = OPTION(threads),
      .least = 1, .most = 1024,
-     .help = "Compute threads (default: the cores that this process may use)"},
+     .help = "Compute threads of a rank (default: its share of the cores)"},
     {.name = "--dtype", .value = DTYPES, .parse = parse_choice, .offset = OPTION(dtype),
      .help = "Format of the weights in memory (default: as stored)"},
     {.name = "--quantization", .value = "auto|int8|int4", .parse = parse_choice,
@@ -71,11 +113,46 @@ const flag engine_flags[] = {
      .help = "Tokens in a step, and so in a chunk of a prompt (default: 512)"},
     {.name = "--no-enable-prefix-caching", .parse = parse_switch, .offset = OPTION(no_prefix_cache),
      .help = "Never reuse the KV of an earlier request"},
+    {.name = "--enable-eplb", .parse = parse_switch, .offset = offsetof(launch, rebalances),
+     .help = "Rebalance the experts over the ranks every step_interval steps"},
     {.name = "--eplb-config", .value = "JSON", .parse = parse_eplb_config,
-     .help = "{\"num_redundant_experts\": N} adds N expert slots to each layer"},
+     .help = "window_size (1000), step_interval (3000), num_redundant_experts (0)"},
+    {.name = "--ep-num-redundant-experts", .value = "N", .parse = parse_redundant_experts,
+     .most = UINT16_MAX, .help = "Sets num_redundant_experts: extra expert slots in each layer"},
+    {.name = "--eplb-rebalance-num-iterations", .value = "N", .parse = parse_iterations,
+     .least = 1, .most = INT32_MAX, .help = "Sets step_interval and window_size"},
+    {.name = "--init-expert-location", .value = "FILE", .parse = parse_text,
+     .offset = offsetof(launch, placement_file),
+     .help = "A placement of the experts to start with, or a load to plan one for"},
+    {.name = "--rank-timeout", .value = "SECONDS", .parse = parse_real,
+     .offset = OPTION(rank_timeout_seconds), .least = 0.1, .most = 1e6,
+     .help = "A rank that is silent this long ends the job (default: 30)"},
     {0},
 };
 /* clang-format on */
+
+/* A placement with more slots than experts asks for that many redundant ones. */
+static berth_status choose_slots(launch *self, const expert_file *file, berth_error *error) {
+    berth_info info = {.size = sizeof info};
+    TRY(berth_inspect(&self->options, &info, error));
+    self->options.redundant_experts = file->placement && info.experts
+                                          ? file->width - size_min(info.experts, file->width)
+                                          : size_min(self->usual_redundant_experts, info.experts);
+    return BERTH_OK;
+}
+
+static berth_status arrange_experts(launch *self, const expert_file *file, berth_error *error) {
+    if (!self->has_redundant_experts && (file->placement || self->usual_redundant_experts))
+        TRY(choose_slots(self, file, error));
+    if (!self->placement_file)
+        return BERTH_OK;
+    berth_info info = {.size = sizeof info};
+    TRY(berth_inspect(&self->options, &info, error));
+    TRY(expert_file_fit(file, &info, &self->placement, error));
+    self->options.placement = self->placement;
+    self->options.placement_count = info.layers * info.expert_slots;
+    return BERTH_OK;
+}
 
 berth_status launch_resolve(launch *self, const char *model, hub_files files, berth_error *error) {
     self->options.size = sizeof self->options;
@@ -83,11 +160,32 @@ berth_status launch_resolve(launch *self, const char *model, hub_files files, be
     self->options.dummy_weights = self->load_format == LOAD_DUMMY;
     if (self->options.dummy_weights && files == HUB_EVERYTHING)
         files = HUB_WITHOUT_WEIGHTS;
-    return hub_resolve(model, self->revision, files, self->folder, error);
+    if (!self->options.ranks)
+        self->options.ranks = mpirun_ranks();
+    if (self->rebalances)
+        self->options.rebalance_steps =
+            self->rebalance_steps ? self->rebalance_steps : DEFAULT_REBALANCE_STEPS;
+    else if (self->rebalance_steps)
+        notice("without --enable-eplb, experts are rebalanced only on request");
+
+    /* Read before a download, which may be long. */
+    expert_file file = {0};
+    if (self->placement_file)
+        TRY(expert_file_read(self->placement_file, WANT_EITHER, &file, error));
+    berth_status status = hub_resolve(model, self->revision, files, self->folder, error);
+    if (status == BERTH_OK)
+        status = arrange_experts(self, &file, error);
+    expert_file_free(&file);
+    return status;
+}
+
+void launch_close(launch *self) {
+    free(self->placement);
 }
 
 berth_status launch_open(const launch *self, berth_engine **engine, berth_info *info,
                          berth_error *error) {
+    mpirun_check_binding(self->options.threads);
     TRY(berth_open(&self->options, engine, error));
     *info = (berth_info){.size = sizeof *info};
     berth_get_info(*engine, info);
@@ -99,16 +197,21 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
 }
 
 void launch_describe(const launch *self, const berth_info *info, json_object *reply) {
-    if (!reply)
-        printf("%s, %s of %s%s weights, %s kernels on %zu thread%s\n", info->family,
+    if (!reply) {
+        printf("%s, ", info->family);
+        if (info->ranks > 1)
+            printf("%zu ranks, each with ", info->ranks);
+        printf("%s of %s%s weights, %s kernels on %zu thread%s\n",
                in_bytes(info->weights_bytes).text, self->options.dummy_weights ? "dummy " : "",
                dtype_name(info->dtype), info->kernels, info->threads,
                info->threads == 1 ? "" : "s");
+    }
     put_text(reply, "family", info->family);
     put_text(reply, "dtype", dtype_name(info->dtype));
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
     put_boolean(reply, "dummy_weights", self->options.dummy_weights);
     put_text(reply, "kernels", info->kernels);
+    put_size(reply, "ranks", info->ranks);
     put_size(reply, "threads", info->threads);
     put_size(reply, "weights_bytes", info->weights_bytes);
     put_size(reply, "kv_bytes", info->kv_bytes);

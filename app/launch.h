@@ -16,7 +16,12 @@ typedef struct launch {
     berth_options options;
     const char *revision;
     enum { LOAD_AUTO, LOAD_DUMMY } load_format;
-    bool has_redundant_experts; /* a flag chose their number, even if as 0 */
+    bool has_redundant_experts;     /* a flag chose their number, even if as 0 */
+    size_t usual_redundant_experts; /* the command's own default, if the model has that many */
+    bool rebalances;
+    size_t rebalance_steps;
+    const char *placement_file;
+    int32_t *placement;
     char folder[PATH_MAX];
 } launch;
 
@@ -24,8 +29,10 @@ typedef struct launch {
 extern const flag engine_flags[];
 
 /* Finds or downloads `files` of the model, but never weights that would not be read, and completes
- * `options`, which from then on point into `self`. */
+ * `options`, which from then on point into `self`. They get mpirun's ranks, unless they have some.
+ * launch_close releases them, and also takes a `launch` that has not been resolved. */
 berth_status launch_resolve(launch *self, const char *model, hub_files files, berth_error *error);
+void launch_close(launch *self);
 
 /* Opens the engine, and says so on stderr if the longest sequence was lowered to fit. */
 berth_status launch_open(const launch *self, berth_engine **engine, berth_info *info,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "app/command.h"
+#include "app/mpirun.h"
 #include "app/output.h"
 #include "base/error.h"
 #include "base/sizes.h"
@@ -81,7 +82,7 @@ static int dispatch(const char *name, char **words) {
     return EXIT_USAGE;
 }
 
-int main(int count, char **words) {
+static int lead(int count, char **words) {
     if (count < 2) {
         print_overview(stderr);
         return EXIT_USAGE;
@@ -92,5 +93,26 @@ int main(int count, char **words) {
         notice("%s", error.message);
         return EXIT_FAILURE;
     }
+    return result;
+}
+
+/* Under mpirun, rank 0 alone reads the command line and prints. */
+int main(int count, char **words) {
+    berth_error error;
+    if (mpirun_join(&error) != BERTH_OK) {
+        mpirun_complain(&error);
+        return EXIT_FAILURE;
+    }
+    const berth_ranks *ranks = mpirun_ranks();
+    if (!ranks)
+        return lead(count, words);
+    int result = ranks->rank == 0 ? lead(count, words) : EXIT_SUCCESS;
+    if (result != EXIT_SUCCESS && mpirun_has_lost_a_rank())
+        return result;
+    if ((ranks->rank == 0 ? berth_dismiss : berth_follow)(ranks, &error) != BERTH_OK) {
+        mpirun_complain(&error);
+        return EXIT_FAILURE;
+    }
+    mpirun_leave();
     return result;
 }

@@ -5,7 +5,6 @@
 #include "app/command.h"
 #include "app/launch.h"
 #include "app/output.h"
-#include "app/server/experts.h"
 #include "app/server/server.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -17,7 +16,6 @@ typedef struct serve_settings {
     launch engine;
     server_options options;
     service served;
-    const char *placement_file;
 } serve_settings;
 
 static berth_status parse_logprobs_mode(const flag *self, const char *text, void *field,
@@ -62,18 +60,6 @@ static void warn_if_exposed(const server_options *options, const listener *port)
                options->admin_key ? "generate" : "generate, read the weights and replace them");
 }
 
-/* A placement with more slots than experts asks for that many redundant ones. */
-static berth_status read_placement(serve_settings *self, json_object **placement,
-                                   berth_error *error) {
-    berth_info info = {.size = sizeof info};
-    TRY(json_load_file(self->placement_file, LARGEST_DOCUMENT, placement, error));
-    TRY(berth_inspect(&self->engine.options, &info, error));
-    size_t slots = placement_slots(*placement);
-    if (!self->engine.has_redundant_experts && info.experts > 0 && slots > info.experts)
-        self->engine.options.redundant_experts = slots - info.experts;
-    return BERTH_OK;
-}
-
 static berth_status read_architecture(serve_settings *self, json_object **config,
                                       berth_error *error) {
     char path[PATH_MAX];
@@ -88,7 +74,7 @@ static berth_status read_architecture(serve_settings *self, json_object **config
 /* What `serve` releases, however far it got. */
 typedef struct holdings {
     listener port;
-    json_object *placement, *config;
+    json_object *config;
     berth_chat *chat;
 } holdings;
 
@@ -99,11 +85,7 @@ static berth_status open_and_run(serve_settings *self, holdings *held, berth_err
     TRY(listener_open(&held->port, &self->options, error));
     warn_if_exposed(&self->options, &held->port);
     TRY(launch_resolve(&self->engine, served->model, HUB_EVERYTHING, error));
-    if (self->placement_file)
-        TRY(read_placement(self, &held->placement, error));
     TRY(launch_open(&self->engine, &served->engine, &served->info, error));
-    if (held->placement)
-        TRY(placement_apply(served, held->placement, self->placement_file, NULL, error));
     TRY(read_architecture(self, &held->config, error));
     served->folder = self->engine.folder;
     served->tokenizer = berth_get_tokenizer(served->engine);
@@ -122,7 +104,7 @@ static berth_status serve(const char *model, void *parsed, berth_error *error) {
     holdings held = {.port.socket = -1};
     berth_status status = open_and_run(self, &held, error);
     listener_close(&held.port);
-    json_object_put(held.placement);
+    launch_close(&self->engine);
     json_object_put(held.config);
     berth_chat_close(held.chat);
     berth_close(self->served.engine);
@@ -145,8 +127,6 @@ static const flag server_flags[] = {
     {.name = "--logprobs-mode", .value = "raw_logprobs|processed_logprobs",
      .parse = parse_logprobs_mode, AT(served),
      .help = "For every route (default: as the route's own engine has it)"},
-    {.name = "--init-expert-location", .value = "FILE", .parse = parse_text, AT(placement_file),
-     .help = "A placement of the experts to start with"},
     {.name = "--disable-access-log", .parse = parse_switch, AT(options.quiet),
      .help = "Log only the requests that fail, and changes of state"},
     {.name = "--enable-sleep-mode", .parse = parse_switch, AT(served.sleep_mode),

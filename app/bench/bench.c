@@ -47,6 +47,8 @@ static berth_status run_phases(bench *self, berth_error *error) {
 
     launch_describe(&self->settings->engine, info, self->reply);
     put_size(self->reply, "repeats", self->settings->repeats);
+    if (!self->reply && !bench_has_limits(self))
+        puts("A batch is spread over the ranks. The machine's limits are left out.");
     if (!self->reply)
         putchar('\n');
     for (size_t i = 0; i < COUNT_OF(phases); i++)
@@ -63,8 +65,10 @@ static berth_status run_bench(const char *model, void *parsed, berth_error *erro
     bench_settings *settings = parsed;
     bench self = {.settings = settings};
     TRY(launch_resolve(&settings->engine, model, HUB_EVERYTHING, error));
-    TRY(launch_open(&settings->engine, &self.engine, &self.info, error));
-    berth_status status = reply_start(settings->json, model, &self.reply, error);
+    berth_status status = launch_open(&settings->engine, &self.engine, &self.info, error);
+    launch_close(&settings->engine);
+    TRY(status);
+    status = reply_start(settings->json, model, &self.reply, error);
     if (status == BERTH_OK)
         status = run_phases(&self, error);
     json_object_put(self.reply);

@@ -38,6 +38,11 @@ phase measure_memory, measure_reload, measure_sleep; /* lifecycle.c */
 /* Prefills `length` random tokens, so that the pages of KV and scratch that they use exist. */
 berth_status bench_exercise(bench *self, size_t length, berth_error *error);
 
+/* A limit is measured on this process's threads, which says nothing of several ranks. */
+static inline bool bench_has_limits(const bench *self) {
+    return self->info.ranks == 1;
+}
+
 /* Prints a line of the table, unless there is a reply. */
 __attribute__((format(printf, 3, 4))) void bench_print(const bench *self, const char *label,
                                                        const char *format, ...);

@@ -28,12 +28,23 @@ static berth_status pass_moment(bench *self, int moment, berth_error *error) {
     }
 }
 
+static berth_status read_fullest(const bench *self, footprint *fullest, berth_error *error) {
+    *fullest = (footprint){0};
+    for (size_t rank = 0; rank < self->info.ranks; rank++) {
+        footprint own;
+        TRY(footprint_read(self->engine, rank, &own, error));
+        fullest->resident = size_max(fullest->resident, own.resident);
+        fullest->peak = size_max(fullest->peak, own.peak);
+    }
+    return BERTH_OK;
+}
+
 /* This phase is the first, before the benchmark has any large buffer of its own, so the peak since
  * the program started is the engine's. */
 berth_status measure_memory(bench *self, berth_error *error) {
     json_object *entry = put_object(self->reply, "memory");
     footprint asleep = {0}, end;
-    if (footprint_read(&end, error) != BERTH_OK) {
+    if (read_fullest(self, &end, error) == BERTH_UNSUPPORTED) {
         bench_print(self, "memory", "%s", error->message);
         put_text(entry, "skipped", error->message);
         return BERTH_OK;
@@ -43,14 +54,15 @@ berth_status measure_memory(bench *self, berth_error *error) {
     for (int moment = 0; moment < MOMENTS; moment++) {
         TRY(pass_moment(self, moment, error));
         if (moment == DEEP_SLEEP)
-            TRY(footprint_read(&asleep, error));
+            TRY(read_fullest(self, &asleep, error));
     }
-    TRY(footprint_read(&end, error));
+    TRY(read_fullest(self, &end, error));
 
     size_t allowed = footprint_allowance(&self->info);
-    bench_print(self, "peak memory", "%s, %.1f%% of 1.02 x weights + KV + %zu MiB = %s",
-                in_bytes(end.peak).text, 100 * (double)end.peak / (double)allowed,
-                FOOTPRINT_MARGIN / MIB, in_bytes(allowed).text);
+    bench_print(self, self->info.ranks > 1 ? "peak memory of a rank" : "peak memory",
+                "%s, %.1f%% of 1.02 x weights + KV + %zu MiB = %s", in_bytes(end.peak).text,
+                100 * (double)end.peak / (double)allowed, footprint_margin(&self->info) / MIB,
+                in_bytes(allowed).text);
     bench_print(self, "held in deep sleep", "%s", in_bytes(asleep.resident).text);
     put_size(entry, "peak_bytes", end.peak);
     put_size(entry, "allowed_bytes", allowed);
@@ -66,19 +78,24 @@ berth_status measure_reload(bench *self, berth_error *error) {
         put_text(entry, "skipped", reason);
         return BERTH_OK;
     }
-    double rates[MOST_REPEATS], durations[MOST_REPEATS];
+    double rates[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
-        TRY(limits_measure(&self->machine, LIMIT_COPY, &rates[i], error));
+        if (bench_has_limits(self))
+            TRY(limits_measure(&self->machine, LIMIT_COPY, &rates[i], error));
         double start = clock_seconds();
         TRY(reload(self, error));
         durations[i] = clock_seconds() - start;
     }
     double rate = bench_median(self, rates), seconds = bench_median(self, durations);
+    put_real(entry, "seconds", seconds);
+    if (!bench_has_limits(self)) {
+        bench_print(self, "reload", "%s", in_seconds(seconds).text);
+        return BERTH_OK;
+    }
     double bytes = (double)self->info.weights_bytes;
     bench_print(self, "reload", "%s: %.1f GB/s, %.2f times as long as a memcpy at %.1f",
                 in_seconds(seconds).text, bytes / seconds * 1e-9, seconds * rate / bytes,
                 rate * 1e-9);
-    put_real(entry, "seconds", seconds);
     put_real(entry, "memcpy_seconds", bytes / rate);
     put_real(entry, "times_memcpy", seconds * rate / bytes);
     return BERTH_OK;

@@ -31,6 +31,9 @@ static const promise promises[] = {
     {"Whole or refused", "whole_or_refused", try_whole_updates},
     {"One address", "one_address", try_one_address},
     {"One copy", "one_copy", try_one_copy},
+    /* Only on several ranks, and last, since the whole model in one process would spoil the peak.
+     */
+    {"The same bits alone", "same_bits_alone", try_one_process},
 };
 
 typedef enum verdict { HELD, BROKEN, SKIPPED, VERDICTS } verdict;
@@ -69,15 +72,15 @@ static berth_status show_answer(drill *self, json_object *reply, berth_error *er
     return status;
 }
 
-static verdict try_promise(drill *self, const promise *row, json_object *list) {
+static verdict try_promise(drill *self, const promise *row, json_object *list,
+                           berth_error *reason) {
     json_object *entry = put_object(list, NULL);
     put_text(entry, "promise", row->key);
     finding result = {.figures = put_object(entry, "figures")};
-    berth_error reason;
     double start = clock_seconds();
-    bool held = row->run(self, &result, &reason) == BERTH_OK;
+    bool held = row->run(self, &result, reason) == BERTH_OK;
     verdict outcome = !held ? BROKEN : result.skipped ? SKIPPED : HELD;
-    const char *summary = !held ? reason.message : result.summary.data ? result.summary.data : "";
+    const char *summary = !held ? reason->message : result.summary.data ? result.summary.data : "";
     put_text(entry, "verdict", verdict_names[outcome]);
     put_text(entry, "summary", summary);
     put_real(entry, "seconds", clock_seconds() - start);
@@ -89,24 +92,27 @@ static verdict try_promise(drill *self, const promise *row, json_object *list) {
 
 static berth_status try_promises(drill *self, json_object *reply, berth_error *error) {
     json_object *list = put_list(reply, "promises");
-    size_t counts[VERDICTS] = {0};
+    size_t counts[VERDICTS] = {0}, tried = COUNT_OF(promises) - (self->info.ranks == 1);
     double start = clock_seconds();
     verdict outcome = HELD;
     if (!reply)
         putchar('\n');
-    for (size_t i = 0; i < COUNT_OF(promises); i++) {
+    for (size_t i = 0; i < tried; i++) {
         /* A trial that failed may have left the engine asleep, or with other weights. */
         if (outcome == BROKEN)
             STAGE("restarting after a broken promise", drill_restart(self, &self->options, error));
         TRY(output_flush(error));
-        outcome = try_promise(self, &promises[i], list);
+        berth_error reason = {0};
+        outcome = try_promise(self, &promises[i], list, &reason);
         counts[outcome]++;
+        if (reason.status == BERTH_RANK_LOST)
+            return fail(error, BERTH_RANK_LOST, "%s", reason.message);
     }
     put_boolean(reply, "passed", counts[BROKEN] == 0);
     TRY(reply_print(reply, error));
     if (counts[BROKEN])
         return fail(error, BERTH_CONFLICT, "%zu of %zu promises did not hold", counts[BROKEN],
-                    COUNT_OF(promises));
+                    tried);
     if (!reply)
         printf("\nAll %zu promises%s held, in %s.\n", counts[HELD],
                counts[SKIPPED] ? " that could be tried" : "",
@@ -114,23 +120,14 @@ static berth_status try_promises(drill *self, json_object *reply, berth_error *e
     return BERTH_OK;
 }
 
-static berth_status add_redundant_slots(launch *engine, berth_error *error) {
-    berth_info info = {.size = sizeof info};
-    TRY(berth_inspect(&engine->options, &info, error));
-    engine->options.redundant_experts = size_min(DEFAULT_REDUNDANT_EXPERTS, info.experts);
-    return BERTH_OK;
-}
-
 static berth_status check(const char *model, void *parsed, berth_error *error) {
     check_settings *settings = parsed;
     TRY(launch_resolve(&settings->engine, model, HUB_EVERYTHING, error));
-    if (!settings->engine.has_redundant_experts)
-        TRY(add_redundant_slots(&settings->engine, error));
     json_object *reply = NULL;
-    TRY(reply_start(settings->json, model, &reply, error));
-
-    drill self;
-    berth_status status = drill_open(&self, &settings->engine, error);
+    drill self = {0};
+    berth_status status = reply_start(settings->json, model, &reply, error);
+    if (status == BERTH_OK)
+        status = drill_open(&self, &settings->engine, error);
     if (status == BERTH_OK) {
         launch_describe(&settings->engine, &self.info, reply);
         status = show_answer(&self, reply, error);
@@ -138,6 +135,7 @@ static berth_status check(const char *model, void *parsed, berth_error *error) {
     if (status == BERTH_OK)
         status = try_promises(&self, reply, error);
     drill_close(&self);
+    launch_close(&settings->engine);
     json_object_put(reply);
     return status;
 }
@@ -158,7 +156,9 @@ const command check_command = {
     .groups = (const flag_group[]){{"Flags", check_flags, 0},
                                    {"Engine", engine_flags, offsetof(check_settings, engine)},
                                    {0}},
-    .defaults = &(const check_settings){.engine.options.max_total_tokens = MEASURING_KV_TOKENS},
+    .defaults =
+        &(const check_settings){.engine = {.options.max_total_tokens = MEASURING_KV_TOKENS,
+                                           .usual_redundant_experts = DEFAULT_REDUNDANT_EXPERTS}},
     .settings_size = sizeof(check_settings),
     .run = check,
 };

@@ -17,25 +17,9 @@ berth_report drill_report(const drill *self) {
     return report;
 }
 
-/* The public interface tells a dense layer from the others only by its load. */
-static berth_status find_expert_layers(drill *self, berth_error *error) {
-    size_t experts = self->info.experts, count = self->info.layers * experts;
-    uint64_t *load = calloc(count, sizeof *load);
-    self->layer_has_experts = calloc(self->info.layers, sizeof *self->layer_has_experts);
-    self->placement = calloc(placement_length(self), sizeof *self->placement);
-    berth_status status = load && self->layer_has_experts && self->placement
-                              ? berth_get_expert_load(self->engine, load, count, false, error)
-                              : fail_memory(error, "a placement");
-    for (size_t i = 0; i < count && status == BERTH_OK; i++)
-        self->layer_has_experts[i / experts] |= load[i] > 0;
-    free(load);
-    TRY(status);
-    return berth_get_placement(self->engine, self->placement, placement_length(self), error);
-}
-
 static berth_status make_staging(drill *self, berth_error *error) {
     size_t layer = 0;
-    while (self->info.experts && !self->layer_has_experts[layer] && layer + 1 < self->info.layers)
+    while (self->info.experts && !self->info.has_experts[layer] && layer + 1 < self->info.layers)
         layer++;
     snprintf(self->layer_marker, sizeof self->layer_marker, "layers.%zu.", layer);
 
@@ -51,7 +35,7 @@ static berth_status make_staging(drill *self, berth_error *error) {
         return fail(error, BERTH_NOT_FOUND, "no tensor has \"%s\" in its name", self->layer_marker);
 
     footprint memory;
-    if (footprint_read(&memory, NULL) == BERTH_OK)
+    if (footprint_read(self->engine, 0, &memory, NULL) == BERTH_OK)
         self->peak_before_staging = memory.peak;
     self->staging = malloc(self->staging_bytes);
     if (!self->staging)
@@ -71,15 +55,18 @@ berth_status drill_open(drill *self, const launch *settings, berth_error *error)
     self->at_start = drill_report(self);
     TRY(drill_probe(self, &self->fresh, error));
     TRY(berth_digest(self->engine, NULL, &self->fresh_digest, error));
-    if (self->info.experts)
-        TRY(find_expert_layers(self, error));
+    if (self->info.experts) {
+        self->placement = calloc(placement_length(self), sizeof *self->placement);
+        if (!self->placement)
+            return fail_memory(error, "a placement");
+        TRY(berth_get_placement(self->engine, self->placement, placement_length(self), error));
+    }
     return make_staging(self, error);
 }
 
 void drill_close(drill *self) {
     if (self->engine)
         berth_close(self->engine);
-    free(self->layer_has_experts);
     free(self->placement);
     free(self->staging);
 }
@@ -173,7 +160,7 @@ berth_status drill_expect_placement(const drill *self, berth_error *error) {
         return fail_memory(error, "a placement");
     berth_status status = berth_get_placement(self->engine, live, count, error);
     for (size_t i = 0; i < count && status == BERTH_OK; i++)
-        if (self->layer_has_experts[i / slots] && live[i] != self->placement[i])
+        if (self->info.has_experts[i / slots] && live[i] != self->placement[i])
             status = fail(error, BERTH_CONFLICT,
                           "slot %zu of layer %zu holds expert %d, but was given expert %d",
                           i % slots, i / slots, live[i], self->placement[i]);

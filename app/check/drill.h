@@ -16,7 +16,6 @@ typedef struct drill {
 
     trace fresh;
     uint64_t fresh_digest;
-    bool *layer_has_experts;
     int32_t *placement; /* the one that the engine should have */
     uint64_t random;
 
@@ -73,11 +72,11 @@ typedef struct finding {
 } finding;
 
 /* A trial tries one promise, and any failure breaks it. It gets a serving engine with the fresh
- * weights, and if it succeeds it leaves one, unless it is the last. */
+ * weights, and if it succeeds it leaves one, unless no later trial uses it. */
 typedef berth_status trial(drill *self, finding *result, berth_error *error);
 
-trial try_same_bits, try_expert_moves;   /* invariance.c */
-trial try_one_way_in, try_whole_updates; /* updates.c */
-trial try_one_address, try_one_copy;     /* residence.c */
+trial try_same_bits, try_expert_moves, try_one_process; /* invariance.c */
+trial try_one_way_in, try_whole_updates;                /* updates.c */
+trial try_one_address, try_one_copy;                    /* residence.c */
 
 #endif

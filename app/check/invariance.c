@@ -73,6 +73,33 @@ static berth_status shuffle_under_load(drill *self, size_t *in_flight, size_t *s
     return trace_expect_equal(&found, &self->fresh, error);
 }
 
+static berth_status count_bytes_moved(const drill *self, size_t *bytes, berth_error *error) {
+    uint64_t first_digest = 0;
+    for (size_t rank = 0; rank < self->info.ranks; rank++) {
+        berth_rank_report report = {.size = sizeof report};
+        TRY(berth_get_rank_report(self->engine, rank, &report, error));
+        if (rank == 0)
+            first_digest = report.map_digest;
+        if (report.map_digest != first_digest)
+            return fail(error, BERTH_CONFLICT, "rank %zu has other expert maps than rank 0", rank);
+        *bytes += report.block_bytes_sent;
+    }
+    return BERTH_OK;
+}
+
+/* In a tiny model, a shuffle may leave every rank with the experts that it had. */
+static berth_status move_between_ranks(drill *self, size_t *slots_moved, size_t *bytes,
+                                       berth_error *error) {
+    for (int attempt = 0; attempt < MOST_MOVE_ATTEMPTS; attempt++) {
+        TRY(count_bytes_moved(self, bytes, error));
+        if (*bytes > 0 || self->info.ranks == 1 || self->info.experts == 1)
+            return BERTH_OK;
+        TRY(drill_shuffle(self, slots_moved, error));
+    }
+    return fail(error, BERTH_CONFLICT, "no expert went from one rank to another in %d shuffles",
+                MOST_MOVE_ATTEMPTS);
+}
+
 berth_status try_expert_moves(drill *self, finding *result, berth_error *error) {
     if (!self->info.experts) {
         result->skipped = true;
@@ -88,6 +115,8 @@ berth_status try_expert_moves(drill *self, finding *result, berth_error *error) 
     }
     if (slots_moved == 0 && self->info.experts > 1)
         return fail(error, BERTH_CONFLICT, "a shuffled placement moved no slot");
+    size_t bytes_moved = 0;
+    TRY(move_between_ranks(self, &slots_moved, &bytes_moved, error));
 
     /* Those requests may have ended before the last layers moved. */
     TRY(berth_flush_cache(self->engine, error));
@@ -99,8 +128,33 @@ berth_status try_expert_moves(drill *self, finding *result, berth_error *error) 
                   "%zu slots moved under %zu requests, with %zu redundant in a layer; logprobs, "
                   "routes and digest equal",
                   slots_moved, in_flight, redundant);
+    if (self->info.ranks > 1) {
+        buffer_format(&result->summary, "; %s went between ranks", in_bytes(bytes_moved).text);
+        put_size(result->figures, "bytes_between_ranks", bytes_moved);
+    }
     put_size(result->figures, "slots_moved", slots_moved);
     put_size(result->figures, "requests_in_flight", in_flight);
     put_size(result->figures, "redundant_experts", redundant);
+    return BERTH_OK;
+}
+
+berth_status try_one_process(drill *self, finding *result, berth_error *error) {
+    berth_options alone = self->options;
+    alone.ranks = NULL;
+    alone.placement = NULL;
+    alone.placement_count = alone.redundant_experts = 0;
+    berth_close(self->engine);
+    self->engine = NULL;
+    berth_status status = berth_open(&alone, &self->engine, error);
+    if (status == BERTH_NO_MEMORY) {
+        result->skipped = true;
+        buffer_format(&result->summary, "in one process, %s", error->message);
+        return BERTH_OK;
+    }
+    TRY(status);
+    TRY(drill_expect_fresh(self, error));
+    TRY(drill_expect_fresh_digest(self, error));
+    buffer_format(&result->summary, "logprobs, routes and digest on %zu ranks equal one process's",
+                  self->info.ranks);
     return BERTH_OK;
 }

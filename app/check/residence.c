@@ -32,6 +32,13 @@ berth_status try_one_address(drill *self, finding *result, berth_error *error) {
     if (self->moved.status != BERTH_OK)
         return fail(error, self->moved.status, "%s", self->moved.message);
     size_t plans = self->at_start.plans_captured;
+    for (size_t rank = 1; rank < self->info.ranks; rank++) {
+        berth_rank_report report = {.size = sizeof report};
+        TRY(berth_get_rank_report(self->engine, rank, &report, error));
+        if (report.plans_captured != plans)
+            return fail(error, BERTH_CONFLICT, "rank %zu has captured %zu plans, but rank 0 %zu",
+                        rank, report.plans_captured, plans);
+    }
     buffer_format(&result->summary,
                   "logprobs equal after both levels of sleep; the same addresses at %zu points of "
                   "the drill, and still %zu captured plan%s",
@@ -41,32 +48,52 @@ berth_status try_one_address(drill *self, finding *result, berth_error *error) {
     return BERTH_OK;
 }
 
+/* Only rank 0 has the drill's own buffer. */
+static berth_status read_footprint(const drill *self, size_t rank, footprint *memory,
+                                   berth_error *error) {
+    TRY(footprint_read(self->engine, rank, memory, error));
+    if (rank > 0)
+        return BERTH_OK;
+    size_t own = size_min(self->staging_bytes, memory->resident);
+    memory->peak = size_max(self->peak_before_staging, memory->peak - own);
+    memory->resident -= own;
+    return BERTH_OK;
+}
+
 berth_status try_one_copy(drill *self, finding *result, berth_error *error) {
     TRY(fall_asleep(self, 2, error));
-    footprint memory;
-    if (footprint_read(&memory, error) != BERTH_OK) {
-        result->skipped = true;
-        buffer_append_text(&result->summary, error->message);
-        return BERTH_OK;
+    const berth_info *info = &self->info;
+    size_t allowed = footprint_allowance(info) + (info->ranks == 1 ? info->scratch_bytes : 0);
+    size_t margin = footprint_margin(info), peak = 0, asleep = 0;
+    json_object *peaks = put_list(result->figures, "rank_peak_bytes");
+    for (size_t rank = 0; rank < info->ranks; rank++) {
+        footprint memory;
+        berth_status status = read_footprint(self, rank, &memory, error);
+        if (status == BERTH_UNSUPPORTED) {
+            result->skipped = true;
+            buffer_append_text(&result->summary, error->message);
+            return BERTH_OK;
+        }
+        TRY(status);
+        put_size(peaks, NULL, memory.peak);
+        peak = size_max(peak, memory.peak);
+        asleep = size_max(asleep, memory.resident);
     }
-    size_t own = size_min(self->staging_bytes, memory.resident);
-    size_t peak = size_max(self->peak_before_staging, memory.peak - own);
-    size_t asleep = memory.resident - own;
-    size_t allowed = footprint_allowance(&self->info) + self->info.scratch_bytes;
     put_size(result->figures, "peak_bytes", peak);
     put_size(result->figures, "allowed_bytes", allowed);
     put_size(result->figures, "asleep_bytes", asleep);
-    put_size(result->figures, "allowed_asleep_bytes", FOOTPRINT_MARGIN);
+    put_size(result->figures, "allowed_asleep_bytes", margin);
 
-    buffer_format(
-        &result->summary, "peak memory %s of %s allowed for %s of weights; %s of %s in deep sleep",
-        in_bytes(peak).text, in_bytes(allowed).text, in_bytes(self->info.weights_bytes).text,
-        in_bytes(asleep).text, in_bytes(FOOTPRINT_MARGIN).text);
+    const char *where = info->ranks > 1 ? " on the fullest rank" : "";
+    buffer_format(&result->summary,
+                  "peak memory%s %s of %s allowed for %s of weights; %s of %s in deep sleep", where,
+                  in_bytes(peak).text, in_bytes(allowed).text, in_bytes(info->weights_bytes).text,
+                  in_bytes(asleep).text, in_bytes(margin).text);
     if (peak > allowed)
-        return fail(error, BERTH_CONFLICT, "peak memory was %s, but only %s is allowed",
+        return fail(error, BERTH_CONFLICT, "peak memory%s was %s, but only %s is allowed", where,
                     in_bytes(peak).text, in_bytes(allowed).text);
-    if (asleep > FOOTPRINT_MARGIN)
-        return fail(error, BERTH_CONFLICT, "%s is held in deep sleep, but only %s is allowed",
-                    in_bytes(asleep).text, in_bytes(FOOTPRINT_MARGIN).text);
+    if (asleep > margin)
+        return fail(error, BERTH_CONFLICT, "%s is held in deep sleep%s, but only %s is allowed",
+                    in_bytes(asleep).text, where, in_bytes(margin).text);
     return BERTH_OK;
 }
