@@ -85,9 +85,11 @@ static berth_status conclude(world *self, size_t index, const MPI_Status *status
 
 /* Lets MPI work, and says whether any request has ended. */
 static berth_status poll_errands(world *self, bool *advanced) {
-    int count = 0;
-    int code =
-        MPI_Testsome((int)self->errand_count, self->requests, &count, self->ended, self->statuses);
+    int count = 0, code = MPI_SUCCESS;
+    /* Open MPI looks before it works, so one call would leave its news until after a sleep. */
+    for (int call = 0; call < 2 && count == 0 && code == MPI_SUCCESS; call++)
+        code = MPI_Testsome((int)self->errand_count, self->requests, &count, self->ended,
+                            self->statuses);
     if (code != MPI_ERR_IN_STATUS)
         TRY(check(self, code, self->errands[0].rank));
     for (int i = 0; i < count; i++) {
