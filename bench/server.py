@@ -39,6 +39,13 @@ class Server:
     port: int
     pid: int
 
+    @classmethod
+    def once_listening(cls, process: "subprocess.Popen[str]") -> "Server":
+        line = next((x for x in process.stdout or () if x.startswith("listening on")), None)
+        if line is None:
+            raise RuntimeError("the server did not start; --verbose shows why")
+        return cls(int(line.rsplit(":", 1)[1]), process.pid)
+
     def call(self, method: str, path: str, body: Any = None, length: int | None = None) -> Any:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, blocksize=MIB)
         with contextlib.closing(connection):
@@ -77,10 +84,7 @@ def serving(settings: argparse.Namespace) -> Iterator[Server]:
     errors = None if settings.verbose else subprocess.DEVNULL
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
         try:
-            line = next((x for x in process.stdout or () if x.startswith("listening on")), None)
-            if line is None:
-                raise RuntimeError("the server did not start; --verbose shows why")
-            yield Server(int(line.rsplit(":", 1)[1]), process.pid)
+            yield Server.once_listening(process)
         finally:
             process.terminate()
 
@@ -274,38 +278,48 @@ MEASUREMENTS: dict[str, Callable[[argparse.Namespace], Result]] = {
 }
 
 
-def read_settings() -> argparse.Namespace:
+def model_parser(description: str, names: list[str]) -> argparse.ArgumentParser:
+    def some_names(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(names):
+            parser.error(f"--only has {', '.join(unknown)}, but takes {', '.join(names)}")
+        return text.split(",")
+
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("model", type=lambda text: Path(text).resolve())
     parser.add_argument("--berth", default=str(Path(__file__).resolve().parents[1] / "build/berth"))
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(MEASUREMENTS))
+    parser.add_argument("--only", type=some_names, default=names)
+    parser.add_argument("--verbose", action="store_true", help="show the server's log")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    words = [*sys.argv[1:], "--"]
+    settings = parser.parse_args(words[: words.index("--")])
+    settings.engine_flags = words[words.index("--") + 1 : -1]
+    return settings
+
+
+def report(name: str, result: Result) -> bool:
+    held, figures = result
+    print(json.dumps({"measurement": name, "held": held} | figures), flush=True)
+    return held
+
+
+def main() -> int:
+    parser = model_parser(__doc__, list(MEASUREMENTS))
     parser.add_argument("--cycles", type=int, default=200)
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--stream-tokens", type=int, default=8)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--decode", type=int, default=64, help="steps in a throughput run")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--verbose", action="store_true", help="show the server's log")
-    words = [*sys.argv[1:], "--"]
-    settings = parser.parse_args(words[: words.index("--")])
-    settings.engine_flags = words[words.index("--") + 1 : -1]
-    if unknown := set(settings.only) - set(MEASUREMENTS):
-        parser.error(f"--only has {', '.join(unknown)}, but takes {', '.join(MEASUREMENTS)}")
-    return settings
-
-
-def main() -> int:
-    settings = read_settings()
+    settings = parse(parser)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    all_held = True
-    for name in settings.only:
-        held, figures = MEASUREMENTS[name](settings)
-        print(json.dumps({"measurement": name, "held": held} | figures), flush=True)
-        all_held &= held
-    return 0 if all_held else 1
+    held = [report(name, MEASUREMENTS[name](settings)) for name in settings.only]
+    return 0 if all(held) else 1
 
 
 if __name__ == "__main__":

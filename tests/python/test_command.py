@@ -192,6 +192,10 @@ def test_every_flag_in_the_help_is_in_the_reference(command):
         (["check", "m", "--eplb-config", "{"], "--eplb-config is not a JSON object"),
         (["check", "m", "--eplb-config", '{"num_redundant": 1}'], "the key num_redundant,"),
         (["check", "m", "--eplb-config", '{"num_redundant_experts": -1}'], "is -1"),
+        (["check", "m", "--eplb-config", '{"window_size": 0}'], "window_size is 0"),
+        (["check", "m", "--eplb-config", '{"step_interval": 1.5}'], "step_interval is 1.5"),
+        (["run", "m", "--rank-timeout", "0"], '--rank-timeout is "0"'),
+        (["inspect", "m", "--ranks", "1025"], '--ranks is "1025"'),
         (["bench", "m", "--only", "decode,fly"], '--only is "fly"'),
         (["bench", "m", "--batches", "1,,2"], '--batches is ""'),
         (["bench", "m", "--batches", "1," * 16 + "1"], "more than 16 sizes"),
@@ -261,6 +265,54 @@ def test_engine_flags_reach_the_engine(moe):
     found = berth_json("inspect", moe, *flags)
     assert {key: found[key] for key in chosen} == chosen
     assert found["expert_slots"] == 9
+
+
+VLLM_CONFIG = {
+    "window_size": 50,
+    "step_interval": 70.0,
+    "num_redundant_experts": 2,
+    "log_balancedness": True,
+    "log_balancedness_interval": 1,
+    "use_async": False,
+    "policy": "default",
+    "communicator": None,
+}
+SGLANG_FLAGS = ["--ep-num-redundant-experts", 3, "--eplb-rebalance-num-iterations", 40]
+
+
+@pytest.mark.parametrize(
+    ("flags", "window", "interval", "slots"),
+    [
+        ([], 1000, 0, 6),
+        (["--enable-eplb"], 1000, 3000, 6),
+        (["--enable-eplb", "--eplb-config", json.dumps(VLLM_CONFIG)], 50, 70, 8),
+        (["--eplb-config", json.dumps(VLLM_CONFIG)], 50, 0, 8),
+        ([*SGLANG_FLAGS, "--enable-eplb"], 40, 40, 9),
+        (["--enable-eplb", *SGLANG_FLAGS, "--eplb-config", '{"window_size": 9}'], 9, 40, 9),
+    ],
+)
+def test_balancing_flags_are_spelled_as_in_vllm_and_sglang(moe, flags, window, interval, slots):
+    found = berth_json("inspect", moe, *flags)
+    assert (found["window_size"], found["step_interval"]) == (window, interval)
+    assert found["expert_slots"] == slots
+
+
+def test_inspect_describes_one_of_several_ranks(moe):
+    alone, shared = berth_json("inspect", moe), berth_json("inspect", moe, "--ranks", 4)
+    assert (shared["ranks"], shared["expert_slots"]) == (4, 8)
+    spared = MOE["num_hidden_layers"] * (6 - 2) * alone["expert_bytes"]
+    assert alone["weights_bytes"] - shared["weights_bytes"] == pytest.approx(spared, abs=4096)
+    assert re.search(r"^ranks +4, each .* 2 slots", berth("inspect", moe, "--ranks=4").stdout, re.M)
+
+
+def test_check_starts_from_a_placement_or_a_load(moe, tmp_path):
+    def redundant(document):
+        path = write_json(tmp_path / "experts.json", document)
+        drill = berth_json("check", moe, "--init-expert-location", path)
+        return drill["promises"][1]["figures"]["redundant_experts"]
+
+    assert redundant({"physical_to_logical_map": [[5, 4, 3, 2, 1, 0, 0, 0, 1]] * 2}) == 3
+    assert redundant({"logical_count": [[9, 1, 1, 1, 1, 1]] * 2}) == 2
 
 
 def test_inspect_says_why_a_model_is_not_supported(tmp_path):
