@@ -54,7 +54,7 @@ static berth_status watched_exchange(void *context, const berth_transfer *sends,
         job.direct.exchange(context, sends, send_count, receives, receive_count, seconds, &reason);
     if (status == BERTH_OK)
         return BERTH_OK;
-    if (!atomic_exchange(&job.lost, true))
+    if (!atomic_exchange(&job.lost, true) && job.rank == 0)
         give_up_after(GRACE_SECONDS, reason.message);
     return fail(error, status, "%s", reason.message);
 }
@@ -148,11 +148,10 @@ void mpirun_check_binding(size_t threads) {
 }
 
 void mpirun_complain(const berth_error *error) {
-    /* A follower fails when rank 0 is gone, and then so do all the others. */
-    uint64_t speaker = mpirun_ranks() ? 1 : 0;
-    if (job.rank > speaker) {
+    /* Rank 0 knows best what went wrong. If it can't speak, one follower is enough. */
+    if (job.rank > 0) {
         signal(SIGTERM, SIG_DFL);
-        sleep(COURTESY_SECONDS);
+        sleep(GRACE_SECONDS + (job.rank > 1 ? COURTESY_SECONDS : 0));
     }
     notice("%s", error->message);
 }

@@ -7,7 +7,7 @@
 /* Joins the other ranks, if mpirun started several. */
 berth_status mpirun_join(berth_error *error);
 
-/* NULL in a process on its own. Once an exchange through this table has failed, the process has a
+/* NULL in a process on its own. Once an exchange through this table has failed, rank 0 has a
  * few seconds to say so and exit, and is then ended, whatever it is doing. */
 const berth_ranks *mpirun_ranks(void);
 

@@ -10,6 +10,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "app/folders.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -24,16 +25,6 @@ format_path(char path[PATH_MAX], berth_error *error, const char *format, ...) {
     if (length >= PATH_MAX)
         return fail(error, BERTH_INVALID, "a path is longer than %d bytes: %.200s", PATH_MAX - 1,
                     path);
-    return BERTH_OK;
-}
-
-static berth_status make_parents(const char *path, berth_error *error) {
-    char parent[PATH_MAX];
-    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
-        if (mkdir(parent, 0777) != 0 && errno != EEXIST)
-            return fail_errno(error, "create the cache folder", parent);
-    }
     return BERTH_OK;
 }
 
