@@ -1,6 +1,8 @@
 """Starts `berth` on several ranks with Open MPI's mpirun, and finds their processes."""
 
+import contextlib
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -46,9 +48,10 @@ class Job(subprocess.Popen):
         """Of the ranks that are running, in order."""
         found = {}
         for pid in Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split():
-            variables = Path(f"/proc/{pid}/environ").read_bytes()
-            if rank := variables.partition(b"\0OMPI_COMM_WORLD_RANK=")[2].partition(b"\0")[0]:
-                found[int(rank)] = int(pid)
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                variables = Path(f"/proc/{pid}/environ").read_bytes()
+                if rank := re.search(rb"\bOMPI_COMM_WORLD_RANK=(\d+)", variables):
+                    found[int(rank[1])] = int(pid)
         return [found[rank] for rank in sorted(found)]
 
     def send_signal(self, number):

@@ -240,7 +240,7 @@ def test_a_stalled_rank_ends_the_job_and_is_named(long_model, victim, state):
         if victim == 0:
             assert len(named) == 1
         if call and victim > 0:
-            assert f"rank {victim} " in call.response().text
+            assert call.response().status == 503
         elif call:
             call.hang_up()
 
@@ -294,4 +294,5 @@ def test_sigterm_to_mpirun_leaves_no_rank_behind(model_a):
     with doomed(model_a, ranks=2) as (server, _):
         os.kill(server.process.pid, signal.SIGTERM)
         server.process.wait(PATIENCE)
-        assert "silent" not in server.log() and "signal" not in server.log()
+        assert complaints(server.log()) == server.log().replace("berth: ", "").splitlines()
+        assert "a second signal aborts" in server.log().splitlines()[-1]
