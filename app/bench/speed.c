@@ -105,10 +105,11 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         return fail(error, BERTH_INVALID,
                     "--prefill is %zu, but must be less than the longest sequence, %zu", length,
                     info->max_model_len);
-    double peaks[MOST_REPEATS], durations[MOST_REPEATS];
+    double peaks[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;
-        TRY(limits_measure(&self->machine, LIMIT_FMA, &peaks[i], error));
+        if (bench_has_limits(self))
+            TRY(limits_measure(&self->machine, LIMIT_FMA, &peaks[i], error));
         TRY(time_traffic(self, (traffic){1, length, 1}, i, &run, error));
         durations[i] = run.end - run.start;
     }
@@ -119,12 +120,16 @@ berth_status measure_prefill(bench *self, berth_error *error) {
 
     char label[48];
     snprintf(label, sizeof label, "prefill %zu", length);
-    bench_print(self, label, "%.1f tokens/s: %.1f GFLOP/s, %.1f%% of the %s FMA peak of %.1f",
-                tokens / seconds, flops / seconds * 1e-9, 100 * flops / seconds / peak,
-                widest_loops()->name, peak * 1e-9);
     json_object *entry = put_object(self->reply, "prefill");
     put_size(entry, "tokens", length);
     put_real(entry, "tokens_per_second", tokens / seconds);
+    if (!bench_has_limits(self)) {
+        bench_print(self, label, "%.1f tokens/s", tokens / seconds);
+        return BERTH_OK;
+    }
+    bench_print(self, label, "%.1f tokens/s: %.1f GFLOP/s, %.1f%% of the %s FMA peak of %.1f",
+                tokens / seconds, flops / seconds * 1e-9, 100 * flops / seconds / peak,
+                widest_loops()->name, peak * 1e-9);
     put_real(entry, "flops_per_second", flops / seconds);
     put_real(entry, "peak_flops_per_second", peak);
     put_text(entry, "peak_instructions", widest_loops()->name);
@@ -160,7 +165,7 @@ static berth_status measure_batch(bench *self, size_t batch, json_object *entry,
     traffic shape;
     TRY(fit_decode(self, batch, &shape, error));
     /* In a batch, the bytes that a step reads depend on how many experts its tokens share. */
-    bool against_bandwidth = batch == 1;
+    bool against_bandwidth = batch == 1 && bench_has_limits(self);
     double bandwidths[MOST_REPEATS], durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;

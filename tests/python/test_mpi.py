@@ -116,7 +116,7 @@ def berth_threads(model):
 def test_bench_gives_the_same_hash_and_no_share_of_one_ranks_limits(model_a):
     sizes = "--prefill=40", "--decode=5", "--batches=1,5", "--repeats=1"
     found = json.loads(mpirun(2, "bench", model_a, *sizes, "--json")[0])
-    assert found["prefill"].keys() == {"tokens", "tokens_per_second", "flops_per_second"}
+    assert found["prefill"].keys() == {"tokens", "tokens_per_second"}
     assert "share_of_peak" not in found["decode"][0] and found["reload"].keys() == {"seconds"}
     alone = berth("bench", model_a, *sizes, "--only=prefill,decode", "--json").stdout
     assert found["logprobs_hash"] == json.loads(alone)["logprobs_hash"]
