@@ -17,7 +17,7 @@ enum { TAG_DATA, TAG_ROLL_CALL };
 
 /* All of these count from the last thing that happened. */
 static const double spin_seconds = 20e-6;
-static const double yield_seconds = 1e-3;
+static const double yield_seconds = 100e-6; /* no longer: on a busy host, a yield loses a turn */
 static const double flowing_yield_seconds = 0.5;
 static const double sleep_share = 1.0 / 16; /* so oversleeping adds little to any wait */
 static const double longest_sleep = 5e-3;
@@ -137,7 +137,7 @@ static size_t find_culprit(world *self) {
     }
     for (double end = clock_seconds() + roll_call_seconds; clock_seconds() < end;) {
         answer_roll_calls();
-        nap(yield_seconds);
+        nap(longest_sleep);
     }
     for (size_t i = 0; i < self->errand_count; i++)
         if (self->requests[i] != MPI_REQUEST_NULL && is_silent(self, self->errands[i].rank))
