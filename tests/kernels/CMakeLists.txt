@@ -10,21 +10,20 @@ if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
 endif()
 
 set(cpu ${root}/src/backend/cpu)
-add_executable(conformance conformance.c
+add_executable(conformance conformance.c matrices.c products.c
   ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${root}/src/base/floats.c)
 target_include_directories(conformance PRIVATE ${root}/include ${root}/src)
 target_link_libraries(conformance PRIVATE kernels m)
 add_test(NAME conformance COMMAND conformance)
 
-# QEMU has no AVX-512, so its tile shapes also run over plain C that stands for four intrinsics.
+# QEMU has neither AVX-512 nor VNNI, so those sets also run over plain C that stands for their
+# intrinsics.
 if(TARGET avx512_kernels)
-  get_target_property(tuned avx512_kernels SOURCES)
-  add_library(emulated_kernels OBJECT ${tuned})
-  target_include_directories(emulated_kernels PRIVATE emulated ${root}/include ${root}/src)
-  target_compile_definitions(emulated_kernels PRIVATE __AVX512F__ avx512_kernels=emulated_kernels
-    avx512_multiply=emulated_multiply avx512_attend=emulated_attend
-    avx512_run_tile=emulated_run_tile)
-  target_compile_options(emulated_kernels PRIVATE -O0 -Wno-psabi)
+  add_library(emulated INTERFACE)
+  set(plain -O0 -Wno-psabi -I${CMAKE_CURRENT_LIST_DIR}/emulated)
+  add_kernel_set(emulated emulated_avx512 emulated_avx512 ${plain} -D__AVX512F__)
+  add_kernel_set(emulated emulated_avx512_vnni emulated_avx512 ${plain} -D__AVX512F__ -D__AVX512VNNI__)
+  add_kernel_set(emulated emulated_avx2_vnni avx2 ${plain} -D__AVX2__ -D__AVXVNNI__)
   target_compile_definitions(conformance PRIVATE WITH_EMULATED_KERNELS)
-  target_link_libraries(conformance PRIVATE emulated_kernels)
+  target_link_libraries(conformance PRIVATE emulated)
 endif()

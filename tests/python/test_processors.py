@@ -40,7 +40,7 @@ def test_neon_gives_the_bits_of_x86(tmp_path):
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     expected = hashes(PROGRAM)["reference"]
     found = hashes(need("qemu-aarch64"), tmp_path / "conformance")
-    assert found == {"reference": expected, "neon": expected}
+    assert found == {"reference": expected, "neon": expected, "neon-dot": expected}
 
 
 def test_a_processor_without_avx2_falls_back_to_the_reference():

@@ -1,6 +1,9 @@
 #include "backend/cpu/codes.h"
 
+#include <float.h>
 #include <math.h>
+
+#include "backend/cpu/rounding.h"
 
 weight_format quantized_format(weight_codes codes) {
     return (weight_format){.codes = codes, .dtype = BERTH_BFLOAT16, .group = BLOCK};
@@ -104,27 +107,32 @@ void read_patch(const matrix *packed, const patch *where, void *to) {
     }
 }
 
-static float fp8_widen(int code) {
-    return float16_widen((uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7)) * 256;
+coded_block find_block(const matrix *weights, size_t row, size_t block) {
+    const uint8_t *data = weights->data;
+    size_t group = block / group_blocks(weights);
+    return (coded_block){.codes = data + block_offset(weights, row, block),
+                         .scale = float_load(data + group_offset(weights, row, group),
+                                             weights->format.dtype, row % PANEL),
+                         .zero = zero_code(weights, row, group)};
 }
 
 void read_block(const matrix *weights, size_t row, size_t block, float values[BLOCK]) {
-    const uint8_t *data = weights->data;
     weight_format format = weights->format;
     if (!format.codes) {
-        data += row / PANEL * panel_bytes(weights);
+        const char *panel = (const char *)weights->data + row / PANEL * panel_bytes(weights);
         for (size_t i = 0; i < BLOCK; i++)
-            values[i] = float_load(data, format.dtype,
+            values[i] = float_load(panel, format.dtype,
                                    panel_index(format.dtype, row % PANEL, block * BLOCK + i));
         return;
     }
-    size_t group = block / group_blocks(weights);
-    float scale = float_load(data + group_offset(weights, row, group), format.dtype, row % PANEL);
-    int zero = zero_code(weights, row, group);
-    data += block_offset(weights, row, block);
+    coded_block found = find_block(weights, row, block);
     for (size_t i = 0; i < BLOCK; i++) {
-        int code = stored_code(data, format.codes, row % PANEL, i);
-        values[i] = (format.codes == CODES_FP8 ? fp8_widen(code) : (float)(code - zero)) * scale;
+        int code = stored_code(found.codes, format.codes, row % PANEL, i);
+        if (format.codes == CODES_FP8) /* as a float16 its bits are 1/256 of its value */
+            values[i] = float16_widen((uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7)) *
+                        (found.scale * 256);
+        else
+            values[i] = (float)(code - found.zero) * found.scale;
     }
 }
 
@@ -150,35 +158,79 @@ static int fp8_narrow(float value) {
     return (int)(code | (float_bits(value) >> 24 & 0x80));
 }
 
+/* One group of one row of the source. */
+typedef struct float_group {
+    const char *values;
+    berth_dtype dtype;
+    size_t count;
+} float_group;
+
+static float rounded_to(berth_dtype dtype, float value) {
+    float room = 0;
+    float_store(&room, dtype, 0, value);
+    return float_load(&room, dtype, 0);
+}
+
+static float inverse_of(float scale) {
+    return fabsf(scale) >= FLT_MIN ? 1 / scale : 0;
+}
+
+/* Counted from the middle code. */
+static float nearest_step(weight_codes codes, float value, float inverse) {
+    float middle = (float)middle_code(codes);
+    return fmaxf(fminf(fmaf(value, inverse, ROUNDER) - ROUNDER, middle - 1), -middle);
+}
+
+/* Not finite if a value isn't, or if the format can't hold the scale. */
+static float choose_scale(weight_format format, float_group group) {
+    float high = 0, low = 0;
+    for (size_t i = 0; i < group.count; i++) {
+        float value = float_load(group.values, group.dtype, i);
+        if (!isfinite(value))
+            return value;
+        high = value > high ? value : high;
+        low = value < low ? value : low;
+    }
+    float peak = high > -low ? high : low, best = 0, least = 0;
+    if (format.codes == CODES_FP8)
+        return rounded_to(format.dtype, fabsf(peak) / 448);
+    for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
+        float scale = rounded_to(format.dtype, peak * (-1 / trial_reach(format.codes, trial)));
+        float inverse = inverse_of(scale), error = 0;
+        for (size_t i = 0; i < group.count; i++) {
+            float value = float_load(group.values, group.dtype, i);
+            float miss = fmaf(-nearest_step(format.codes, value, inverse), scale, value);
+            error = fmaf(miss, miss, error);
+        }
+        if (trial == 0 || error < least)
+            best = scale, least = error;
+    }
+    return best;
+}
+
 bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
                     berth_dtype source_dtype) {
     weight_codes codes = shape->format.codes;
     size_t width = group_blocks(shape) * BLOCK;
-    float middle = (float)middle_code(codes);
-    bool finite = true;
     memset(to, 0, panel_bytes(shape));
-    for (size_t row = 0; row < rows; row++, source += shape->columns * dtype_size(source_dtype)) {
+    for (size_t row = 0; row < rows; row++) {
         for (size_t first = 0; first < shape->columns; first += width) {
-            size_t end = size_min(first + width, shape->columns);
-            float peak = 0;
-            for (size_t i = first; i < end; i++) {
-                float value = float_load(source, source_dtype, i);
-                finite &= isfinite(value) != 0;
-                peak = fabsf(value) > fabsf(peak) ? value : peak;
-            }
-            char *scales = to + group_offset(shape, 0, first / width);
-            float_store(scales, shape->format.dtype, row,
-                        codes == CODES_FP8 ? fabsf(peak) / 448 : peak / -middle);
-            float scale = float_load(scales, shape->format.dtype, row);
-            finite &= isfinite(scale) != 0;
-            for (size_t i = first; i < end && finite; i++) {
-                float steps = scale != 0 ? float_load(source, source_dtype, i) / scale : 0;
-                store_code((uint8_t *)to + block_offset(shape, 0, i / BLOCK), codes, row, i % BLOCK,
+            float_group group = {source + (row * shape->columns + first) * dtype_size(source_dtype),
+                                 source_dtype, size_min(width, shape->columns - first)};
+            float scale = choose_scale(shape->format, group), inverse = inverse_of(scale);
+            if (!isfinite(scale))
+                return false;
+            char *header = to + group_offset(shape, 0, first / width);
+            float_store(header, shape->format.dtype, row, scale);
+            uint8_t *blocks = (uint8_t *)header + header_bytes(shape->format);
+            for (size_t i = 0; i < group.count; i++) {
+                float value = float_load(group.values, source_dtype, i);
+                store_code(blocks + i / BLOCK * block_bytes(codes), codes, row, i % BLOCK,
                            codes == CODES_FP8
-                               ? fp8_narrow(steps)
-                               : (int)(rintf(fmaxf(fminf(steps, middle - 1), -middle)) + middle));
+                               ? fp8_narrow(value * inverse)
+                               : (int)nearest_step(codes, value, inverse) + middle_code(codes));
             }
         }
     }
-    return finite;
+    return true;
 }

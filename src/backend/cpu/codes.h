@@ -10,6 +10,15 @@ weight_format quantized_format(weight_codes codes);
 bool write_patch(void *address, const matrix *shape, const patch *where, const void *source);
 void read_patch(const matrix *packed, const patch *where, void *to);
 
+/* What one row has of one block of a quantized matrix. */
+typedef struct coded_block {
+    const uint8_t *codes; /* for stored_code */
+    float scale;
+    int zero; /* as a stored code */
+} coded_block;
+
+coded_block find_block(const matrix *weights, size_t row, size_t block);
+
 /* The 32 weights of one block of a row, in any format. */
 void read_block(const matrix *weights, size_t row, size_t block, float values[BLOCK]);
 

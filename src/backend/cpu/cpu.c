@@ -108,7 +108,7 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .matrix_bytes = packed_matrix_bytes,
         .kv_layer_bytes = packed_kv_bytes,
         .workspace_bytes = kernels_workspace_bytes,
-        .pack = pack_rows,
+        .pack = set->pack,
         .unpack = unpack_rows,
         .write_patch = write_patch,
         .read_patch = read_patch,

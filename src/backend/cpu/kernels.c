@@ -1,17 +1,37 @@
 /* Which kernels this processor runs, and how much room they need. */
 #include "backend/cpu/kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+/* Not every compiler's __builtin_cpu_supports knows it. */
+static bool has_avx_vnni(void) {
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    return features >> 4 & 1;
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 const kernel_set *kernels_available(size_t index) {
-    const kernel_set *sets[3];
+    const kernel_set *sets[5];
     size_t count = 0;
 #if defined(__x86_64__)
     /* Every processor with AVX2 and FMA also converts float16. */
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512f"))
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw");
+    if (avx512 && __builtin_cpu_supports("avx512vnni"))
+        sets[count++] = &avx512_vnni_kernels;
+    if (avx512)
         sets[count++] = &avx512_kernels;
+    if (avx2 && has_avx_vnni())
+        sets[count++] = &avx2_vnni_kernels;
     if (avx2)
         sets[count++] = &avx2_kernels;
 #elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+        sets[count++] = &neon_dot_kernels;
     sets[count++] = &neon_kernels;
 #endif
     sets[count++] = &reference_kernels;
@@ -31,5 +51,5 @@ size_t product_token_limit(size_t columns) {
 size_t kernels_workspace_bytes(size_t columns) {
     size_t fewest = FEWEST_PRODUCT_TOKENS * round_up(columns, BLOCK) * sizeof(float);
     size_t sums = (size_t)2 * MAX_PRODUCT_TOKENS * BAND * sizeof(float);
-    return size_max(cached_input_bytes, fewest) + sums; /* attention needs less */
+    return size_max(cached_input_bytes, fewest) + sums + 64; /* attention needs less */
 }

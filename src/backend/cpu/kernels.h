@@ -1,4 +1,4 @@
-/* The two kernels where the time goes. Every set of them gives the same bits: reference.c says what
+/* The kernels where the time goes. Every set of them gives the same bits: reference.c says what
  * those are, and tuned/ is built once for each instruction set. */
 #ifndef BERTH_BACKEND_CPU_KERNELS_H
 #define BERTH_BACKEND_CPU_KERNELS_H
@@ -66,9 +66,12 @@ typedef struct kernel_set {
     const char *name;
     void (*multiply)(const product_part *part, void *workspace);
     void (*attend)(const attention_part *part, void *workspace);
+    bool (*pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
+                 const void *source, berth_dtype source_dtype);
 } kernel_set;
 
-extern const kernel_set reference_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const kernel_set reference_kernels, avx2_kernels, avx2_vnni_kernels, avx512_kernels,
+    avx512_vnni_kernels, neon_kernels, neon_dot_kernels;
 
 /* The sets that this processor runs, fastest first; NULL past the last. */
 const kernel_set *kernels_available(size_t index);

@@ -3,6 +3,7 @@
 #include <stdalign.h>
 
 #include "backend/cpu/codes.h"
+#include "backend/cpu/quads.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -15,36 +16,18 @@ typedef struct square {
     alignas(64) char lines[PANEL][LINE_BYTES];
 } square;
 
-typedef uint32_t words __attribute__((vector_size(16)));
-
-#ifdef __clang__
-#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define PICK(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
-#endif
-
-static inline words load_words(const char *at) {
-    words loaded;
-    memcpy(&loaded, at, sizeof loaded);
-    return loaded;
-}
-
-static inline void store_words(char *at, words value) {
-    memcpy(at, &value, sizeof value);
-}
-
 static void transpose(square *restrict to, const char *restrict from, size_t stride) {
     for (size_t row = 0; row < PANEL; row += 4) {
         for (size_t column = 0; column < PANEL; column += 4) {
             const char *at = from + row * stride + column * 4;
-            words a = load_words(at), b = load_words(at + stride);
-            words c = load_words(at + 2 * stride), d = load_words(at + 3 * stride);
-            words ab_low = PICK(a, b, 0, 4, 1, 5), ab_high = PICK(a, b, 2, 6, 3, 7);
-            words cd_low = PICK(c, d, 0, 4, 1, 5), cd_high = PICK(c, d, 2, 6, 3, 7);
-            store_words(&to->lines[column][row * 4], PICK(ab_low, cd_low, 0, 1, 4, 5));
-            store_words(&to->lines[column + 1][row * 4], PICK(ab_low, cd_low, 2, 3, 6, 7));
-            store_words(&to->lines[column + 2][row * 4], PICK(ab_high, cd_high, 0, 1, 4, 5));
-            store_words(&to->lines[column + 3][row * 4], PICK(ab_high, cd_high, 2, 3, 6, 7));
+            quad a = quad_load(at), b = quad_load(at + stride);
+            quad c = quad_load(at + 2 * stride), d = quad_load(at + 3 * stride);
+            quad ab_low = PICK(a, b, 0, 4, 1, 5), ab_high = PICK(a, b, 2, 6, 3, 7);
+            quad cd_low = PICK(c, d, 0, 4, 1, 5), cd_high = PICK(c, d, 2, 6, 3, 7);
+            quad_store(&to->lines[column][row * 4], PICK(ab_low, cd_low, 0, 1, 4, 5));
+            quad_store(&to->lines[column + 1][row * 4], PICK(ab_low, cd_low, 2, 3, 6, 7));
+            quad_store(&to->lines[column + 2][row * 4], PICK(ab_high, cd_high, 0, 1, 4, 5));
+            quad_store(&to->lines[column + 3][row * 4], PICK(ab_high, cd_high, 2, 3, 6, 7));
         }
     }
 }
@@ -74,61 +57,102 @@ static void join_pairs(square *block) {
     }
 }
 
-/* Writes a square, and says whether its values are finite. Adding one to an exponent of all ones
- * carries into the sign's place. */
-static bool store_square(char *to, const square *block, berth_dtype dtype) {
+/* Adding one to an exponent of all ones carries into the sign's place. */
+static bool is_finite(const square *block, berth_dtype dtype) {
     uint32_t exponents = dtype == BERTH_FLOAT32    ? 0x7f800000
                          : dtype == BERTH_BFLOAT16 ? 0x7f807f80
                                                    : 0x7c007c00;
-    uint32_t ones = exponents & ~(exponents << 1);
-    words carries = {0};
-    for (size_t at = 0; at < SQUARE_BYTES; at += sizeof(words)) {
-        words value = load_words((const char *)block + at);
-        carries |= (value & exponents) + ones;
-#ifdef __SSE2__
-        _mm_stream_si128((__m128i *)(to + at), (__m128i)value); /* the old bytes need no fetch */
-#else
-        store_words(to + at, value);
-#endif
+    uint32_t ones = exponents & ~(exponents << 1), carries = 0;
+    for (size_t at = 0; at < SQUARE_BYTES; at += sizeof carries) {
+        uint32_t word;
+        memcpy(&word, (const char *)block + at, sizeof word);
+        carries |= (word & exponents) + ones;
     }
-    return ((carries[0] | carries[1] | carries[2] | carries[3]) & (exponents + ones)) == 0;
+    return (carries & (exponents + ones)) == 0;
 }
 
-static bool pack_panel(char *to, const matrix *shape, size_t rows, const char *source,
-                       berth_dtype source_dtype) {
-    size_t step = LINE_BYTES / dtype_size(shape->format.dtype);
-    size_t stride = shape->columns * dtype_size(source_dtype);
-    size_t padded = round_up(shape->columns, BLOCK);
+static void store_lines(char *to, const void *from, size_t bytes) {
+#ifdef __SSE2__
+    for (size_t at = 0; at < bytes; at += sizeof(quad)) /* the old bytes need no fetch */
+        _mm_stream_si128((__m128i *)(to + at), (__m128i)quad_load((const char *)from + at));
+#else
+    memcpy(to, from, bytes);
+#endif
+}
+
+/* At most a panel's rows of the source. */
+typedef struct strip {
+    const char *values;
+    berth_dtype dtype;
+    size_t rows, columns;
+} strip;
+
+/* Makes the square that starts at `column`, and says whether its values are finite. */
+static bool gather(square *block, berth_dtype dtype, const strip *from, size_t column) {
+    size_t step = LINE_BYTES / dtype_size(dtype), stride = from->columns * dtype_size(from->dtype);
+    size_t count = size_min(step, from->columns - size_min(column, from->columns));
+    size_t offset = column * dtype_size(from->dtype);
+    if (from->dtype == dtype && from->rows == PANEL && count == step) {
+        transpose(block, from->values + offset, stride);
+    } else {
+        square converted = {0};
+        for (size_t row = 0; row < from->rows && count > 0; row++)
+            floats_convert(converted.lines[row], dtype, from->values + row * stride + offset,
+                           from->dtype, count);
+        transpose(block, (const char *)&converted, LINE_BYTES);
+    }
+    if (dtype == BERTH_FLOAT16)
+        split_pairs(block);
+    return is_finite(block, dtype);
+}
+
+static bool pack_floats(char *to, berth_dtype dtype, const strip *from) {
+    size_t step = LINE_BYTES / dtype_size(dtype), padded = round_up(from->columns, BLOCK);
     bool finite = true;
     for (size_t column = 0; column < padded; column += step, to += SQUARE_BYTES) {
-        size_t count = size_min(step, shape->columns - size_min(column, shape->columns));
-        size_t offset = column * dtype_size(source_dtype);
         square block;
-        if (source_dtype == shape->format.dtype && rows == PANEL && count == step) {
-            transpose(&block, source + offset, stride);
-        } else {
-            square converted = {0};
-            for (size_t row = 0; row < rows && count > 0; row++)
-                floats_convert(converted.lines[row], shape->format.dtype,
-                               source + row * stride + offset, source_dtype, count);
-            transpose(&block, (const char *)&converted, LINE_BYTES);
-        }
-        if (shape->format.dtype == BERTH_FLOAT16)
-            split_pairs(&block);
-        finite &= store_square(to, &block, shape->format.dtype);
+        finite &= gather(&block, dtype, from, column);
+        store_lines(to, &block, SQUARE_BYTES);
     }
     return finite;
 }
 
-bool pack_rows(void *address, const matrix *shape, size_t first_row, size_t rows,
-               const void *source, berth_dtype source_dtype) {
+static bool pack_blocks(block_quantizer *quantize, char *to, const matrix *shape,
+                        const strip *from) {
+    berth_dtype dtype = from->dtype == BERTH_BFLOAT16 ? BERTH_BFLOAT16 : BERTH_FLOAT32;
+    size_t bytes = group_bytes(shape);
+    bool finite = true;
+    for (size_t column = 0; column < from->columns; column += BLOCK, to += bytes) {
+        square block[2];
+        finite &= gather(&block[0], dtype, from, column);
+        if (dtype == BERTH_FLOAT32)
+            finite &= gather(&block[1], dtype, from, column + BLOCK / 2);
+        quantize(to, shape->format.codes, (const char *)block, dtype);
+    }
+    return finite;
+}
+
+static bool pack_panel(block_quantizer *quantize, char *to, const matrix *shape,
+                       const strip *from) {
+    weight_format format = shape->format;
+    if (!format.codes)
+        return pack_floats(to, format.dtype, from);
+    bool usual = codes_are_integers(format.codes) && format.dtype == BERTH_BFLOAT16 &&
+                 format.group == BLOCK && !format.has_zeros;
+    if (quantize && usual && from->rows == PANEL && from->columns % BLOCK == 0)
+        return pack_blocks(quantize, to, shape, from);
+    return quantize_panel(to, shape, from->rows, from->values, from->dtype);
+}
+
+bool pack_rows_with(block_quantizer *quantize, void *address, const matrix *shape, size_t first_row,
+                    size_t rows, const void *source, berth_dtype source_dtype) {
     size_t stride = shape->columns * dtype_size(source_dtype);
     char *to = (char *)address + first_row / PANEL * panel_bytes(shape);
     bool finite = true;
     for (size_t row = 0; row < rows; row += PANEL, to += panel_bytes(shape))
-        finite &= (shape->format.codes ? quantize_panel : pack_panel)(
-            to, shape, size_min(PANEL, rows - row), (const char *)source + row * stride,
-            source_dtype);
+        finite &= pack_panel(quantize, to, shape,
+                             &(strip){(const char *)source + row * stride, source_dtype,
+                                      size_min(PANEL, rows - row), shape->columns});
     if (first_row + rows == shape->rows) {
         size_t spare_rows = round_up(shape->rows, BAND) - round_up(shape->rows, PANEL);
         memset(to, 0, spare_rows / PANEL * panel_bytes(shape));
@@ -137,6 +161,11 @@ bool pack_rows(void *address, const matrix *shape, size_t first_row, size_t rows
     _mm_sfence();
 #endif
     return finite;
+}
+
+bool pack_rows(void *address, const matrix *shape, size_t first_row, size_t rows,
+               const void *source, berth_dtype source_dtype) {
+    return pack_rows_with(NULL, address, shape, first_row, rows, source, source_dtype);
 }
 
 void unpack_rows(const matrix *packed, size_t first_row, size_t rows, void *to,

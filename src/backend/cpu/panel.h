@@ -35,6 +35,10 @@ static inline size_t block_bytes(weight_codes codes) {
     return (size_t)BLOCK * PANEL / (codes == CODES_UINT4 ? 2 : 1);
 }
 
+static inline bool codes_are_integers(weight_codes codes) {
+    return codes == CODES_INT8 || codes == CODES_UINT4;
+}
+
 static inline int middle_code(weight_codes codes) {
     return codes == CODES_UINT4 ? 8 : 128;
 }

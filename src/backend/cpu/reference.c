@@ -2,23 +2,116 @@
  * processor that has no tuned set. */
 #include "backend/cpu/codes.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/pack.h"
+#include "backend/cpu/rounding.h"
 #include "backend/cpu/softmax.h"
 
-static float dot(const matrix *weights, size_t row, const float *input) {
-    float sum = 0;
-    for (size_t column = 0; column < weights->columns; column += BLOCK) {
-        float values[BLOCK];
-        read_block(weights, row, column / BLOCK, values);
-        for (size_t i = 0; i < size_min(BLOCK, weights->columns - column); i++)
-            sum = fmaf(values[i], input[column + i], sum);
+/* NaN is larger than anything. */
+static float larger_size(float size, float value) {
+    return float_bits(fabsf(value)) > float_bits(size) ? fabsf(value) : size;
+}
+
+/* The magnitude that a group of activations turns into 127. AVX2 adds the products of two
+ * neighbours with unsigned bytes in 16 bits, and then two such sums; so for 8-bit weights, two
+ * neighbours may come to no more than 128, and the magnitudes of the four to no more than 255. */
+static float reach_of(weight_codes codes, const float *x) {
+    float reach = LEAST_REACH;
+    for (size_t i = 0; i < input_group(codes); i++) {
+        reach = larger_size(reach, x[i]);
+        if (codes == CODES_INT8 && i % 2 == 0) {
+            float four =
+                (fabsf(x[i]) + fabsf(x[i + 1])) + (fabsf(x[i ^ 4]) + fabsf(x[(i ^ 4) + 1]));
+            reach = larger_size(larger_size(reach, x[i] + x[i + 1]), four * FOUR_INPUTS_SHARE);
+        }
     }
-    return weights->bias ? sum + weights->bias[row] : sum;
+    return reach;
+}
+
+/* One block of a token's input, and what integer weights see of it. */
+typedef struct token_block {
+    float values[BLOCK];
+    int8_t codes[BLOCK];
+    float scales[2], total;
+} token_block;
+
+/* A value that isn't finite makes its group's scale so, and with it every output. */
+static void quantize_inputs(token_block *x, weight_codes codes) {
+    size_t group = input_group(codes);
+    for (size_t first = 0; first < BLOCK; first += group) {
+        float reach = reach_of(codes, x->values + first), inverse = INPUT_STEPS / reach;
+        int32_t total = 0;
+        for (size_t i = first; i < first + group; i++)
+            total += x->codes[i] = (int8_t)float_bits(x->values[i] * inverse + ROUNDER);
+        float scale = x->scales[first / group] = reach * (1 / INPUT_STEPS);
+        x->total = first == 0 ? (float)total * scale : x->total + (float)total * scale;
+    }
+}
+
+static float add_integers(float sum, const matrix *weights, size_t row, size_t block,
+                          const token_block *x) {
+    weight_codes codes = weights->format.codes;
+    coded_block found = find_block(weights, row, block);
+    size_t group = input_group(codes);
+    float all = 0;
+    for (size_t first = 0; first < BLOCK; first += group) {
+        int32_t exact = 0;
+        for (size_t i = first; i < first + group; i++)
+            exact += (stored_code(found.codes, codes, row % PANEL, i) - middle_code(codes)) *
+                     x->codes[i];
+        all = fmaf((float)exact, x->scales[first / group], all);
+    }
+    if (weights->format.has_zeros)
+        all = fmaf((float)(middle_code(codes) - found.zero), x->total, all);
+    return fmaf(all, found.scale, sum);
+}
+
+static float add_floats(float sum, const matrix *weights, size_t row, size_t block,
+                        const token_block *x) {
+    float values[BLOCK];
+    read_block(weights, row, block, values);
+    for (size_t i = 0; i < BLOCK; i++)
+        sum = fmaf(values[i], x->values[i], sum);
+    return sum;
+}
+
+/* The outputs from `first` up to `end`, for one token. */
+static void dot_rows(const matrix *weights, size_t first, size_t end, const float *input,
+                     float *sums) {
+    bool integers = codes_are_integers(weights->format.codes);
+    memset(sums, 0, (end - first) * sizeof *sums);
+    for (size_t column = 0; column < weights->columns; column += BLOCK) {
+        token_block x = {0};
+        memcpy(x.values, input + column,
+               size_min(BLOCK, weights->columns - column) * sizeof *input);
+        if (integers)
+            quantize_inputs(&x, weights->format.codes);
+        for (size_t row = first; row < end; row++)
+            sums[row - first] = (integers ? add_integers : add_floats)(sums[row - first], weights,
+                                                                       row, column / BLOCK, &x);
+    }
+    for (size_t row = first; weights->bias && row < end; row++)
+        sums[row - first] += weights->bias[row];
+}
+
+static void multiply_band(const product *job, size_t band, const float *input, float *output) {
+    size_t first = band * BAND, end = size_min(first + BAND, job->weights.rows);
+    float sums[BAND], up[BAND];
+    dot_rows(&job->weights, first, end, input, sums);
+    if (job->finish == FINISH_GATE)
+        dot_rows(&job->up, first, end, input, up);
+    for (size_t i = 0; i < end - first; i++) {
+        if (job->finish == FINISH_GATE)
+            output[first + i] = silu(sums[i]) * up[i];
+        else if (job->finish == FINISH_ADD)
+            output[first + i] += sums[i] * job->scale;
+        else
+            output[first + i] = sums[i] * job->scale;
+    }
 }
 
 static void multiply(const product_part *part, void *workspace) {
     const product *job = part->job;
     size_t columns = job->weights.columns;
-    size_t end = size_min((part->first_band + part->bands) * BAND, job->weights.rows);
     for (size_t token = part->first_token; token < part->first_token + part->tokens; token++) {
         const float *input = row_of(job->input, job->input_rows, token);
         float *output = row_of(job->output, job->output_rows, token);
@@ -29,15 +122,8 @@ static void multiply(const product_part *part, void *workspace) {
                 normed[i] = job->norm.weight[i] * (input[i] * scale);
             input = normed;
         }
-        for (size_t row = part->first_band * BAND; row < end; row++) {
-            float sum = dot(&job->weights, row, input);
-            if (job->finish == FINISH_GATE)
-                output[row] = silu(sum) * dot(&job->up, row, input);
-            else if (job->finish == FINISH_ADD)
-                output[row] += sum * job->scale;
-            else
-                output[row] = sum * job->scale;
-        }
+        for (size_t band = part->first_band; band < part->first_band + part->bands; band++)
+            multiply_band(job, band, input, output);
     }
 }
 
@@ -89,4 +175,4 @@ static void attend(const attention_part *part, void *workspace) {
     }
 }
 
-const kernel_set reference_kernels = {"reference", multiply, attend};
+const kernel_set reference_kernels = {"reference", multiply, attend, pack_rows};

@@ -1,4 +1,4 @@
-/* The AVX-512 intrinsics that the kernels use, a lane at a time. */
+/* The AVX-512 and VNNI intrinsics that the kernels use, and those beside them, a lane at a time. */
 #ifndef BERTH_TESTS_EMULATED_IMMINTRIN_H
 #define BERTH_TESTS_EMULATED_IMMINTRIN_H
 
@@ -6,34 +6,92 @@
 
 #include "base/floats.h"
 
-typedef float sixteen_floats __attribute__((vector_size(64)));
+#ifdef __AVX512F__
+#define WIDTH 16
+#else
+#define WIDTH 8
+#endif
 
-static inline sixteen_floats emulate_fma(sixteen_floats a, sixteen_floats b, sixteen_floats sum) {
-    for (int i = 0; i < 16; i++)
-        sum[i] = fmaf(a[i], b[i], sum[i]);
-    return sum;
+typedef float emulated_floats __attribute__((vector_size(WIDTH * 4)));
+typedef int32_t emulated_ints __attribute__((vector_size(WIDTH * 4)));
+typedef int16_t emulated_pairs __attribute__((vector_size(WIDTH * 4)));
+typedef int8_t emulated_bytes __attribute__((vector_size(WIDTH * 4)));
+typedef int16_t emulated_shorts __attribute__((vector_size(WIDTH * 2)));
+
+/* Defines a function whose result has `value` in lane i. */
+#define LANEWISE(type, name, parameters, value)                                                    \
+    static inline type name parameters {                                                           \
+        type result = {0};                                                                         \
+        for (size_t i = 0; i < sizeof result / sizeof result[0]; i++)                              \
+            result[i] = (value);                                                                   \
+        return result;                                                                             \
+    }
+
+static inline int two_products(emulated_ints unsigned_bytes, emulated_ints signed_bytes,
+                               size_t pair) {
+    emulated_bytes a = (emulated_bytes)unsigned_bytes, b = (emulated_bytes)signed_bytes;
+    return (uint8_t)a[2 * pair] * b[2 * pair] + (uint8_t)a[2 * pair + 1] * b[2 * pair + 1];
 }
 
-static inline sixteen_floats emulate_splat(float value) {
-    sixteen_floats all = {0};
-    for (int i = 0; i < 16; i++)
-        all[i] = value;
-    return all;
+static inline int16_t saturated(int value) {
+    return (int16_t)(value > INT16_MAX ? INT16_MAX : value < INT16_MIN ? INT16_MIN : value);
 }
 
-static inline sixteen_floats emulate_widen(const void *halves) {
-    sixteen_floats wide = {0};
-    for (size_t i = 0; i < 16; i++)
-        wide[i] = float_load(halves, BERTH_FLOAT16, i);
-    return wide;
+static inline int16_t short_at(const void *shorts, size_t index) {
+    int16_t value;
+    memcpy(&value, (const char *)shorts + index * sizeof value, sizeof value);
+    return value;
 }
+
+LANEWISE(emulated_floats, emulate_fma, (emulated_floats a, emulated_floats b, emulated_floats sum),
+         fmaf(a[i], b[i], sum[i]))
+LANEWISE(emulated_floats, emulate_min, (emulated_floats a, emulated_floats b),
+         a[i] < b[i] ? a[i] : b[i])
+LANEWISE(emulated_floats, emulate_max, (emulated_floats a, emulated_floats b),
+         a[i] > b[i] ? a[i] : b[i])
+LANEWISE(emulated_floats, emulate_splat, (float value), value)
+LANEWISE(emulated_floats, emulate_widen, (emulated_shorts halves),
+         float16_widen((uint16_t)halves[i]))
+LANEWISE(emulated_shorts, emulate_load, (const void *at), short_at(at, i))
+LANEWISE(emulated_shorts, emulate_extend_bytes, (const void *at), ((const int8_t *)at)[i])
+LANEWISE(emulated_ints, emulate_extend_shorts, (emulated_shorts shorts), shorts[i])
+LANEWISE(emulated_pairs, emulate_maddubs, (emulated_ints a, emulated_ints b),
+         saturated(two_products(a, b, i)))
+LANEWISE(emulated_ints, emulate_madd, (emulated_ints a, emulated_ints b),
+         short_at(&a, 2 * i) * short_at(&b, 2 * i) +
+             short_at(&a, 2 * i + 1) * short_at(&b, 2 * i + 1))
+LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emulated_ints b),
+         sum[i] + two_products(a, b, 2 * i) + two_products(a, b, 2 * i + 1))
 
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
-#define __m256i void
-#define _mm256_loadu_si256(at) (at)
+#ifdef __AVX512F__
+#define __m128i void
+#define __m256i emulated_shorts
+#define __m512i emulated_ints
+#define _mm_loadu_si128(at) (at)
+#define _mm256_loadu_si256 emulate_load
+#define _mm256_cvtepi8_epi16 emulate_extend_bytes
+#define _mm512_cvtepi16_epi32 emulate_extend_shorts
 #define _mm512_cvtph_ps emulate_widen
 #define _mm512_fmadd_ps emulate_fma
+#define _mm512_min_ps emulate_min
+#define _mm512_max_ps emulate_max
 #define _mm512_set1_ps emulate_splat
+#define _mm512_maddubs_epi16 emulate_maddubs
+#define _mm512_madd_epi16 emulate_madd
+#define _mm512_dpbusd_epi32 emulate_dpbusd
+#else
+#define __m128i emulated_shorts
+#define __m256i emulated_ints
+#define _mm_loadl_epi64(at) (at)
+#define _mm_loadu_si128 emulate_load
+#define _mm_cvtepi8_epi16 emulate_extend_bytes
+#define _mm256_cvtepi16_epi32 emulate_extend_shorts
+#define _mm256_cvtph_ps emulate_widen
+#define _mm256_fmadd_ps emulate_fma
+#define _mm256_set1_ps emulate_splat
+#define _mm256_dpbusd_avx_epi32 emulate_dpbusd
+#endif
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 #endif

@@ -1,5 +1,7 @@
 /* Tokens times a matrix, a band of outputs at a time. */
-#include "backend/cpu/tuned/tile.h"
+#include <stdalign.h>
+
+#include "backend/cpu/tuned/coded.h"
 #include "base/arithmetic.h"
 
 /* With one tile the weights pass through once, and memory is the limit. */
@@ -7,19 +9,24 @@ enum { STREAM_AHEAD_BYTES = 1024 };
 
 typedef struct product_room {
     float sums[2][MAX_PRODUCT_TOKENS][BAND];
-    float input[]; /* each tile's in turn */
+    int laid_out_for; /* the weight_codes that `input` suits, or -1 */
+    alignas(64) float input[];
 } product_room;
 
-static void interleave_tokens(const product_part *part, tiling cut, size_t chunks, float *to) {
+static void lay_out_tokens(const product_part *part, weight_codes codes, float *to) {
     const product *job = part->job;
-    size_t columns = job->weights.columns;
+    size_t columns = job->weights.columns, chunks = round_up(columns, BLOCK) / CHUNK;
+    tiling cut = codes ? (tiling){.tiles = 1, .tokens = part->tokens} : tile_tokens(part->tokens);
     for (size_t index = 0; index < cut.tiles; index++) {
         size_t first = tile_start(cut, index), tokens = tile_start(cut, index + 1) - first;
         for (size_t t = 0; t < tokens; t++) {
             const float *row = row_of(job->input, job->input_rows, part->first_token + first + t);
             float scale = job->norm.weight ? inverse_rms(row, columns, job->norm.epsilon) : 1;
-            interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
-                           job->norm.weight, scale);
+            if (codes_are_integers(codes))
+                DOTTED(quantize_input)
+            ((input_block *)to + t, tokens, codes, row, columns, job->norm.weight, scale);
+            else interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
+                                job->norm.weight, scale);
         }
     }
 }
@@ -28,10 +35,10 @@ static const char *band_address(const matrix *weights, size_t band) {
     return (const char *)weights->data + band * MAX_TILE_PANELS * panel_bytes(weights);
 }
 
-/* `next` is the band that will be read after this one. */
-static void multiply_band(const matrix *weights, size_t band, const char *next, tiling cut,
-                          size_t chunks, const float *input, float (*sums)[BAND]) {
-    size_t bytes = panel_bytes(weights);
+static void multiply_floats(const matrix *weights, const char *band, const char *next,
+                            const float *input, size_t tokens, float (*sums)[BAND]) {
+    size_t bytes = panel_bytes(weights), chunks = round_up(weights->columns, BLOCK) / CHUNK;
+    tiling cut = tile_tokens(tokens);
     tile work = {.dtype = weights->format.dtype,
                  .panel_count = cut.panel_count,
                  .chunks = chunks,
@@ -40,7 +47,7 @@ static void multiply_band(const matrix *weights, size_t band, const char *next, 
                  .ahead_step = (ptrdiff_t)divide_up(64, cut.tiles),
                  .turn = SIZE_MAX};
     for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += cut.panel_count) {
-        const char *at = band_address(weights, band) + panel * bytes;
+        const char *at = band + panel * bytes;
         for (size_t p = 0; p < cut.panel_count; p++)
             work.panels[p] = at + p * bytes;
         bool last = panel + cut.panel_count == MAX_TILE_PANELS;
@@ -60,7 +67,21 @@ static void multiply_band(const matrix *weights, size_t band, const char *next, 
             TUNED(run_tile)(&work);
         }
     }
-    for (size_t token = 0; weights->bias && token < cut.tokens; token++)
+}
+
+/* `next` is the band that will be read after this one. */
+static void multiply_band(const product_part *part, const matrix *weights, size_t band,
+                          const char *next, product_room *room, float (*sums)[BAND]) {
+    weight_codes codes = weights->format.codes;
+    if (room->laid_out_for != (int)codes)
+        lay_out_tokens(part, codes, room->input);
+    room->laid_out_for = (int)codes;
+    if (codes)
+        DOTTED(multiply_coded)
+    (weights, band_address(weights, band), next, room->input, part->tokens, sums);
+    else multiply_floats(weights, band_address(weights, band), next, room->input, part->tokens,
+                         sums);
+    for (size_t token = 0; weights->bias && token < part->tokens; token++)
         for (size_t i = 0; i < BAND; i++)
             sums[token][i] += weights->bias[band * BAND + i];
 }
@@ -79,27 +100,23 @@ static void finish_row(const product *job, float *restrict output, const float *
             output[i] = sums[i] * scale;
 }
 
-void TUNED(multiply)(const product_part *part, void *workspace) {
+static void multiply(const product_part *part, void *workspace) {
     const product *job = part->job;
-    if (job->weights.format.codes || (job->finish == FINISH_GATE && job->up.format.codes)) {
-        reference_kernels.multiply(part, workspace);
-        return;
-    }
     product_room *room = workspace;
-    tiling cut = tile_tokens(part->tokens);
-    size_t chunks = divide_up(job->weights.columns, CHUNK);
     if (!part->same_tokens)
-        interleave_tokens(part, cut, chunks, room->input);
+        room->laid_out_for = -1;
     for (size_t band = part->first_band; band < part->first_band + part->bands; band++) {
         const char *next = band_address(&job->weights, band + 1);
         bool gated = job->finish == FINISH_GATE;
-        multiply_band(&job->weights, band, gated ? band_address(&job->up, band) : next, cut, chunks,
-                      room->input, room->sums[0]);
+        multiply_band(part, &job->weights, band, gated ? band_address(&job->up, band) : next, room,
+                      room->sums[0]);
         if (gated)
-            multiply_band(&job->up, band, next, cut, chunks, room->input, room->sums[1]);
+            multiply_band(part, &job->up, band, next, room, room->sums[1]);
         for (size_t t = 0; t < part->tokens; t++)
             finish_row(job,
                        row_of(job->output, job->output_rows, part->first_token + t) + band * BAND,
                        room->sums[0][t], room->sums[1][t]);
     }
 }
+
+const kernel_set DOTTED(kernels) = {SET_NAME, multiply, TUNED(attend), TUNED(pack)};

@@ -1,17 +1,5 @@
 #include "backend/cpu/tuned/tile.h"
 
-#define UNROLL _Pragma("GCC unroll 24")
-
-/* Vector `index` of a panel's weights for the first or second input of the pair at `at`. */
-INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t index) {
-    if (dtype == BERTH_FLOAT32)
-        return vector_load(at + (second * PANEL + index * LANES) * 4);
-    if (dtype == BERTH_FLOAT16)
-        return vector_load_float16(at + (second * PANEL + index * LANES) * 2);
-    word_vector pairs = (word_vector)vector_load(at + index * LANES * 4);
-    return (vector)(second ? pairs & 0xffff0000U : pairs << 16);
-}
-
 /* One input's products. Whichever is fewer, weights or tokens, is held in the spare registers. */
 INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
                        const char *const panels[], size_t offset, size_t second,
@@ -107,5 +95,3 @@ void TUNED(run_tile)(const tile *work) {
     static void (*const shapes[])(const tile *) = {EACH_COUNT(ENTRY)};
     shapes[work->tokens - 1](work);
 }
-
-const kernel_set TUNED(kernels) = {TUNED_NAME, TUNED(multiply), TUNED(attend)};

@@ -22,8 +22,19 @@ typedef struct tile {
 } tile;
 
 void TUNED(run_tile)(const tile *work);
-void TUNED(multiply)(const product_part *part, void *workspace);
+bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
+                 const void *source, berth_dtype source_dtype);
 void TUNED(attend)(const attention_part *part, void *workspace);
+
+/* Vector `index` of a panel's weights for the first or second input of the pair at `at`. */
+INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t index) {
+    if (dtype == BERTH_FLOAT32)
+        return vector_load(at + (second * PANEL + index * LANES) * 4);
+    if (dtype == BERTH_FLOAT16)
+        return vector_load_float16(at + (second * PANEL + index * LANES) * 2);
+    word_vector pairs = (word_vector)vector_load(at + index * LANES * 4);
+    return (vector)(second ? pairs & 0xffff0000U : pairs << 16);
+}
 
 /* Tokens are spread evenly over the fewest tiles, since a nearly empty tile would be slow. */
 typedef struct tiling {

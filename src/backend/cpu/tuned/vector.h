@@ -1,4 +1,11 @@
-/* All that differs between instruction sets. The rest is the compiler's vector arithmetic. */
+/* All that differs between instruction sets. The rest is the compiler's vector arithmetic.
+ *
+ * ACCUMULATORS is how many registers a tile may keep its sums in, and TILE_TOKENS its most tokens.
+ * HELD_VECTORS is how many vectors of outputs can keep a block of integer weights in registers.
+ *
+ * `dot_step` multiplies the four bytes of each lane of unsigned weights by those of signed inputs,
+ * and adds them to the lane's sum. With NARROW_SUMS a lane is two wrapping sums of 16 bits, which
+ * `dot_widen` adds. With SIGNED_DOTS the weights are signed too. */
 #ifndef BERTH_BACKEND_CPU_TUNED_VECTOR_H
 #define BERTH_BACKEND_CPU_TUNED_VECTOR_H
 
@@ -6,34 +13,74 @@
 #include <string.h>
 
 #define INLINE __attribute__((always_inline)) static inline
+#define UNROLL _Pragma("GCC unroll 32")
 
-/* ACCUMULATORS is how many registers a tile may keep its sums in; TILE_TOKENS its most tokens. */
+/* The build names the set, and the set whose float kernels it shares. */
+#define JOIN(set, name) set##_##name
+#define NAME_IN(set, name) JOIN(set, name)
+#define TUNED(name) NAME_IN(FLOAT_SET, name)
+#define DOTTED(name) NAME_IN(KERNEL_SET, name)
+
+/* E4M3, sign-extended and shifted left by 7, is under this mask a float16 of 1/256 its value. */
+#define FP8_AS_FLOAT16 0xbf80
+
 #if defined(__AVX512F__)
 #include <immintrin.h>
-#define TUNED(name) avx512_##name
-#define TUNED_NAME "avx512"
-enum { LANES = 16, ACCUMULATORS = 24, TILE_TOKENS = 12 };
+enum { LANES = 16, ACCUMULATORS = 24, TILE_TOKENS = 12, HELD_VECTORS = 2, SIGNED_DOTS = 0 };
 #define vector_fma(a, b, sum) _mm512_fmadd_ps(a, b, sum)
+#define vector_min(a, b) _mm512_min_ps(a, b)
+#define vector_max(a, b) _mm512_max_ps(a, b)
 #define vector_splat(value) _mm512_set1_ps(value)
 #define vector_load_float16(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
+#define vector_from_float16(halves) _mm512_cvtph_ps((__m256i)(halves))
+#define shorts_load_bytes(at) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
+#define ints_load_shorts(at)                                                                       \
+    (int_vector) _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
+#ifdef __AVX512VNNI__
+#define dot_step(sum, w, x) _mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(w), (__m512i)(x))
+#else
+#define dot_pairs(w, x) _mm512_maddubs_epi16((__m512i)(w), (__m512i)(x))
+#define add_pairs(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
+#endif
 
 #elif defined(__AVX2__)
 #include <immintrin.h>
-#define TUNED(name) avx2_##name
-#define TUNED_NAME "avx2"
-enum { LANES = 8, ACCUMULATORS = 12, TILE_TOKENS = 6 };
+enum { LANES = 8, ACCUMULATORS = 12, TILE_TOKENS = 6, HELD_VECTORS = 1, SIGNED_DOTS = 0 };
 #define vector_fma(a, b, sum) _mm256_fmadd_ps(a, b, sum)
+#define vector_min(a, b) _mm256_min_ps(a, b)
+#define vector_max(a, b) _mm256_max_ps(a, b)
 #define vector_splat(value) _mm256_set1_ps(value)
 #define vector_load_float16(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
+#define vector_from_float16(halves) _mm256_cvtph_ps((__m128i)(halves))
+#define shorts_load_bytes(at) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(at)))
+#define ints_load_shorts(at)                                                                       \
+    (int_vector) _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)(at)))
+#ifdef __AVXVNNI__
+#define dot_step(sum, w, x) _mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(w), (__m256i)(x))
+#else
+#define dot_pairs(w, x) _mm256_maddubs_epi16((__m256i)(w), (__m256i)(x))
+#define add_pairs(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
+#endif
 
 #elif defined(__aarch64__)
 #include <arm_neon.h>
-#define TUNED(name) neon_##name
-#define TUNED_NAME "neon"
-enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6 };
+enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6, HELD_VECTORS = 2, SIGNED_DOTS = 1 };
 #define vector_fma(a, b, sum) vfmaq_f32(sum, a, b)
+#define vector_min(a, b) vminq_f32(a, b)
+#define vector_max(a, b) vmaxq_f32(a, b)
 #define vector_splat(value) vdupq_n_f32(value)
 #define vector_load_float16(at) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)(at))))
+#define vector_from_float16(halves) vcvt_f32_f16((float16x4_t)(halves))
+#define shorts_load_bytes(at) vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_u32((const uint32_t *)(at))))
+#define ints_load_shorts(at) vmovl_s16(vld1_s16((const int16_t *)(at)))
+#ifdef __ARM_FEATURE_DOTPROD
+#define dot_step(sum, w, x) vdotq_s32(sum, (int8x16_t)(w), (int8x16_t)(x))
+#else
+#define dot_step(sum, w, x)                                                                        \
+    vpadalq_s16(sum,                                                                               \
+                vpaddq_s16(vmull_s8(vget_low_s8((int8x16_t)(w)), vget_low_s8((int8x16_t)(x))),     \
+                           vmull_high_s8((int8x16_t)(w), (int8x16_t)(x))))
+#endif
 
 #else
 #error "the tuned kernels are built with the flags of an instruction set that they know"
@@ -41,6 +88,19 @@ enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6 };
 
 typedef float vector __attribute__((vector_size(LANES * 4)));
 typedef uint32_t word_vector __attribute__((vector_size(LANES * 4)));
+typedef int32_t int_vector __attribute__((vector_size(LANES * 4)));
+typedef uint16_t pair_vector __attribute__((vector_size(LANES * 4)));
+typedef uint8_t byte_vector __attribute__((vector_size(LANES * 4)));
+typedef uint16_t short_vector __attribute__((vector_size(LANES * 2)));
+
+#ifdef dot_pairs
+enum { NARROW_SUMS = 1 };
+#define dot_step(sum, w, x) ((pair_vector)(sum) + (pair_vector)dot_pairs(w, x))
+#define dot_widen(sum) add_pairs(sum, (pair_vector){0} + 1)
+#else
+enum { NARROW_SUMS = 0 };
+#define dot_widen(sum) (sum)
+#endif
 
 INLINE vector vector_load(const void *at) {
     vector loaded;
@@ -48,8 +108,17 @@ INLINE vector vector_load(const void *at) {
     return loaded;
 }
 
-INLINE void vector_store(float *at, vector value) {
+INLINE void vector_store(void *at, vector value) {
     memcpy(at, &value, sizeof value);
+}
+
+INLINE vector vector_load_bfloat16(const void *at) {
+    return (vector)((word_vector)ints_load_shorts(at) << 16);
+}
+
+/* 1/256 of the values. */
+INLINE vector vector_load_fp8(const void *at) {
+    return vector_from_float16((short_vector)shorts_load_bytes(at) << 7 & FP8_AS_FLOAT16);
 }
 
 #endif

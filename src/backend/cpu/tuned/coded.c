@@ -1,0 +1,169 @@
+#include "backend/cpu/tuned/coded.h"
+
+enum { BAND_VECTORS = BAND / LANES, STEPS = BLOCK / 4, AHEAD_BYTES = 1024 };
+
+INLINE vector load_scales(berth_dtype dtype, const char *at) {
+    if (dtype == BERTH_FLOAT32)
+        return vector_load(at);
+    if (dtype == BERTH_FLOAT16)
+        return vector_load_float16(at);
+    return vector_load_bfloat16(at);
+}
+
+INLINE vector load_zeros(const char *at) {
+    return __builtin_convertvector(ints_load_shorts(at), vector);
+}
+
+INLINE int_vector splat_word(const void *at) {
+    int32_t word;
+    memcpy(&word, at, sizeof word);
+    return (int_vector){0} + word;
+}
+
+INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS]) {
+    UNROLL for (size_t step = 0; step < STEPS; step++) {
+        word_vector line = (word_vector)vector_load(at + code_index(codes, 0, step * 4));
+        if (codes == CODES_UINT4)
+            line = line >> step % 2 * 4 & 0x0f0f0f0f;
+        weights[step] = (byte_vector)line - (uint8_t)(SIGNED_DOTS ? middle_code(codes) : 0);
+    }
+}
+
+/* The sum of a block's products, short of the weights' scale and zero. */
+INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
+                        const input_block *input) {
+    size_t group_steps = input_group(codes) / 4, steps = run_steps(codes);
+    vector all = vector_splat(0);
+    UNROLL for (size_t group = 0; group < STEPS / group_steps; group++) {
+        int_vector exact = {0};
+        UNROLL for (size_t in_group = 0; in_group < group_steps / steps; in_group++) {
+            size_t run = group * (group_steps / steps) + in_group;
+            int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[run]);
+            UNROLL for (size_t step = run * steps; step < (run + 1) * steps; step++) {
+                sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
+            }
+            exact += (int_vector)dot_widen(sum);
+        }
+        vector part = __builtin_convertvector(exact, vector);
+        vector scale = vector_splat(input->scales[group]);
+        all = group == 0 ? part * scale : (vector)vector_fma(part, scale, all);
+    }
+    return all;
+}
+
+/* Where a walk along the four panels of a band stands. */
+typedef struct walk {
+    const char *header, *codes; /* of the first panel */
+    size_t panel_bytes;
+    ptrdiff_t ahead; /* from a byte that is read to the one to prefetch */
+} walk;
+
+/* Of the first byte of vector `v`, in a part of a panel that has `size` bytes for each output. */
+INLINE size_t vector_offset(const walk *at, size_t v, size_t size) {
+    return v / PANEL_VECTORS * at->panel_bytes + v % PANEL_VECTORS * LANES * size;
+}
+
+/* Each vector fetches its share of a later block, and of that block's header. */
+INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
+    size_t lines = divide_up(block_bytes(codes) / 64 + 1, PANEL_VECTORS);
+    UNROLL for (size_t line = 0; line < lines; line++) {
+        __builtin_prefetch(at->codes + vector_offset(at, v, lines * 64 / LANES) + at->ahead +
+                           line * 64);
+    }
+}
+
+INLINE void add_integers(weight_format format, const walk *at, const input_block *input,
+                         size_t tokens, float (*sums)[BAND]) {
+    UNROLL for (size_t first = 0; first < BAND_VECTORS; first += HELD_VECTORS) {
+        byte_vector weights[HELD_VECTORS][STEPS];
+        vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
+        UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
+            prefetch(format.codes, at, first + i);
+            unpack(format.codes, at->codes + vector_offset(at, first + i, 4), weights[i]);
+            scales[i] = load_scales(
+                format.dtype, at->header + vector_offset(at, first + i, dtype_size(format.dtype)));
+            if (format.has_zeros)
+                zeros[i] = -load_zeros(at->header + scales_bytes(format) +
+                                       vector_offset(at, first + i, 2));
+        }
+#pragma GCC unroll 1
+        for (size_t t = 0; t < tokens; t++) {
+            UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
+                float *sum = &sums[t][(first + i) * LANES];
+                vector block = dot_block(format.codes, weights[i], &input[t]);
+                if (format.has_zeros)
+                    block = vector_fma(zeros[i], vector_splat(input[t].total), block);
+                vector_store(sum, vector_fma(block, scales[i], vector_load(sum)));
+            }
+        }
+    }
+}
+
+INLINE void add_fp8(berth_dtype dtype, const walk *at, const float *input, size_t tokens,
+                    float (*sums)[BAND]) {
+    enum { INPUTS = LANES == 16 ? 8 : 4 };
+    vector scales[BAND_VECTORS];
+    for (size_t v = 0; v < BAND_VECTORS; v++) {
+        scales[v] = load_scales(dtype, at->header + vector_offset(at, v, dtype_size(dtype))) * 256;
+        prefetch(CODES_FP8, at, v);
+    }
+    for (size_t first = 0; first < BLOCK; first += INPUTS) {
+        const float *values = input + first / CHUNK * CHUNK * tokens + first % CHUNK;
+        UNROLL for (size_t v = 0; v < BAND_VECTORS; v += PANEL_VECTORS) {
+            vector weights[INPUTS * PANEL_VECTORS];
+            const char *codes = at->codes + vector_offset(at, v, 1) + first * PANEL;
+            UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
+                weights[i] = vector_load_fp8(codes + i * LANES) * scales[v + i % PANEL_VECTORS];
+            }
+#pragma GCC unroll 1
+            for (size_t t = 0; t < tokens; t++) {
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
+                    vector sum = vector_load(&sums[t][(v + p) * LANES]);
+                    UNROLL for (size_t i = 0; i < INPUTS; i++) {
+                        sum = vector_fma(weights[i * PANEL_VECTORS + p],
+                                         vector_splat(values[t * CHUNK + i]), sum);
+                    }
+                    vector_store(&sums[t][(v + p) * LANES], sum);
+                }
+            }
+        }
+    }
+}
+
+/* Inlined with constant `codes` and `has_zeros`. */
+INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights, const char *band,
+                      const char *next, const void *input, size_t tokens, float (*sums)[BAND]) {
+    weight_format format = {codes, weights->format.dtype, .has_zeros = has_zeros};
+    walk at = {.codes = band, .panel_bytes = panel_bytes(weights), .ahead = AHEAD_BYTES};
+    size_t blocks = divide_up(weights->columns, BLOCK), in_group = group_blocks(weights);
+    for (size_t block = 0, left = 0; block < blocks; block++, left--) {
+        if (left == 0) {
+            at.header = at.codes;
+            at.codes += header_bytes(format);
+            left = in_group;
+        }
+        if ((size_t)(at.codes - band) + AHEAD_BYTES >= at.panel_bytes)
+            at.ahead = next - band + AHEAD_BYTES - (ptrdiff_t)at.panel_bytes;
+        if (codes == CODES_FP8)
+            add_fp8(format.dtype, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
+        else
+            add_integers(format, &at, (const input_block *)input + block * tokens, tokens, sums);
+        at.codes += block_bytes(codes);
+    }
+}
+
+void DOTTED(multiply_coded)(const matrix *weights, const char *band, const char *next,
+                            const void *input, size_t tokens, float (*sums)[BAND]) {
+    weight_format format = weights->format;
+    memset(sums, 0, tokens * sizeof *sums);
+    if (format.codes == CODES_FP8)
+        walk_band(CODES_FP8, false, weights, band, next, input, tokens, sums);
+    else if (format.codes == CODES_INT8 && format.has_zeros)
+        walk_band(CODES_INT8, true, weights, band, next, input, tokens, sums);
+    else if (format.codes == CODES_INT8)
+        walk_band(CODES_INT8, false, weights, band, next, input, tokens, sums);
+    else if (format.has_zeros)
+        walk_band(CODES_UINT4, true, weights, band, next, input, tokens, sums);
+    else
+        walk_band(CODES_UINT4, false, weights, band, next, input, tokens, sums);
+}

@@ -1,0 +1,35 @@
+/* Tokens times a band of quantized weights.
+ *
+ * Unpacking is the cost that floats don't have, so it is done once: a few weights are held in
+ * registers while every token passes by, and the sums wait in the first-level cache. */
+#ifndef BERTH_BACKEND_CPU_TUNED_CODED_H
+#define BERTH_BACKEND_CPU_TUNED_CODED_H
+
+#include "backend/cpu/rounding.h"
+#include "backend/cpu/tuned/tile.h"
+
+/* One block of one token, quantized. */
+typedef struct input_block {
+    int8_t codes[BLOCK];
+    /* What each run of products starts from, to take out the offset of unsigned weights. */
+    int32_t starts[4];
+    float scales[2];
+    float total; /* of the quantized values, for weights with zero points */
+    float unused;
+} input_block;
+
+/* The steps, of four inputs each, whose products fit in one sum. */
+INLINE size_t run_steps(weight_codes codes) {
+    return NARROW_SUMS && codes == CODES_INT8 ? 2 : input_group(codes) / 4;
+}
+
+/* Quantizes a row, times `scale` and `weights` if there are any, into every `stride`th block. */
+void DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
+                            size_t count, const float *weights, float scale);
+
+/* `input` is [blocks][tokens] of input_block, or for FP8 [chunks][tokens][CHUNK] floats. `next` is
+ * the band that will be read after this one. */
+void DOTTED(multiply_coded)(const matrix *weights, const char *band, const char *next,
+                            const void *input, size_t tokens, float (*sums)[BAND]);
+
+#endif

@@ -1,0 +1,91 @@
+/* Quantizing activations. The work is across lanes, so wider vectors would gain little. */
+#include "backend/cpu/quads.h"
+#include "backend/cpu/tuned/coded.h"
+
+typedef float float_quad __attribute__((vector_size(16)));
+typedef uint16_t pair_quad __attribute__((vector_size(16)));
+typedef int16_t signed_pair_quad __attribute__((vector_size(16)));
+
+/* Magnitudes are compared as integers, among which NaN is the largest. */
+INLINE quad magnitude(float_quad values) {
+    return (quad)values & INT32_MAX;
+}
+
+INLINE quad larger(quad a, quad b) {
+    for (int i = 0; i < 4; i++)
+        a[i] = a[i] > b[i] ? a[i] : b[i];
+    return a;
+}
+
+INLINE float reach_of(weight_codes codes, const float *values) {
+    quad reach = (quad){0} + (int32_t)float_bits(LEAST_REACH);
+    UNROLL for (size_t i = 0; i < input_group(codes); i += 8) {
+        float_quad a = (float_quad)quad_load(values + i), b = (float_quad)quad_load(values + i + 4);
+        if (codes == CODES_INT8) {
+            float_quad even = PICK(a, b, 0, 2, 4, 6), odd = PICK(a, b, 1, 3, 5, 7);
+            float_quad two = (float_quad)magnitude(even) + (float_quad)magnitude(odd);
+            float_quad four = (two + PICK(two, two, 2, 3, 0, 1)) * FOUR_INPUTS_SHARE;
+            reach = larger(reach, larger(magnitude(even + odd), magnitude(four)));
+            a = even, b = odd;
+        }
+        reach = larger(reach, larger(magnitude(a), magnitude(b)));
+    }
+    reach = larger(reach, PICK(reach, reach, 2, 3, 0, 1));
+    reach = larger(reach, PICK(reach, reach, 1, 0, 3, 2));
+    return ((float_quad)reach)[0];
+}
+
+INLINE pair_quad pair_sums(const int8_t *codes) {
+    pair_quad pairs = (pair_quad)quad_load(codes);
+    return (pair_quad)(((signed_pair_quad)(pairs << 8) >> 8) + ((signed_pair_quad)pairs >> 8));
+}
+
+INLINE void sum_codes(input_block *to, weight_codes codes) {
+    quad low = (quad)pair_sums(to->codes), high = (quad)pair_sums(to->codes + BLOCK / 2);
+    /* Word i is what the two halves of a lane meet in inputs 8i to 8i + 7. */
+    pair_quad runs =
+        (pair_quad)PICK(low, high, 0, 2, 4, 6) + (pair_quad)PICK(low, high, 1, 3, 5, 7);
+    pair_quad groups = runs + (pair_quad)PICK((quad)runs, (quad)runs, 1, 0, 3, 2);
+    if (codes == CODES_UINT4)
+        runs = groups += (pair_quad)PICK((quad)groups, (quad)groups, 2, 3, 0, 1);
+    int32_t first = (int16_t)(groups[0] + groups[1]), second = (int16_t)(groups[4] + groups[5]);
+    quad_store(to->starts, NARROW_SUMS ? (quad)(runs * (uint16_t)-middle_code(codes))
+                                       : (quad){first, second} * -middle_code(codes));
+    to->total = (float)first * to->scales[0];
+    if (codes == CODES_INT8)
+        to->total += (float)second * to->scales[1];
+}
+
+INLINE void quantize_block(input_block *restrict to, weight_codes codes,
+                           const float *restrict values) {
+    int32_t rounded[BLOCK];
+    size_t group = input_group(codes);
+    UNROLL for (size_t first = 0; first < BLOCK; first += group) {
+        float reach = reach_of(codes, values + first), inverse = INPUT_STEPS / reach;
+        to->scales[first / group] = reach * (1 / INPUT_STEPS);
+        UNROLL for (size_t i = first; i < first + group; i += LANES) {
+            vector_store(rounded + i, vector_load(values + i) * inverse + ROUNDER);
+        }
+    }
+#pragma GCC unroll 1
+    for (size_t i = 0; i < BLOCK; i++)
+        to->codes[i] = (int8_t)rounded[i];
+    sum_codes(to, codes);
+}
+
+void DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
+                            size_t count, const float *weights, float scale) {
+    enum { STRETCH = 8 * BLOCK };
+    for (size_t at = 0; at < count; at += STRETCH) {
+        float values[STRETCH];
+        size_t length = size_min(STRETCH, count - at), padded = round_up(length, BLOCK);
+        interleave_row(values, 1, padded / CHUNK, row + at, length, weights ? weights + at : NULL,
+                       scale);
+        for (size_t i = 0; i < padded; i += BLOCK, to += stride) {
+            if (codes == CODES_INT8)
+                quantize_block(to, CODES_INT8, values + i);
+            else
+                quantize_block(to, CODES_UINT4, values + i);
+        }
+    }
+}

@@ -1,0 +1,134 @@
+/* Products in every format, on inputs that are ordinary, exact, extreme or not finite. */
+#include "trial.h"
+
+typedef enum input_kind {
+    INPUT_RANDOM,
+    INPUT_EXACT,   /* quantizing changes nothing, so that the sum in double is a tight check */
+    INPUT_EXTREME, /* as large as each other, so that 16-bit sums come near to overflowing */
+    INPUT_ZERO,
+    INPUT_NOT_FINITE
+} input_kind;
+
+static void shape_input(trial *self, float *row, size_t columns, input_kind kind) {
+    size_t signs = pick(self, 0, 255), present = pick(self, 0, 1) ? 255 : pick(self, 0, 255);
+    for (size_t i = 0; i < columns; i++) {
+        if (kind == INPUT_EXACT)
+            row[i] = (i % 16 == 0 ? 127 : i % 16 == 1 ? 0 : truncf(row[i] * 50)) / 128;
+        else if (kind == INPUT_EXTREME && present >> i % 8 & 1)
+            row[i] = (1 + row[i] / 100) *
+                     (signs < 80 || (signs > 160 && signs >> i % 8 & 1) ? -1.0F : 1);
+        else if (kind == INPUT_EXTREME || kind == INPUT_ZERO)
+            row[i] = 0;
+    }
+    if (kind == INPUT_NOT_FINITE)
+        row[pick(self, 0, columns - 1)] = signs % 3 == 0   ? NAN
+                                          : signs % 3 == 1 ? INFINITY
+                                                           : -INFINITY;
+}
+
+typedef struct estimate {
+    double value, slack;
+} estimate;
+
+/* A quantized input is within half a step, and a step is at most 2.01/127 of its block's peak. */
+static estimate exact_dot(const product *job, const known_matrix *weights, const float *input,
+                          bool exact, size_t row) {
+    size_t columns = weights->packed.columns;
+    double sum = 0, squares = 0, slack = 0;
+    for (size_t first = 0; first < columns; first += BLOCK) {
+        double peak = 0, sizes = 0;
+        for (size_t i = first; i < size_min(first + BLOCK, columns); i++) {
+            double value = (job->norm.weight ? (double)job->norm.weight[i] : 1) * input[i];
+            sum += value * weights->plain[row * columns + i];
+            squares += (double)input[i] * input[i];
+            peak = fabs(value) > peak ? fabs(value) : peak;
+            sizes += fabsf(weights->plain[row * columns + i]);
+        }
+        slack +=
+            codes_are_integers(weights->packed.format.codes) && !exact ? sizes * peak / 126 : 0;
+    }
+    double gain = job->norm.weight ? 1 / sqrt(squares / (double)columns + job->norm.epsilon) : 1;
+    return (estimate){sum * gain + (weights->packed.bias ? weights->packed.bias[row] : 0),
+                      slack * gain};
+}
+
+static void check_token(const trial *self, const product *job, const known_matrix matrices[2],
+                        activations before, size_t token, input_kind kind) {
+    const float *input = row_of(job->input, job->input_rows, token);
+    bool exact = kind == INPUT_EXACT && !job->norm.weight;
+    for (size_t row = 0; row < job->weights.rows; row++) {
+        float found = row_of(job->output, job->output_rows, token)[row];
+        if (kind == INPUT_NOT_FINITE) {
+            require(self, !isfinite(found), "reference", "hid a NaN or an infinity");
+            continue;
+        }
+        estimate sum = exact_dot(job, &matrices[0], input, exact, row);
+        double expected = sum.value * job->scale, slack = sum.slack * job->scale;
+        if (job->finish == FINISH_ADD)
+            expected += row_of(before, job->output_rows, token)[row];
+        if (job->finish == FINISH_GATE) {
+            estimate up = exact_dot(job, &matrices[1], input, exact, row);
+            double gate = sum.value / (1 + exp(-sum.value)); /* its slope is at most 1.1 */
+            expected = gate * up.value;
+            slack = 1.1 * sum.slack * (fabs(up.value) + up.slack) + fabs(gate) * up.slack;
+        }
+        if (!(fabs(found - expected) <= slack))
+            require_close(self, found, expected, "a bad product");
+    }
+}
+
+/* The reference takes the job whole, and the others in random parts. */
+static void multiply_in_parts(trial *self, size_t set, const product *job) {
+    size_t bands = divide_up(job->weights.rows, BAND);
+    product_part part = {.job = job};
+    for (; part.first_token < job->tokens; part.first_token += part.tokens) {
+        size_t left = job->tokens - part.first_token;
+        part.tokens = set == 0 || random_at(set, self->draws) % 2 ? left : divide_up(left, 2);
+        for (part.first_band = 0; part.first_band < bands; part.first_band += part.bands) {
+            part.bands = set == 0 ? bands : size_min(2, bands - part.first_band);
+            part.same_tokens = part.first_band > 0;
+            self->sets[set]->multiply(&part, self->workspace);
+        }
+    }
+}
+
+void try_product(trial *self, size_t round, size_t tokens) {
+    size_t rows = pick(self, 1, round % 3 ? 64 : 150),
+           columns = pick(self, 1, tokens % 8 ? 90 : MAX_COLUMNS);
+    weight_codes codes =
+        round % 28 < 14 ? CODES_NONE : (weight_codes)pick(self, CODES_FP8, CODES_UINT4);
+    weight_codes up_codes =
+        pick(self, 0, 3) ? codes : (weight_codes)pick(self, CODES_NONE, CODES_UINT4);
+    known_matrix matrices[2];
+    matrices[0] = random_matrix(self, rows, columns, codes, round % 2);
+    matrices[1] = random_matrix(self, rows, columns, up_codes, false);
+    product job = {matrices[0].packed, matrices[1].packed, .tokens = tokens, .scale = 0.75F};
+    job.finish = (linear_finish)pick(self, FINISH_STORE, FINISH_GATE);
+    job.input = random_rows(self, tokens, columns);
+    if (pick(self, 0, 1))
+        job.norm = (rms_norm){random_floats(self, columns, BERTH_FLOAT32), 1e-3F};
+    uint32_t *reversed = room_for(self, tokens * sizeof *reversed);
+    for (size_t i = 0; i < tokens; i++)
+        reversed[i] = (uint32_t)(tokens - 1 - i);
+    job.input_rows = pick(self, 0, 1) ? reversed : NULL;
+    job.output_rows = pick(self, 0, 1) ? reversed : NULL;
+    input_kind *kinds = room_for(self, tokens * sizeof *kinds);
+    for (size_t token = 0; token < tokens; token++) {
+        kinds[token] = (input_kind)pick(self, INPUT_RANDOM,
+                                        pick(self, 0, 2) ? INPUT_EXTREME : INPUT_NOT_FINITE);
+        shape_input(self, row_of(job.input, job.input_rows, token), columns, kinds[token]);
+    }
+
+    activations before = random_rows(self, tokens, rows), expected = before;
+    size_t bytes = tokens * before.stride * sizeof(float);
+    for (size_t set = 0; set < self->set_count; set++) {
+        job.output =
+            (activations){memcpy(room_for(self, bytes), before.data, bytes), before.stride};
+        multiply_in_parts(self, set, &job);
+        expected = set == 0 ? job.output : expected;
+        record(self, set, job.output, expected.data, tokens, rows);
+    }
+    job.output = expected;
+    for (size_t token = 0; token < tokens; token++)
+        check_token(self, &job, matrices, before, token, kinds[token]);
+}
