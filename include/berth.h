@@ -602,8 +602,8 @@ BERTH_API berth_status berth_get_expert_load(berth_engine *engine, uint64_t *loa
 BERTH_API berth_status berth_get_recent_load(berth_engine *engine, uint64_t *load, size_t count,
                                              berth_error *error);
 
-/* Balancedness is the ranks' mean load over their greatest, averaged over the layers. An expert's
- * load is split evenly among its slots, and a layer with no load counts as 1. */
+/* Balancedness is the ranks' mean load over their greatest, averaged over the layers with experts.
+ * An expert's load is split evenly among its slots, and a layer with no load counts as 1. */
 typedef struct berth_rebalancing {
     size_t size;
     double balancedness_before, balancedness_after;

@@ -80,13 +80,15 @@ static const int32_t *live_row(const berth_engine *engine, size_t layer) {
 
 static double balancedness_of(berth_engine *engine, const double *load) {
     const model_config *config = &engine->design.config;
-    double sum = 0;
-    for (size_t layer = 0; layer < config->layers; layer++)
-        sum += config->layer[layer].sparse
-                   ? planner_measure(engine->balance.plans, load + layer * config->experts,
-                                     live_row(engine, layer), NULL)
-                   : 1;
-    return sum / (double)config->layers;
+    double sum = 0, layers = 0;
+    for (size_t layer = 0; layer < config->layers; layer++) {
+        if (!config->layer[layer].sparse)
+            continue;
+        sum += planner_measure(engine->balance.plans, load + layer * config->experts,
+                               live_row(engine, layer), NULL);
+        layers++;
+    }
+    return layers > 0 ? sum / layers : 1;
 }
 
 void balancer_refresh(berth_engine *engine, bool idle) {

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "berth.h"
+#include "threaded_ranks.h"
 
 static atomic_size_t allocations, failing_at = SIZE_MAX;
 
@@ -44,17 +45,17 @@ WRAP(void *, mmap, MAP_FAILED, true,
 WRAP(int, mprotect, -1, access != PROT_NONE, (void *at, size_t size, int access), at, size, access)
 /* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */
 
-enum { LAYERS = 2, EXPERTS = 6, SLOTS = 8, TOKENS = 40 };
+enum { LAYERS = 2, EXPERTS = 6, SLOTS = 9, RANKS = 3, TOKENS = 40 };
 
 static char folder[] = "/tmp/berth-allocations-XXXXXX", config_path[PATH_MAX];
 
-static const berth_options options = {.size = sizeof options,
-                                      .model = folder,
-                                      .threads = 3,
-                                      .max_total_tokens = 96,
-                                      .max_batch_tokens = 16,
-                                      .redundant_experts = SLOTS - EXPERTS,
-                                      .dummy_weights = true};
+static berth_options options = {.size = sizeof options,
+                                .model = folder,
+                                .threads = 3,
+                                .max_total_tokens = 96,
+                                .max_batch_tokens = 16,
+                                .redundant_experts = SLOTS - EXPERTS,
+                                .dummy_weights = true};
 
 static int write_config(void **state) {
     (void)state;
@@ -74,6 +75,39 @@ static int write_config(void **state) {
 static int remove_config(void **state) {
     (void)state;
     return unlink(config_path) | rmdir(folder);
+}
+
+static network *net;
+static pthread_t followers[RANKS];
+
+static void *follow(void *table) {
+    return berth_follow(table, NULL) == BERTH_OK ? table : NULL;
+}
+
+static int start_ranks(void **state) {
+    (void)state;
+    net = network_create(RANKS);
+    options.ranks = network_rank(net, 0);
+    for (size_t rank = 1; rank < RANKS; rank++)
+        if (pthread_create(&followers[rank], NULL, follow, (void *)network_rank(net, rank)) != 0)
+            return -1;
+    /* Once they have been in an engine, the followers allocate nothing until the next. */
+    berth_engine *engine = NULL;
+    berth_status status = berth_open(&options, &engine, NULL);
+    berth_close(engine);
+    return status;
+}
+
+static int stop_ranks(void **state) {
+    (void)state;
+    bool failed = berth_dismiss(options.ranks, NULL) != BERTH_OK;
+    for (size_t rank = 1; rank < RANKS; rank++) {
+        void *ended_well = NULL;
+        failed |= pthread_join(followers[rank], &ended_well) != 0 || !ended_well;
+    }
+    network_destroy(net);
+    options.ranks = NULL;
+    return failed;
 }
 
 static berth_request *submit(berth_engine *engine, size_t n) {
@@ -127,6 +161,7 @@ static void steps_and_moves_allocate_nothing_while_the_cache_is_full(void **stat
             berth_set_placement(engine, placement, (size_t)LAYERS * SLOTS, &moved, NULL), BERTH_OK);
         assert_int_equal(moved, LAYERS * SLOTS);
     }
+    assert_int_equal(berth_rebalance(engine, NULL, NULL), BERTH_OK);
     assert_true(last_logprob(request) == alone);
     assert_int_equal(atomic_load(&allocations), 0);
     assert_true(report_of(engine).preemptions > 0);
@@ -148,7 +183,7 @@ static void a_wake_whose_nth_allocation_fails_stays_asleep(void **state) {
         assert_int_equal(report.weights_bytes + report.kv_bytes + report.scratch_bytes, 0);
     }
     fail_allocation(SIZE_MAX);
-    assert_int_equal(failures, 3);
+    assert_int_equal(failures, 3 * (options.ranks ? RANKS : 1));
     assert_int_equal(berth_update_folder(engine, NULL, NULL, NULL), BERTH_OK);
     assert_true(last_logprob(submit(engine, 1)) == before);
     berth_close(engine);
@@ -167,11 +202,14 @@ static void a_start_whose_nth_allocation_fails_says_so(void **state) {
     berth_close(engine);
 }
 
+#define ALONE_AND_ON_RANKS(test)                                                                   \
+    cmocka_unit_test(test), cmocka_unit_test_setup_teardown(test, start_ranks, stop_ranks)
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(steps_and_moves_allocate_nothing_while_the_cache_is_full),
-        cmocka_unit_test(a_wake_whose_nth_allocation_fails_stays_asleep),
-        cmocka_unit_test(a_start_whose_nth_allocation_fails_says_so),
+        ALONE_AND_ON_RANKS(steps_and_moves_allocate_nothing_while_the_cache_is_full),
+        ALONE_AND_ON_RANKS(a_wake_whose_nth_allocation_fails_stays_asleep),
+        ALONE_AND_ON_RANKS(a_start_whose_nth_allocation_fails_says_so),
     };
     return cmocka_run_group_tests(tests, write_config, remove_config);
 }

@@ -24,12 +24,17 @@ from traffic import (
     submit,
 )
 
-SPARE = 4
+SPARE = 5
+
+
+@pytest.fixture(params=[1, 3], ids=["1 rank", "3 ranks"])
+def ranks(request):
+    return request.param
 
 
 @pytest.fixture
-def engine(start, model_a):
-    return start(model_a, redundant_experts=SPARE)
+def engine(start, model_a, ranks):
+    return start(model_a, ranks=ranks, redundant_experts=SPARE)
 
 
 @pytest.fixture
@@ -42,14 +47,16 @@ def rotated(engine):
 
 
 def test_slots_start_with_the_experts_in_turn(engine):
-    assert engine.placement().tolist() == [[0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3]] * LAYERS
+    assert engine.placement().tolist() == [[0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3, 4]] * LAYERS
 
 
 @pytest.mark.parametrize("kernels", [None, "reference"])
 @pytest.mark.parametrize("spare", [0, SPARE])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
-def test_any_placement_gives_the_same_bits(models, start, random, family, spare, kernels):
-    engine = start(models(family), redundant_experts=spare, kernels=kernels, no_prefix_cache=True)
+def test_any_placement_gives_the_same_bits(models, start, random, family, spare, kernels, ranks):
+    engine = start(
+        models(family), ranks=ranks, redundant_experts=spare, kernels=kernels, no_prefix_cache=True
+    )
     expected, before = fresh(models(family)), (fixed_parts(engine), engine.digest())
     for _ in range(3):
         old, new = engine.placement(), random_placement(engine.info, random)
@@ -84,11 +91,14 @@ def test_a_request_in_flight_never_notices_moves(engine, model_a, random):
     assert request.results() == fresh(model_a, PROMPTS[1:2], LONG)
 
 
-def test_every_slot_moves_while_kv_is_full(start, model_a):
-    engine, prompt = start(model_a, max_total_tokens=20 * PAGE), prompt_of(19 * PAGE + 1)
+def test_every_slot_moves_while_kv_is_full(start, model_a, ranks):
+    engine, prompt = (
+        start(model_a, ranks=ranks, max_total_tokens=20 * PAGE),
+        prompt_of(19 * PAGE + 1),
+    )
     request = frozen(engine, prompt, Mode.KEEP, max_tokens=PAGE - 1, brake=0.05)
     assert engine.report().kv_tokens_used >= len(prompt)
-    assert engine.place(rotated(engine)) == LAYERS * EXPERTS
+    assert engine.place(rotated(engine)) == LAYERS * engine.info.expert_slots
     engine.resume()
     assert request.results() == fresh(model_a, [prompt], PAGE - 1)
     assert request.reply().preemptions == 0
@@ -179,9 +189,9 @@ def test_a_placement_of_the_wrong_size_is_refused(engine):
         engine.place(engine.placement()[:, :EXPERTS])
 
 
-def test_the_rows_of_dense_layers_are_ignored(models, start, random):
+def test_the_rows_of_dense_layers_are_ignored(models, start, random, ranks):
     folder = models(mlp_only_layers=[0, 2])
-    engine = start(folder, redundant_experts=1)
+    engine = start(folder, ranks=ranks, redundant_experts=1)
     old, new = engine.placement(), random_placement(engine.info, random)
     new[[0, 2]] = -1
     assert engine.place(new) == (old[1] != new[1]).sum()
@@ -203,3 +213,4 @@ def test_load_is_a_recount_of_the_routed_experts(engine, random):
     assert engine.expert_load().tolist() == recount
     assert engine.expert_load(reset=True).tolist() == recount
     assert not engine.expert_load().any()
+    assert engine.recent_load().tolist() == recount

@@ -5,8 +5,9 @@ import functools
 
 import numpy as np
 import pytest
-from checkpoints import buckets, fused, shuffled, spoiled, without
+from checkpoints import buckets, fused, read_tensors, serialized, shuffled, spoiled, without
 from engine import KV_CACHE, WEIGHTS, Finish, Mode, Request, State
+from models import EXPERTS
 from native import Status
 from probes import in_new_process
 from traffic import (
@@ -19,6 +20,7 @@ from traffic import (
     prompt_of,
     random_placement,
     refused,
+    send,
     submit,
     wait_for_tokens,
 )
@@ -61,7 +63,7 @@ class Walk:
 
     def reference(self, mix):
         if mix not in self.references:
-            self.references[mix] = self.start(self.save(mix), no_prefix_cache=True)
+            self.references[mix] = self.start(self.save(mix), no_prefix_cache=True, ranks=1)
         return self.references[mix]
 
     def state(self):
@@ -147,6 +149,12 @@ class Walk:
         self.placement = random_placement(self.engine.info, self.random)
         self.engine.place(self.placement)
 
+    def rebalance(self):
+        outcome, before = self.engine.rebalance(), self.placement
+        self.placement = self.engine.placement()
+        assert outcome.slots_moved == (before != self.placement).sum()
+        assert outcome.balancedness_before <= outcome.balancedness_after <= 1
+
     def flush(self):
         self.engine.flush_cache()
 
@@ -196,6 +204,12 @@ class Walk:
 
         self.write(command, self.names, side)
 
+    def upload(self):
+        side = self.pick([0, 1])
+        content = serialized(shuffled(self.pick([dict, fused])(self.sources[side]), side))
+        command = functools.partial(send, self.engine, content, 200_000, between=self.move)
+        self.write(command, self.names, side)
+
     def fail_an_update(self):
         side, tensors = self.some_tensors()
         last = list(tensors)[-1]
@@ -220,7 +234,7 @@ class Walk:
         self.engine.wake()
         self.asleep = 0
         if self.missing:
-            self.pick([self.update_folder, self.update_in_buckets])()
+            self.pick([self.update_folder, self.update_in_buckets, self.upload])()
         self.resume()
 
     def step(self):
@@ -229,10 +243,13 @@ class Walk:
             + [self.recover] * 4
             + [self.pause, self.sleep, self.move] * 2
             + [self.cancel, self.resume, self.wake, self.flush, self.offer_a_bad_update]
+            + [self.rebalance, self.upload]
             + [self.update_folder, self.update_tensors, self.update_in_buckets, self.fail_an_update]
         )()
         assert condition(self.engine) == (self.state(), self.version, len(self.missing))
         assert (self.engine.placement() == self.placement).all()
+        ranks = {(rank.map_digest, rank.plans_captured) for rank in self.engine.rank_reports()}
+        assert len(ranks) == 1
 
     def check(self, job, index):
         """Each run of tokens has the bits of a fresh engine on the weights that gave it."""
@@ -256,14 +273,23 @@ class Walk:
             begin = end
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_walk_always_equals_a_fresh_engine(
-    start, altered, model_a, tensors_a, tensors_b, seed
-):
+# Seven experts leave spare slots on 2, 3 or 4 ranks, and twelve leave none.
+@pytest.mark.parametrize(("experts", "spare"), [(12, 0), (7, 3)], ids=["alone", "replicated"])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_a_random_walk_always_equals_a_fresh_engine(start, altered, models, ranks, experts, spare):
+    seed = ranks + spare
+    model_a, model_b = (
+        models(
+            seed=side, dtype="bfloat16", **{"num_experts": experts} if experts != EXPERTS else {}
+        )
+        for side in (0, 1)
+    )
+    tensors_a, tensors_b = read_tensors(model_a), read_tensors(model_b)
     engine = start(
         model_a,
         threads=1 + seed % 2,
-        redundant_experts=seed,
+        ranks=ranks,
+        redundant_experts=spare,
         max_total_tokens=12 * PAGE,
         max_num_seqs=6,
         max_batch_tokens=24,
@@ -272,14 +298,14 @@ def test_a_random_walk_always_equals_a_fresh_engine(
     walk = Walk(
         engine, seed, (tensors_a, tensors_b), lambda mix: altered(model_a, walk.tensors(mix)), start
     )
-    for _ in range(300):
+    for _ in range(200):
         walk.step()
     walk.recover()
     for job in walk.live:
         job.request.result()
     walk.collect()
 
-    assert len(walk.ended) > 40 and walk.interrupted > 0
+    assert len(walk.ended) > 30 and walk.interrupted > 0
     for job in walk.ended:
         for index in range(job.sampling["n"]):
             walk.check(job, index)

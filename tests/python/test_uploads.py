@@ -19,7 +19,7 @@ from checkpoints import (
 )
 from engine import State
 from native import Status
-from traffic import PROMPTS, answers, condition, fresh, random_placement, refused, submit
+from traffic import PROMPTS, answers, condition, fresh, random_placement, refused, send, submit
 
 # Its embedding and head, of 6 MB each in float32, are too large to be staged whole.
 LARGE = {"vocab_size": 20011}
@@ -28,13 +28,6 @@ LARGE = {"vocab_size": 20011}
 @pytest.fixture
 def engine(start, model_a):
     return start(model_a, redundant_experts=2)
-
-
-def send(engine, content, piece=2**16, version=None, sized=True):
-    with engine.upload(len(content) if sized else None, version) as upload:
-        for start in range(0, len(content), piece):
-            upload.write(content[start : start + piece])
-        return upload.finish()
 
 
 @pytest.mark.parametrize("piece", [7, 4099, 2**30])

@@ -26,6 +26,9 @@ class ThreadedRanks:
         self.stalled = True
         self.library.network_stall(self.handle, c_size_t(rank), c_size_t(exchanges))
 
+    def cut(self):
+        self.library.network_cut(self.handle)
+
     def close(self):
         try:
             if not self.stalled:
@@ -33,6 +36,6 @@ class ThreadedRanks:
                 for follower in self.followers:
                     follower.result()
         finally:
-            self.library.network_cut(self.handle)
+            self.cut()
             self.threads.shutdown()
             self.library.network_destroy(self.handle)

@@ -38,7 +38,7 @@ def answers(engine, prompts=PROMPTS, max_tokens=8):
 
 def fresh(folder, prompts=PROMPTS, max_tokens=8, **options):
     """What a new engine answers, one prompt at a time and with nothing cached."""
-    with small_engine(folder, no_prefix_cache=True, **options) as engine:
+    with small_engine(folder, **{"no_prefix_cache": True, "ranks": 1} | options) as engine:
         return [answers(engine, [prompt], max_tokens)[0] for prompt in prompts]
 
 
@@ -137,6 +137,15 @@ def update_in_buckets(engine, tensors):
     for name, array in tensors.items():
         engine.update({name: array})
     engine.finish()
+
+
+def send(engine, content, piece=2**16, version=None, sized=True, between=lambda: None):
+    """Uploads a file in pieces, and returns the number of its tensors."""
+    with engine.upload(len(content) if sized else None, version) as upload:
+        for start in range(0, len(content), piece):
+            upload.write(content[start : start + piece])
+            between()
+        return upload.finish()
 
 
 def random_placement(info, random):
