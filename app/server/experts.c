@@ -1,6 +1,4 @@
 /* The routes that read and change where the experts are, and that ask the ranks. */
-#include "app/server/experts.h"
-
 #include <stdlib.h>
 
 #include "app/expert_files.h"
@@ -22,30 +20,21 @@ static void put_exact(json_object *parent, const char *key, double value) {
         json_object_put(number);
 }
 
-size_t placement_slots(json_object *document) {
-    json_object *rows = json_member(document, "physical_to_logical_map");
-    return json_length(rows) > 0 ? json_length(json_object_array_get_idx(rows, 0)) : 0;
-}
-
-berth_status placement_apply(const service *served, json_object *document, const char *source,
-                             size_t *slots_moved, berth_error *error) {
+static berth_status set_experts(exchange *call, berth_error *error) {
+    const service *served = exchange_service(call);
     const berth_info *info = &served->info;
     TRY(require_experts(info, error));
     expert_file file;
-    TRY(expert_file_parse(document, source, WANT_PLACEMENT, &file, error));
+    TRY(expert_file_parse(exchange_body(call), "the body", WANT_PLACEMENT, &file, error));
     int32_t *placement = NULL;
+    size_t moved = 0;
     berth_status status = expert_file_fit(&file, info, &placement, error);
     expert_file_free(&file);
     if (status == BERTH_OK)
         status = berth_set_placement(served->engine, placement, info->layers * info->expert_slots,
-                                     slots_moved, error);
+                                     &moved, error);
     free(placement);
-    return status;
-}
-
-static berth_status set_experts(exchange *call, berth_error *error) {
-    size_t moved = 0;
-    TRY(placement_apply(exchange_service(call), exchange_body(call), "the body", &moved, error));
+    TRY(status);
     json_object *reply = json_object_new_object();
     put_size(reply, "slots_moved", moved);
     return reply_object(call, reply);

@@ -125,7 +125,7 @@ def test_every_control_route_in_every_state(serve, model_a, tensors_a, fresh_a, 
 
 
 def test_the_table_above_has_every_control_route(serve, model_a, tensors_a):
-    listed = set(re.findall("<code>(.*?)</code>", serve(model_a).get("/").split("Asking")[1]))
+    listed = set(re.findall("<code>(.*?)</code>", serve(model_a).get("/").split(">Asking")[1]))
     tried = {path.split("?")[0].replace(NORM, "*") for _, path, *_ in control_calls("", tensors_a)}
     assert listed == tried
 
