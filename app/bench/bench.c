@@ -123,6 +123,8 @@ static const flag bench_flags[] = {
      .help = "Tokens to decode in each sequence, if they fit (default: 128)"},
     {.name = "--batches", .value = "N,...", .parse = parse_batches, .offset = SETTING(batches),
      .least = 1, .most = INT32_MAX, .help = "Batch sizes to decode at (default: 1,8,32)"},
+    {.name = "--depth", .value = "N", .parse = parse_size, .offset = SETTING(depth),
+     .least = 1, .most = INT32_MAX, .help = "Also decode one sequence after a prompt this long"},
     {.name = "--repeats", .value = "N", .parse = parse_size, .offset = SETTING(repeats),
      .least = 1, .most = MOST_REPEATS, .help = "Runs behind each median (default: 5)"},
     {.name = "--json", .parse = parse_switch, .offset = SETTING(json),

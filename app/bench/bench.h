@@ -15,7 +15,7 @@ typedef struct batch_sizes {
 typedef struct bench_settings {
     launch engine;
     unsigned phases; /* a bit for each row of the table of phases */
-    size_t repeats, prefill, decode;
+    size_t repeats, prefill, decode, depth;
     batch_sizes batches;
     bool json;
 } bench_settings;

@@ -56,6 +56,12 @@ static size_t multiply_add(const worker *self, size_t index) {
     return widest_loops()->multiply_add(100000);
 }
 
+static size_t multiply_add_bytes(const worker *self, size_t index) {
+    (void)self;
+    (void)index;
+    return widest_integer_loop()->multiply_add(100000);
+}
+
 static size_t read_piece(const worker *self, size_t index) {
     size_t streams = self->team->streams;
     /* Not a power of two, at which the streams would contend for the same cache sets. */
@@ -142,9 +148,11 @@ static berth_status map_memory(limits *self, berth_error *error) {
 }
 
 berth_status limits_measure(limits *self, limit kind, double *rate, berth_error *error) {
-    static task *const tasks[] = {
-        [LIMIT_FMA] = multiply_add, [LIMIT_READ] = read_piece, [LIMIT_COPY] = copy_piece};
-    if (kind != LIMIT_FMA && !self->memory)
+    static task *const tasks[] = {[LIMIT_FMA] = multiply_add,
+                                  [LIMIT_INT8] = multiply_add_bytes,
+                                  [LIMIT_READ] = read_piece,
+                                  [LIMIT_COPY] = copy_piece};
+    if ((kind == LIMIT_READ || kind == LIMIT_COPY) && !self->memory)
         TRY(map_memory(self, error));
     *rate = 0;
     for (size_t i = 0; i < COUNT_OF(stream_counts); i++) {

@@ -6,6 +6,7 @@
 
 typedef enum limit {
     LIMIT_FMA,  /* float32 FLOPs per second */
+    LIMIT_INT8, /* operations per second, in 8-bit products with 32-bit sums */
     LIMIT_READ, /* bytes per second, from memory */
     LIMIT_COPY  /* bytes per second of memcpy, counted once */
 } limit;

@@ -1,4 +1,4 @@
-/* The two inner loops that find what a core can do, in the widest vectors that it has. */
+/* The inner loops that find what a core can do, in the widest vectors that it has. */
 #ifndef BERTH_APP_BENCH_LOOPS_H
 #define BERTH_APP_BENCH_LOOPS_H
 
@@ -16,5 +16,13 @@ typedef struct loops {
 
 /* Whatever kernels the engine uses: a limit is the machine's. */
 const loops *widest_loops(void);
+
+typedef struct integer_loop {
+    const char *name;
+    /* Runs independent chains of 8-bit products into 32-bit sums, and returns their operations. */
+    size_t (*multiply_add)(size_t rounds);
+} integer_loop;
+
+const integer_loop *widest_integer_loop(void);
 
 #endif

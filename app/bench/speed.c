@@ -24,7 +24,8 @@ typedef struct timing {
     double start;
     double first_tokens; /* when the last sequence got its first token */
     double end;
-    uint64_t hash; /* of the logprobs */
+    uint64_t hash;  /* of the logprobs */
+    double experts; /* that a decode step reaches in a layer, on average */
 } timing;
 
 /* The engine's own thread reads the clock. One that was woken to do it might wait for a core, and
@@ -33,6 +34,32 @@ static void note_first_news(void *context) {
     double *when = context;
     if (*when == 0)
         *when = clock_seconds();
+}
+
+static berth_status count_experts(const berth_info *info, const job *jobs, traffic shape,
+                                  double *mean, berth_error *error) {
+    /* Holds the latest visit that reached each expert, so it needs no clearing. */
+    size_t *last_visit = calloc(info->experts, sizeof *last_visit);
+    if (!last_visit)
+        return fail_memory(error, "counting the experts");
+    size_t visits = 0, reached = 0, chosen = info->experts_per_token;
+    for (size_t row = shape.prompt; row < jobs->sample.routed_rows; row++)
+        for (size_t layer = 0; layer < info->layers; layer++) {
+            if (!info->has_experts[layer])
+                continue;
+            visits++;
+            for (const job *each = jobs; each < jobs + shape.batch; each++) {
+                const uint16_t *experts =
+                    each->sample.routed + (row * info->layers + layer) * chosen;
+                for (size_t i = 0; i < chosen; i++) {
+                    reached += last_visit[experts[i]] != visits;
+                    last_visit[experts[i]] = visits;
+                }
+            }
+        }
+    free(last_visit);
+    *mean = (double)reached / (double)visits;
+    return BERTH_OK;
 }
 
 static berth_status run_jobs(bench *self, job *jobs, size_t count, timing *result,
@@ -61,6 +88,7 @@ static berth_status run_traffic(bench *self, traffic shape, size_t repeat, timin
     job *jobs = calloc(shape.batch, sizeof *jobs);
     double *first_news = calloc(shape.batch, sizeof *first_news);
     int32_t *tokens = calloc(shape.batch * shape.prompt, sizeof *tokens);
+    bool routed = self->info.experts && shape.outputs > 1;
     berth_status status = BERTH_OK;
     if (jobs && first_news && tokens) {
         uint64_t random = (shape.batch << 40) + (shape.prompt << 8) + repeat;
@@ -69,10 +97,13 @@ static berth_status run_traffic(bench *self, traffic shape, size_t repeat, timin
             jobs[i] = (job){.prompt = tokens + i * shape.prompt,
                             .length = shape.prompt,
                             .sampling = workload_sampling(random_next(&random), shape.outputs)};
+            jobs[i].sampling.routed_experts = routed;
             jobs[i].sampling.notify = note_first_news;
             jobs[i].sampling.notify_context = &first_news[i];
         }
         status = run_jobs(self, jobs, shape.batch, result, error);
+        if (status == BERTH_OK && routed)
+            status = count_experts(&self->info, jobs, shape, &result->experts, error);
         jobs_close(jobs, shape.batch);
         for (size_t i = 0; i < shape.batch; i++)
             result->first_tokens = fmax(result->first_tokens, first_news[i]);
@@ -105,11 +136,14 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         return fail(error, BERTH_INVALID,
                     "--prefill is %zu, but must be less than the longest sequence, %zu", length,
                     info->max_model_len);
+    bool integers = self->settings->engine.options.quantization != BERTH_AS_STORED;
+    const char *instructions = integers ? widest_integer_loop()->name : widest_loops()->name;
     double peaks[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;
         if (bench_has_limits(self))
-            TRY(limits_measure(&self->machine, LIMIT_FMA, &peaks[i], error));
+            TRY(limits_measure(&self->machine, integers ? LIMIT_INT8 : LIMIT_FMA, &peaks[i],
+                               error));
         TRY(time_traffic(self, (traffic){1, length, 1}, i, &run, error));
         durations[i] = run.end - run.start;
     }
@@ -127,12 +161,13 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         bench_print(self, label, "%.1f tokens/s", tokens / seconds);
         return BERTH_OK;
     }
-    bench_print(self, label, "%.1f tokens/s: %.1f GFLOP/s, %.1f%% of the %s FMA peak of %.1f",
-                tokens / seconds, flops / seconds * 1e-9, 100 * flops / seconds / peak,
-                widest_loops()->name, peak * 1e-9);
+    bench_print(self, label, "%.1f tokens/s: %.1f %s, %.1f%% of the %s %s peak of %.1f",
+                tokens / seconds, flops / seconds * 1e-9, integers ? "Gop/s" : "GFLOP/s",
+                100 * flops / seconds / peak, instructions, integers ? "int8" : "FMA", peak * 1e-9);
     put_real(entry, "flops_per_second", flops / seconds);
     put_real(entry, "peak_flops_per_second", peak);
-    put_text(entry, "peak_instructions", widest_loops()->name);
+    put_text(entry, "peak_instructions", instructions);
+    put_text(entry, "peak_type", integers ? "int8" : "float32");
     put_real(entry, "share_of_peak", flops / seconds / peak);
     return BERTH_OK;
 }
@@ -160,34 +195,55 @@ static berth_status fit_decode(const bench *self, size_t batch, traffic *shape,
     return BERTH_OK;
 }
 
-static berth_status measure_batch(bench *self, size_t batch, json_object *entry,
-                                  berth_error *error) {
-    traffic shape;
-    TRY(fit_decode(self, batch, &shape, error));
-    /* In a batch, the bytes that a step reads depend on how many experts its tokens share. */
-    bool against_bandwidth = batch == 1 && bench_has_limits(self);
-    double bandwidths[MOST_REPEATS], durations[MOST_REPEATS];
+static berth_status fit_depth(const bench *self, traffic *shape, berth_error *error) {
+    size_t depth = self->settings->depth, longest = self->info.max_model_len;
+    if (depth + 2 > longest)
+        return fail(error, BERTH_INVALID,
+                    "--depth %zu needs room for %zu tokens, but the longest sequence is %zu "
+                    "(--max-total-tokens)",
+                    depth, depth + 2, longest);
+    *shape = (traffic){1, depth, size_min(self->settings->decode + 1, longest - depth)};
+    return BERTH_OK;
+}
+
+/* The weights that an average step needs, each read once, and its sequences' keys and values. */
+static double step_bytes(const berth_info *info, traffic shape, double experts) {
+    double bytes = (double)info->decode_bytes;
+    for (size_t layer = 0; layer < info->layers; layer++)
+        if (info->has_experts[layer])
+            bytes += (experts - (double)info->experts_per_token) * (double)info->expert_bytes;
+    double positions = (double)shape.batch * ((double)shape.prompt + (double)shape.outputs / 2);
+    return bytes + positions * (double)info->kv_bytes / (double)info->max_total_tokens;
+}
+
+static berth_status measure_steps(bench *self, traffic shape, const char *joint, size_t size,
+                                  json_object *entry, berth_error *error) {
+    double bandwidths[MOST_REPEATS] = {0}, durations[MOST_REPEATS], reached[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;
-        if (against_bandwidth)
+        if (bench_has_limits(self))
             TRY(limits_measure(&self->machine, LIMIT_READ, &bandwidths[i], error));
         TRY(time_traffic(self, shape, i, &run, error));
         durations[i] = run.end - run.first_tokens;
+        reached[i] = run.experts;
     }
     size_t steps = shape.outputs - 1;
-    double speed = (double)(batch * steps) / bench_median(self, durations);
+    double step_rate = (double)steps / bench_median(self, durations);
+    double speed = (double)shape.batch * step_rate, experts = bench_median(self, reached);
+    double read = step_rate * step_bytes(&self->info, shape, experts);
+    double bandwidth = bench_median(self, bandwidths);
 
     char label[64];
-    snprintf(label, sizeof label, "decode %zu, batch %zu", steps, batch);
-    put_size(entry, "batch", batch);
+    snprintf(label, sizeof label, "decode %zu%s %zu", steps, joint, size);
+    put_size(entry, "batch", shape.batch);
+    put_size(entry, "depth", shape.prompt);
     put_size(entry, "tokens", steps);
     put_real(entry, "tokens_per_second", speed);
-    if (!against_bandwidth) {
+    put_real(entry, "experts_reached", experts);
+    if (!bench_has_limits(self)) {
         bench_print(self, label, "%.1f tokens/s", speed);
         return BERTH_OK;
     }
-    double bandwidth = bench_median(self, bandwidths);
-    double read = speed * (double)self->info.decode_bytes;
     bench_print(self, label, "%.1f tokens/s: %.1f GB/s, %.1f%% of the read bandwidth of %.1f",
                 speed, read * 1e-9, 100 * read / bandwidth, bandwidth * 1e-9);
     put_real(entry, "bytes_per_second", read);
@@ -197,9 +253,16 @@ static berth_status measure_batch(bench *self, size_t batch, json_object *entry,
 }
 
 berth_status measure_decode(bench *self, berth_error *error) {
+    traffic shape, deep = {0};
+    if (self->settings->depth)
+        TRY(fit_depth(self, &deep, error));
     json_object *list = put_list(self->reply, "decode");
     const batch_sizes *batches = &self->settings->batches;
-    for (size_t i = 0; i < batches->count; i++)
-        TRY(measure_batch(self, batches->sizes[i], put_object(list, NULL), error));
+    for (size_t i = 0; i < batches->count; i++) {
+        TRY(fit_decode(self, batches->sizes[i], &shape, error));
+        TRY(measure_steps(self, shape, ", batch", shape.batch, put_object(list, NULL), error));
+    }
+    if (deep.prompt)
+        TRY(measure_steps(self, deep, " after", deep.prompt, put_object(list, NULL), error));
     return BERTH_OK;
 }

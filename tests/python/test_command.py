@@ -559,6 +559,7 @@ def test_bench_prints_a_table(moe):
         (["--only=prefill", "--prefill=4096"], "--prefill is 4096"),
         (["--only=decode", "--batches=8", "--max-num-seqs=4"], "--batches has 8"),
         (["--only=decode", "--batches=64", "--max-total-tokens=256"], "room for 4 tokens"),
+        (["--only=decode", "--depth=4095"], "--depth 4095 needs room for 4097"),
     ],
 )
 def test_bench_refuses_sizes_that_do_not_fit(moe, flags, cause):
