@@ -1,0 +1,216 @@
+"""Measures how far quantization moves a trained model's predictions, in Berth and in a peer.
+
+    python bench/accuracy.py MODEL_FOLDER TEXT_FILE --work FOLDER \\
+        --peer 'ik=PATH/build/bin/llama-bench -rtr 1 -fa 1'
+
+Everything but Berth's side is kept in the work folder. The exit status is 1 if Berth's divergence
+is more than 1.1 times the first peer's. docs/speed.md gives the method.
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from convert import measure_gguf
+from numpy.typing import NDArray
+from peers import (
+    FORMATS,
+    Peer,
+    at_least,
+    cached,
+    execute,
+    exit_status,
+    fingerprint,
+    make_parser,
+    model_fingerprint,
+)
+from tokenizers import Tokenizer
+
+Array = NDArray[Any]
+
+WINDOW = 256
+TOP = 1024  # the most logprobs that Berth reports at a position
+MOST_RATIO = 1.1
+ROUNDING = 1e-7  # of a sum of float32 probabilities, below which a remainder means nothing
+LEAST_AGREEMENT = 0.7  # a peer below this is not running the same model
+
+
+class Score(NamedTuple):
+    """Means over the positions of one window."""
+
+    divergence: float
+    whole_divergence: float  # NaN without all the logits
+    remainder: float
+    agreement: float
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def score_top(reference: Array, tokens: Array, logprobs: Array) -> Score:
+    """KL(reference || engine) over the engine's likeliest tokens, with all others as one class.
+
+    Merging classes can only lower a divergence, so this is a bound from below."""
+    ours, theirs = logprobs.astype(np.float64), np.take_along_axis(reference, tokens, axis=-1)
+    our_rest, rest = (np.maximum(1 - np.exp(x).sum(axis=-1), ROUNDING) for x in (ours, theirs))
+    divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=-1) + rest * np.log(rest / our_rest)
+    best = np.take_along_axis(tokens, ours.argmax(axis=-1, keepdims=True), axis=-1)[:, 0]
+    agreement = best == reference.argmax(axis=-1)
+    return Score(divergence.mean(), math.nan, rest.mean(), agreement.mean())
+
+
+def score_whole(reference: Array, logits: Array, top: int) -> Score:
+    """As Berth is scored, float32 logprobs included, and then over the whole vocabulary too."""
+    logprobs = log_softmax(logits)
+    tokens = np.argpartition(logprobs, -top, axis=-1)[:, -top:]
+    kept = np.take_along_axis(logprobs, tokens, axis=-1).astype(np.float32)
+    whole = (np.exp(reference) * (reference - logprobs)).sum(axis=-1).mean()
+    return score_top(reference, tokens, kept)._replace(whole_divergence=whole)
+
+
+def mean_and_error(values: Array) -> tuple[float, float]:
+    """Windows are the samples, since the positions within one are not independent."""
+    return values.mean(), values.std(ddof=1) / math.sqrt(len(values))
+
+
+def ratio_and_error(ours: Array, theirs: Array) -> tuple[float, float]:
+    """Paired by window: one that is hard for both engines adds no doubt about their ratio."""
+    ratio = ours.mean() / theirs.mean()
+    return ratio, mean_and_error(ours - ratio * theirs)[1] / theirs.mean()
+
+
+def cut_windows(model: Path, text: Path, count: int) -> Array:
+    """Spread evenly over the text."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ids = tokenizer.encode(text.read_text(encoding="utf-8-sig"), add_special_tokens=False).ids
+    stride = len(ids) // count
+    if stride < WINDOW:
+        raise ValueError(f"{text} has {len(ids)} tokens, but {count} windows take {count * WINDOW}")
+    return np.array([ids[i * stride :][:WINDOW] for i in range(count)], np.int32)
+
+
+def write_reference(model: Path, windows: Array, path: Path) -> None:
+    import torch
+    import transformers
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with path.open("wb") as file, torch.inference_mode():
+        for window in windows:
+            network(torch.tensor(window[None]).long(), use_cache=False).logits.numpy().tofile(file)
+
+
+def read_logits(path: Path, windows: Array) -> Iterator[Array]:
+    """A window at a time. Berth gives a prompt no prediction from its last token."""
+    yield from np.memmap(path, np.float32, "r").reshape(*windows.shape, -1)[:, :-1]
+
+
+class Trial:
+    def __init__(self, settings: argparse.Namespace) -> None:
+        self.model, self.work, self.threads = settings.model, settings.work, settings.threads
+        self.windows = cut_windows(self.model, settings.text, settings.windows)
+        self.key = fingerprint(model_fingerprint(self.model), self.windows.tobytes())
+        self.reference = cached(
+            self.work / f"float32-{self.key}.logits",
+            lambda path: write_reference(self.model, self.windows, path),
+        )
+
+    def with_reference(self, others: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
+        return zip(map(log_softmax, read_logits(self.reference, self.windows)), others, strict=True)
+
+    def score_berth(self, kind: str) -> tuple[float, Array]:
+        sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+        from engine import Engine
+
+        quantization = ["auto", "int8", "int4"].index(FORMATS[kind].quantization)
+        options = {"quantization": quantization, "threads": self.threads, "max_total_tokens": 1024}
+        with Engine(self.model, **options) as engine:
+            top = min(TOP, engine.info.vocabulary)
+            requests = (
+                engine.submit(window.tolist(), prompt_logprobs=True, top_logprobs=top)
+                for window in self.windows
+            )
+            tops = (request.scores()[1][1:] for request in requests)
+            scores = [score_top(x, y["token"], y["value"]) for x, y in self.with_reference(tops)]
+            return 8 * engine.info.weights_bytes / engine.info.parameters, np.array(scores)
+
+    def score_peer(self, peer: Peer, kind: str) -> tuple[float, Array]:
+        def write(path: Path) -> None:
+            gguf = peer.gguf(self.work, self.model, kind)
+            tokens = cached(self.work / f"windows-{self.key}.tokens", self.windows.tofile)
+            logits = path.with_suffix(".logits")
+            try:
+                words = ["logits", gguf, tokens, len(self.windows), logits, "-t", self.threads]
+                execute(peer.driver(self.work), *words, *peer.options)
+                pairs = self.with_reference(read_logits(logits, self.windows))
+                scores = [score_whole(x, y, min(TOP, x.shape[-1])) for x, y in pairs]
+            finally:
+                logits.unlink(missing_ok=True)
+            agreement = np.mean([score.agreement for score in scores])
+            if agreement < LEAST_AGREEMENT:
+                raise RuntimeError(
+                    f"{peer.name} agrees with the float model on only {agreement:.0%} of the "
+                    f"tokens, so it does not read {gguf} as the same model"
+                )
+            np.savez(path, bits=measure_gguf(gguf).bits_per_weight, scores=scores)
+
+        key = fingerprint(self.key, peer.options, *peer.libraries)
+        kept = np.load(cached(self.work / f"{peer.name}-{FORMATS[kind].gguf}-{key}.npz", write))
+        return float(kept["bits"]), kept["scores"]
+
+
+def print_row(name: str, bits: float, scores: Array, verdict: str = "") -> None:
+    divergence, whole, remainder, agreement = map(mean_and_error, scores.T)
+    cells = [
+        name,
+        f"{bits:.2f}",
+        "{:.5f} ± {:.5f}".format(*divergence),
+        "" if math.isnan(whole[0]) else f"{whole[0]:.5f}",
+        f"{remainder[0]:.2%}",
+        "{:.1%} ± {:.1%}".format(*agreement),
+        verdict,
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def compare(settings: argparse.Namespace) -> bool:
+    trial = Trial(settings)
+    theirs = {
+        kind: [trial.score_peer(peer, kind) for peer in settings.peer] for kind in settings.formats
+    }
+    print(f"{settings.windows} windows of {WINDOW} tokens; means ± standard errors\n")
+    print(
+        "| | Bits a weight | KL, top 1,024 and the rest | KL, whole vocabulary | Mass of the rest "
+        "| Same top token | KL, times the first peer's |\n|---|---|---|---|---|---|---|"
+    )
+    passed = True
+    for kind in settings.formats:
+        for peer, result in zip(settings.peer, theirs[kind], strict=True):
+            print_row(f"{peer.name} {FORMATS[kind].gguf}", *result)
+        bits, scores = trial.score_berth(kind)
+        verdict = ""
+        if theirs[kind] and kind != "bf16":
+            ratio, error = ratio_and_error(scores[:, 0], theirs[kind][0][1][:, 0])
+            met = bool(ratio <= MOST_RATIO)
+            verdict = f"{ratio:.2f} ± {error:.2f} ({'meets' if met else 'MISSES'} {MOST_RATIO})"
+            passed &= met
+        print_row(f"Berth {kind}", bits, scores, verdict)
+    return passed
+
+
+def main() -> int:
+    parser = make_parser(__doc__, ["int8", "int4"])
+    add = parser.add_argument
+    add("text", type=Path, help="a file of UTF-8 text")
+    add("--windows", type=at_least(2), default=16, help=f"of {WINDOW} tokens (default: 16)")
+    return exit_status(compare, parser.parse_args())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
