@@ -116,14 +116,15 @@ def test_a_lost_rank_is_a_503_and_then_an_exit(model_a):
     with server.errors:
         try:
             os.kill(server.pids()[1], signal.SIGSTOP)
-            assert "rank 1" in refusal(server.request("POST", "/generate", generation()), 503)
-            for path in "/health", "/berth/experts", "/berth/ranks":
-                refusal(server.request("GET", path), 503)
+            refusal(server.request("POST", "/generate", generation()), 503)
+            refusal(server.request("GET", "/health"), 503)
+            for path in "/berth/experts", "/berth/ranks":
+                assert "rank 1" in refusal(server.request("GET", path), 503)
             assert server.status()["state"] == "failed"
             assert server.process.wait(PATIENCE) != 0
         finally:
             server.process.kill()
-        assert re.search(r"^berth: (?!127).*rank 1", server.log(), re.MULTILINE)
+        assert re.search(r"^berth: (?!127).*rank 1 .*silent", server.log(), re.MULTILINE)
 
 
 def test_a_placement_goes_live_in_each_format(serve, models, tmp_path):
@@ -139,7 +140,7 @@ def test_a_placement_goes_live_in_each_format(serve, models, tmp_path):
     assert server.post("/berth/experts", placed) == {"slots_moved": 0}
 
     moved = {"slots_moved": 2 * np.not_equal(first, last).sum()}
-    assert server.post("/berth/experts", {MAP: [last, [], first]}) == moved
+    assert server.post("/berth/experts", {MAP: [last, [0] * 8, first]}) == moved
     assert answers(server) == wanted
     layers = [
         {"device_count": 2, "device_list": [{"device_expert": row[:4]}, {"device_expert": row[4:]}]}
@@ -149,7 +150,7 @@ def test_a_placement_goes_live_in_each_format(serve, models, tmp_path):
 
     for body, words in [
         ({MAP: [first]}, "1 row"),
-        ({MAP: [first, last[1:]]}, "7"),
+        ({MAP: [first, last[1:]]}, "[1] has 7 slots"),
         ({MAP: [first, [7, *last[1:]]]}, "is 7"),
         ({MAP: [first, [0.5, *last[1:]]]}, "[1][0] is 0.5"),
         ({MAP: [first, [0] * 8]}, "expert 1"),
