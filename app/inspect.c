@@ -43,7 +43,7 @@ static void print_info(const berth_info *info) {
     if (info->ranks > 1)
         printf("ranks       %zu, each with %s: %zu slots of a layer, and the three lines below\n",
                info->ranks, in_bytes(total_bytes(info)).text, info->expert_slots / info->ranks);
-    printf("weights     %s in %s\n", in_bytes(info->weights_bytes).text, dtype_name(info->dtype));
+    printf("weights     %s in %s\n", in_bytes(info->weights_bytes).text, weights_format(info));
     printf("KV cache    %s in %s, for %zu tokens\n", in_bytes(info->kv_bytes).text,
            dtype_name(info->kv_dtype), info->max_total_tokens);
     printf("scratch     %s, for steps of %zu tokens and %zu sequences\n",

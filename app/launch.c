@@ -196,6 +196,14 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
     return BERTH_OK;
 }
 
+bool is_quantized(const berth_info *info) {
+    return strcmp(info->quantization, "none") != 0;
+}
+
+const char *weights_format(const berth_info *info) {
+    return is_quantized(info) ? info->quantization : dtype_name(info->dtype);
+}
+
 void launch_describe(const launch *self, const berth_info *info, json_object *reply) {
     if (!reply) {
         printf("%s, ", info->family);
@@ -203,11 +211,11 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
             printf("%zu ranks, each with ", info->ranks);
         printf("%s of %s%s weights, %s kernels on %zu thread%s\n",
                in_bytes(info->weights_bytes).text, self->options.dummy_weights ? "dummy " : "",
-               dtype_name(info->dtype), info->kernels, info->threads,
-               info->threads == 1 ? "" : "s");
+               weights_format(info), info->kernels, info->threads, info->threads == 1 ? "" : "s");
     }
     put_text(reply, "family", info->family);
     put_text(reply, "dtype", dtype_name(info->dtype));
+    put_text(reply, "quantization", info->quantization);
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
     put_boolean(reply, "dummy_weights", self->options.dummy_weights);
     put_text(reply, "kernels", info->kernels);

@@ -41,4 +41,9 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
 /* Says what is running: in `reply`, or without one as a line on stdout. */
 void launch_describe(const launch *self, const berth_info *info, json_object *reply);
 
+bool is_quantized(const berth_info *info);
+
+/* Their quantization if they have one, or else their dtype. */
+const char *weights_format(const berth_info *info);
+
 #endif

@@ -185,7 +185,7 @@ typedef struct berth_options {
     berth_device device;
     const char *kernels;      /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
     size_t threads;           /* default: this rank's share of the cores that it may use */
-    berth_dtype dtype;        /* of the weight slots; default: as stored */
+    berth_dtype dtype;        /* of the float slots; default: as stored */
     berth_dtype kv_dtype;     /* default: float16 */
     size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB of it */
     size_t max_model_len;     /* default: the model's, lowered to fit the KV capacity */
@@ -213,7 +213,7 @@ typedef struct berth_info {
     const char *family;
     const char *kernels;
     size_t threads;
-    berth_dtype dtype; /* of the largest matrices */
+    berth_dtype dtype; /* of the largest matrices that are not quantized */
     berth_dtype kv_dtype;
     size_t vocabulary, hidden_size, layers;
     size_t experts, experts_per_token, expert_slots; /* in one layer, on all ranks; 0 if dense */
@@ -235,6 +235,9 @@ typedef struct berth_info {
     size_t expert_bytes; /* of the largest slot */
     size_t window_steps, rebalance_steps;
     bool has_experts[BERTH_MAX_LAYERS];
+
+    const char *quantization; /* "none", or that of the layers' largest quantized matrices */
+    size_t checkpoint_bytes;  /* of the tensors in the model's files; 0 if those were not read */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
@@ -563,7 +566,8 @@ enum { BERTH_NAME_BYTES = 128 };
 BERTH_API bool berth_tensor_name(const berth_engine *engine, size_t index,
                                  char name[BERTH_NAME_BYTES]);
 
-/* Fills in the shape, and the dtype and bytes of the slot, for a name in any layout. */
+/* Fills in the shape, and the dtype and bytes of the slot, for a name in any layout. A quantized
+ * matrix is described, read and digested as the float32 values that its codes stand for. */
 BERTH_API berth_status berth_tensor_describe(const berth_engine *engine, const char *name,
                                              berth_tensor *tensor, berth_error *error);
 

@@ -92,7 +92,7 @@ berth_status measure_reload(bench *self, berth_error *error) {
         bench_print(self, "reload", "%s", in_seconds(seconds).text);
         return BERTH_OK;
     }
-    double bytes = (double)self->info.weights_bytes;
+    double bytes = (double)self->info.checkpoint_bytes;
     bench_print(self, "reload", "%s: %.1f GB/s, %.2f times as long as a memcpy at %.1f",
                 in_seconds(seconds).text, bytes / seconds * 1e-9, seconds * rate / bytes,
                 rate * 1e-9);

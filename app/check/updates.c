@@ -16,7 +16,7 @@ static berth_status expect_version(const drill *self, const char *version, berth
 
 /* ---- One way in ---------------------------------------------------------------------------- */
 
-/* Negation is exact in every format and undoes itself, so the drill keeps no copy to go back to. */
+/* Negation is exact in every float format and undoes itself, so the drill keeps no copy. */
 static berth_status negate_tensor(drill *self, const char *name, berth_error *error) {
     berth_tensor tensor = {.size = sizeof tensor};
     TRY(berth_tensor_describe(self->engine, name, &tensor, error));
@@ -41,6 +41,14 @@ static berth_status negate_layer(drill *self, const char *version, size_t *count
         }
     TRY(berth_update_finish(self->engine, version, error));
     return expect_version(self, version, error);
+}
+
+/* Quantizing again need not give the old codes, so those come from the checkpoint. */
+static berth_status restore_layer(drill *self, berth_error *error) {
+    if (!is_quantized(&self->info))
+        return negate_layer(self, "restored", &(size_t){0}, error);
+    TRY(berth_update_folder(self->engine, NULL, "restored", error));
+    return expect_version(self, "restored", error);
 }
 
 /* The cache is not flushed first: the update must have made its prefixes unusable. */
@@ -70,15 +78,16 @@ berth_status try_one_way_in(drill *self, finding *result, berth_error *error) {
     /* The way back leads through other slots than the way there, so a write that ignored the
      * placement can't undo its own mistake. */
     STAGE("after the change", drill_shuffle(self, &slots_moved, error));
-    STAGE("changing it back", negate_layer(self, "restored", &tensors, error));
+    STAGE("changing it back", restore_layer(self, error));
     STAGE("after changing back", drill_expect_fresh(self, error));
     STAGE("after changing back", drill_expect_fresh_digest(self, error));
 
     size_t differences = trace_differences(&changed, &self->fresh);
     buffer_format(&result->summary,
-                  "%zu negated tensors changed %zu of %d logprobs; negated back%s, all are equal "
+                  "%zu negated tensors changed %zu of %d logprobs; %s%s, all are equal "
                   "and the digest is %s again",
                   tensors, differences, PROBE_LOGPROBS,
+                  is_quantized(&self->info) ? "reloaded" : "negated back",
                   slots_moved ? " under another placement" : "",
                   in_hexadecimal(self->fresh_digest).text);
     put_size(result->figures, "tensors_changed", tensors);

@@ -14,7 +14,7 @@
                    #type " is padded")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
 ENDS_WITH(berth_options, rebalance_steps);
-ENDS_WITH(berth_info, has_experts);
+ENDS_WITH(berth_info, checkpoint_bytes);
 ENDS_WITH(berth_sampling, notify_context);
 ENDS_WITH(berth_reply, prompt_ranks);
 ENDS_WITH(berth_sample, mask_starts);

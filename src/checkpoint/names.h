@@ -41,6 +41,10 @@ static inline bool role_is_expert(role part) {
     return part >= ROLE_EXPERT_GATE && part <= ROLE_EXPERT_DOWN;
 }
 
+static inline bool role_is_routing(role part) {
+    return part == ROLE_ROUTER || part == ROLE_SHARED_SWITCH;
+}
+
 /* What a name means. A tensor outside the layers counts as part of layer 0. */
 typedef struct tensor_key {
     role part;

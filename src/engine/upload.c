@@ -16,6 +16,12 @@ static const size_t least_buffer_bytes = 16 * MIB;
 static const size_t batch_bytes = 2 * MIB; /* handed on while they are still in cache */
 static const char upload_name[] = "the upload";
 
+/* The digest of one tensor, taken as it goes by. */
+typedef struct tally {
+    XXH3_state_t *hash;
+    size_t hashed;
+} tally;
+
 struct berth_upload {
     berth_engine *engine;
     char version_text[BERTH_VERSION_BYTES];
@@ -33,9 +39,8 @@ struct berth_upload {
     tensor_source *sources;
     size_t source_count;
     parcel tensors;
-    size_t next_item; /* whose first_row moves on as its rows are written */
-    XXH3_state_t *head_hash;
-    size_t head_hashed;
+    size_t next_item;      /* whose first_row moves on as its rows are written */
+    tally head, embedding; /* of a tied model */
 };
 
 static berth_status post(berth_upload *self, command_kind kind, const parcel *tensors,
@@ -64,14 +69,16 @@ berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *v
                                .size = bytes,
                                .buffer = malloc(capacity),
                                .capacity = capacity,
-                               .head_hash = XXH3_createState()};
-    if (!self || !self->buffer || !self->head_hash) {
+                               .head.hash = XXH3_createState(),
+                               .embedding.hash = XXH3_createState()};
+    if (!self || !self->buffer || !self->head.hash || !self->embedding.hash) {
         berth_upload_close(self);
         error_set(&refusal.error, BERTH_NO_MEMORY, "out of memory for an upload");
         return engine_post_command(engine, &refusal, error);
     }
     snprintf(self->version_text, sizeof self->version_text, "%s", version ? version : "");
-    XXH3_64bits_reset(self->head_hash);
+    XXH3_64bits_reset(self->head.hash);
+    XXH3_64bits_reset(self->embedding.hash);
     berth_status status = post(self, COMMAND_UPLOAD_JOIN, NULL, error);
     if (status == BERTH_OK)
         *upload = self;
@@ -124,20 +131,19 @@ static size_t place_in_file(const berth_upload *self, const parcel_item *item) {
 }
 
 /* Returns the place of the first byte that it still needs. */
-static size_t hash_head(berth_upload *self) {
-    const tensor_source *head = self->tensors.lone_head;
-    if (!head || self->head_hashed == head->bytes)
+static size_t hash_more(const berth_upload *self, const tensor_source *source, tally *so_far) {
+    if (!source || so_far->hashed == source->bytes)
         return self->size;
-    size_t from = head->offset + self->head_hashed, size = dtype_size(head->dtype);
+    size_t from = source->offset + so_far->hashed, size = dtype_size(source->dtype);
     size_t count =
-        size_min(self->received - size_min(from, self->received), head->bytes - self->head_hashed) /
+        size_min(self->received - size_min(from, self->received), source->bytes - so_far->hashed) /
         size;
     tensor_key embedding = {.part = ROLE_EMBEDDING};
     if (count > 0)
-        digest_values(self->head_hash, tensor_dtype(&self->engine->design.weights, embedding),
-                      self->buffer + (from - self->buffer_start), head->dtype, count);
-    self->head_hashed += count * size;
-    return self->head_hashed == head->bytes ? self->size : from + count * size;
+        digest_values(so_far->hash, tensor_dtype(&self->engine->design.weights, embedding),
+                      self->buffer + (from - self->buffer_start), source->dtype, count);
+    so_far->hashed += count * size;
+    return so_far->hashed == source->bytes ? self->size : from + count * size;
 }
 
 /* Writes the pieces that are whole, and keeps only the bytes after them. */
@@ -162,7 +168,9 @@ static berth_status write_pieces(berth_upload *self, berth_error *error) {
     if (ready.count > 0)
         TRY(post(self, COMMAND_UPLOAD_WRITE, &ready, error));
 
-    size_t needed = size_min(hash_head(self), self->received);
+    size_t needed = size_min(
+        self->received, size_min(hash_more(self, self->tensors.lone_head, &self->head),
+                                 hash_more(self, self->tensors.lossy_embedding, &self->embedding)));
     if (item < end) {
         *item = rest;
         needed = size_min(needed, place_in_file(self, item));
@@ -210,10 +218,12 @@ static berth_status finish(berth_upload *self, berth_error *error) {
         return fail(error, BERTH_INVALID, "%s is cut short: it ends after %zu bytes, inside %s",
                     upload_name, self->received, self->started ? "its tensors" : "its header");
     TRY(write_pieces(self, error));
-    parcel head = {.lone_head = self->tensors.lone_head,
-                   .head_digest = XXH3_64bits_digest(self->head_hash)};
-    if (head.lone_head)
-        TRY(post(self, COMMAND_UPLOAD_WRITE, &head, error));
+    parcel digests = {.lone_head = self->tensors.lone_head,
+                      .head_digest = XXH3_64bits_digest(self->head.hash),
+                      .lossy_embedding = self->tensors.lossy_embedding,
+                      .embedding_digest = XXH3_64bits_digest(self->embedding.hash)};
+    if (digests.lone_head || digests.lossy_embedding)
+        TRY(post(self, COMMAND_UPLOAD_WRITE, &digests, error));
     self->ended = true;
     return post(self, COMMAND_UPLOAD_END, NULL, error);
 }
@@ -233,7 +243,8 @@ void berth_upload_close(berth_upload *upload) {
     error_set(&upload->outcome, BERTH_IO, "%s broke off after %zu bytes", upload_name,
               upload->received);
     conclude(upload, NULL);
-    XXH3_freeState(upload->head_hash);
+    XXH3_freeState(upload->head.hash);
+    XXH3_freeState(upload->embedding.hash);
     parcel_free(&upload->tensors);
     free(upload->sources);
     free(upload->buffer);

@@ -51,8 +51,7 @@ static const void *address_of(const builder *self, role part) {
 static matrix matrix_for(const builder *self, role part) {
     const tensor_place *place =
         layout_find(self->memory->weights, (tensor_key){.part = part, .layer = self->layer});
-    return (matrix){
-        address_of(self, part), place->rows, place->columns, {.dtype = place->dtype}, NULL};
+    return place_matrix(place, address_of(self, part));
 }
 
 static matrix biased(const builder *self, role part, role bias) {

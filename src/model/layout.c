@@ -82,26 +82,42 @@ static void take_stored_formats(layout *self, const tensor_source *stored, size_
             continue;
         for (size_t i = 0; i < size_min(2, layout_unit_count(self, key)); i++) {
             tensor_place *place = (tensor_place *)layout_find(self, layout_unit_key(key, i));
-            bool agrees = place->dtype == BERTH_DTYPE_AUTO || place->dtype == source->dtype;
-            place->dtype = agrees ? source->dtype : BERTH_FLOAT32;
+            bool agrees =
+                place->format.dtype == BERTH_DTYPE_AUTO || place->format.dtype == source->dtype;
+            place->format.dtype = agrees ? source->dtype : BERTH_FLOAT32;
         }
     }
 }
 
+/* A router's rounding would change which experts run, and it is too small to save anything. The
+ * head's goes straight into the logits, so it keeps 8 bits. */
+static weight_codes codes_for(const layout *self, role part, const tensor_place *place,
+                              berth_quantization asked) {
+    if (asked == BERTH_AS_STORED || place->is_vector || role_is_routing(part))
+        return CODES_NONE;
+    bool is_head = part == (self->tied ? ROLE_EMBEDDING : ROLE_HEAD);
+    return asked == BERTH_QUANTIZE_INT8 || is_head ? CODES_INT8 : CODES_UINT4;
+}
+
 static void place_layer(layout *self, layer_layout *layer, const backend *device,
-                        berth_dtype usual) {
+                        const berth_options *options) {
     for (role part = 0; part < ROLE_COUNT; part++) {
         tensor_place *place = &layer->places[part];
         place->first_unit = self->units;
         if (place->columns == 0)
             continue;
-        if (place->dtype == BERTH_DTYPE_AUTO)
-            place->dtype = usual;
-        size_t bytes = place->is_vector
+        weight_codes codes = codes_for(self, part, place, options->quantization);
+        if (codes)
+            place->format = device->quantized_format(codes);
+        else if (options->dtype != BERTH_DTYPE_AUTO)
+            place->format.dtype = options->dtype;
+        else if (place->format.dtype == BERTH_DTYPE_AUTO)
+            place->format.dtype = self->config->dtype;
+        place->bytes = place->is_vector
                            ? round_up(place->columns, WIDTH_MULTIPLE) * sizeof(float)
-                           : device->matrix_bytes(place->rows, place->columns,
-                                                  (weight_format){.dtype = place->dtype});
-        place->offset = carve(role_is_expert(part) ? &layer->block_bytes : &self->bytes, bytes);
+                           : device->matrix_bytes(place->rows, place->columns, place->format);
+        place->offset =
+            carve(role_is_expert(part) ? &layer->block_bytes : &self->bytes, place->bytes);
         self->units += role_is_expert(part) ? self->config->experts : 1;
         self->most_columns = size_max(self->most_columns, place->columns);
     }
@@ -109,11 +125,12 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
 }
 
 berth_status layout_create(layout *self, const model_config *config, const backend *device,
-                           size_t ranks, size_t redundant_experts, berth_dtype dtype,
-                           const tensor_source *stored, size_t stored_count, berth_error *error) {
-    size_t slots = config->experts > 0 ? round_up(config->experts + redundant_experts, ranks) : 0;
+                           const berth_options *options, size_t ranks, const checkpoint *stored,
+                           berth_error *error) {
+    size_t slots =
+        config->experts > 0 ? round_up(config->experts + options->redundant_experts, ranks) : 0;
     *self = (layout){.config = config, .ranks = ranks, .slots = slots, .rank_slots = slots / ranks};
-    TRY(decide_tying(self, stored, stored_count, error));
+    TRY(decide_tying(self, stored->tensors, stored->count, error));
     self->layers = calloc(config->layers, sizeof *self->layers);
     if (!self->layers)
         return fail_memory(error, "the layout of the weights");
@@ -123,11 +140,10 @@ berth_status layout_create(layout *self, const model_config *config, const backe
     outer[ROLE_EMBEDDING] = matrix_of(config->vocabulary, config->hidden);
     outer[ROLE_FINAL_NORM] = vector_if(true, config->hidden);
     outer[ROLE_HEAD] = matrix_of(self->tied ? 0 : config->vocabulary, config->hidden);
-    if (dtype == BERTH_DTYPE_AUTO && stored_count > 0)
-        take_stored_formats(self, stored, stored_count);
+    if (stored->count > 0)
+        take_stored_formats(self, stored->tensors, stored->count);
     for (size_t i = 0; i < config->layers; i++)
-        place_layer(self, &self->layers[i], device,
-                    dtype == BERTH_DTYPE_AUTO ? config->dtype : dtype);
+        place_layer(self, &self->layers[i], device, options);
     return BERTH_OK;
 }
 
@@ -141,8 +157,13 @@ uint64_t layout_digest(const layout *self) {
     for (const layer_layout *layer = self->layers; layer < self->layers + self->config->layers;
          layer++)
         for (const tensor_place *place = layer->places; place < layer->places + ROLE_COUNT; place++)
-            digest = random_at(random_at(digest, place->offset), place->dtype);
+            digest = random_at(random_at(digest, place->offset), place->format.dtype);
     return digest;
+}
+
+const char *place_format_name(const tensor_place *place) {
+    weight_codes codes = place->format.codes;
+    return !codes ? dtype_name(place->format.dtype) : codes == CODES_INT8 ? "int8" : "int4";
 }
 
 const tensor_place *layout_find(const layout *self, tensor_key key) {

@@ -6,13 +6,14 @@
 #define BERTH_MODEL_LAYOUT_H
 
 #include "backend/backend.h"
-#include "checkpoint/source.h"
+#include "checkpoint/folder.h"
 #include "model/config.h"
 
 typedef struct tensor_place {
     size_t rows, columns; /* 0 columns if the layer has no such tensor */
-    bool is_vector;       /* held as float32, with values that `dtype` can hold */
-    berth_dtype dtype;
+    bool is_vector;       /* held as float32, with values that the format's dtype can hold */
+    weight_format format;
+    size_t bytes;
     size_t offset; /* in the region; for an expert's matrix, in its block */
     size_t first_unit;
 } tensor_place;
@@ -33,11 +34,11 @@ typedef struct layout {
     size_t most_columns;
 } layout;
 
-/* Slots take the format `dtype`; for BERTH_DTYPE_AUTO, that of their tensors among `stored`, or
- * failing that the config's. `config` must outlive the layout. */
+/* Slots take the quantization or the dtype that `options` ask for; otherwise the format of their
+ * tensors in `stored`, or failing that the config's. `config` must outlive the layout. */
 berth_status layout_create(layout *self, const model_config *config, const backend *device,
-                           size_t ranks, size_t redundant_experts, berth_dtype dtype,
-                           const tensor_source *stored, size_t stored_count, berth_error *error);
+                           const berth_options *options, size_t ranks, const checkpoint *stored,
+                           berth_error *error);
 void layout_destroy(layout *self);
 
 /* Equal for two layouts of one config if their slots have the same formats. */
@@ -45,6 +46,19 @@ uint64_t layout_digest(const layout *self);
 
 /* For a tied head, the embedding's. NULL if the model has no such tensor. */
 const tensor_place *layout_find(const layout *self, tensor_key key);
+
+/* The matrix of a place, if it were at `address`. */
+static inline matrix place_matrix(const tensor_place *place, const void *address) {
+    return (matrix){address, place->rows, place->columns, place->format, NULL};
+}
+
+/* The float format that a place's values are read in. */
+static inline berth_dtype place_dtype(const tensor_place *place) {
+    return place->format.codes ? BERTH_FLOAT32 : place->format.dtype;
+}
+
+/* "bfloat16", "int4" and the like. */
+const char *place_format_name(const tensor_place *place);
 
 /* The shape that a checkpoint gives the tensor, and its rank. */
 size_t layout_shape(const layout *self, tensor_key key, size_t shape[MAX_RANK]);

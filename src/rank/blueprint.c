@@ -57,6 +57,9 @@ static berth_status settle_options(berth_options *options, const berth_ranks *pe
     if (options->dtype != BERTH_DTYPE_AUTO && !dtype_is_float(options->dtype))
         return fail(error, BERTH_INVALID, "dtype is %d, which is not a berth_dtype",
                     (int)options->dtype);
+    if ((unsigned)options->quantization > BERTH_QUANTIZE_INT4)
+        return fail(error, BERTH_INVALID, "quantization is %d, which is not a berth_quantization",
+                    (int)options->quantization);
     TRY(settle_seconds(&options->update_idle_seconds, 300, "update_idle_seconds", error));
     return settle_seconds(&options->rank_timeout_seconds, DEFAULT_RANK_TIMEOUT,
                           "rank_timeout_seconds", error);
@@ -107,7 +110,13 @@ static berth_status size_cache(blueprint *self, berth_error *error) {
     return BERTH_OK;
 }
 
-static void count_tensor(const blueprint *self, tensor_key key, size_t *largest, berth_info *info) {
+/* The values in the largest tensor of each sort so far. */
+typedef struct records {
+    size_t codes, floats;
+} records;
+
+static void count_tensor(const blueprint *self, tensor_key key, records *largest,
+                         berth_info *info) {
     const model_config *config = &self->config;
     const tensor_place *place = layout_find(&self->weights, key);
     size_t values = place->rows * place->columns;
@@ -117,15 +126,21 @@ static void count_tensor(const blueprint *self, tensor_key key, size_t *largest,
         info->parameters = size_add(info->parameters, stored);
         info->active_parameters = size_add(info->active_parameters, used);
     }
-    if (stored > *largest) {
-        *largest = stored;
-        info->dtype = place->dtype;
+    if (place->format.codes && stored > largest->codes && key.part != ROLE_EMBEDDING &&
+        key.part != ROLE_HEAD) {
+        largest->codes = stored;
+        info->quantization = place_format_name(place);
+    }
+    if (!place->format.codes && stored > largest->floats) {
+        largest->floats = stored;
+        info->dtype = place->format.dtype;
     }
     if (key.part == ROLE_EMBEDDING || place->is_vector)
         return;
-    info->decode_bytes += used * dtype_size(place->dtype);
-    bool before_last_experts = key.layer + 1 < config->layers || key.part < ROLE_GATE ||
-                               key.part == ROLE_ROUTER || key.part == ROLE_SHARED_SWITCH;
+    info->decode_bytes +=
+        place->format.codes ? used / values * place->bytes : used * dtype_size(place->format.dtype);
+    bool before_last_experts =
+        key.layer + 1 < config->layers || key.part < ROLE_GATE || role_is_routing(key.part);
     *(before_last_experts && key.part != ROLE_HEAD ? &info->token_flops : &info->logits_flops) +=
         2 * used;
 }
@@ -135,6 +150,7 @@ static berth_info describe(const blueprint *self) {
     const berth_options *options = &self->options;
     berth_info info = {.family = config->family->model_type,
                        .kernels = self->device.kernels,
+                       .quantization = "none",
                        .threads = options->threads,
                        .kv_dtype = options->kv_dtype,
                        .vocabulary = config->vocabulary,
@@ -166,7 +182,7 @@ static berth_info describe(const blueprint *self) {
         info.has_experts[layer] = config->layer[layer].sparse;
         info.expert_bytes = size_max(info.expert_bytes, self->weights.layers[layer].block_bytes);
     }
-    size_t largest = 0;
+    records largest = {0};
     for (tensor_key key = {0}; key.layer < config->layers; key.layer++)
         for (key.part = 0; key.part < ROLE_COUNT; key.part++)
             if (layout_find(&self->weights, key))
@@ -193,11 +209,9 @@ static berth_status size_messages(blueprint *self, berth_error *error) {
     return BERTH_OK;
 }
 
-static berth_status lay_out(blueprint *self, const tensor_source *stored, size_t stored_count,
-                            berth_error *error) {
-    TRY(layout_create(&self->weights, &self->config, &self->device, self->peers.count,
-                      self->options.redundant_experts, self->options.dtype, stored, stored_count,
-                      error));
+static berth_status lay_out(blueprint *self, const checkpoint *stored, berth_error *error) {
+    TRY(layout_create(&self->weights, &self->config, &self->device, &self->options,
+                      self->peers.count, stored, error));
     self->page = lay_out_page(&self->config, &self->device, self->options.kv_dtype);
     TRY(size_cache(self, error));
     self->scratch = lay_out_scratch(&self->weights, &self->limits);
@@ -206,6 +220,8 @@ static berth_status lay_out(blueprint *self, const tensor_source *stored, size_t
                                      size_max(store_workspace_bytes(&self->weights),
                                               sampler_workspace_bytes(self->config.vocabulary)));
     self->info = describe(self);
+    for (size_t i = 0; i < stored->count; i++)
+        self->info.checkpoint_bytes += stored->tensors[i].bytes;
     return size_messages(self, error);
 }
 
@@ -217,8 +233,7 @@ berth_status blueprint_create(blueprint *self, const berth_options *options, che
         TRY(checkpoint_open(options->model, files, error));
     else if (!options->dummy_weights)
         checkpoint_open(options->model, &if_present, NULL);
-    const checkpoint *stored = files ? files : &if_present;
-    berth_status status = lay_out(self, stored->tensors, stored->count, error);
+    berth_status status = lay_out(self, files ? files : &if_present, error);
     checkpoint_close(&if_present);
     return status;
 }

@@ -27,7 +27,11 @@ void ledger_touch(ledger *self, const parcel *tensors) {
         self->missing -= *state == UNIT_MISSING;
         self->touched += *state != UNIT_TOUCHED;
         *state = UNIT_TOUCHED;
+        if (tensors->items[i].key.part == ROLE_EMBEDDING)
+            self->embedding_digest = 0;
     }
+    if (tensors->lossy_embedding)
+        self->embedding_digest = tensors->embedding_digest;
     if (tensors->lone_head || tensors->paired_head || tensors->whole) {
         self->head_unchecked = tensors->lone_head != NULL;
         self->head_digest = tensors->head_digest;

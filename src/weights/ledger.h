@@ -17,6 +17,7 @@ typedef struct ledger {
     size_t missing, touched;
     bool head_unchecked; /* a tied head has come, and the embedding must have its digest */
     uint64_t head_digest;
+    uint64_t embedding_digest; /* as it was given, if its slot is quantized; otherwise 0 */
 } ledger;
 
 /* Everything starts missing. Destroy the ledger even if this fails. */

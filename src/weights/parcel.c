@@ -103,22 +103,33 @@ static berth_status add_units(gathering *self, const tensor_source *source, tens
     return BERTH_OK;
 }
 
-static berth_status settle_tied_head(gathering *self, berth_error *error) {
+static bool is_streamed(const tensor_source *source) {
+    return !source->data && !source->file;
+}
+
+static berth_status settle_tying(gathering *self, berth_error *error) {
     tensor_key key = {.part = ROLE_EMBEDDING};
-    if (!self->embedding && self->result->whole) /* some savers keep the head's name of the two */
-        return add_units(self, self->tied_head, key, error);
-    berth_dtype dtype = layout_find(self->model, key)->dtype;
-    bool streamed = !self->tied_head->data && !self->tied_head->file;
-    if (!streamed)
-        TRY(source_digest(self->tied_head, dtype, &self->result->head_digest, error));
-    if (streamed || !self->embedding) {
-        self->result->lone_head = self->tied_head;
+    const tensor_place *place = layout_find(self->model, key);
+    const tensor_source *embedding = self->embedding, *head = self->tied_head;
+    parcel *result = self->result;
+    if (head && !embedding && result->whole) { /* some savers keep the head's name of the two */
+        TRY(add_units(self, head, key, error));
+        embedding = head;
+        head = NULL;
+    }
+    result->lossy_embedding = place->format.codes ? embedding : NULL;
+    if (embedding && !is_streamed(embedding) && (head || result->lossy_embedding))
+        TRY(source_digest(embedding, place_dtype(place), &result->embedding_digest, error));
+    if (!head)
+        return BERTH_OK;
+    if (!is_streamed(head))
+        TRY(source_digest(head, place_dtype(place), &result->head_digest, error));
+    if (is_streamed(head) || !embedding) {
+        result->lone_head = head;
         return BERTH_OK;
     }
-    uint64_t digest = 0;
-    TRY(source_digest(self->embedding, dtype, &digest, error));
-    self->result->paired_head = digest == self->result->head_digest;
-    return self->result->paired_head ? BERTH_OK : fail_head_differs(error);
+    result->paired_head = result->embedding_digest == result->head_digest;
+    return result->paired_head ? BERTH_OK : fail_head_differs(error);
 }
 
 static berth_status gather(gathering *self, const tensor_source *sources, size_t count,
@@ -140,8 +151,8 @@ static berth_status gather(gathering *self, const tensor_source *sources, size_t
         else
             self->tied_head = source;
     }
-    if (self->tied_head)
-        TRY(settle_tied_head(self, error));
+    if (self->model->tied)
+        TRY(settle_tying(self, error));
     if (self->result->whole && name_absent_units(self->model, self->given, BERTH_INVALID,
                                                  "tensors are missing from the checkpoint", error))
         return BERTH_INVALID;

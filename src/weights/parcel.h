@@ -23,6 +23,10 @@ typedef struct parcel {
     const tensor_source *lone_head;
     bool paired_head;     /* it came with the embedding, and equals it */
     uint64_t head_digest; /* left to the caller if the head is in a stream */
+    /* A quantized slot has lost what a later head must equal, so a tied model's embedding for one
+     * is digested as it is given, in the same way. */
+    const tensor_source *lossy_embedding;
+    uint64_t embedding_digest;
 } parcel;
 
 /* Checks names, shapes, types and sizes, and with `whole` that no tensor is lacking. The parcel

@@ -8,9 +8,10 @@
 #include "weights/store.h"
 
 berth_dtype tensor_dtype(const layout *model, tensor_key key) {
-    berth_dtype first = layout_find(model, key)->dtype;
+    berth_dtype first = place_dtype(layout_find(model, key));
     size_t last = layout_unit_count(model, key) - 1;
-    return layout_find(model, layout_unit_key(key, last))->dtype == first ? first : BERTH_FLOAT32;
+    return place_dtype(layout_find(model, layout_unit_key(key, last))) == first ? first
+                                                                                : BERTH_FLOAT32;
 }
 
 berth_status fail_replicas_differ(const layout *model, tensor_key unit, berth_error *error) {
@@ -29,8 +30,7 @@ static const char *address_in(const weight_store *self, tensor_key unit, size_t 
 void store_read(const weight_store *self, tensor_key unit, size_t first_row, size_t rows, void *to,
                 berth_dtype dtype) {
     const tensor_place *place = layout_find(self->model, unit);
-    matrix packed = {
-        address_in(self, unit, 0), place->rows, place->columns, {.dtype = place->dtype}, NULL};
+    matrix packed = place_matrix(place, address_in(self, unit, 0));
     if (place->is_vector)
         floats_convert(to, dtype, self->device->view(packed.data, place->columns * sizeof(float)),
                        BERTH_FLOAT32, place->columns);
@@ -39,9 +39,7 @@ void store_read(const weight_store *self, tensor_key unit, size_t first_row, siz
 }
 
 static bool replicas_agree(const weight_store *self, tensor_key unit) {
-    const tensor_place *place = layout_find(self->model, unit);
-    size_t bytes = self->device->matrix_bytes(place->rows, place->columns,
-                                              (weight_format){.dtype = place->dtype});
+    size_t bytes = layout_find(self->model, unit)->bytes;
     for (size_t replica = 1; replica < own_slots(self, unit).count; replica++)
         if (memcmp(self->device->view(address_in(self, unit, 0), bytes),
                    self->device->view(address_in(self, unit, replica), bytes), bytes) != 0)
@@ -61,10 +59,11 @@ static berth_status digest_in(const weight_store *self, tensor_key unit, void *s
         return fail_memory(error, "a digest");
     XXH3_64bits_reset(hash);
     const tensor_place *place = layout_find(self->model, unit);
+    berth_dtype dtype = place_dtype(place);
     for (size_t row = 0, rows; row < place->rows; row += rows) {
-        rows = size_min(piece_rows(place, place->dtype), place->rows - row);
-        store_read(self, unit, row, rows, staging, place->dtype);
-        XXH3_64bits_update(hash, staging, rows * place->columns * dtype_size(place->dtype));
+        rows = size_min(piece_rows(place, dtype), place->rows - row);
+        store_read(self, unit, row, rows, staging, dtype);
+        XXH3_64bits_update(hash, staging, rows * place->columns * dtype_size(dtype));
     }
     *digest = XXH3_64bits_digest(hash);
     XXH3_freeState(hash);

@@ -48,8 +48,9 @@ static bool write_vector(const backend *device, char *address, const piece *part
     for (size_t i = 0; i < padded; i++) {
         float narrowed = 0;
         if (i < count)
-            float_store(&narrowed, part->place->dtype, 0, float_load(values, part->dtype, i));
-        room[i] = float_load(&narrowed, part->place->dtype, 0);
+            float_store(&narrowed, part->place->format.dtype, 0,
+                        float_load(values, part->dtype, i));
+        room[i] = float_load(&narrowed, part->place->format.dtype, 0);
         finite &= isfinite(room[i]) != 0;
     }
     device->upload(address, room, padded * sizeof *room);
@@ -61,7 +62,7 @@ static berth_status fail_not_finite(const layout *model, const piece *part, bert
     char unit_name[BERTH_NAME_BYTES];
     name_format(model->config->family->names, part->item->key, unit_name);
     error_set(error, BERTH_INVALID, "%s holds NaN or infinity, or a value too large for %s",
-              source ? source->name : unit_name, dtype_name(part->place->dtype));
+              source ? source->name : unit_name, place_format_name(part->place));
     if (source && source->file)
         error_prefix(error, "%s", source->file->path);
     return BERTH_INVALID;
@@ -82,7 +83,7 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
     else
         dummy_values(store->model, item->key, first, count, (uint16_t *)staging);
 
-    matrix shape = {.rows = place->rows, .columns = place->columns, .format.dtype = place->dtype};
+    matrix shape = place_matrix(place, NULL);
     slot_list homes = store_slots(store, item->key, store->link->table.rank);
     for (size_t i = 0; i < homes.count; i++) {
         char *address = store->memory.base + layout_offset(store->model, item->key, homes.slots[i]);

@@ -39,6 +39,7 @@ from threaded_ranks import ThreadedRanks
 
 Array = NDArray[Any]
 Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32", start=0)
+Quantization = enum.IntEnum("Quantization", "AS_STORED INT8 INT4", start=0)
 Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
 Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
 State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE FAILED", start=0)

@@ -81,6 +81,8 @@ class Info(Sized):
         (c_double, "temperature top_p min_p repetition_penalty"),
         (c_size_t, "top_k ranks expert_bytes window_steps rebalance_steps"),
         (c_bool * MAX_LAYERS, "has_experts"),
+        (c_char_p, "quantization"),
+        (c_size_t, "checkpoint_bytes"),
     )
 
 
