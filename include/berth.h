@@ -183,7 +183,7 @@ typedef struct berth_options {
     size_t size;
     const char *model; /* a Hugging Face folder; without a tokenizer it serves token ids only */
     berth_device device;
-    const char *kernels;      /* "avx512", "avx2", "neon" or "reference"; default: the fastest */
+    const char *kernels;      /* such as "avx2", "neon" or "reference"; default: the fastest */
     size_t threads;           /* default: this rank's share of the cores that it may use */
     berth_dtype dtype;        /* of the float slots; default: as stored */
     berth_dtype kv_dtype;     /* default: float16 */
@@ -627,7 +627,7 @@ typedef struct berth_planning {
     size_t slots; /* in a layer: at least `experts`, and a multiple of `ranks` */
     size_t ranks;
     /* Where the groups (runs of consecutive experts) and the ranks both divide among the nodes,
-     * each group stays within one node. Default: 1 of each. */
+     * each group is kept within one node, even at a cost in balance. Default: 1 of each. */
     size_t nodes, groups;
     const double *load; /* [layers][experts]; finite, and not negative */
 } berth_planning;

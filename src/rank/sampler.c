@@ -1,117 +1,53 @@
 #include "rank/sampler.h"
 
+#include <math.h>
 #include <string.h>
 
-#include "base/arithmetic.h"
 #include "base/random.h"
 #include "base/sizes.h"
+#include "rank/distribution.h"
 
-/* The workspace: a ranking of tokens, the logits as they are changed, and counts of tokens. */
+/* The workspace: a ranking of tokens, the logits as they are changed, counts of tokens, and the
+ * stretches of the raw and the changed logits. */
+typedef struct room {
+    uint64_t *ranks;
+    float *logits;
+    uint32_t *counts;
+    stretch *raw, *changed;
+} room;
+
 size_t sampler_workspace_bytes(size_t vocabulary) {
-    return vocabulary * (sizeof(uint64_t) + sizeof(float) + sizeof(uint32_t));
+    return vocabulary * (sizeof(uint64_t) + sizeof(float) + sizeof(uint32_t)) +
+           2 * divide_up(vocabulary, STRETCH) * sizeof(stretch);
 }
 
-typedef struct distribution {
-    float peak;
-    double total; /* of e^(logit - peak) */
-} distribution;
-
-static float highest(const float *values, size_t count) {
-    float lanes[SUM_LANES], peak = -INFINITY;
-    for (size_t lane = 0; lane < SUM_LANES; lane++)
-        lanes[lane] = peak;
-    for (size_t at = 0; at < count; at += SUM_LANES)
-        for (size_t lane = 0; lane < size_min(SUM_LANES, count - at); lane++)
-            lanes[lane] = values[at + lane] > lanes[lane] ? values[at + lane] : lanes[lane];
-    for (size_t lane = 0; lane < SUM_LANES; lane++)
-        peak = lanes[lane] > peak ? lanes[lane] : peak;
-    return peak;
+static room room_of(logits_row row) {
+    room at = {.ranks = row.workspace};
+    at.logits = (float *)(at.ranks + row.count);
+    at.counts = (uint32_t *)(at.logits + row.count);
+    at.raw = (stretch *)(at.counts + row.count);
+    at.changed = at.raw + divide_up(row.count, STRETCH);
+    return at;
 }
 
-/* Sums are taken a stretch at a time, so that a draw can skip whole stretches. */
-enum { STRETCH = 256 };
-
-static float stretch_total(const float *values, size_t count, float peak) {
-    float weights[STRETCH] = {0}, lanes[SUM_LANES] = {0};
-    for (size_t i = 0; i < size_min(count, STRETCH); i++)
-        weights[i] = exponential(values[i] - peak);
-    for (size_t at = 0; at < STRETCH; at += SUM_LANES)
-        for (size_t lane = 0; lane < SUM_LANES; lane++)
-            lanes[lane] += weights[at + lane];
-    return lanes_total(lanes);
-}
-
-/* The total is NaN if there is no distribution. */
-static distribution measure(logits_row row) {
-    distribution whole = {.peak = highest(row.values, row.count)};
-    for (size_t at = 0; at < row.count; at += STRETCH)
-        whole.total += stretch_total(row.values + at, row.count - at, whole.peak);
-    return whole;
-}
-
-/* The peak comes off in float, as it does before a temperature, so that at 1 the modes agree. */
-static float logprob_of(float logit, distribution whole) {
-    return (float)((double)(logit - whole.peak) - log(whole.total));
-}
-
-/* A rank is greater for a greater logit, and then for a lower id. */
-static uint64_t rank_of(float logit, size_t token) {
-    uint32_t bits = float_bits(logit + 0.0F); /* -0 ties with 0 */
-    return (uint64_t)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (uint32_t)~token;
-}
-
-static uint32_t ranked_token(uint64_t rank) {
-    return ~(uint32_t)rank;
-}
-
-/* Puts `rank` at or below `at`, in a heap whose least rank is first. */
-static void sink(uint64_t *heap, size_t count, size_t at, uint64_t rank) {
-    for (size_t child; (child = 2 * at + 1) < count; at = child) {
-        child += child + 1 < count && heap[child + 1] < heap[child];
-        if (heap[child] >= rank)
-            break;
-        heap[at] = heap[child];
-    }
-    heap[at] = rank;
-}
-
-/* Ranks the best `most` tokens among those above `floor`, best first, into the workspace. */
-static size_t rank_tokens(logits_row row, size_t most, float floor) {
-    uint64_t *heap = row.workspace;
-    size_t count = 0, token = 0;
-    for (; token < row.count && count < most; token++)
-        if (row.values[token] > floor)
-            heap[count++] = rank_of(row.values[token], token);
-    for (size_t at = count / 2; at-- > 0;)
-        sink(heap, count, at, heap[at]);
-    for (; count > 0 && token < row.count; token++)
-        if (row.values[token] > row.values[ranked_token(heap[0])])
-            sink(heap, count, 0, rank_of(row.values[token], token));
-    for (size_t left = count; left > 1;) {
-        uint64_t least = heap[0];
-        left--;
-        sink(heap, left, 0, heap[left]);
-        heap[left] = least;
-    }
-    return count;
-}
-
-static void list_top(logits_row row, distribution whole, verdict *result) {
-    const uint64_t *ranks = row.workspace;
-    size_t ranked = rank_tokens(row, result->top_count, -INFINITY);
+static void list_top(distribution *self, uint64_t *ranks, verdict *result) {
+    size_t ranked = rank_tokens(self, result->top_count, ranks);
     for (size_t i = 0; i < ranked; i++) {
         uint32_t token = ranked_token(ranks[i]);
-        result->top[i] = (berth_token_value){(int32_t)token, logprob_of(row.values[token], whole)};
+        result->top[i] = (berth_token_value){(int32_t)token, logprob_of(self, token)};
     }
     for (size_t i = ranked; i < result->top_count; i++)
         result->top[i] = (berth_token_value){-1, -INFINITY};
 }
 
 bool score_token(logits_row row, verdict *result) {
-    distribution whole = measure(row);
-    result->logprob = logprob_of(row.values[result->token], whole);
-    list_top(row, whole, result);
-    return !isnan(whole.total);
+    room space = room_of(row);
+    distribution raw = survey(row.values, row.count, space.raw);
+    if (!isfinite(raw.peak))
+        return false;
+    result->logprob = logprob_of(&raw, (size_t)result->token);
+    list_top(&raw, space.ranks, result);
+    return true;
 }
 
 uint32_t token_rank(logits_row row, int32_t token) {
@@ -152,120 +88,88 @@ static void penalise(float *logits, uint32_t *counts, const berth_sampling *rule
     }
 }
 
-static void adjust(float *logits, size_t count, const berth_sampling *rules,
-                   const token_history *history) {
+static bool bans_stop_tokens(const berth_sampling *rules, const token_history *history) {
+    return history->length - history->prompt_length < rules->min_tokens;
+}
+
+static bool has_filters(const berth_sampling *rules, size_t count) {
+    return rules->temperature > 0 &&
+           (rules->min_p > 0 || (rules->top_k > 0 && rules->top_k < count) ||
+            (rules->top_p > 0 && rules->top_p < 1));
+}
+
+/* Greedy decoding and plain sampling at temperature 1 use the logits where they are. */
+static bool changes_logits(const berth_sampling *rules, const token_history *history,
+                           size_t count) {
+    return rules->logit_bias_count > 0 || bans_stop_tokens(rules, history) ||
+           has_penalties(rules) || (rules->temperature != 0 && rules->temperature != 1) ||
+           has_filters(rules, count);
+}
+
+static distribution adjust(logits_row row, room space, const berth_sampling *rules,
+                           const token_history *history) {
+    float *logits = memcpy(space.logits, row.values, row.count * sizeof *logits);
     for (size_t i = 0; i < rules->logit_bias_count; i++)
         logits[rules->logit_bias[i].token] += rules->logit_bias[i].value;
-    if (history->length - history->prompt_length < rules->min_tokens)
+    if (bans_stop_tokens(rules, history))
         for (size_t i = 0; i < rules->stop_token_count; i++)
             logits[rules->stop_tokens[i]] = -INFINITY;
     if (has_penalties(rules))
-        penalise(logits, (uint32_t *)(logits + count), rules, history);
-    if (rules->temperature > 0) {
-        /* With the peak at 0, no temperature is small enough to overflow upward. */
-        float peak = highest(logits, count), temperature = (float)fmax(rules->temperature, 1e-30);
-        for (size_t i = 0; i < count; i++)
-            logits[i] = (logits[i] - peak) / temperature;
-    }
+        penalise(logits, space.counts, rules, history);
+    distribution changed = survey(logits, row.count, space.changed);
+    if (rules->temperature > 0 && isfinite(changed.peak))
+        temper(&changed, logits, (float)fmax(rules->temperature, 1e-30));
+    return changed;
 }
 
-static void drop_below(float *logits, size_t count, float floor) {
-    for (size_t i = 0; i < count; i++)
-        logits[i] = logits[i] < floor ? -INFINITY : logits[i];
-}
-
-/* Applies top-k and top-p to logits whose peak is 0. */
-static void keep_likeliest(float *logits, logits_row row, size_t top_k, double top_p) {
-    const uint64_t *ranks = row.workspace;
-    size_t kept;
-    double total = 0;
-    if (top_k < row.count) {
-        kept = rank_tokens(row, top_k, -INFINITY);
-        for (size_t i = 0; i < kept; i++)
-            total += exponential(logits[ranked_token(ranks[i])]);
-    } else {
-        /* Tokens below this floor can't add up to what top-p leaves out, so need no sorting. */
-        total = measure(row).total;
-        kept = rank_tokens(row, row.count, (float)log((1 - top_p) * total / (double)row.count) - 1);
-    }
-    double sum = 0;
-    for (size_t i = 0; top_p < 1 && i < kept; i++) {
-        sum += exponential(logits[ranked_token(ranks[i])]);
-        if (sum >= top_p * total)
-            kept = i + 1;
-    }
-    size_t last = ranked_token(ranks[kept - 1]);
-    drop_below(logits, row.count, logits[last]);
-    for (size_t token = last + 1; token < row.count; token++)
-        logits[token] = logits[token] == logits[last] ? -INFINITY : logits[token];
-}
-
-/* Rounding can leave the target past the sum; the last token that is possible takes that share. */
-static int32_t draw(logits_row row, distribution whole, double fraction) {
-    double target = fraction * whole.total, before = 0, sum = 0;
-    size_t start = 0, token = 0;
-    for (size_t at = 0; at < row.count && sum <= target; at += STRETCH) {
-        float total = stretch_total(row.values + at, row.count - at, whole.peak);
-        if (total > 0) {
-            start = at;
-            before = sum;
-        }
-        sum += total;
-    }
-    for (size_t at = start; at < size_min(start + STRETCH, row.count) && before <= target; at++) {
-        float weight = exponential(row.values[at] - whole.peak);
-        token = weight > 0 ? at : token;
-        before += weight;
-    }
-    return (int32_t)token;
-}
-
-/* Says whether any filter is on. */
-static bool filter(float *logits, logits_row row, const berth_sampling *rules) {
-    size_t top_k = rules->top_k > 0 ? rules->top_k : row.count;
+static void filter(distribution *self, room space, const berth_sampling *rules) {
+    bool has_top_k = rules->top_k > 0 && rules->top_k < self->count;
     double top_p = rules->top_p > 0 ? rules->top_p : 1;
     if (rules->min_p > 0)
-        drop_below(logits, row.count, (float)log(rules->min_p));
-    if (top_k < row.count || top_p < 1)
-        keep_likeliest(logits, row, top_k, top_p);
-    return rules->min_p > 0 || top_k < row.count || top_p < 1;
+        drop_below(self, space.logits, (float)log(rules->min_p), self->count);
+    if (!has_top_k && top_p == 1)
+        return;
+    uint32_t last = has_top_k ? last_of_top_k(self, space.ranks, rules->top_k, top_p)
+                              : last_of_top_p(self, space.ranks, top_p);
+    drop_below(self, space.logits, space.logits[last], last + 1);
 }
 
 bool sample_token(logits_row row, const berth_sampling *rules, const token_history *history,
                   size_t sample_index, verdict *result) {
-    float *logits = (float *)((uint64_t *)row.workspace + row.count);
-    logits_row changed = {logits, row.count, row.workspace};
-    memcpy(logits, row.values, row.count * sizeof *logits);
-    adjust(logits, row.count, rules, history);
-    distribution tempered = measure(changed), processed = tempered;
-    if (isnan(tempered.total))
+    room space = room_of(row);
+    bool changes = changes_logits(rules, history, row.count);
+    distribution from =
+        changes ? adjust(row, space, rules, history) : survey(row.values, row.count, space.raw);
+    if (!isfinite(from.peak))
         return false;
-    if (rules->logprobs_mode == BERTH_LOGPROBS_TEMPERATURE)
-        list_top(changed, tempered, result);
+    distribution tempered = from;
+    if (rules->logprobs_mode == BERTH_LOGPROBS_TEMPERATURE) {
+        total_of(&from);
+        list_top(&from, space.ranks, result);
+        tempered = from;
+    }
+    if (has_filters(rules, row.count))
+        filter(&from, space, rules);
 
     if (rules->temperature > 0) {
-        if (filter(logits, changed, rules))
-            processed = measure(changed);
         uint64_t bits =
             random_at(random_at(random_mix(rules->seed), sample_index), history->length);
-        result->token = draw(changed, processed, random_fraction(bits));
-        for (size_t token = 0; result->mask && token < row.count; token++)
-            if (logits[token] > -INFINITY)
-                result->mask[result->mask_count++] = (int32_t)token;
+        result->token = draw_token(&from, random_fraction(bits));
+        if (result->mask)
+            result->mask_count = list_possible(&from, result->mask);
     } else {
-        for (result->token = 0; logits[result->token] != tempered.peak;)
-            result->token++;
+        rank_tokens(&from, 1, space.ranks);
+        result->token = (int32_t)ranked_token(space.ranks[0]);
         if (result->mask)
             result->mask[result->mask_count++] = result->token;
     }
 
-    if (rules->logprobs_mode == BERTH_LOGPROBS_RAW)
+    if (rules->logprobs_mode == BERTH_LOGPROBS_RAW && changes)
         return score_token(row, result);
-    if (rules->logprobs_mode == BERTH_LOGPROBS_PROCESSED)
-        list_top(changed, processed, result);
     /* Filters leave the logits that they keep as they were. */
-    result->logprob =
-        logprob_of(logits[result->token],
-                   rules->logprobs_mode == BERTH_LOGPROBS_PROCESSED ? processed : tempered);
+    bool before_filters = rules->logprobs_mode == BERTH_LOGPROBS_TEMPERATURE;
+    result->logprob = logprob_of(before_filters ? &tempered : &from, (size_t)result->token);
+    if (!before_filters)
+        list_top(&from, space.ranks, result);
     return true;
 }
