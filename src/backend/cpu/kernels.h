@@ -4,8 +4,9 @@
 #define BERTH_BACKEND_CPU_KERNELS_H
 
 #include "backend/cpu/panel.h"
+#include "backend/cpu/softmax.h"
 
-enum { MAX_PRODUCT_TOKENS = 192, MAX_ATTENTION_QUERIES = 48 };
+enum { MAX_PRODUCT_TOKENS = 192, MAX_ATTENTION_QUERIES = 48, MAX_BLOCK_QUERIES = 16 };
 
 /* Some tokens times one matrix, or times a gate and an up matrix. */
 typedef struct product {
@@ -31,6 +32,13 @@ typedef struct product_part {
     bool same_tokens; /* as the last part that this workspace saw */
 } product_part;
 
+/* One block's share of the queries of one row, for the caller to fold. */
+typedef struct attention_block {
+    size_t start; /* its first position; the row sees some of it */
+    softmax weights[MAX_BLOCK_QUERIES];
+    float sums[MAX_BLOCK_QUERIES][MAX_HEAD_SIZE];
+} attention_block;
+
 /* Some queries of one span and one KV head. They are numbered by row, then by head within the
  * group that shares the KV head. */
 typedef struct attention_part {
@@ -39,6 +47,7 @@ typedef struct attention_part {
     const uint32_t *pages;
     size_t kv_head;
     size_t first_query, queries;
+    attention_block *only; /* NULL for all the blocks */
 } attention_part;
 
 typedef struct query_place {
@@ -54,12 +63,28 @@ static inline query_place place_query(const attention_part *part, size_t index) 
     size_t head = part->kv_head * group + (part->first_query + index) % group;
     size_t row = part->rows->first_row + token;
     size_t last = part->rows->first_position + token;
-    return (query_place){
+    query_place place = {
         .first = job->window > 0 && last >= job->window ? last + 1 - job->window : 0,
         .last = last,
         .query = row_of(job->queries, NULL, row) + head * job->cache.head_size,
         .output = row_of(job->output, NULL, row) + head * job->cache.head_size,
     };
+    if (part->only) {
+        place.first = size_max(place.first, part->only->start);
+        place.last = size_min(place.last, part->only->start + ATTENTION_BLOCK - 1);
+        place.output = part->only->sums[index];
+    }
+    return place;
+}
+
+/* Called once a query's blocks have been folded into its output. */
+static inline void finish_query(const attention_part *part, size_t index, float *output,
+                                softmax all) {
+    if (part->only)
+        part->only->weights[index] = all;
+    else
+        for (size_t i = 0; i < part->job->cache.head_size; i++)
+            output[i] /= all.total;
 }
 
 typedef struct kernel_set {

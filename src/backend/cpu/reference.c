@@ -170,8 +170,7 @@ static void attend(const attention_part *part, void *workspace) {
             softmax block = attend_block(part, place.query, first, end, block_sums);
             softmax_fold(&all, place.output, block, block_sums, head_size);
         }
-        for (size_t i = 0; i < head_size; i++)
-            place.output[i] /= all.total;
+        finish_query(part, index, place.output, all);
     }
 }
 

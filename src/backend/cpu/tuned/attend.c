@@ -148,9 +148,6 @@ void TUNED(attend)(const attention_part *part, void *workspace) {
             visit_block(at, start, room);
         }
     }
-    for (size_t q = 0; q < part->queries; q++) {
-        float *output = room->places[q].output, total = room->folded[q].total;
-        for (size_t i = 0; i < head_size; i++)
-            output[i] /= total;
-    }
+    for (size_t q = 0; q < part->queries; q++)
+        finish_query(part, q, room->places[q].output, room->folded[q]);
 }
