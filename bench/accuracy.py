@@ -122,9 +122,10 @@ class Trial:
         )
 
     def with_reference(self, others: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
-        return zip(map(log_softmax, read_logits(self.reference, self.windows)), others, strict=True)
+        logits = read_logits(self.reference, self.windows)
+        return ((log_softmax(next(logits)), other) for other in others)
 
-    def score_berth(self, kind: str) -> tuple[float, Array]:
+    def score_berth(self, kind: str, count: int) -> tuple[float, Array]:
         sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
         from engine import Engine
 
@@ -134,13 +135,13 @@ class Trial:
             top = min(TOP, engine.info.vocabulary)
             requests = (
                 engine.submit(window.tolist(), prompt_logprobs=True, top_logprobs=top)
-                for window in self.windows
+                for window in self.windows[:count]
             )
             tops = (request.scores()[1][1:] for request in requests)
             scores = [score_top(x, y["token"], y["value"]) for x, y in self.with_reference(tops)]
             return 8 * engine.info.weights_bytes / engine.info.parameters, np.array(scores)
 
-    def score_peer(self, peer: Peer, kind: str) -> tuple[float, Array]:
+    def score_peer(self, peer: Peer, kind: str, count: int) -> tuple[float, Array]:
         def write(path: Path) -> None:
             gguf = peer.gguf(self.work, self.model, kind)
             tokens = cached(self.work / f"windows-{self.key}.tokens", self.windows.tofile)
@@ -162,7 +163,7 @@ class Trial:
 
         key = fingerprint(self.key, peer.options, *peer.libraries)
         kept = np.load(cached(self.work / f"{peer.name}-{FORMATS[kind].gguf}-{key}.npz", write))
-        return float(kept["bits"]), kept["scores"]
+        return float(kept["bits"]), kept["scores"][:count]
 
 
 def print_row(name: str, bits: float, scores: Array, verdict: str = "") -> None:
@@ -181,10 +182,12 @@ def print_row(name: str, bits: float, scores: Array, verdict: str = "") -> None:
 
 def compare(settings: argparse.Namespace) -> bool:
     trial = Trial(settings)
+    count = min(settings.first or settings.windows, settings.windows)
     theirs = {
-        kind: [trial.score_peer(peer, kind) for peer in settings.peer] for kind in settings.formats
+        kind: [trial.score_peer(peer, kind, count) for peer in settings.peer]
+        for kind in settings.formats
     }
-    print(f"{settings.windows} windows of {WINDOW} tokens; means ± standard errors\n")
+    print(f"{count} windows of {WINDOW} tokens; means ± standard errors\n")
     print(
         "| | Bits a weight | KL, top 1,024 and the rest | KL, whole vocabulary | Mass of the rest "
         "| Same top token | KL, times the first peer's |\n|---|---|---|---|---|---|---|"
@@ -193,7 +196,7 @@ def compare(settings: argparse.Namespace) -> bool:
     for kind in settings.formats:
         for peer, result in zip(settings.peer, theirs[kind], strict=True):
             print_row(f"{peer.name} {FORMATS[kind].gguf}", *result)
-        bits, scores = trial.score_berth(kind)
+        bits, scores = trial.score_berth(kind, count)
         verdict = ""
         if theirs[kind] and kind != "bf16":
             ratio, error = ratio_and_error(scores[:, 0], theirs[kind][0][1][:, 0])
@@ -209,6 +212,7 @@ def main() -> int:
     add = parser.add_argument
     add("text", type=Path, help="a file of UTF-8 text")
     add("--windows", type=at_least(2), default=16, help=f"of {WINDOW} tokens (default: 16)")
+    add("--first", type=at_least(2), help="score only so many of the windows, for a quick look")
     return exit_status(compare, parser.parse_args())
 
 
