@@ -145,7 +145,7 @@ class Peer:
         return self.compile(work, "driver", *fork, *self.libraries, *folders)
 
     def check_build(self, work: Path) -> None:
-        system = execute(self.driver(work), "system").stdout
+        system = execute(self.driver(work), "system", *self.options).stdout
         if missing := missing_instructions(Path("/proc/cpuinfo").read_text(), system):
             raise RuntimeError(
                 f"{self.name} was built without {' and '.join(missing)}, which this machine has; "

@@ -109,7 +109,9 @@ static bool has_avx_vnni(void) {
 #if defined(__aarch64__)
 /* In assembly, because compilers differ in how one function asks for an extension. */
 static inline int32x4_t dot_128(int32x4_t sum, int32x4_t factor) {
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(factor));
+    __asm__(".arch armv8.2-a\n\t.arch_extension dotprod\n\tsdot %0.4s, %1.16b, %1.16b"
+            : "+w"(sum)
+            : "w"(factor));
     return sum;
 }
 DEFINE_INTEGER_LOOP(dotprod, , int32_t, 16, 24, dot_128);

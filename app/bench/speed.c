@@ -136,7 +136,7 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         return fail(error, BERTH_INVALID,
                     "--prefill is %zu, but must be less than the longest sequence, %zu", length,
                     info->max_model_len);
-    bool integers = self->settings->engine.options.quantization != BERTH_AS_STORED;
+    bool integers = is_quantized(info);
     const char *instructions = integers ? widest_integer_loop()->name : widest_loops()->name;
     double peaks[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {

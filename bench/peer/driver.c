@@ -1,9 +1,9 @@
 /* Runs llama.cpp, or ik_llama.cpp if IK_LLAMA is defined, in the ways that llama-bench can't.
  * bench/peers.py compiles it against the peer's own headers and libraries.
  *
- *   driver system                                             the instructions that it was built
- * for driver decode MODEL TOKENS SEQUENCES PROMPT [OPTION...]   times a batch; prints JSON driver
- * logits MODEL TOKENS SEQUENCES PATH [OPTION...]     writes float32 logits to PATH
+ *   driver system [OPTION...]                                 prints its instruction sets
+ *   driver decode MODEL TOKENS SEQUENCES PROMPT [OPTION...]   times a batch; prints JSON
+ *   driver logits MODEL TOKENS SEQUENCES PATH [OPTION...]     writes float32 logits to PATH
  *
  * TOKENS is a file of int32 [sequences][length]. Options are spelled as for llama-bench. */
 #include <stdio.h>
@@ -176,16 +176,16 @@ static void write_logits(run *self, const char *path) {
 
 int main(int count, char **words) {
     llama_backend_init();
-    if (count == 2 && strcmp(words[1], "system") == 0) {
+    int options = count > 1 && strcmp(words[1], "system") == 0 ? 2 : 6;
+    require(count >= options && count % 2 == 0, "each option needs", "one value");
+    run self = {.loading = llama_model_default_params(), .running = llama_context_default_params()};
+    for (int i = options; i < count; i += 2)
+        set_option(&self, words[i], words[i + 1]);
+    if (options == 2) {
         puts(llama_print_system_info());
         return 0;
     }
-    require(count >= 6 && count % 2 == 0, "each option needs", "one value");
-    run self = {.loading = llama_model_default_params(),
-                .running = llama_context_default_params(),
-                .sequences = atoi(words[4])};
-    for (int i = 6; i < count; i += 2)
-        set_option(&self, words[i], words[i + 1]);
+    self.sequences = atoi(words[4]);
     read_tokens(&self, words[3]);
     self.model = llama_model_load_from_file(words[2], self.loading);
     require(self.model, "can't load", words[2]);
