@@ -49,8 +49,8 @@ class Score(NamedTuple):
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    result: Array = logits - logits.max(axis=-1, keepdims=True)
+    result -= np.log(np.exp(result).sum(axis=-1, keepdims=True, dtype=np.float64))
     return result
 
 
@@ -58,7 +58,8 @@ def score_top(reference: Array, tokens: Array, logprobs: Array) -> Score:
     """KL(reference || engine) over the engine's likeliest tokens, with all others as one class.
 
     Merging classes can only lower a divergence, so this is a bound from below."""
-    ours, theirs = logprobs.astype(np.float64), np.take_along_axis(reference, tokens, axis=-1)
+    ours = logprobs.astype(np.float64)
+    theirs = np.take_along_axis(reference, tokens, axis=-1).astype(np.float64)
     our_rest, rest = (np.maximum(1 - np.exp(x).sum(axis=-1), ROUNDING) for x in (ours, theirs))
     divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=-1) + rest * np.log(rest / our_rest)
     best = np.take_along_axis(tokens, ours.argmax(axis=-1, keepdims=True), axis=-1)[:, 0]
@@ -67,10 +68,10 @@ def score_top(reference: Array, tokens: Array, logprobs: Array) -> Score:
 
 
 def score_whole(reference: Array, logits: Array, top: int) -> Score:
-    """As Berth is scored, float32 logprobs included, and then over the whole vocabulary too."""
+    """As Berth is scored, and then over the whole vocabulary too."""
     logprobs = log_softmax(logits)
     tokens = np.argpartition(logprobs, -top, axis=-1)[:, -top:]
-    kept = np.take_along_axis(logprobs, tokens, axis=-1).astype(np.float32)
+    kept = np.take_along_axis(logprobs, tokens, axis=-1)
     whole = (np.exp(reference) * (reference - logprobs)).sum(axis=-1).mean()
     return score_top(reference, tokens, kept)._replace(whole_divergence=whole)
 
@@ -144,12 +145,13 @@ class Trial:
     def score_peer(self, peer: Peer, kind: str, count: int) -> tuple[float, Array]:
         def write(path: Path) -> None:
             gguf = peer.gguf(self.work, self.model, kind)
-            tokens = cached(self.work / f"windows-{self.key}.tokens", self.windows.tofile)
+            windows = self.windows[:count]
+            tokens = cached(self.work / f"windows-{self.key}-{count}.tokens", windows.tofile)
             logits = path.with_suffix(".logits")
             try:
-                words = ["logits", gguf, tokens, len(self.windows), logits, "-t", self.threads]
+                words = ["logits", gguf, tokens, count, logits, "-t", self.threads]
                 execute(peer.driver(self.work), *words, *peer.options)
-                pairs = self.with_reference(read_logits(logits, self.windows))
+                pairs = self.with_reference(read_logits(logits, windows))
                 scores = [score_whole(x, y, min(TOP, x.shape[-1])) for x, y in pairs]
             finally:
                 logits.unlink(missing_ok=True)
@@ -161,9 +163,9 @@ class Trial:
                 )
             np.savez(path, bits=measure_gguf(gguf).bits_per_weight, scores=scores)
 
-        key = fingerprint(self.key, peer.options, *peer.libraries)
+        key = fingerprint(self.key, count, peer.options, *peer.libraries)
         kept = np.load(cached(self.work / f"{peer.name}-{FORMATS[kind].gguf}-{key}.npz", write))
-        return float(kept["bits"]), kept["scores"][:count]
+        return float(kept["bits"]), kept["scores"]
 
 
 def print_row(name: str, bits: float, scores: Array, verdict: str = "") -> None:

@@ -107,14 +107,18 @@ static bool has_avx_vnni(void) {
 #endif
 
 #if defined(__aarch64__)
-/* In assembly, because compilers differ in how one function asks for an extension. */
-static inline int32x4_t dot_128(int32x4_t sum, int32x4_t factor) {
-    __asm__(".arch armv8.2-a\n\t.arch_extension dotprod\n\tsdot %0.4s, %1.16b, %1.16b"
-            : "+w"(sum)
-            : "w"(factor));
+#if defined(__clang__)
+#define DOTPROD __attribute__((target("dotprod")))
+#else
+#define DOTPROD __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+
+/* In assembly, because older Clang has the intrinsic only if the whole file may use it. */
+DOTPROD static inline int32x4_t dot_128(int32x4_t sum, int32x4_t factor) {
+    __asm__("sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(factor));
     return sum;
 }
-DEFINE_INTEGER_LOOP(dotprod, , int32_t, 16, 24, dot_128);
+DEFINE_INTEGER_LOOP(dotprod, DOTPROD, int32_t, 16, 24, dot_128);
 #endif
 
 /* With no instruction for bytes, each product takes a 16-bit lane. */
