@@ -1,6 +1,7 @@
 /* Routes that only ask. They answer from the engine's last report, and so never wait. */
 #include <time.h>
 
+#include "app/launch.h"
 #include "app/output.h"
 #include "app/server/core.h"
 #include "base/error.h"
@@ -167,6 +168,7 @@ static berth_status server_info(exchange *call, berth_error *error) {
     put_text(reply, "disaggregation_mode", "null");
     put_text(reply, "dtype", dtype_name(info->dtype));
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
+    put_text(reply, "quantization", is_quantized(info) ? info->quantization : NULL);
     put_text(reply, "kernels", info->kernels);
     put_size(reply, "threads", info->threads);
     put_size(reply, "context_length", info->max_model_len);

@@ -97,6 +97,7 @@ def test_what_is_reported_covers_every_rank(serve, model_a):
     assert status["memory"]["kv_bytes"] == 2 * alone.status()["memory"]["kv_bytes"]
     assert [settings[f"{kind}_size"] for kind in ["tp", "pp", "dp", "ep"]] == [2, 1, 2, 2]
     assert [state["world_size"] for state in settings["internal_states"]] == [2, 2]
+    assert settings["quantization"] is None
     assert server.get("/get_world_size") == {"world_size": 2}
     assert server.get("/get_world_size?include_dp=false") == {"world_size": 1}
     tokens = 2 * SMALL["--max-total-tokens"]

@@ -2,7 +2,7 @@
 
 // A long step adds all its tokens at once, so a rate is taken over several moments.
 function rateAt(moments, index, counter) {
-  const from = moments[Math.max(0, index - 5)], to = moments[index || 1] ?? from;
+  const from = moments[Math.max(0, index - 10)], to = moments[index || 1] ?? from;
   return (1000 * (to[counter] - from[counter])) / (to.uptime_ms - from.uptime_ms || 1);
 }
 

@@ -94,7 +94,7 @@ class HeatMap {
       if (isDotted(cell))
         sheet.circle(left + wide / 2, upper + high / 2, Math.min(side / 7, 3), shade.isLight ? "#0a111a" : "#ffffff");
     });
-    const frame = { radius: gap, outline: gap > 1 ? 1.5 : 1 };
+    const frame = { radius: gap, outline: 1.2 };
     each((cell, box) => cell.moved && sheet.box(...box, "move", frame));
     const chosen = this.cursor && this.rows[this.cursor[0]]?.[this.cursor[1]];
     if (chosen) sheet.box(...bounds(...this.cursor), "text", { radius: gap, outline: 2 });
