@@ -27,7 +27,7 @@ from typing import Any
 from server import MIB, Result, Server, command, completion, model_parser, parse, report
 
 RANKS = 2
-STEP_TOKENS = 512  # the engine's default, on each rank
+DEFAULT_STEP_TOKENS = 512  # the engine's, on each rank
 MARGIN = 128 * MIB
 LEAST_GAIN_SHARE = 0.8
 MOST_STEP_RATIO = 2
@@ -39,14 +39,14 @@ Placement = list[list[int]]
 class Job:
     """A server on several ranks, and the traffic that it is measured with."""
 
-    def __init__(self, settings: argparse.Namespace, server: Server, ranks: int) -> None:
-        self.settings, self.server, self.ranks = settings, server, ranks
+    def __init__(self, settings: argparse.Namespace, server: Server, ranks: int, step: int) -> None:
+        self.settings, self.server, self.ranks, self.step_tokens = settings, server, ranks, step
         self.config = json.loads((settings.model / "config.json").read_text())
         self.random = random.Random(0)
         self.tokens = self.random.sample(range(self.config["vocab_size"]), settings.distinct_tokens)
 
     def prompt(self) -> dict[str, Any]:
-        return {"prompt": self.random.choices(self.tokens, k=STEP_TOKENS), "max_tokens": 1}
+        return {"prompt": self.random.choices(self.tokens, k=self.step_tokens), "max_tokens": 1}
 
     def complete(self, request: dict[str, Any]) -> None:
         self.server.call("POST", "/v1/completions", request)
@@ -127,8 +127,9 @@ class Job:
 
 
 @contextlib.contextmanager
-def serving(settings: argparse.Namespace, ranks: int) -> Iterator[Job]:
-    flags = "--port=0", "--threads=1", "--no-enable-prefix-caching", "--disable-access-log"
+def serving(settings: argparse.Namespace, ranks: int, step_tokens: int) -> Iterator[Job]:
+    flags = ["--port=0", "--threads=1", "--no-enable-prefix-caching", "--disable-access-log"]
+    flags += [f"--max-num-batched-tokens={step_tokens}", f"--max-num-seqs={min(step_tokens, 256)}"]
     launcher = ["mpirun", "-n", str(ranks), "--oversubscribe"]
     launcher += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     errors = None if settings.verbose else subprocess.DEVNULL
@@ -140,9 +141,7 @@ def serving(settings: argparse.Namespace, ranks: int) -> Iterator[Job]:
         text=True,
     ) as process:
         try:
-            job = Job(settings, Server.once_listening(process), ranks)
-            job.prefill([job.prompt() for _ in range(ranks)])  # touches scratch, and counts a load
-            yield job
+            yield Job(settings, Server.once_listening(process), ranks, step_tokens)
         finally:
             process.send_signal(signal.SIGUSR1)
 
@@ -160,7 +159,7 @@ def measure_gain(job: Job) -> Result:
     """The prediction: a layer's experts last as long as its busiest rank's rows take, at the mean
     cost of a row before the rebalance, and nothing else in a step changes."""
     requests = [job.prompt() for _ in range(RANKS * job.settings.steps)]
-    tokens = len(requests) * STEP_TOKENS
+    tokens = len(requests) * job.step_tokens
     before, after, predicted = [], [], []
     for _ in range(job.settings.repeats):
         job.skew()
@@ -236,12 +235,10 @@ def measure_decode(job: Job) -> Result:
 
 
 def measure_memory(job: Job) -> Result:
-    with job.traffic(2 * job.ranks, job.prompt), ThreadPoolExecutor(1) as mover:
+    with ThreadPoolExecutor(1) as mover:
         moving = mover.submit(job.move_every_slot)
-        job.complete(job.prompt())
-        job.server.call("POST", "/pause?mode=keep")  # without steps in between, moves end sooner
+        job.prefill([job.prompt() for _ in range(job.ranks)])
         moved = moving.result()
-        job.server.call("POST", "/resume")
     memory = job.server.call("GET", "/berth/status")["memory"]
     bound = int(1.02 * memory["weights_bytes"] + memory["kv_bytes"]) // job.ranks + MARGIN
     peaks = [each["peak_bytes"] for each in job.reports()]
@@ -254,25 +251,28 @@ def measure_memory(job: Job) -> Result:
     }
 
 
-MEASUREMENTS: dict[str, Callable[[Job], Result]] = {
+TIMED: dict[str, Callable[[Job], Result]] = {
     "gain": measure_gain,
     "prefill": measure_prefill,
     "decode": measure_decode,
-    "memory": measure_memory,
 }
 
 
 def main() -> int:
-    parser = model_parser(__doc__, list(MEASUREMENTS))
-    parser.add_argument("--distinct-tokens", type=int, default=256, help="in all the prompts")
+    parser = model_parser(__doc__, [*TIMED, "memory"])
+    parser.add_argument("--distinct-tokens", type=int, default=32, help="in all the prompts")
+    parser.add_argument("--step-tokens", type=int, default=192, help="of a rank, when timed")
     parser.add_argument("--steps", type=int, default=2, help="in a throughput run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--batch", type=int, default=8, help="sequences in a step of decode")
     settings = parse(parser)
-    with serving(settings, RANKS) as job:
-        held = [report(name, MEASUREMENTS[name](job)) for name in settings.only]
-    if "memory" in settings.only:
-        with serving(settings, 4) as job:
+    held = []
+    if timed := [name for name in settings.only if name in TIMED]:
+        with serving(settings, RANKS, settings.step_tokens) as job:
+            job.prefill([job.prompt() for _ in range(RANKS)])  # touches scratch, and counts a load
+            held += [report(name, TIMED[name](job)) for name in timed]
+    for ranks in (2, 4) if "memory" in settings.only else ():
+        with serving(settings, ranks, DEFAULT_STEP_TOKENS) as job:
             held.append(report("memory", measure_memory(job)))
     return 0 if all(held) else 1
 

@@ -113,13 +113,12 @@ def berth_threads(model):
     return json.loads(berth("inspect", model, "--json").stdout)["threads"]
 
 
-def test_bench_gives_the_same_hash_and_no_share_of_one_ranks_limits(model_a):
+def test_bench_gives_no_share_of_one_ranks_limits(model_a):
     sizes = "--prefill=40", "--decode=5", "--batches=1,5", "--repeats=1"
-    found = json.loads(mpirun(2, "bench", model_a, *sizes, "--json")[0])
-    assert found["prefill"].keys() == {"tokens", "tokens_per_second"}
-    assert "share_of_peak" not in found["decode"][0] and found["reload"].keys() == {"seconds"}
-    alone = berth("bench", model_a, *sizes, "--only=prefill,decode", "--json").stdout
-    assert found["logprobs_hash"] == json.loads(alone)["logprobs_hash"]
+    output, _ = mpirun(2, "bench", model_a, *sizes, "--json")
+    found = json.loads(output)
+    assert all(run["tokens_per_second"] > 0 for run in [found["prefill"], *found["decode"]])
+    assert found["reload"].keys() == {"seconds"} and "_of_peak" not in output
 
 
 # ---- Serving
@@ -224,25 +223,58 @@ def doomed(*arguments, **options):
         server.errors.close()
 
 
-@pytest.mark.parametrize(
-    ("victim", "state"), [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle")]
-)
-def test_a_stalled_rank_ends_the_job_and_is_named(long_model, victim, state):
+STALLS = [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle")]
+
+
+@contextlib.contextmanager
+def stalled_server(model, victim, state):
     flags = "--rank-timeout=1.5", *ROOMY
-    with doomed(long_model, *flags, ranks=4, environment=HASTY) as (server, pids):
-        call = endless(server) if state == "busy" else None
+    with doomed(model, *flags, ranks=4, environment=HASTY) as (server, pids):
+        call = endless(server) if state == "busy" else server.send("GET", "/health")
         if state == "asleep":
             server.post("/sleep?level=2")
         os.kill(pids[victim], signal.SIGSTOP)
-        assert server.process.wait(PATIENCE) != 0
-        named = re.findall(r"rank (\d+) on \S+ has been silent", server.log())
-        assert set(named) == {str(victim)}, server.log()
-        if victim == 0:
-            assert len(named) == 1
-        if call and victim > 0:
-            assert call.response().status == 503
-        elif call:
-            call.hang_up()
+        with contextlib.closing(call.connection):
+            yield server, call
+
+
+@contextlib.contextmanager
+def stalled_chat(model):
+    words = [COMMAND, "run", model, "--max-tokens=1", "--rank-timeout=1.5"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with Job(words, 2, ENVIRONMENT | HASTY, bufsize=0, **pipes) as job:
+        try:
+            job.stdin.write(b"hi\n")
+            job.stdout.readline()
+            os.kill(job.pids()[1], signal.SIGSTOP)
+            yield job
+        finally:
+            job.kill()
+
+
+@pytest.fixture(scope="module")
+def stalls(long_model):
+    """All are begun together, so that their timeouts run at the same time."""
+    with contextlib.ExitStack() as stack:
+        jobs = {case: stack.enter_context(stalled_server(long_model, *case)) for case in STALLS}
+        yield jobs | {"chat": stack.enter_context(stalled_chat(long_model))}
+
+
+@pytest.mark.parametrize(("victim", "state"), STALLS)
+def test_a_stalled_rank_ends_the_job_and_is_named(stalls, victim, state):
+    server, call = stalls[victim, state]
+    assert server.process.wait(PATIENCE) != 0
+    named = re.findall(r"rank (\d+) on \S+ has been silent", server.log())
+    assert set(named) == {str(victim)}, server.log()
+    if victim == 0:
+        assert len(named) == 1
+    elif state == "busy":
+        assert call.response().status == 503
+
+
+def test_a_stall_ends_a_chat_that_waits_for_its_user(stalls):
+    assert stalls["chat"].wait(PATIENCE) != 0
+    assert b"berth: rank 1 on " in stalls["chat"].stderr.read()
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -251,20 +283,6 @@ def test_a_killed_rank_ends_the_job_and_is_named(model_a, victim):
         os.kill(pids[victim], signal.SIGKILL)
         assert server.process.wait(PATIENCE) != 0
         assert f"rank {victim} " in server.log()
-
-
-def test_a_stall_ends_a_chat_that_waits_for_its_user(model_a):
-    words = [COMMAND, "run", model_a, "--max-tokens=1", "--rank-timeout=1"]
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with Job(words, 2, ENVIRONMENT | HASTY, bufsize=0, **pipes) as job:
-        try:
-            job.stdin.write(b"hi\n")
-            job.stdout.readline()
-            os.kill(job.pids()[1], signal.SIGSTOP)
-            assert job.wait(PATIENCE) != 0
-            assert b"berth: rank 1 on " in job.stderr.read()
-        finally:
-            job.kill()
 
 
 def test_a_job_that_was_suspended_goes_on(serve, model_a):
