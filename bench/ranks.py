@@ -165,10 +165,13 @@ def measure_gain(job: Job) -> Result:
         job.skew()
         start = job.reports()
         before.append(job.prefill(requests))
-        row_seconds = sum(job.since(start, "expert_seconds")) / sum(job.since(start, "expert_rows"))
+        experts_before = job.since(start, "expert_seconds")
+        row_seconds = sum(experts_before) / sum(job.since(start, "expert_rows"))
         skewed_rows = busiest_rows(job, tokens, len(requests))
         outcome = job.server.call("POST", "/berth/rebalance")
+        start = job.reports()
         after.append(job.prefill(requests))
+        experts_after = job.since(start, "expert_seconds")
         saved_rows = skewed_rows - busiest_rows(job, tokens, len(requests))
         predicted.append(before[-1] / (before[-1] - saved_rows * row_seconds) - 1)
     gain = statistics.median(old / new - 1 for old, new in zip(before, after, strict=True))
@@ -176,6 +179,7 @@ def measure_gain(job: Job) -> Result:
     return share >= LEAST_GAIN_SHARE, outcome | {
         "tokens_per_second_before": [tokens / seconds for seconds in before],
         "tokens_per_second_after": [tokens / seconds for seconds in after],
+        "last_expert_seconds": {"before": experts_before, "after": experts_after},
         "gain": gain,
         "predicted_gain": statistics.median(predicted),
         "share_of_prediction": share,
