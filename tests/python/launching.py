@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from native import BUILD
 
+LEAKS = Path(__file__).with_name("mpi_leaks.txt")
 HAS_MPI = bool(shutil.which("mpirun")) and (BUILD / "berth-mpi.so").exists()
 needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="this build has no MPI")
 
@@ -23,6 +24,7 @@ LOCAL = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "lo",
+    "LSAN_OPTIONS": f"suppressions={LEAKS}:print_suppressions=0",
 }
 
 
