@@ -41,6 +41,7 @@ INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
             int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[run]);
             UNROLL for (size_t step = run * steps; step < (run + 1) * steps; step++) {
                 sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
+                PIN(sum);
             }
             exact += (int_vector)dot_widen(sum);
         }

@@ -102,6 +102,13 @@ enum { NARROW_SUMS = 0 };
 #define dot_widen(sum) (sum)
 #endif
 
+/* Keeps the compiler from regrouping a chain of integer sums, for which it lacks the registers. */
+#if defined(__x86_64__) && defined(__OPTIMIZE__)
+#define PIN(value) __asm__("" : "+v"(value))
+#else
+#define PIN(value) (void)(value)
+#endif
+
 INLINE vector vector_load(const void *at) {
     vector loaded;
     memcpy(&loaded, at, sizeof loaded);
