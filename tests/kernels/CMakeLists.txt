@@ -11,7 +11,8 @@ endif()
 
 set(cpu ${root}/src/backend/cpu)
 add_executable(conformance conformance.c matrices.c products.c
-  ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${root}/src/base/floats.c)
+  ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${cpu}/rounding.c
+  ${root}/src/base/floats.c)
 target_include_directories(conformance PRIVATE ${root}/include ${root}/src)
 target_link_libraries(conformance PRIVATE kernels m)
 add_test(NAME conformance COMMAND conformance)

@@ -1,9 +1,8 @@
 #include "backend/cpu/codes.h"
 
-#include <float.h>
 #include <math.h>
 
-#include "backend/cpu/rounding.h"
+#include "backend/cpu/quads.h"
 
 weight_format quantized_format(weight_codes codes) {
     return (weight_format){.codes = codes, .dtype = BERTH_BFLOAT16, .group = BLOCK};
@@ -19,218 +18,192 @@ static size_t block_offset(const matrix *shape, size_t row, size_t block) {
            block % blocks * block_bytes(shape->format.codes);
 }
 
-static size_t zero_offset(const matrix *shape, size_t row, size_t group) {
-    return group_offset(shape, row, group) + scales_bytes(shape->format) +
-           row % PANEL * sizeof(int16_t);
+static size_t zero_offset(weight_format format, size_t output) {
+    return scales_bytes(format) + output * sizeof(int16_t);
 }
 
-static void store_code(uint8_t *block, weight_codes codes, size_t output, size_t input, int code) {
-    uint8_t *byte = &block[code_index(codes, output, input)];
-    if (codes == CODES_UINT4)
-        code = (*byte & 0xf0 >> (input & 4)) | (code & 15) << (input & 4);
-    *byte = (uint8_t)code;
+void store_codes(uint8_t *block, weight_codes codes, size_t output, const uint8_t line[BLOCK]) {
+    if (codes == CODES_FP8) {
+        for (size_t i = 0; i < BLOCK; i++)
+            block[code_index(codes, output, i)] = line[i];
+        return;
+    }
+    for (size_t i = 0; i < BLOCK; i += 8) {
+        uint32_t words[2];
+        memcpy(words, line + i, sizeof words);
+        if (codes == CODES_UINT4)
+            words[0] = (words[0] & 0x0f0f0f0f) | (words[1] & 0x0f0f0f0f) << 4;
+        else
+            memcpy(block + code_index(codes, output, i + 4), &words[1], 4);
+        memcpy(block + code_index(codes, output, i), &words[0], 4);
+    }
+}
+
+static void load_codes(const uint8_t *block, weight_codes codes, size_t output,
+                       uint8_t line[BLOCK]) {
+    if (codes == CODES_FP8) {
+        for (size_t i = 0; i < BLOCK; i++)
+            line[i] = block[code_index(codes, output, i)];
+        return;
+    }
+    for (size_t i = 0; i < BLOCK; i += 16) {
+        quad words = {0};
+        for (int word = 0; word < 4; word++) {
+            uint32_t four;
+            memcpy(&four, block + code_index(codes, output, i + (size_t)word * 4), 4);
+            words[word] =
+                (int32_t)(codes == CODES_UINT4 ? four >> word % 2 * 4 & 0x0f0f0f0f : four);
+        }
+        quad_store(line + i, words);
+    }
 }
 
 static size_t host_index(const patch *where, size_t row, size_t column) {
     return row * where->row_stride + column * where->column_stride;
 }
 
-static bool write_codes(uint8_t *address, const matrix *shape, const patch *where, size_t row,
-                        const uint8_t *source) {
-    weight_codes codes = shape->format.codes;
-    size_t at = where->first_row + row;
+/* Writes the `count` codes from `source` on, for `rows` outputs of one block. */
+static bool write_block(uint8_t *block, weight_codes codes, size_t output, size_t rows,
+                        size_t count, const patch *where, const uint8_t *source) {
+    uint8_t lines[PANEL][BLOCK], flip = codes == CODES_INT8 ? 128 : 0, highest = 0;
+    memset(lines, flip, sizeof lines);
+    if (where->column_stride == 1 && count == BLOCK)
+        for (size_t row = 0; row < rows; row++)
+            memcpy(lines[row], source + row * where->row_stride, BLOCK);
+    else
+        for (size_t i = 0; i < count; i++)
+            for (size_t row = 0; row < rows; row++)
+                lines[row][i] = source[host_index(where, row, i)];
+    for (size_t row = 0; row < rows; row++)
+        for (size_t i = 0; i < BLOCK; i++) {
+            uint8_t magnitude = lines[row][i] & 0x7f;
+            highest = magnitude > highest ? magnitude : highest;
+            lines[row][i] ^= flip;
+        }
+    for (size_t row = 0; row < rows; row++)
+        store_codes(block, codes, output + row, lines[row]);
+    return codes != CODES_FP8 || highest < 0x7f;
+}
+
+/* Writes a column of scales or zeros, for `rows` outputs of one group. */
+static bool write_header(uint8_t *header, weight_format format, size_t output, size_t rows,
+                         const patch *where, const uint8_t *source) {
+    size_t size = dtype_size(format.dtype);
     bool finite = true;
-    for (size_t column = 0; column < where->columns; column += BLOCK) {
-        uint8_t *block = address + block_offset(shape, at, (where->first_column + column) / BLOCK);
-        for (size_t i = 0; i < size_min(BLOCK, where->columns - column); i++) {
-            int code = source[host_index(where, row, column + i)];
-            finite &= codes != CODES_FP8 || (code & 0x7f) != 0x7f;
-            store_code(block, codes, at % PANEL, i, codes == CODES_INT8 ? code ^ 128 : code);
+    for (size_t row = 0; row < rows; row++) {
+        size_t index = row * where->row_stride;
+        if (where->part == PART_SCALES) {
+            finite &= isfinite(float_load(source, format.dtype, index)) != 0;
+            memcpy(header + (output + row) * size, source + index * size, size);
+        } else {
+            int16_t zero =
+                (int16_t)(format.codes == CODES_INT8 ? (int8_t)source[index]
+                                                     : source[index] - middle_code(format.codes));
+            memcpy(header + zero_offset(format, output + row), &zero, sizeof zero);
         }
     }
     return finite;
 }
 
 bool write_patch(void *address, const matrix *shape, const patch *where, const void *source) {
-    weight_format format = shape->format;
-    size_t size = dtype_size(format.dtype);
+    size_t size = where->part == PART_SCALES ? dtype_size(shape->format.dtype) : 1;
+    size_t step = where->part == PART_CODES ? BLOCK : 1;
     bool finite = true;
-    for (size_t row = 0; row < where->rows; row++) {
-        if (where->part == PART_CODES) {
-            finite &= write_codes(address, shape, where, row, source);
-            continue;
-        }
-        for (size_t column = 0; column < where->columns; column++) {
-            size_t index = host_index(where, row, column);
-            size_t at = where->first_row + row, group = where->first_column + column;
-            if (where->part == PART_SCALES) {
-                finite &= isfinite(float_load(source, format.dtype, index)) != 0;
-                memcpy((char *)address + group_offset(shape, at, group) + at % PANEL * size,
-                       (const char *)source + index * size, size);
-            } else {
-                int byte = ((const uint8_t *)source)[index];
-                int16_t zero = (int16_t)((format.codes == CODES_INT8 ? byte ^ 128 : byte) -
-                                         middle_code(format.codes));
-                memcpy((char *)address + zero_offset(shape, at, group), &zero, sizeof zero);
-            }
+    for (size_t row = 0, rows; row < where->rows; row += rows) {
+        size_t at = where->first_row + row;
+        rows = size_min(PANEL - at % PANEL, where->rows - row);
+        for (size_t column = 0; column < where->columns; column += step) {
+            const uint8_t *from = (const uint8_t *)source + host_index(where, row, column) * size;
+            size_t along = (where->first_column + column) / step;
+            if (where->part == PART_CODES)
+                finite &= write_block((uint8_t *)address + block_offset(shape, at, along),
+                                      shape->format.codes, at % PANEL, rows,
+                                      size_min(BLOCK, where->columns - column), where, from);
+            else
+                finite &= write_header((uint8_t *)address + group_offset(shape, at, along),
+                                       shape->format, at % PANEL, rows, where, from);
         }
     }
     return finite;
 }
 
-static int zero_code(const matrix *packed, size_t row, size_t group) {
+static int zero_code(const uint8_t *header, weight_format format, size_t output) {
     int16_t zero = 0;
-    if (packed->format.has_zeros)
-        memcpy(&zero, (const char *)packed->data + zero_offset(packed, row, group), sizeof zero);
-    return middle_code(packed->format.codes) + zero;
+    if (format.has_zeros)
+        memcpy(&zero, header + zero_offset(format, output), sizeof zero);
+    return middle_code(format.codes) + zero;
 }
 
 void read_patch(const matrix *packed, const patch *where, void *to) {
     const uint8_t *data = packed->data;
     weight_codes codes = packed->format.codes;
-    size_t size = dtype_size(packed->format.dtype);
+    size_t size = dtype_size(packed->format.dtype), step = where->part == PART_CODES ? BLOCK : 1;
     for (size_t row = 0; row < where->rows; row++) {
-        for (size_t column = 0; column < where->columns; column++) {
-            size_t index = host_index(where, row, column);
-            size_t at = where->first_row + row, along = where->first_column + column;
+        for (size_t column = 0; column < where->columns; column += step) {
+            size_t at = where->first_row + row, along = (where->first_column + column) / step;
+            uint8_t line[BLOCK];
             if (where->part == PART_SCALES) {
-                memcpy((char *)to + index * size,
+                memcpy((char *)to + host_index(where, row, column) * size,
                        data + group_offset(packed, at, along) + at % PANEL * size, size);
                 continue;
             }
-            int code = where->part == PART_ZEROS
-                           ? zero_code(packed, at, along)
-                           : stored_code(data + block_offset(packed, at, along / BLOCK), codes,
-                                         at % PANEL, along % BLOCK);
-            ((uint8_t *)to)[index] = (uint8_t)(codes == CODES_INT8 ? code ^ 128 : code);
+            if (where->part == PART_CODES)
+                load_codes(data + block_offset(packed, at, along), codes, at % PANEL, line);
+            else
+                line[0] = (uint8_t)zero_code(data + group_offset(packed, at, along), packed->format,
+                                             at % PANEL);
+            for (size_t i = 0; i < size_min(step, where->columns - column); i++)
+                ((uint8_t *)to)[host_index(where, row, column + i)] =
+                    codes == CODES_INT8 ? line[i] ^ 128 : line[i];
         }
     }
 }
 
-coded_block find_block(const matrix *weights, size_t row, size_t block) {
+block_place find_block(const matrix *weights, size_t row, size_t block) {
     const uint8_t *data = weights->data;
-    size_t group = block / group_blocks(weights);
-    return (coded_block){.codes = data + block_offset(weights, row, block),
-                         .scale = float_load(data + group_offset(weights, row, group),
-                                             weights->format.dtype, row % PANEL),
-                         .zero = zero_code(weights, row, group)};
+    if (!weights->format.codes)
+        return (block_place){.body = data + row / PANEL * panel_bytes(weights) +
+                                     block * (BLOCK / CHUNK) * chunk_bytes(weights->format.dtype)};
+    return (block_place){data + group_offset(weights, row, block / group_blocks(weights)),
+                         data + block_offset(weights, row, block)};
 }
 
-void read_block(const matrix *weights, size_t row, size_t block, float values[BLOCK]) {
-    weight_format format = weights->format;
+void read_codes(coded_line *line, weight_format format, block_place place, size_t output) {
+    load_codes(place.body, format.codes, output, line->codes);
+    line->scale = float_load(place.header, format.dtype, output);
+    line->zero = zero_code(place.header, format, output);
+}
+
+void read_weights(float values[BLOCK], weight_format format, block_place place, size_t output) {
     if (!format.codes) {
-        const char *panel = (const char *)weights->data + row / PANEL * panel_bytes(weights);
         for (size_t i = 0; i < BLOCK; i++)
-            values[i] = float_load(panel, format.dtype,
-                                   panel_index(format.dtype, row % PANEL, block * BLOCK + i));
+            values[i] = float_load(place.body, format.dtype, panel_index(format.dtype, output, i));
         return;
     }
-    coded_block found = find_block(weights, row, block);
-    for (size_t i = 0; i < BLOCK; i++) {
-        int code = stored_code(found.codes, format.codes, row % PANEL, i);
-        if (format.codes == CODES_FP8) /* as a float16 its bits are 1/256 of its value */
-            values[i] = float16_widen((uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7)) *
-                        (found.scale * 256);
-        else
-            values[i] = (float)(code - found.zero) * found.scale;
-    }
+    coded_line line;
+    read_codes(&line, format, place, output);
+    if (format.codes == CODES_FP8) /* as a float16, its bits are 1/256 of its value */
+        for (size_t i = 0; i < BLOCK; i++)
+            values[i] = float16_widen(
+                            (uint16_t)((line.codes[i] & 0x80) << 8 | (line.codes[i] & 0x7f) << 7)) *
+                        (line.scale * 256);
+    else
+        for (size_t i = 0; i < BLOCK; i++)
+            values[i] = (float)(line.codes[i] - line.zero) * line.scale;
 }
 
 void dequantize_rows(const matrix *packed, size_t first_row, size_t rows, void *to,
                      berth_dtype to_dtype) {
-    for (size_t row = 0; row < rows; row++) {
+    for (size_t panel = 0; panel < rows; panel += PANEL) {
         for (size_t column = 0; column < packed->columns; column += BLOCK) {
-            float values[BLOCK];
-            read_block(packed, first_row + row, column / BLOCK, values);
-            floats_convert((char *)to + (row * packed->columns + column) * dtype_size(to_dtype),
-                           to_dtype, values, BERTH_FLOAT32,
-                           size_min(BLOCK, packed->columns - column));
-        }
-    }
-}
-
-/* Rounds to nearest even, and saturates. */
-static int fp8_narrow(float value) {
-    float size = fminf(fabsf(value), 448);
-    uint32_t bits = float_bits(size);
-    uint32_t code = size < 0x1p-6F ? (uint32_t)lrintf(size * 512)
-                                   : (bits - (120U << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
-    return (int)(code | (float_bits(value) >> 24 & 0x80));
-}
-
-/* One group of one row of the source. */
-typedef struct float_group {
-    const char *values;
-    berth_dtype dtype;
-    size_t count;
-} float_group;
-
-static float rounded_to(berth_dtype dtype, float value) {
-    float room = 0;
-    float_store(&room, dtype, 0, value);
-    return float_load(&room, dtype, 0);
-}
-
-static float inverse_of(float scale) {
-    return fabsf(scale) >= FLT_MIN ? 1 / scale : 0;
-}
-
-/* Counted from the middle code. */
-static float nearest_step(weight_codes codes, float value, float inverse) {
-    float middle = (float)middle_code(codes);
-    return fmaxf(fminf(fmaf(value, inverse, ROUNDER) - ROUNDER, middle - 1), -middle);
-}
-
-/* Not finite if a value isn't, or if the format can't hold the scale. */
-static float choose_scale(weight_format format, float_group group) {
-    float high = 0, low = 0;
-    for (size_t i = 0; i < group.count; i++) {
-        float value = float_load(group.values, group.dtype, i);
-        if (!isfinite(value))
-            return value;
-        high = value > high ? value : high;
-        low = value < low ? value : low;
-    }
-    float peak = high > -low ? high : low, best = 0, least = 0;
-    if (format.codes == CODES_FP8)
-        return rounded_to(format.dtype, fabsf(peak) / 448);
-    for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
-        float scale = rounded_to(format.dtype, peak * (-1 / trial_reach(format.codes, trial)));
-        float inverse = inverse_of(scale), error = 0;
-        for (size_t i = 0; i < group.count; i++) {
-            float value = float_load(group.values, group.dtype, i);
-            float miss = fmaf(-nearest_step(format.codes, value, inverse), scale, value);
-            error = fmaf(miss, miss, error);
-        }
-        if (trial == 0 || error < least)
-            best = scale, least = error;
-    }
-    return best;
-}
-
-bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
-                    berth_dtype source_dtype) {
-    weight_codes codes = shape->format.codes;
-    size_t width = group_blocks(shape) * BLOCK;
-    memset(to, 0, panel_bytes(shape));
-    for (size_t row = 0; row < rows; row++) {
-        for (size_t first = 0; first < shape->columns; first += width) {
-            float_group group = {source + (row * shape->columns + first) * dtype_size(source_dtype),
-                                 source_dtype, size_min(width, shape->columns - first)};
-            float scale = choose_scale(shape->format, group), inverse = inverse_of(scale);
-            if (!isfinite(scale))
-                return false;
-            char *header = to + group_offset(shape, 0, first / width);
-            float_store(header, shape->format.dtype, row, scale);
-            uint8_t *blocks = (uint8_t *)header + header_bytes(shape->format);
-            for (size_t i = 0; i < group.count; i++) {
-                float value = float_load(group.values, source_dtype, i);
-                store_code(blocks + i / BLOCK * block_bytes(codes), codes, row, i % BLOCK,
-                           codes == CODES_FP8
-                               ? fp8_narrow(value * inverse)
-                               : (int)nearest_step(codes, value, inverse) + middle_code(codes));
+            block_place place = find_block(packed, first_row + panel, column / BLOCK);
+            for (size_t row = panel; row < size_min(panel + PANEL, rows); row++) {
+                float values[BLOCK];
+                read_weights(values, packed->format, place, row % PANEL);
+                floats_convert((char *)to + (row * packed->columns + column) * dtype_size(to_dtype),
+                               to_dtype, values, BERTH_FLOAT32,
+                               size_min(BLOCK, packed->columns - column));
             }
         }
     }
-    return true;
 }

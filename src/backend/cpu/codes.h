@@ -10,20 +10,23 @@ weight_format quantized_format(weight_codes codes);
 bool write_patch(void *address, const matrix *shape, const patch *where, const void *source);
 void read_patch(const matrix *packed, const patch *where, void *to);
 
-/* What one row has of one block of a quantized matrix. */
-typedef struct coded_block {
-    const uint8_t *codes; /* for stored_code */
+/* One block of the panel that holds a row, in any format. */
+typedef struct block_place {
+    const uint8_t *header, *body;
+} block_place;
+
+block_place find_block(const matrix *weights, size_t row, size_t block);
+
+/* One output's share of a block. The codes and the zero are as stored: unsigned. */
+typedef struct coded_line {
+    uint8_t codes[BLOCK];
     float scale;
-    int zero; /* as a stored code */
-} coded_block;
+    int zero;
+} coded_line;
 
-coded_block find_block(const matrix *weights, size_t row, size_t block);
-
-/* The 32 weights of one block of a row, in any format. */
-void read_block(const matrix *weights, size_t row, size_t block, float values[BLOCK]);
-
-bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
-                    berth_dtype source_dtype);
+void store_codes(uint8_t *block, weight_codes codes, size_t output, const uint8_t line[BLOCK]);
+void read_codes(coded_line *line, weight_format format, block_place place, size_t output);
+void read_weights(float values[BLOCK], weight_format format, block_place place, size_t output);
 void dequantize_rows(const matrix *packed, size_t first_row, size_t rows, void *to,
                      berth_dtype to_dtype);
 

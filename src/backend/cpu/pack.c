@@ -4,6 +4,7 @@
 
 #include "backend/cpu/codes.h"
 #include "backend/cpu/quads.h"
+#include "backend/cpu/rounding.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>

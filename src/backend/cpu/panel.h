@@ -67,12 +67,6 @@ static inline size_t code_index(weight_codes codes, size_t output, size_t input)
     return input / (codes == CODES_UINT4 ? 8 : 4) * 4 * PANEL + output * 4 + input % 4;
 }
 
-static inline int stored_code(const uint8_t *block, weight_codes codes, size_t output,
-                              size_t input) {
-    int byte = block[code_index(codes, output, input)];
-    return codes == CODES_UINT4 ? byte >> (input & 4) & 15 : byte;
-}
-
 static inline size_t panel_bytes(const matrix *weights) {
     size_t blocks = divide_up(weights->columns, BLOCK);
     if (!weights->format.codes)

@@ -47,30 +47,30 @@ static void quantize_inputs(token_block *x, weight_codes codes) {
     }
 }
 
-static float add_integers(float sum, const matrix *weights, size_t row, size_t block,
+static float add_integers(float sum, weight_format format, block_place place, size_t output,
                           const token_block *x) {
-    weight_codes codes = weights->format.codes;
-    coded_block found = find_block(weights, row, block);
-    size_t group = input_group(codes);
+    coded_line weights;
+    read_codes(&weights, format, place, output);
+    size_t group = input_group(format.codes);
+    int middle = middle_code(format.codes);
     float all = 0;
     for (size_t first = 0; first < BLOCK; first += group) {
         int32_t exact = 0;
         for (size_t i = first; i < first + group; i++)
-            exact += (stored_code(found.codes, codes, row % PANEL, i) - middle_code(codes)) *
-                     x->codes[i];
+            exact += (weights.codes[i] - middle) * x->codes[i];
         all = fmaf((float)exact, x->scales[first / group], all);
     }
-    if (weights->format.has_zeros)
-        all = fmaf((float)(middle_code(codes) - found.zero), x->total, all);
-    return fmaf(all, found.scale, sum);
+    if (format.has_zeros)
+        all = fmaf((float)(middle - weights.zero), x->total, all);
+    return fmaf(all, weights.scale, sum);
 }
 
-static float add_floats(float sum, const matrix *weights, size_t row, size_t block,
+static float add_floats(float sum, weight_format format, block_place place, size_t output,
                         const token_block *x) {
-    float values[BLOCK];
-    read_block(weights, row, block, values);
+    float weights[BLOCK];
+    read_weights(weights, format, place, output);
     for (size_t i = 0; i < BLOCK; i++)
-        sum = fmaf(values[i], x->values[i], sum);
+        sum = fmaf(weights[i], x->values[i], sum);
     return sum;
 }
 
@@ -85,9 +85,11 @@ static void dot_rows(const matrix *weights, size_t first, size_t end, const floa
                size_min(BLOCK, weights->columns - column) * sizeof *input);
         if (integers)
             quantize_inputs(&x, weights->format.codes);
-        for (size_t row = first; row < end; row++)
-            sums[row - first] = (integers ? add_integers : add_floats)(sums[row - first], weights,
-                                                                       row, column / BLOCK, &x);
+        for (size_t row = first; row < end; row++) {
+            block_place place = find_block(weights, row, column / BLOCK);
+            sums[row - first] = (integers ? add_integers : add_floats)(
+                sums[row - first], weights->format, place, row % PANEL, &x);
+        }
     }
     for (size_t row = first; weights->bias && row < end; row++)
         sums[row - first] += weights->bias[row];

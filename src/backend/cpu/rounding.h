@@ -16,6 +16,10 @@ static inline float trial_reach(weight_codes codes, size_t trial) {
     return codes == CODES_UINT4 ? 8.45F - 0.6F * (float)trial : 127.9F - (float)trial;
 }
 
+/* Quantizes at most a panel's rows to any format, in plain C. False if a value isn't finite. */
+bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
+                    berth_dtype source_dtype);
+
 /* The activations of a token that share a scale. Against 8-bit weights their scale must also keep
  * AVX2's 16-bit sums from overflowing (see `reach_of` in reference.c), and the smaller group wins
  * back the precision that this costs. */

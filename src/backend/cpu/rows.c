@@ -23,8 +23,10 @@ static void sine_and_cosine(double angle, double *sine, double *cosine) {
 
 void embed_row(const embed_op *job, const batch *input, size_t row) {
     float *output = row_of(job->output, NULL, row);
+    size_t token = (size_t)input->tokens[row];
     for (size_t column = 0; column < job->table.columns; column += BLOCK)
-        read_block(&job->table, (size_t)input->tokens[row], column / BLOCK, output + column);
+        read_weights(output + column, job->table.format,
+                     find_block(&job->table, token, column / BLOCK), token % PANEL);
     for (size_t i = 0; i < job->table.columns; i++)
         output[i] *= job->scale;
     float *rotation = row_of(job->rotations, NULL, row);

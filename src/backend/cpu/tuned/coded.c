@@ -33,21 +33,21 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
 INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
                         const input_block *input) {
     size_t group_steps = input_group(codes) / 4, steps = run_steps(codes);
-    vector all = vector_splat(0);
-    UNROLL for (size_t group = 0; group < STEPS / group_steps; group++) {
-        int_vector exact = {0};
-        UNROLL for (size_t in_group = 0; in_group < group_steps / steps; in_group++) {
-            size_t run = group * (group_steps / steps) + in_group;
-            int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[run]);
-            UNROLL for (size_t step = run * steps; step < (run + 1) * steps; step++) {
-                sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
-                PIN(sum);
-            }
+    int_vector sum = {0}, exact = {0};
+    vector all = {0};
+    UNROLL for (size_t step = 0; step < STEPS; step++) {
+        if (step % steps == 0)
+            sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[step / steps]);
+        sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
+        PIN(sum);
+        if ((step + 1) % steps == 0)
             exact += (int_vector)dot_widen(sum);
+        if ((step + 1) % group_steps == 0) {
+            vector part = __builtin_convertvector(exact, vector);
+            vector scale = vector_splat(input->scales[step / group_steps]);
+            all = step < group_steps ? part * scale : (vector)vector_fma(part, scale, all);
+            exact = (int_vector){0};
         }
-        vector part = __builtin_convertvector(exact, vector);
-        vector scale = vector_splat(input->scales[group]);
-        all = group == 0 ? part * scale : (vector)vector_fma(part, scale, all);
     }
     return all;
 }
@@ -59,44 +59,61 @@ typedef struct walk {
     ptrdiff_t ahead; /* from a byte that is read to the one to prefetch */
 } walk;
 
-/* Of the first byte of vector `v`, in a part of a panel that has `size` bytes for each output. */
+/* Of vector `v`, in a part of a panel that has `size` bytes for each output. */
 INLINE size_t vector_offset(const walk *at, size_t v, size_t size) {
     return v / PANEL_VECTORS * at->panel_bytes + v % PANEL_VECTORS * LANES * size;
 }
 
 /* Each vector fetches its share of a later block, and of that block's header. */
 INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
-    size_t lines = divide_up(block_bytes(codes) / 64 + 1, PANEL_VECTORS);
+    const char *later = at->codes + v / PANEL_VECTORS * at->panel_bytes + at->ahead;
+    size_t lines = block_bytes(codes) / 64 + 1;
     UNROLL for (size_t line = 0; line < lines; line++) {
-        __builtin_prefetch(at->codes + vector_offset(at, v, lines * 64 / LANES) + at->ahead +
-                           line * 64);
+        if (line * PANEL_VECTORS / lines == v % PANEL_VECTORS)
+            __builtin_prefetch(later + line * 64);
     }
 }
 
-INLINE void add_integers(weight_format format, const walk *at, const input_block *input,
-                         size_t tokens, float (*sums)[BAND]) {
-    UNROLL for (size_t first = 0; first < BAND_VECTORS; first += HELD_VECTORS) {
-        byte_vector weights[HELD_VECTORS][STEPS];
-        vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
+INLINE void add_held(weight_format format, const walk *at, size_t first, const input_block *input,
+                     size_t tokens, float *sums) {
+    byte_vector weights[HELD_VECTORS][STEPS];
+    vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
+    UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
+        size_t v = first + i;
+        prefetch(format.codes, at, v);
+        unpack(format.codes, at->codes + vector_offset(at, v, 4), weights[i]);
+        scales[i] =
+            load_scales(format.dtype, at->header + vector_offset(at, v, dtype_size(format.dtype)));
+        if (format.has_zeros)
+            zeros[i] = -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2));
+    }
+    const input_block *end = input + tokens;
+    sums += first * LANES;
+    do {
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            prefetch(format.codes, at, first + i);
-            unpack(format.codes, at->codes + vector_offset(at, first + i, 4), weights[i]);
-            scales[i] = load_scales(
-                format.dtype, at->header + vector_offset(at, first + i, dtype_size(format.dtype)));
+            vector block = dot_block(format.codes, weights[i], input);
             if (format.has_zeros)
-                zeros[i] = -load_zeros(at->header + scales_bytes(format) +
-                                       vector_offset(at, first + i, 2));
+                block = vector_fma(zeros[i], vector_splat(input->total), block);
+            vector_store(sums + i * LANES,
+                         vector_fma(block, scales[i], vector_load(sums + i * LANES)));
         }
+        sums += BAND;
+    } while (++input < end);
+}
+
+INLINE void add_integers(weight_format format, walk at, const input_block *input, size_t tokens,
+                         float *sums) {
+    enum {
+        PANELS = (HELD_VECTORS + PANEL_VECTORS - 1) / PANEL_VECTORS,
+        VECTORS = PANELS * PANEL_VECTORS
+    };
 #pragma GCC unroll 1
-        for (size_t t = 0; t < tokens; t++) {
-            UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-                float *sum = &sums[t][(first + i) * LANES];
-                vector block = dot_block(format.codes, weights[i], &input[t]);
-                if (format.has_zeros)
-                    block = vector_fma(zeros[i], vector_splat(input[t].total), block);
-                vector_store(sum, vector_fma(block, scales[i], vector_load(sum)));
-            }
+    for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += PANELS) {
+        UNROLL for (size_t first = 0; first < VECTORS; first += HELD_VECTORS) {
+            add_held(format, &at, first, input, tokens, sums + panel * PANEL);
         }
+        at.header += PANELS * at.panel_bytes;
+        at.codes += PANELS * at.panel_bytes;
     }
 }
 
@@ -148,7 +165,7 @@ INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights,
         if (codes == CODES_FP8)
             add_fp8(format.dtype, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
         else
-            add_integers(format, &at, (const input_block *)input + block * tokens, tokens, sums);
+            add_integers(format, at, (const input_block *)input + block * tokens, tokens, sums[0]);
         at.codes += block_bytes(codes);
     }
 }

@@ -19,7 +19,8 @@ INLINE quad larger(quad a, quad b) {
 
 INLINE float reach_of(weight_codes codes, const float *values) {
     quad reach = (quad){0} + (int32_t)float_bits(LEAST_REACH);
-    UNROLL for (size_t i = 0; i < input_group(codes); i += 8) {
+    size_t count = input_group(codes);
+    UNROLL for (size_t i = 0; i < count; i += 8) {
         float_quad a = (float_quad)quad_load(values + i), b = (float_quad)quad_load(values + i + 4);
         if (codes == CODES_INT8) {
             float_quad even = PICK(a, b, 0, 2, 4, 6), odd = PICK(a, b, 1, 3, 5, 7);
