@@ -33,8 +33,12 @@ from tokenizers import Tokenizer
 Array = NDArray[Any]
 
 WINDOW = 256
+# A window's first token is an attention sink, whose prediction quantization can scramble: it would
+# outweigh hundreds of others, and lie mostly outside the engine's likeliest tokens.
+UNSCORED = 1
 TOP = 1024  # the most logprobs that Berth reports at a position
 MOST_RATIO = 1.1
+MOST_REMAINDER = 1.1  # times the peer's, or Berth's bound could be the looser one
 ROUNDING = 1e-7  # of a sum of float32 probabilities, below which a remainder means nothing
 LEAST_AGREEMENT = 0.7  # a peer below this is not running the same model
 
@@ -109,7 +113,7 @@ def write_reference(model: Path, windows: Array, path: Path) -> None:
 
 def read_logits(path: Path, windows: Array) -> Iterator[Array]:
     """A window at a time. Berth gives a prompt no prediction from its last token."""
-    yield from np.memmap(path, np.float32, "r").reshape(*windows.shape, -1)[:, :-1]
+    yield from np.memmap(path, np.float32, "r").reshape(*windows.shape, -1)[:, UNSCORED:-1]
 
 
 class Trial:
@@ -138,7 +142,7 @@ class Trial:
                 engine.submit(window.tolist(), prompt_logprobs=True, top_logprobs=top)
                 for window in self.windows[:count]
             )
-            tops = (request.scores()[1][1:] for request in requests)
+            tops = (request.scores()[1][1 + UNSCORED :] for request in requests)
             scores = [score_top(x, y["token"], y["value"]) for x, y in self.with_reference(tops)]
             return 8 * engine.info.weights_bytes / engine.info.parameters, np.array(scores)
 
@@ -163,7 +167,7 @@ class Trial:
                 )
             np.savez(path, bits=measure_gguf(gguf).bits_per_weight, scores=scores)
 
-        key = fingerprint(self.key, count, peer.options, *peer.libraries)
+        key = fingerprint(self.key, count, UNSCORED, peer.options, *peer.libraries)
         kept = np.load(cached(self.work / f"{peer.name}-{FORMATS[kind].gguf}-{key}.npz", write))
         return float(kept["bits"]), kept["scores"]
 
@@ -180,6 +184,15 @@ def print_row(name: str, bits: float, scores: Array, verdict: str = "") -> None:
         verdict,
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def judge(ours: Array, theirs: Array) -> tuple[bool, str]:
+    berth, peer = Score(*ours.mean(axis=0)), Score(*theirs.mean(axis=0))
+    if berth.remainder > MOST_REMAINDER * peer.remainder:
+        return False, "NOT FAIR: more of the mass is outside Berth's top tokens"
+    ratio, error = ratio_and_error(ours[:, 0], theirs[:, 0])
+    met = bool(ratio <= MOST_RATIO)
+    return met, f"{ratio:.2f} ± {error:.2f} ({'meets' if met else 'MISSES'} {MOST_RATIO})"
 
 
 def compare(settings: argparse.Namespace) -> bool:
@@ -201,9 +214,7 @@ def compare(settings: argparse.Namespace) -> bool:
         bits, scores = trial.score_berth(kind, count)
         verdict = ""
         if theirs[kind] and kind != "bf16":
-            ratio, error = ratio_and_error(scores[:, 0], theirs[kind][0][1][:, 0])
-            met = bool(ratio <= MOST_RATIO)
-            verdict = f"{ratio:.2f} ± {error:.2f} ({'meets' if met else 'MISSES'} {MOST_RATIO})"
+            met, verdict = judge(scores, theirs[kind][0][1])
             passed &= met
         print_row(f"Berth {kind}", bits, scores, verdict)
     return passed

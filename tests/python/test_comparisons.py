@@ -158,3 +158,14 @@ def test_the_error_of_a_ratio_matches_its_scatter():
     ratios, errors = np.array(list(map(accuracy.ratio_and_error, ours, theirs))).T
     assert ratios.mean() == pytest.approx(1.5, rel=0.01)
     assert errors.mean() == pytest.approx(ratios.std(), rel=0.1)
+
+
+def test_a_divergence_passes_only_if_it_is_small_and_its_bound_as_tight():
+    def scores(divergence, remainder):
+        return np.array([accuracy.Score(divergence * k, np.nan, remainder, 0.9) for k in (1, 3)])
+
+    peer = scores(0.1, 0.02)
+    assert accuracy.judge(scores(0.105, 0.02), peer) == (True, "1.05 ± 0.00 (meets 1.1)")
+    assert accuracy.judge(scores(0.12, 0.02), peer) == (False, "1.20 ± 0.00 (MISSES 1.1)")
+    passed, verdict = accuracy.judge(scores(0.05, 0.03), peer)
+    assert not passed and verdict.startswith("NOT FAIR")
