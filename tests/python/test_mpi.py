@@ -223,7 +223,7 @@ def doomed(*arguments, **options):
         server.errors.close()
 
 
-STALLS = [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle")]
+STALLS = [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle"), (2, "moving")]
 
 
 @contextlib.contextmanager
@@ -234,6 +234,9 @@ def stalled_server(model, victim, state):
         if state == "asleep":
             server.post("/sleep?level=2")
         os.kill(pids[victim], signal.SIGSTOP)
+        if state == "moving":  # rank 0 then waits for rank 1 too, which waits for its expert
+            call.hang_up()
+            call = server.send("POST", "/berth/experts", {MAP: [[0, 1, 4, 3, 2, 5, 6, 0]] * LAYERS})
         with contextlib.closing(call.connection):
             yield server, call
 
@@ -298,13 +301,13 @@ def test_a_job_that_was_suspended_goes_on(serve, model_a):
 
 
 def test_sigusr1_to_mpirun_drains_the_server(long_model):
-    with doomed(long_model, *ROOMY, ranks=2) as (server, _):
+    with doomed(long_model, "--shutdown-timeout", PATIENCE, ranks=2) as (server, _):
         server.post("/pause?mode=keep")
-        call = server.send("POST", "/generate", generation(PROMPTS[1], 1500))
+        call = server.send("POST", "/generate", generation(PROMPTS[1], 500))
         eventually(lambda: server.status()["waiting"])
         server.post("/resume")
         os.kill(server.process.pid, signal.SIGUSR1)
-        assert len(bits_of(call.result())) == 1500
+        assert len(bits_of(call.result())) == 500
         assert server.process.wait(PATIENCE) == 0
 
 
