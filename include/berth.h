@@ -41,7 +41,12 @@ typedef enum berth_dtype {
     BERTH_DTYPE_AUTO,
     BERTH_BFLOAT16,
     BERTH_FLOAT16,
-    BERTH_FLOAT32
+    BERTH_FLOAT32,
+    /* Only for the tensors of a quantized checkpoint. */
+    BERTH_FLOAT8_E4M3,
+    BERTH_INT8,
+    BERTH_INT32,
+    BERTH_INT64
 } berth_dtype;
 
 /* This library's release, as "major.minor.patch". */
@@ -492,7 +497,9 @@ BERTH_API berth_status berth_retract(berth_engine *engine, berth_error *error);
 /* ---- Weights ------------------------------------------------------------------------------- */
 
 /* A tensor as checkpoints hold it: row-major, at any alignment. Experts may come one by one or
- * fused, under the names of a saved checkpoint or of a transformers state_dict. */
+ * fused, under the names of a saved checkpoint or of a transformers state_dict.
+ * Floats are rounded or quantized into their slot. A slot in a checkpoint's quantized format also
+ * takes that format's own tensors: writing one makes its others missing until they are written. */
 typedef struct berth_tensor {
     size_t size;
     const char *name;

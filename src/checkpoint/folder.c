@@ -1,5 +1,6 @@
 #include "checkpoint/folder.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,25 +13,15 @@
 #include "base/system.h"
 #include "checkpoint/safetensors.h"
 
-static const char single_name[] = "model.safetensors";
-static const char index_name[] = "model.safetensors.index.json";
+/* What the one file, or the index, may be called. All but the first are Ascend's. */
+static const char *const stems[] = {"model", "quant_model_weights", "quant_model_weight_w8a8",
+                                    "quant_model_weight_w8a8_dynamic"};
 enum { MAX_SHARDS = 4096 };
 
 static bool folder_has(const char *folder, const char *name) {
     char path[PATH_MAX];
     struct stat about;
     return path_join(path, folder, name, NULL) == BERTH_OK && lstat(path, &about) == 0;
-}
-
-berth_status checkpoint_check_side_files(const char *folder, berth_error *error) {
-    static const char *const names[] = {"hf_quant_config.json", "quant_model_description.json",
-                                        "quantize_config.json", "quant_config.json"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (folder_has(folder, names[i]))
-            return fail(error, BERTH_UNSUPPORTED,
-                        "%s/%s describes a quantized checkpoint, and only float ones are supported",
-                        folder, names[i]);
-    return BERTH_OK;
 }
 
 /* Adds the file's tensors: all of them, or those that the index places in it. Those are taken out
@@ -106,19 +97,8 @@ static berth_status follow_index(checkpoint *self, const char *folder, const cha
     return BERTH_OK;
 }
 
-static berth_status open_files(checkpoint *self, const char *folder, berth_error *error) {
-    struct stat about;
-    if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode))
-        return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
-    TRY(checkpoint_check_side_files(folder, error));
-    if (folder_has(folder, single_name)) {
-        self->shards = calloc(1, sizeof *self->shards);
-        return self->shards ? add_shard(self, folder, single_name, NULL, error)
-                            : fail_memory(error, "the list of shards");
-    }
-    if (!folder_has(folder, index_name))
-        return fail(error, BERTH_NOT_FOUND, "%s has neither %s nor %s", folder, single_name,
-                    index_name);
+static berth_status open_indexed(checkpoint *self, const char *folder, const char *index_name,
+                                 berth_error *error) {
     char path[PATH_MAX];
     json_object *index = NULL;
     TRY(path_join(path, folder, index_name, error));
@@ -129,6 +109,26 @@ static berth_status open_files(checkpoint *self, const char *folder, berth_error
     json_object_put(files);
     json_object_put(index);
     return status;
+}
+
+static berth_status open_files(checkpoint *self, const char *folder, berth_error *error) {
+    struct stat about;
+    if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode))
+        return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
+    for (size_t i = 0; i < COUNT_OF(stems); i++) {
+        char name[NAME_MAX];
+        snprintf(name, sizeof name, "%s.safetensors", stems[i]);
+        if (folder_has(folder, name)) {
+            self->shards = calloc(1, sizeof *self->shards);
+            return self->shards ? add_shard(self, folder, name, NULL, error)
+                                : fail_memory(error, "the list of shards");
+        }
+        snprintf(name, sizeof name, "%s.safetensors.index.json", stems[i]);
+        if (folder_has(folder, name))
+            return open_indexed(self, folder, name, error);
+    }
+    return fail(error, BERTH_NOT_FOUND,
+                "%s has neither model.safetensors nor model.safetensors.index.json", folder);
 }
 
 berth_status checkpoint_open(const char *folder, checkpoint *opened, berth_error *error) {

@@ -21,7 +21,4 @@ typedef struct checkpoint {
 berth_status checkpoint_open(const char *folder, checkpoint *opened, berth_error *error);
 void checkpoint_close(checkpoint *self);
 
-/* Refuses a folder whose quantization is described in a file beside config.json. */
-berth_status checkpoint_check_side_files(const char *folder, berth_error *error);
-
 #endif

@@ -111,6 +111,26 @@ void name_format(spelling style, tensor_key key, char name[BERTH_NAME_BYTES]) {
     *name = '\0';
 }
 
+bool name_parse_member(const char *name, tensor_key *key, char suffix[BERTH_NAME_BYTES]) {
+    const char *last = strrchr(name, '.');
+    if (!last || strlen(name) + sizeof ".weight" > BERTH_NAME_BYTES)
+        return false;
+    /* Fused experts have no "weight" to replace: gate_up_proj has gate_up_proj_scale_inv. */
+    const char *fused = strstr(last, "_proj_");
+    const char *cut = fused ? fused + strlen("_proj") : last + 1;
+    char whole[BERTH_NAME_BYTES];
+    snprintf(whole, sizeof whole, "%.*s%s", (int)(cut - name), name, fused ? "" : "weight");
+    snprintf(suffix, BERTH_NAME_BYTES, "%s%s", fused ? "weight" : "", cut);
+    return name_parse(whole, key);
+}
+
+void name_format_member(spelling style, tensor_key key, const char *suffix,
+                        char name[BERTH_NAME_BYTES]) {
+    name_format(style, key, name);
+    size_t stem = strlen(name) - strlen("weight");
+    snprintf(name + stem, BERTH_NAME_BYTES - stem, "%s", suffix);
+}
+
 bool name_is_extra(const char *name) {
     const char *buffer = strstr(name, "rotary_emb.inv_freq");
     return buffer && strcmp(buffer, "rotary_emb.inv_freq") == 0;

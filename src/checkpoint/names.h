@@ -59,6 +59,11 @@ typedef enum spelling { SPELLING_COMMON, SPELLING_MIXTRAL, SPELLING_GRANITE } sp
 bool name_parse(const char *name, tensor_key *key);
 void name_format(spelling style, tensor_key key, char name[BERTH_NAME_BYTES]);
 
+/* The same for a member of a quantized matrix, which has `suffix` in the place of "weight". */
+bool name_parse_member(const char *name, tensor_key *key, char suffix[BERTH_NAME_BYTES]);
+void name_format_member(spelling style, tensor_key key, const char *suffix,
+                        char name[BERTH_NAME_BYTES]);
+
 /* True for the RoPE buffers that old checkpoints carry. */
 bool name_is_extra(const char *name);
 

@@ -25,14 +25,14 @@ static const stored_type stored_types[] = {
     {"C64", .bits = 64},
     {"BOOL", .bits = 8},
     {"U8", .bits = 8},
-    {"I8", .bits = 8},
+    {"I8", 8, BERTH_INT8},
     {"U16", .bits = 16},
     {"I16", .bits = 16},
     {"U32", .bits = 32},
-    {"I32", .bits = 32},
+    {"I32", 32, BERTH_INT32},
     {"U64", .bits = 64},
-    {"I64", .bits = 64},
-    {"F8_E4M3", .bits = 8},
+    {"I64", 64, BERTH_INT64},
+    {"F8_E4M3", 8, BERTH_FLOAT8_E4M3},
     {"F8_E5M2", .bits = 8},
     {"F8_E8M0", .bits = 8},
     {"F8_E4M3FNUZ", .bits = 8},
@@ -41,6 +41,13 @@ static const stored_type stored_types[] = {
     {"F6_E2M3", .bits = 6},
     {"F6_E3M2", .bits = 6},
 };
+
+const char *stored_type_name(berth_dtype dtype) {
+    for (size_t i = 0; dtype != BERTH_DTYPE_AUTO && i < COUNT_OF(stored_types); i++)
+        if (stored_types[i].dtype == dtype)
+            return stored_types[i].name;
+    return NULL;
+}
 
 static bool size_at(json_object *array, size_t index, size_t *size) {
     int64_t number = 0;

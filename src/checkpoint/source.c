@@ -7,6 +7,20 @@
 #include "base/floats.h"
 #include "base/sizes.h"
 
+size_t element_size(berth_dtype dtype) {
+    switch (dtype) {
+    case BERTH_FLOAT8_E4M3:
+    case BERTH_INT8:
+        return 1;
+    case BERTH_INT32:
+        return 4;
+    case BERTH_INT64:
+        return 8;
+    default:
+        return dtype_size(dtype);
+    }
+}
+
 berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,
                          const void **bytes, berth_error *error) {
     if (!source->file) {

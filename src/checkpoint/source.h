@@ -15,7 +15,7 @@ typedef struct source_file {
 
 typedef struct tensor_source {
     const char *name;
-    berth_dtype dtype;       /* BERTH_DTYPE_AUTO if it is not one of the float formats */
+    berth_dtype dtype;       /* BERTH_DTYPE_AUTO if Berth has no use for it */
     const char *stored_type; /* as the file spells it */
     size_t rank;             /* only the first MAX_RANK extents are kept */
     size_t shape[MAX_RANK];
@@ -24,6 +24,8 @@ typedef struct tensor_source {
     const source_file *file; /* in a file; with neither, in a stream that has not come yet */
     size_t offset;
 } tensor_source;
+
+size_t element_size(berth_dtype dtype);
 
 /* Lends `count` bytes from `offset` on. A file's are read into `staging`. */
 berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,

@@ -126,7 +126,7 @@ void engine_report(berth_engine *self) {
     if (report.state == BERTH_STATE_FAILED)
         self->mail.refusal = self->ranks.lost;
     else if (report.state == BERTH_STATE_INCOMPLETE)
-        name_absent_units(&self->design.weights, self->validity.states, BERTH_INCOMPLETE,
+        name_absent_units(&self->design.weights, self->validity.held, BERTH_INCOMPLETE,
                           "tensors are missing until an update writes them", &self->mail.refusal);
     report.requests = self->mail.report.requests;
     self->mail.report = report;

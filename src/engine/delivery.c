@@ -19,15 +19,14 @@ berth_status team_open_folder(team *self, const parcel *tensors, const char *fol
     return BERTH_OK;
 }
 
-static void relay_item(const layout *model, const parcel_item *item, message *order) {
+static void relay_item(const parcel_item *item, message *order) {
     relayed_item relayed = {.item = *item, .source = *item->source};
     memccpy(relayed.name, item->source->name, '\0', sizeof relayed.name - 1);
     message_put(order, &relayed, sizeof relayed);
-    size_t row_bytes = parcel_row_bytes(model, item);
     const char *rows = item->staged ? item->staged
                                     : (const char *)item->source->data + item->offset +
-                                          item->first_row * row_bytes;
-    message_put(order, rows, (item->end_row - item->first_row) * row_bytes);
+                                          item->first_row * item->row_bytes;
+    message_put(order, rows, (item->end_row - item->first_row) * item->row_bytes);
 }
 
 static void relay_next(team *self, size_t rank, message *order) {
@@ -36,7 +35,7 @@ static void relay_next(team *self, size_t rank, message *order) {
     size_t count = store_next_items(store, rank, &self->members[rank].relayed, relay_bytes, items,
                                     MOST_WRITE_ITEMS);
     for (size_t i = 0; i < count; i++)
-        relay_item(store->model, &items[i], order);
+        relay_item(&items[i], order);
 }
 
 /* Every rank gets every order, even an empty one, so all agree that there are bytes to move. */

@@ -6,7 +6,9 @@
 #include "base/floats.h"
 #include "base/sized.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/safetensors.h"
 #include "engine/engine.h"
+#include "weights/admission.h"
 
 /* Posts the parcel if its checks passed, or else their refusal, which `order` holds. */
 static berth_status deliver(berth_engine *engine, command *order, berth_status checked,
@@ -55,11 +57,12 @@ static berth_status read_tensors(const berth_tensor *tensors, size_t count, tens
         TRY(sized_read(&given, sizeof given, next, "berth_tensor", error));
         if (!given.name)
             return fail(error, BERTH_INVALID, "tensors[%zu] has no name", i);
-        if (!given.data || !dtype_is_float(given.dtype))
+        if (!given.data || !stored_type_name(given.dtype))
             return fail(error, BERTH_INVALID, "%.300s has no %s", given.name,
-                        given.data ? "float dtype" : "data");
+                        given.data ? "dtype" : "data");
         sources[i] = (tensor_source){.name = given.name,
                                      .dtype = given.dtype,
+                                     .stored_type = stored_type_name(given.dtype),
                                      .rank = given.rank,
                                      .bytes = given.bytes,
                                      .data = given.data};
@@ -121,7 +124,8 @@ static berth_status describe(const layout *model, const char *name, berth_dtype 
     TRY(find_tensor(model, name ? name : "NULL", key, error));
     *tensor = (berth_tensor){.name = name, .dtype = dtype ? dtype : tensor_dtype(model, *key)};
     if (!dtype_is_float(tensor->dtype))
-        return fail(error, BERTH_INVALID, "dtype is %d, which is not a berth_dtype", (int)dtype);
+        return fail(error, BERTH_INVALID, "dtype is %d, which is not a float berth_dtype",
+                    (int)dtype);
     tensor->rank = layout_shape(model, *key, tensor->shape);
     tensor->bytes = dtype_size(tensor->dtype);
     for (size_t i = 0; i < tensor->rank; i++)

@@ -122,12 +122,8 @@ static berth_status take_header(berth_upload *self, berth_error *error) {
     return BERTH_OK;
 }
 
-static size_t row_bytes(const berth_upload *self, const parcel_item *item) {
-    return parcel_row_bytes(&self->engine->design.weights, item);
-}
-
-static size_t place_in_file(const berth_upload *self, const parcel_item *item) {
-    return item->source->offset + item->offset + item->first_row * row_bytes(self, item);
+static size_t place_in_file(const parcel_item *item) {
+    return item->source->offset + item->offset + item->first_row * item->row_bytes;
 }
 
 /* Returns the place of the first byte that it still needs. */
@@ -152,17 +148,17 @@ static berth_status write_pieces(berth_upload *self, berth_error *error) {
     parcel_item *item = first, *end = self->tensors.items + self->tensors.count;
     size_t rows = 0;
     for (; item < end; item++) {
-        size_t at = size_min(place_in_file(self, item), self->received);
+        size_t at = size_min(place_in_file(item), self->received);
         item->staged = self->buffer + (at - self->buffer_start);
-        rows = (self->received - at) / row_bytes(self, item);
+        rows = (self->received - at) / item->row_bytes;
         if (item->first_row + rows < item->end_row)
             break;
     }
     self->next_item = (size_t)(item - self->tensors.items);
     parcel ready = {.items = first, .count = (size_t)(item - first)};
     parcel_item rest = item < end ? *item : (parcel_item){0};
-    if (item < end && rows >= PIECE_ROWS) {
-        rest.first_row = item->end_row = item->first_row + rows / PIECE_ROWS * PIECE_ROWS;
+    if (item < end && rows >= item->row_step) {
+        rest.first_row = item->end_row = item->first_row + rows / item->row_step * item->row_step;
         ready.count++;
     }
     if (ready.count > 0)
@@ -173,7 +169,7 @@ static berth_status write_pieces(berth_upload *self, berth_error *error) {
                                  hash_more(self, self->tensors.lossy_embedding, &self->embedding)));
     if (item < end) {
         *item = rest;
-        needed = size_min(needed, place_in_file(self, item));
+        needed = size_min(needed, place_in_file(item));
     }
     memmove(self->buffer, self->buffer + (needed - self->buffer_start), self->received - needed);
     self->buffer_start = needed;

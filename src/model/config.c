@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
-#include "checkpoint/folder.h"
 
 enum { MAX_WIDTH = 1 << 20, MAX_VOCABULARY = 1 << 24, MAX_HEADS = 4096 };
 
@@ -15,6 +14,7 @@ enum { MAX_WIDTH = 1 << 20, MAX_VOCABULARY = 1 << 24, MAX_HEADS = 4096 };
 typedef struct document {
     json_reader reader;
     json_object *root;
+    const char *folder;
 } document;
 
 static size_t optional_size(document *file, const char *key, size_t fallback, int64_t least,
@@ -54,12 +54,6 @@ static const family *read_family(document *file) {
 
 static void refuse_variants(document *file) {
     json_reader *reader = &file->reader;
-    json_object *quantization = reader_object(reader, file->root, "quantization_config");
-    if (quantization)
-        reader_fail(reader, BERTH_UNSUPPORTED,
-                    "quantization_config has quant_method \"%s\", and only float checkpoints are "
-                    "supported",
-                    reader_string(reader, quantization, "quant_method", ""));
     const char *activation = reader_string(reader, file->root, "hidden_act", "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         reader_fail(reader, BERTH_UNSUPPORTED, "hidden_act \"%s\" is not supported; silu is",
@@ -228,6 +222,10 @@ static void read_model(document *file, model_config *config) {
         config->residual_scale = positive(file, "residual_multiplier", 1);
         config->logits_scale = 1 / positive(file, "logits_scaling", 1);
     }
+    if (file->reader.status == BERTH_OK)
+        file->reader.status =
+            quantization_read(&config->stored, file->folder, file->root, config->family->names,
+                              config->layers, config->dtype, file->reader.error);
 }
 
 static void read_generation(document *file, model_config *config) {
@@ -249,7 +247,7 @@ static berth_status read_file(const char *folder, const char *name,
                               berth_error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, name, error));
-    document file = {.reader = {.source = path, .error = error}};
+    document file = {.reader = {.source = path, .error = error}, .folder = folder};
     TRY(json_load_file(path, 16 * MIB, &file.root, error));
     read(&file, config);
     json_object_put(file.root);
@@ -259,7 +257,6 @@ static berth_status read_file(const char *folder, const char *name,
 berth_status config_read(const char *folder, model_config *config, berth_error *error) {
     *config = (model_config){0};
     TRY(read_file(folder, "config.json", read_model, config, error));
-    TRY(checkpoint_check_side_files(folder, error));
     berth_status status =
         read_file(folder, "generation_config.json", read_generation, config, error);
     return status == BERTH_NOT_FOUND ? BERTH_OK : status;
@@ -296,17 +293,37 @@ static const char *first_difference(const model_config *a, const model_config *b
     return NULL;
 }
 
+/* A slot reads codes by its own scheme, and their tensors don't always show that they have another.
+ */
+static berth_status check_same_schemes(const char *folder, const model_config *running,
+                                       const model_config *other, berth_error *error) {
+    for (tensor_key key = {0}; key.layer < running->layers; key.layer++)
+        for (key.part = 0; key.part < ROLE_COUNT; key.part++) {
+            const scheme *ours = quantization_possible(&running->stored, key);
+            const scheme *theirs = quantization_expected(&other->stored, key);
+            if (ours && theirs && !schemes_agree(ours, theirs))
+                return fail(
+                    error, BERTH_INVALID, "%s is quantized as %s, but the running model as %s%s",
+                    folder, theirs->format->name, ours->format->name,
+                    ours->format == theirs->format ? " with other groups or zero points" : "");
+        }
+    return BERTH_OK;
+}
+
 berth_status config_check_same(const char *folder, const model_config *running,
                                berth_error *error) {
     model_config other = {0};
     berth_status status = read_file(folder, "config.json", read_model, &other, error);
-    if (status != BERTH_OK)
-        return status == BERTH_NOT_FOUND ? BERTH_OK : status;
-    const char *key = first_difference(running, &other);
+    bool has_config = status != BERTH_NOT_FOUND;
+    if (!has_config)
+        status = quantization_read(&other.stored, folder, NULL, running->family->names,
+                                   running->layers, running->dtype, error);
+    TRY(status);
+    const char *key = has_config ? first_difference(running, &other) : NULL;
     if (key)
         return fail(error, BERTH_INVALID,
                     "%s/config.json differs from the running model's in %s, and an update changes "
                     "only weights",
                     folder, key);
-    return BERTH_OK;
+    return check_same_schemes(folder, running, &other, error);
 }

@@ -3,6 +3,7 @@
 #define BERTH_MODEL_CONFIG_H
 
 #include "model/family.h"
+#include "model/quantization.h"
 #include "model/rope.h"
 
 enum {
@@ -37,12 +38,14 @@ typedef struct model_config {
     int32_t end_tokens[MAX_END_TOKENS + 1]; /* with room for the tokenizer's */
     size_t end_token_count;
     suggested_sampling suggested;
+    quantization stored;
 } model_config;
 
 /* Refuses, by its key, anything that would make Berth compute something else than the model. */
 berth_status config_read(const char *folder, model_config *config, berth_error *error);
 
-/* Refuses a folder whose config.json, if it has one, computes something else from its weights. */
+/* Refuses a folder whose config.json, if it has one, computes something else from its weights,
+ * or whose codes mean something else than the running model's. */
 berth_status config_check_same(const char *folder, const model_config *running, berth_error *error);
 
 /* Ignores a token that is already there, or that the model can't produce. */

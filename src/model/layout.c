@@ -49,21 +49,32 @@ static void shape_layer(const model_config *config, size_t layer, tensor_place *
     }
 }
 
-static const tensor_source *find_stored(const tensor_source *stored, size_t count, role part) {
+/* The whole tensor, or any member of it. */
+static const tensor_source *find_stored(const checkpoint *stored, role part) {
     tensor_key key;
-    for (size_t i = 0; i < count; i++)
-        if (name_parse(stored[i].name, &key) && key.part == part && dtype_is_float(stored[i].dtype))
-            return &stored[i];
+    char suffix[BERTH_NAME_BYTES];
+    for (const tensor_source *source = stored->tensors; source < stored->tensors + stored->count;
+         source++)
+        if (name_parse_member(source->name, &key, suffix) && key.part == part)
+            return source;
     return NULL;
 }
 
+static bool is_whole_floats(const tensor_source *source) {
+    return dtype_is_float(source->dtype) && name_parse(source->name, &(tensor_key){0});
+}
+
 /* As in transformers, a stored head that differs from the embedding overrules the config. */
-static berth_status decide_tying(layout *self, const tensor_source *stored, size_t count,
-                                 berth_error *error) {
-    const tensor_source *embedding = find_stored(stored, count, ROLE_EMBEDDING);
-    const tensor_source *head = find_stored(stored, count, ROLE_HEAD);
+static berth_status decide_tying(layout *self, const checkpoint *stored, berth_error *error) {
     self->tied = self->config->tied;
-    if (!self->tied || !embedding || !head)
+    if (!self->tied || stored->count == 0)
+        return BERTH_OK;
+    const tensor_source *embedding = find_stored(stored, ROLE_EMBEDDING);
+    const tensor_source *head = find_stored(stored, ROLE_HEAD);
+    if (!embedding || !head)
+        return BERTH_OK;
+    self->tied = is_whole_floats(embedding) && is_whole_floats(head);
+    if (!self->tied)
         return BERTH_OK;
     berth_dtype common = head->dtype == embedding->dtype ? head->dtype : BERTH_FLOAT32;
     uint64_t embedding_digest = 0, head_digest = 0;
@@ -73,20 +84,46 @@ static berth_status decide_tying(layout *self, const tensor_source *stored, size
     return BERTH_OK;
 }
 
-/* A layer's experts share their formats, so if theirs differ, float32 holds them all. */
-static void take_stored_formats(layout *self, const tensor_source *stored, size_t count) {
-    for (const tensor_source *source = stored; source < stored + count; source++) {
-        tensor_key key;
-        if (!dtype_is_float(source->dtype) || !name_parse(source->name, &key) ||
-            !layout_find(self, key))
-            continue;
-        for (size_t i = 0; i < size_min(2, layout_unit_count(self, key)); i++) {
-            tensor_place *place = (tensor_place *)layout_find(self, layout_unit_key(key, i));
-            bool agrees =
-                place->format.dtype == BERTH_DTYPE_AUTO || place->format.dtype == source->dtype;
-            place->format.dtype = agrees ? source->dtype : BERTH_FLOAT32;
-        }
+/* A layer's experts share their formats, so if their dtypes differ, float32 holds them all. */
+static berth_status take_stored_format(layout *self, const tensor_source *source,
+                                       berth_error *error) {
+    tensor_key key;
+    char suffix[BERTH_NAME_BYTES];
+    const tensor_place *first = layout_locate(self, source->name, &key, suffix);
+    if (!first)
+        return BERTH_OK;
+    const scheme *coded = NULL;
+    bool sets_dtype = dtype_is_float(source->dtype);
+    if (!sets_dtype || strcmp(suffix, "weight") != 0) {
+        coded = first->is_vector ? NULL : quantization_possible(&self->config->stored, key);
+        const matrix_member *member = coded ? scheme_member(coded, suffix) : NULL;
+        if (!member || !(member_bit(coded, member) & scheme_needs(coded)))
+            return BERTH_OK;
+        sets_dtype &= member->use == USE_SCALES;
     }
+    for (size_t i = 0; i < size_min(2, layout_unit_count(self, key)); i++) {
+        tensor_place *place = (tensor_place *)layout_find(self, layout_unit_key(key, i));
+        if ((place->stored || place->format.dtype) && place->stored != coded)
+            return fail(error, BERTH_UNSUPPORTED,
+                        "%s: %s has both floats and codes for one slot, as when only some of a "
+                        "layer's experts are quantized",
+                        source->file->path, source->name);
+        place->stored = coded;
+        bool agrees =
+            place->format.dtype == BERTH_DTYPE_AUTO || place->format.dtype == source->dtype;
+        if (sets_dtype)
+            place->format.dtype = agrees ? source->dtype : BERTH_FLOAT32;
+    }
+    return BERTH_OK;
+}
+
+static void take_expected_formats(layout *self) {
+    for (tensor_key key = {0}; key.layer < self->config->layers; key.layer++)
+        for (key.part = 0; key.part < ROLE_COUNT; key.part++) {
+            tensor_place *place = &self->layers[key.layer].places[key.part];
+            place->stored =
+                place->is_vector ? NULL : quantization_expected(&self->config->stored, key);
+        }
 }
 
 /* A router's rounding would change which experts run, and it is too small to save anything. The
@@ -99,6 +136,19 @@ static weight_codes codes_for(const layout *self, role part, const tensor_place 
     return asked == BERTH_QUANTIZE_INT8 || is_head ? CODES_INT8 : CODES_UINT4;
 }
 
+static weight_format choose_format(const layout *self, role part, const tensor_place *place,
+                                   const backend *device, const berth_options *options) {
+    berth_dtype found = place->format.dtype;
+    if (place->stored)
+        return scheme_slot_format(place->stored, place->columns, found);
+    weight_codes codes = codes_for(self, part, place, options->quantization);
+    if (codes)
+        return device->quantized_format(codes);
+    return (weight_format){.dtype = options->dtype ? options->dtype
+                                    : found        ? found
+                                                   : self->config->dtype};
+}
+
 static void place_layer(layout *self, layer_layout *layer, const backend *device,
                         const berth_options *options) {
     for (role part = 0; part < ROLE_COUNT; part++) {
@@ -106,18 +156,17 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
         place->first_unit = self->units;
         if (place->columns == 0)
             continue;
-        weight_codes codes = codes_for(self, part, place, options->quantization);
-        if (codes)
-            place->format = device->quantized_format(codes);
-        else if (options->dtype != BERTH_DTYPE_AUTO)
-            place->format.dtype = options->dtype;
-        else if (place->format.dtype == BERTH_DTYPE_AUTO)
-            place->format.dtype = self->config->dtype;
+        place->format = choose_format(self, part, place, device, options);
+        place->needs = place->stored ? scheme_needs(place->stored) : 1;
         place->bytes = place->is_vector
                            ? round_up(place->columns, WIDTH_MULTIPLE) * sizeof(float)
                            : device->matrix_bytes(place->rows, place->columns, place->format);
-        place->offset =
-            carve(role_is_expert(part) ? &layer->block_bytes : &self->bytes, place->bytes);
+        size_t *used = role_is_expert(part) ? &layer->block_bytes : &self->bytes;
+        place->offset = carve(used, place->bytes);
+        if (place->stored && scheme_has_quotients(place->stored))
+            place->annex_offset = carve(used, (place->rows + 1) * sizeof(float)) - place->offset;
+        if (place->stored)
+            self->most_stored_rows = size_max(self->most_stored_rows, place->rows);
         self->units += role_is_expert(part) ? self->config->experts : 1;
         self->most_columns = size_max(self->most_columns, place->columns);
     }
@@ -130,7 +179,7 @@ berth_status layout_create(layout *self, const model_config *config, const backe
     size_t slots =
         config->experts > 0 ? round_up(config->experts + options->redundant_experts, ranks) : 0;
     *self = (layout){.config = config, .ranks = ranks, .slots = slots, .rank_slots = slots / ranks};
-    TRY(decide_tying(self, stored->tensors, stored->count, error));
+    TRY(decide_tying(self, stored, error));
     self->layers = calloc(config->layers, sizeof *self->layers);
     if (!self->layers)
         return fail_memory(error, "the layout of the weights");
@@ -140,8 +189,10 @@ berth_status layout_create(layout *self, const model_config *config, const backe
     outer[ROLE_EMBEDDING] = matrix_of(config->vocabulary, config->hidden);
     outer[ROLE_FINAL_NORM] = vector_if(true, config->hidden);
     outer[ROLE_HEAD] = matrix_of(self->tied ? 0 : config->vocabulary, config->hidden);
-    if (stored->count > 0)
-        take_stored_formats(self, stored->tensors, stored->count);
+    if (stored->count == 0)
+        take_expected_formats(self);
+    for (size_t i = 0; i < stored->count; i++)
+        TRY(take_stored_format(self, &stored->tensors[i], error));
     for (size_t i = 0; i < config->layers; i++)
         place_layer(self, &self->layers[i], device, options);
     return BERTH_OK;
@@ -157,12 +208,15 @@ uint64_t layout_digest(const layout *self) {
     for (const layer_layout *layer = self->layers; layer < self->layers + self->config->layers;
          layer++)
         for (const tensor_place *place = layer->places; place < layer->places + ROLE_COUNT; place++)
-            digest = random_at(random_at(digest, place->offset), place->format.dtype);
+            digest = random_at(random_at(digest, place->offset),
+                               place->format.dtype << 8 | place->format.codes);
     return digest;
 }
 
 const char *place_format_name(const tensor_place *place) {
     weight_codes codes = place->format.codes;
+    if (place->stored)
+        return place->stored->format->name;
     return !codes ? dtype_name(place->format.dtype) : codes == CODES_INT8 ? "int8" : "int4";
 }
 
@@ -173,6 +227,17 @@ const tensor_place *layout_find(const layout *self, tensor_key key) {
     role part = key.part == ROLE_HEAD && self->tied ? ROLE_EMBEDDING : key.part;
     const tensor_place *place = &self->layers[key.layer].places[part];
     return place->columns > 0 ? place : NULL;
+}
+
+const tensor_place *layout_locate(const layout *self, const char *name, tensor_key *key,
+                                  char suffix[BERTH_NAME_BYTES]) {
+    const tensor_place *place = name_parse(name, key) ? layout_find(self, *key) : NULL;
+    if (place) {
+        stpcpy(suffix, "weight");
+        return place;
+    }
+    place = name_parse_member(name, key, suffix) ? layout_find(self, *key) : NULL;
+    return place && !place->is_vector ? place : NULL;
 }
 
 static size_t units_per_expert(tensor_key key) {

@@ -13,8 +13,12 @@ typedef struct tensor_place {
     size_t rows, columns; /* 0 columns if the layer has no such tensor */
     bool is_vector;       /* held as float32, with values that the format's dtype can hold */
     weight_format format;
+    const scheme *stored; /* whose members it takes, besides floats; or NULL */
+    uint8_t needs;        /* the bits of the members that make it whole; 1 if it has none */
     size_t bytes;
-    size_t offset; /* in the region; for an expert's matrix, in its block */
+    /* Dividends and their divisor may come in any order, so they are kept, as floats. */
+    size_t annex_offset; /* from `offset` */
+    size_t offset;       /* in the region; for an expert's matrix, in its block */
     size_t first_unit;
 } tensor_place;
 
@@ -31,7 +35,7 @@ typedef struct layout {
     size_t ranks;
     size_t slots, rank_slots; /* in each layer that has experts: on all ranks, and on one */
     size_t units, bytes;
-    size_t most_columns;
+    size_t most_columns, most_stored_rows;
 } layout;
 
 /* Slots take the quantization or the dtype that `options` ask for; otherwise the format of their
@@ -47,6 +51,10 @@ uint64_t layout_digest(const layout *self);
 /* For a tied head, the embedding's. NULL if the model has no such tensor. */
 const tensor_place *layout_find(const layout *self, tensor_key key);
 
+/* The same for a name, which may be that of a member. A whole tensor's suffix is "weight". */
+const tensor_place *layout_locate(const layout *self, const char *name, tensor_key *key,
+                                  char suffix[BERTH_NAME_BYTES]);
+
 /* The matrix of a place, if it were at `address`. */
 static inline matrix place_matrix(const tensor_place *place, const void *address) {
     return (matrix){address, place->rows, place->columns, place->format, NULL};
@@ -57,7 +65,7 @@ static inline berth_dtype place_dtype(const tensor_place *place) {
     return place->format.codes ? BERTH_FLOAT32 : place->format.dtype;
 }
 
-/* "bfloat16", "int4" and the like. */
+/* "bfloat16", "int4", "GPTQ" and the like. */
 const char *place_format_name(const tensor_place *place);
 
 /* The shape that a checkpoint gives the tensor, and its rank. */

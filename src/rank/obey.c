@@ -84,8 +84,7 @@ static parcel_item read_relayed(worker *self) {
     parcel_item item = relayed->item;
     relayed->source.name = relayed->name;
     item.source = &relayed->source;
-    item.staged = message_take(&self->order, (item.end_row - item.first_row) *
-                                                 parcel_row_bytes(self->store.model, &item));
+    item.staged = message_take(&self->order, (item.end_row - item.first_row) * item.row_bytes);
     return item;
 }
 

@@ -5,31 +5,56 @@
 
 #include "base/error.h"
 
+enum { TOUCHED = 1 << MAX_MEMBERS }; /* in `recent`, also by a member that is only checked */
+
 berth_status ledger_create(ledger *self, const layout *model, berth_error *error) {
-    *self = (ledger){.model = model, .states = calloc(model->units, 1), .missing = model->units};
-    return self->states ? BERTH_OK : fail_memory(error, "a list of tensors");
+    *self = (ledger){.model = model,
+                     .held = calloc(model->units, 1),
+                     .recent = calloc(model->units, 1),
+                     .missing = model->units};
+    return self->held && self->recent ? BERTH_OK : fail_memory(error, "a list of tensors");
 }
 
 void ledger_destroy(ledger *self) {
-    free(self->states);
+    free(self->held);
+    free(self->recent);
 }
 
 void ledger_forget(ledger *self) {
-    memset(self->states, UNIT_MISSING, self->model->units);
+    memset(self->held, 0, self->model->units);
+    memset(self->recent, 0, self->model->units);
     self->missing = self->model->units;
     self->touched = 0;
     self->head_unchecked = false;
 }
 
+static bool is_present(const ledger *self, tensor_key unit) {
+    return self->held[layout_unit(self->model, unit)] == layout_find(self->model, unit)->needs;
+}
+
+static void set_held(ledger *self, tensor_key unit, uint8_t members) {
+    self->missing += is_present(self, unit);
+    self->held[layout_unit(self->model, unit)] = members;
+    self->missing -= is_present(self, unit);
+}
+
+/* A member that comes again starts a new matrix, so new codes never serve with old scales. Members
+ * that this update brought before it are part of the new one. */
+static void touch_unit(ledger *self, const parcel_item *item) {
+    size_t unit = layout_unit(self->model, item->key);
+    uint8_t brought = item->first_row == 0 ? item->supplies : 0; /* not each piece of a stream */
+    uint8_t held = self->held[unit], recent = self->recent[unit] & (TOUCHED - 1);
+    recent = recent & brought ? brought : recent | brought;
+    set_held(self, item->key, held & brought ? recent : held | brought);
+    self->touched += self->recent[unit] == 0;
+    self->recent[unit] = recent | TOUCHED;
+    if (item->key.part == ROLE_EMBEDDING && brought)
+        self->embedding_digest = 0;
+}
+
 void ledger_touch(ledger *self, const parcel *tensors) {
-    for (size_t i = 0; i < tensors->count; i++) {
-        uint8_t *state = &self->states[layout_unit(self->model, tensors->items[i].key)];
-        self->missing -= *state == UNIT_MISSING;
-        self->touched += *state != UNIT_TOUCHED;
-        *state = UNIT_TOUCHED;
-        if (tensors->items[i].key.part == ROLE_EMBEDDING)
-            self->embedding_digest = 0;
-    }
+    for (size_t i = 0; i < tensors->count; i++)
+        touch_unit(self, &tensors->items[i]);
     if (tensors->lossy_embedding)
         self->embedding_digest = tensors->embedding_digest;
     if (tensors->lone_head || tensors->paired_head || tensors->whole) {
@@ -43,34 +68,37 @@ bool ledger_awaits_head(const ledger *self) {
            ledger_require(self, &(tensor_key){.part = ROLE_EMBEDDING}, NULL) == BERTH_OK;
 }
 
-static void settle_touched(ledger *self, unit_state outcome) {
-    for (size_t unit = 0; unit < self->model->units; unit++)
-        if (self->states[unit] == UNIT_TOUCHED)
-            self->states[unit] = (uint8_t)outcome;
+static void end_update(ledger *self) {
+    memset(self->recent, 0, self->model->units);
     self->touched = 0;
 }
 
 void ledger_finish(ledger *self) {
     self->head_unchecked &= !ledger_awaits_head(self);
-    settle_touched(self, UNIT_PRESENT);
+    end_update(self);
 }
 
 void ledger_abandon(ledger *self) {
-    self->missing += self->touched;
+    for (size_t unit = 0; unit < self->model->units; unit++)
+        if (self->recent[unit])
+            set_held(self, layout_key(self->model, unit), 0);
     self->head_unchecked = false;
-    settle_touched(self, UNIT_MISSING);
+    end_update(self);
 }
 
 berth_status ledger_require(const ledger *self, const tensor_key *key, berth_error *error) {
     if (!key)
-        return name_absent_units(self->model, self->states, BERTH_INCOMPLETE, "tensors are missing",
-                                 error)
+        return self->missing > 0 && name_absent_units(self->model, self->held, BERTH_INCOMPLETE,
+                                                      "tensors are missing", error)
                    ? BERTH_INCOMPLETE
                    : BERTH_OK;
     for (size_t i = 0; i < layout_unit_count(self->model, *key); i++) {
         tensor_key unit = layout_unit_key(*key, i);
-        if (self->states[layout_unit(self->model, unit)] == UNIT_MISSING)
-            return fail_on_unit(self->model, unit, BERTH_INCOMPLETE, "is missing", error);
+        if (is_present(self, unit))
+            continue;
+        char name[BERTH_NAME_BYTES];
+        name_lacking(self->model, unit, self->held[layout_unit(self->model, unit)], name);
+        return fail(error, BERTH_INCOMPLETE, "%s is missing", name);
     }
     return BERTH_OK;
 }

@@ -5,15 +5,11 @@
 
 #include "weights/parcel.h"
 
-typedef enum unit_state {
-    UNIT_MISSING,
-    UNIT_PRESENT,
-    UNIT_TOUCHED /* by an update that has not finished */
-} unit_state;
-
 typedef struct ledger {
     const layout *model;
-    uint8_t *states; /* a unit_state for each unit */
+    /* For each unit, as bits: the members that belong together, and those of them that came in the
+     * update that has not finished. A unit is present while it holds all that its place needs. */
+    uint8_t *held, *recent;
     size_t missing, touched;
     bool head_unchecked; /* a tied head has come, and the embedding must have its digest */
     uint64_t head_digest;
@@ -33,7 +29,7 @@ void ledger_touch(ledger *self, const parcel *tensors);
  * is missing, the check waits for the update that brings it. */
 bool ledger_awaits_head(const ledger *self);
 
-/* Ends an update: all that it touched becomes present, or missing. */
+/* Ends an update: what it wrote stays, or all that it touched becomes missing. */
 void ledger_finish(ledger *self);
 void ledger_abandon(ledger *self);
 

@@ -1,30 +1,34 @@
 #include "weights/parcel.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/floats.h"
 #include "base/sizes.h"
+#include "weights/admission.h"
+#include "weights/members.h"
 
-berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
-                         berth_error *error) {
-    if (name_parse(name, key) && layout_find(model, *key))
-        return BERTH_OK;
-    return fail(error, BERTH_NOT_FOUND, "%.300s is not a tensor of this %s model", name,
-                model->config->family->model_type);
+void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[BERTH_NAME_BYTES]) {
+    const tensor_place *place = layout_find(model, unit);
+    spelling style = model->config->family->names;
+    if (held & place->needs)
+        name_format_member(
+            style, unit, place->stored->format->members[__builtin_ctz(place->needs & ~held)].suffix,
+            name);
+    else
+        name_format(style, unit, name);
 }
 
-size_t name_absent_units(const layout *model, const uint8_t *flags, berth_status status,
+size_t name_absent_units(const layout *model, const uint8_t *held, berth_status status,
                          const char *lead, berth_error *error) {
     enum { NAMED = 3 };
     char names[NAMED * (BERTH_NAME_BYTES + 2)] = "";
     size_t absent = 0;
     for (size_t unit = 0; unit < model->units; unit++) {
-        if (flags[unit] || ++absent > NAMED)
+        tensor_key key = layout_key(model, unit);
+        if ((layout_find(model, key)->needs & ~held[unit]) == 0 || ++absent > NAMED)
             continue;
-        char *end = stpcpy(names + strlen(names), absent > 1 ? ", " : "");
-        name_format(model->config->family->names, layout_key(model, unit), end);
+        name_lacking(model, key, held[unit], stpcpy(names + strlen(names), absent > 1 ? ", " : ""));
     }
     if (absent > NAMED)
         error_set(error, status, "%s: %s and %zu more", lead, names, absent - NAMED);
@@ -46,59 +50,55 @@ berth_status fail_head_differs(berth_error *error) {
                 "with the two tied");
 }
 
-enum { SHAPE_TEXT_BYTES = 128 };
-
-static const char *spell_shape(const size_t *shape, size_t rank, char text[SHAPE_TEXT_BYTES]) {
-    char *end = stpcpy(text, "[");
-    for (size_t i = 0; i < size_min(rank, MAX_RANK); i++)
-        end += snprintf(end, 24, "%s%zu", i ? ", " : "", shape[i]);
-    stpcpy(end, rank > MAX_RANK ? ", ...]" : "]");
-    return text;
+static parcel_item float_item(const layout *model, tensor_key unit, berth_dtype dtype) {
+    const tensor_place *place = layout_find(model, unit);
+    return (parcel_item){unit, .end_row = place->rows,
+                         .row_bytes = place->columns * dtype_size(dtype), .row_step = PIECE_ROWS,
+                         .supplies = place->needs};
 }
 
-static berth_status check_source(const layout *model, const tensor_source *source, tensor_key *key,
-                                 berth_error *error) {
-    if (find_tensor(model, source->name, key, error) != BERTH_OK) {
-        if (error)
-            error->status = BERTH_INVALID;
-        return BERTH_INVALID;
-    }
-    if (!dtype_is_float(source->dtype))
-        return fail(error, BERTH_UNSUPPORTED, "%s is %s, but only BF16, F16 and F32 are supported",
-                    source->name, source->stored_type);
-    size_t shape[MAX_RANK], rank = layout_shape(model, *key, shape);
-    char found[SHAPE_TEXT_BYTES], expected[SHAPE_TEXT_BYTES];
-    if (source->rank != rank || memcmp(source->shape, shape, rank * sizeof *shape) != 0)
-        return fail(error, BERTH_INVALID, "%s has the shape %s, but config.json implies %s",
-                    source->name, spell_shape(source->shape, source->rank, found),
-                    spell_shape(shape, rank, expected));
-    size_t bytes = dtype_size(source->dtype);
-    for (size_t i = 0; i < rank; i++)
-        bytes = size_multiply(bytes, shape[i]);
-    if (source->bytes != bytes)
-        return fail(error, BERTH_INVALID, "%s has %zu bytes, but its shape and dtype need %zu",
-                    source->name, source->bytes, bytes);
-    return BERTH_OK;
+static parcel_item member_item(const layout *model, tensor_key unit, const matrix_member *member,
+                               berth_dtype dtype) {
+    const tensor_place *place = layout_find(model, unit);
+    member_grid grid = scheme_grid(place->stored, member, place->rows, place->columns);
+    return (parcel_item){unit,
+                         .end_row = grid.stored_rows,
+                         .row_bytes = grid.stored_columns * element_size(dtype),
+                         .row_step = member_row_step(place->stored, member),
+                         .member = (uint8_t)(member - place->stored->format->members + 1),
+                         .supplies = member_bit(place->stored, member) & place->needs};
+}
+
+const matrix_member *parcel_member(const layout *model, const parcel_item *item) {
+    return item->member ? &layout_find(model, item->key)->stored->format->members[item->member - 1]
+                        : NULL;
 }
 
 typedef struct gathering {
     parcel *result;
     const layout *model;
-    uint8_t *given; /* for each unit */
+    uint8_t *given; /* the members of each unit */
     const tensor_source *embedding, *tied_head;
 } gathering;
 
 static berth_status add_units(gathering *self, const tensor_source *source, tensor_key key,
-                              berth_error *error) {
-    size_t units = layout_unit_count(self->model, key);
+                              const matrix_member *member, berth_error *error) {
+    const layout *model = self->model;
+    size_t units = layout_unit_count(model, key);
     for (size_t i = 0; i < units; i++) {
-        tensor_key unit_key = layout_unit_key(key, i);
-        if (self->given[layout_unit(self->model, unit_key)]++)
+        tensor_key unit = layout_unit_key(key, i);
+        parcel_item item = member ? member_item(model, unit, member, source->dtype)
+                                  : float_item(model, unit, source->dtype);
+        item.source = source;
+        item.offset = source->bytes / units * i;
+        uint8_t bits =
+            member ? member_bit(layout_find(model, unit)->stored, member) : item.supplies;
+        uint8_t *given = &self->given[layout_unit(model, unit)];
+        if (*given & bits)
             return fail(error, BERTH_INVALID, "%s is given twice, under this name or another",
                         source->name);
-        self->result->items[self->result->count++] =
-            (parcel_item){unit_key, source, source->bytes / units * i,
-                          .end_row = layout_find(self->model, unit_key)->rows};
+        *given |= bits;
+        self->result->items[self->result->count++] = item;
     }
     return BERTH_OK;
 }
@@ -112,8 +112,9 @@ static berth_status settle_tying(gathering *self, berth_error *error) {
     const tensor_place *place = layout_find(self->model, key);
     const tensor_source *embedding = self->embedding, *head = self->tied_head;
     parcel *result = self->result;
-    if (head && !embedding && result->whole) { /* some savers keep the head's name of the two */
-        TRY(add_units(self, head, key, error));
+    if (head && !self->given[layout_unit(self->model, key)] &&
+        result->whole) { /* some savers keep the head's name of the two */
+        TRY(add_units(self, head, key, NULL, error));
         embedding = head;
         head = NULL;
     }
@@ -138,14 +139,17 @@ static berth_status gather(gathering *self, const tensor_source *sources, size_t
         if (name_is_extra(source->name))
             continue;
         tensor_key key;
-        berth_status status = check_source(self->model, source, &key, error);
+        const matrix_member *member = NULL;
+        berth_status status = admit_source(self->model, source, &key, &member, error);
         if (status != BERTH_OK && source->file)
             error_prefix(error, "%s", source->file->path);
         TRY(status);
-        if (key.part == ROLE_EMBEDDING)
+        if (member && member->use == USE_NONE)
+            continue;
+        if (key.part == ROLE_EMBEDDING && !member)
             self->embedding = source;
         if (key.part != ROLE_HEAD || !self->model->tied)
-            TRY(add_units(self, source, key, error));
+            TRY(add_units(self, source, key, member, error));
         else if (self->tied_head)
             return fail(error, BERTH_INVALID, "%s is given twice", source->name);
         else
@@ -161,7 +165,8 @@ static berth_status gather(gathering *self, const tensor_source *sources, size_t
 
 berth_status parcel_check(parcel *self, const layout *model, const tensor_source *sources,
                           size_t count, bool whole, berth_error *error) {
-    size_t most = size_min(model->units, size_multiply(count, 2 * model->config->experts + 1));
+    size_t most = size_min(model->units * (model->most_stored_rows ? MAX_MEMBERS : 1),
+                           size_multiply(count, 2 * model->config->experts + 1));
     *self = (parcel){.items = calloc(size_add(most, 1), sizeof *self->items), .whole = whole};
     gathering state = {self, model, .given = calloc(size_add(model->units, 1), 1)};
     berth_status status = self->items && state.given ? gather(&state, sources, count, error)
@@ -177,10 +182,9 @@ berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error)
         (parcel){.items = calloc(size_add(model->units, 1), sizeof *self->items), .whole = true};
     if (!self->items)
         return fail_memory(error, "a list of tensors");
-    for (; self->count < model->units; self->count++) {
-        tensor_key key = layout_key(model, self->count);
-        self->items[self->count] = (parcel_item){key, .end_row = layout_find(model, key)->rows};
-    }
+    for (; self->count < model->units; self->count++)
+        self->items[self->count] =
+            float_item(model, layout_key(model, self->count), BERTH_BFLOAT16);
     return BERTH_OK;
 }
 
@@ -193,11 +197,6 @@ berth_status parcel_from_folder(parcel *self, const layout *model, const char *f
     return parcel_check(self, model, files->tensors, files->count, true, error);
 }
 
-size_t parcel_row_bytes(const layout *model, const parcel_item *item) {
-    return layout_find(model, item->key)->columns *
-           dtype_size(item->source ? item->source->dtype : BERTH_BFLOAT16);
-}
-
 /* A rank should read only its own experts, so one stands for them all. */
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error) {
@@ -207,7 +206,7 @@ berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_
             continue;
         char room[256];
         const void *sample = NULL;
-        size_t bytes = item->end_row * parcel_row_bytes(model, item);
+        size_t bytes = item->end_row * item->row_bytes;
         size_t count = size_min(bytes, sizeof room);
         TRY(source_read(item->source, item->offset + (bytes - count) / 2, count, room, &sample,
                         error));

@@ -12,6 +12,9 @@ typedef struct parcel_item {
     size_t offset;               /* of the unit, in the source's bytes */
     size_t first_row, end_row;   /* all of them, unless the source is a stream */
     const char *staged;          /* a stream's bytes for those rows */
+    size_t row_bytes, row_step;  /* the source's rows may be cut at multiples of the step */
+    uint8_t member;              /* one more than its index in the place's format; 0 for floats */
+    uint8_t supplies;            /* of what the place needs */
 } parcel_item;
 
 typedef struct parcel {
@@ -41,19 +44,19 @@ berth_status parcel_from_folder(parcel *self, const layout *model, const char *f
 berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error);
 void parcel_free(parcel *self);
 
-/* In the item's source. */
-size_t parcel_row_bytes(const layout *model, const parcel_item *item);
+/* NULL for floats. */
+const matrix_member *parcel_member(const layout *model, const parcel_item *item);
 
 /* A digest of samples from the files of a parcel, to tell whether two hosts see the same ones. */
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error);
 
-/* Looks up a name in any layout. */
-berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
-                         berth_error *error);
+/* The name of a unit that lacks something, or if it has some of its members, of one that it lacks.
+ */
+void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[BERTH_NAME_BYTES]);
 
-/* Says "`lead`: a, b, c and 5 more" for the units whose flag is 0, and returns their number. */
-size_t name_absent_units(const layout *model, const uint8_t *flags, berth_status status,
+/* Says "`lead`: a, b, c and 5 more" for the units that lack something, and returns their number. */
+size_t name_absent_units(const layout *model, const uint8_t *held, berth_status status,
                          const char *lead, berth_error *error);
 
 berth_status fail_on_unit(const layout *model, tensor_key unit, berth_status status,

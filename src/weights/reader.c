@@ -60,10 +60,11 @@ static berth_status digest_in(const weight_store *self, tensor_key unit, void *s
     XXH3_64bits_reset(hash);
     const tensor_place *place = layout_find(self->model, unit);
     berth_dtype dtype = place_dtype(place);
+    size_t row_bytes = place->columns * dtype_size(dtype);
     for (size_t row = 0, rows; row < place->rows; row += rows) {
-        rows = size_min(piece_rows(place, dtype), place->rows - row);
+        rows = size_min(piece_rows(row_bytes, PIECE_ROWS), place->rows - row);
         store_read(self, unit, row, rows, staging, dtype);
-        XXH3_64bits_update(hash, staging, rows * place->columns * dtype_size(dtype));
+        XXH3_64bits_update(hash, staging, rows * row_bytes);
     }
     *digest = XXH3_64bits_digest(hash);
     XXH3_freeState(hash);

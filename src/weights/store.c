@@ -8,14 +8,15 @@
 /* Large enough that a read's overhead vanishes, and small enough to stay in a core's cache. */
 static const size_t staging_bytes = 128 * KIB;
 
-size_t piece_rows(const tensor_place *place, berth_dtype dtype) {
-    size_t fit = staging_bytes / (place->columns * dtype_size(dtype));
-    return size_max(fit / PIECE_ROWS, 1) * PIECE_ROWS;
+size_t piece_rows(size_t row_bytes, size_t step) {
+    return size_max(staging_bytes / row_bytes / step, 1) * step;
 }
 
 size_t store_workspace_bytes(const layout *model) {
     size_t columns = round_up(model->most_columns, WIDTH_MULTIPLE);
-    return size_max(staging_bytes, PIECE_ROWS * columns * sizeof(float));
+    size_t transposed_codes = round_up(model->most_stored_rows, WORD_VALUES) * GROUP_MULTIPLE / 2;
+    return size_max(size_max(staging_bytes, transposed_codes),
+                    PIECE_ROWS * columns * sizeof(float));
 }
 
 berth_status store_create(weight_store *self, const layout *model, const backend *device,
@@ -77,9 +78,9 @@ size_t store_next_items(const weight_store *self, size_t rank, parcel_cursor *cu
         parcel_item item = cursor->tensors->items[cursor->item];
         size_t rows = item.end_row - item.first_row;
         if (store_slots(self, item.key, rank).count > 0) {
-            size_t row_bytes = parcel_row_bytes(self->model, &item);
+            size_t row_bytes = item.row_bytes;
             size_t taken = size_min(rows - cursor->rows_taken,
-                                    round_up(divide_up(bytes, row_bytes), PIECE_ROWS));
+                                    round_up(divide_up(bytes, row_bytes), item.row_step));
             item.first_row += cursor->rows_taken;
             item.end_row = item.first_row + taken;
             if (item.staged)

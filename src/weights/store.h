@@ -60,8 +60,8 @@ typedef struct parcel_cursor {
 size_t store_next_items(const weight_store *self, size_t rank, parcel_cursor *cursor, size_t bytes,
                         parcel_item *items, size_t most);
 
-/* The rows of a matrix that are staged at a time, as `dtype`. */
-size_t piece_rows(const tensor_place *place, berth_dtype dtype);
+/* The rows that are staged at a time: a multiple of `step`. */
+size_t piece_rows(size_t row_bytes, size_t step);
 
 /* ---- writer.c ---- */
 

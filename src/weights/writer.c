@@ -1,10 +1,12 @@
 /* The only code that writes weight memory or expert maps. */
 #include <math.h>
 #include <pthread.h>
+#include <stdio.h>
 
 #include "base/error.h"
 #include "base/floats.h"
 #include "weights/dummy.h"
+#include "weights/members.h"
 #include "weights/store.h"
 
 /* Some rows of one unit: what a thread stages at a time. */
@@ -32,8 +34,9 @@ static bool take_piece(delivery *work, piece *taken) {
         const tensor_place *place = layout_find(work->store->model, item->key);
         berth_dtype dtype = item->source ? item->source->dtype : BERTH_BFLOAT16;
         size_t row = item->first_row + work->rows_taken;
-        *taken = (piece){item, place, dtype, row,
-                         size_min(piece_rows(place, dtype), item->end_row - row)};
+        *taken =
+            (piece){item, place, dtype, row,
+                    size_min(piece_rows(item->row_bytes, item->row_step), item->end_row - row)};
         work->rows_taken = row + taken->rows < item->end_row ? work->rows_taken + taken->rows : 0;
         work->next_item += work->rows_taken == 0;
     }
@@ -57,42 +60,99 @@ static bool write_vector(const backend *device, char *address, const piece *part
     return finite;
 }
 
-static berth_status fail_not_finite(const layout *model, const piece *part, berth_error *error) {
-    const tensor_source *source = part->item->source;
-    char unit_name[BERTH_NAME_BYTES];
-    name_format(model->config->family->names, part->item->key, unit_name);
-    error_set(error, BERTH_INVALID, "%s holds NaN or infinity, or a value too large for %s",
-              source ? source->name : unit_name, place_format_name(part->place));
-    if (source && source->file)
-        error_prefix(error, "%s", source->file->path);
+static berth_status fail_on_values(const layout *model, const parcel_item *item,
+                                   const char *problem, berth_error *error) {
+    if (!item->source)
+        return fail_on_unit(model, item->key, BERTH_INVALID, problem, error);
+    error_set(error, BERTH_INVALID, "%s %s", item->source->name, problem);
+    if (item->source->file)
+        error_prefix(error, "%s", item->source->file->path);
     return BERTH_INVALID;
+}
+
+/* One slot's copy of a unit. */
+typedef struct home {
+    const backend *device;
+    const tensor_place *place;
+    char *address;
+} home;
+
+static home home_of(const weight_store *store, tensor_key unit, size_t slot) {
+    return (home){store->device, layout_find(store->model, unit),
+                  store->memory.base + layout_offset(store->model, unit, slot)};
+}
+
+static bool put_patch(void *context, const patch *where, const void *values) {
+    const home *to = context;
+    matrix shape = place_matrix(to->place, NULL);
+    return to->device->write_patch(to->address, &shape, where, values);
+}
+
+static void put_in_annex(void *context, size_t first, size_t count, const float *values) {
+    const home *to = context;
+    to->device->upload(to->address + to->place->annex_offset + first * sizeof *values, values,
+                       count * sizeof *values);
+}
+
+static berth_status write_values(const weight_store *store, home *to, const piece *part,
+                                 const void *values, float *staging, berth_error *error) {
+    const tensor_place *place = part->place;
+    const matrix_member *member = parcel_member(store->model, part->item);
+    if (member) {
+        const char *problem = member_decode(
+            &(member_rows){place, member, part->dtype, part->first_row, part->rows, values},
+            &(member_sink){put_patch, put_in_annex, to});
+        return problem ? fail_on_values(store->model, part->item, problem, error) : BERTH_OK;
+    }
+    matrix shape = place_matrix(place, NULL);
+    if (place->is_vector
+            ? write_vector(to->device, to->address, part, values, staging + place->columns)
+            : to->device->pack(to->address, &shape, part->first_row, part->rows, values,
+                               part->dtype))
+        return BERTH_OK;
+    char problem[128];
+    snprintf(problem, sizeof problem, "holds NaN or infinity, or a value too large for %s",
+             place_format_name(place));
+    return fail_on_values(store->model, part->item, problem, error);
 }
 
 static berth_status write_piece(const weight_store *store, const piece *part, float *staging,
                                 berth_error *error) {
     const parcel_item *item = part->item;
-    const tensor_place *place = part->place;
-    size_t first = part->first_row * place->columns, count = part->rows * place->columns;
-    size_t size = dtype_size(part->dtype);
+    size_t columns = part->place->columns;
     const void *values = staging;
     if (item->staged)
-        values = item->staged + (first - item->first_row * place->columns) * size;
+        values = item->staged + (part->first_row - item->first_row) * item->row_bytes;
     else if (item->source)
-        TRY(source_read(item->source, item->offset + first * size, count * size, staging, &values,
-                        error));
+        TRY(source_read(item->source, item->offset + part->first_row * item->row_bytes,
+                        part->rows * item->row_bytes, staging, &values, error));
     else
-        dummy_values(store->model, item->key, first, count, (uint16_t *)staging);
+        dummy_values(store->model, item->key, part->first_row * columns, part->rows * columns,
+                     (uint16_t *)staging);
 
-    matrix shape = place_matrix(place, NULL);
     slot_list homes = store_slots(store, item->key, store->link->table.rank);
     for (size_t i = 0; i < homes.count; i++) {
-        char *address = store->memory.base + layout_offset(store->model, item->key, homes.slots[i]);
-        bool finite = place->is_vector
-                          ? write_vector(store->device, address, part, values, staging + count)
-                          : store->device->pack(address, &shape, part->first_row, part->rows,
-                                                values, part->dtype);
-        if (!finite)
-            return fail_not_finite(store->model, part, error);
+        home to = home_of(store, item->key, homes.slots[i]);
+        TRY(write_values(store, &to, part, values, staging, error));
+    }
+    return BERTH_OK;
+}
+
+/* This follows the threads' work, because two of them may have had the two operands. */
+static berth_status derive_scales(const weight_store *store, const parcel_item *item,
+                                  berth_error *error) {
+    const matrix_member *member = parcel_member(store->model, item);
+    if (!member || (member->use != USE_DIVIDENDS && member->use != USE_DIVISOR))
+        return BERTH_OK;
+    slot_list homes = store_slots(store, item->key, store->link->table.rank);
+    for (size_t i = 0; i < homes.count; i++) {
+        home to = home_of(store, item->key, homes.slots[i]);
+        const float *annex = to.device->view(to.address + to.place->annex_offset,
+                                             (to.place->rows + 1) * sizeof *annex);
+        const char *problem =
+            member_derive_scales(to.place, annex, &(member_sink){put_patch, put_in_annex, &to});
+        if (problem)
+            return fail_on_values(store->model, item, problem, error);
     }
     return BERTH_OK;
 }
@@ -118,8 +178,7 @@ berth_status store_write(weight_store *self, const parcel_item *items, size_t co
     self->written = true;
     for (const parcel_item *item = items; item < items + count; item++)
         if (item->source && item->source->file)
-            self->read_bytes +=
-                (item->end_row - item->first_row) * parcel_row_bytes(self->model, item);
+            self->read_bytes += (item->end_row - item->first_row) * item->row_bytes;
     delivery work = {.store = self,
                      .lock = PTHREAD_MUTEX_INITIALIZER,
                      .next_item = items,
@@ -127,6 +186,8 @@ berth_status store_write(weight_store *self, const parcel_item *items, size_t co
                      .error = error};
     pool_share(self->threads, share_delivery, &work);
     pthread_mutex_destroy(&work.lock);
+    for (size_t i = 0; i < count && work.status == BERTH_OK; i++)
+        work.status = derive_scales(self, &items[i], error);
     return work.status;
 }
 

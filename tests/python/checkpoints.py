@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32, "I8": np.int8, "F64": float}
+STORAGE |= {"F8_E4M3": np.uint8, "I32": np.int32, "I64": np.int64}
 DTYPE_NAMES = {np.dtype(storage): name for name, storage in STORAGE.items()}
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -9,6 +9,7 @@ from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
 from generating import NAME, with_template
 from models import Models
 from native import ROOT
+from quantized import Checkpoints
 from rollouts import LONGEST
 from serving import Server, serve  # noqa: F401 (a fixture)
 from traffic import fresh, small_engine
@@ -26,6 +27,11 @@ def public_data():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def quantized(models, tmp_path_factory):
+    return Checkpoints(models, tmp_path_factory.mktemp("quantized"))
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ from structs import (
 from threaded_ranks import ThreadedRanks
 
 Array = NDArray[Any]
-Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32", start=0)
+Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32 FLOAT8_E4M3 INT8 INT32 INT64", start=0)
 Quantization = enum.IntEnum("Quantization", "AS_STORED INT8 INT4", start=0)
 Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
 Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
@@ -51,6 +51,8 @@ MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOP_STRINGS, MAX_STOP_BYTES = 1024, 1024, 25
 NAME_BYTES = 128
 
 STORAGE = {Dtype.BFLOAT16: np.uint16, Dtype.FLOAT16: np.float16, Dtype.FLOAT32: np.float32}
+STORAGE |= {Dtype.FLOAT8_E4M3: np.uint8, Dtype.INT8: np.int8}
+STORAGE |= {Dtype.INT32: np.int32, Dtype.INT64: np.int64}
 DTYPES = {np.dtype(storage): dtype for dtype, storage in STORAGE.items()}
 TOP_ENTRY = np.dtype(TokenValue)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from checkpoints import WEIGHTS_FILE, shuffled
-from engine import KV_CACHE, WEIGHTS, Engine
+from engine import KV_CACHE, WEIGHTS, Dtype, Engine
 from native import BerthError
 from traffic import (
     answers,
@@ -44,8 +44,8 @@ def reset_peak():
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def fingerprint(folder):
-    with small_engine(folder) as engine:
+def fingerprint(folder, quantization=0):
+    with small_engine(folder, quantization=int(quantization)) as engine:
         return engine.digest(), repr([output.bits() for output in answers(engine)])
 
 
@@ -59,7 +59,7 @@ def noise_tensors(shapes):
     return {name: source[: math.prod(shape)].reshape(shape) for name, shape in shapes.items()}
 
 
-def footprints(folder):
+def footprints(folder, quantization=0):
     """The peak during each stage and what is resident after it, above the interpreter's own."""
     layouts = json.loads((Path(folder) / "shapes.json").read_text())
     one_by_one, fused = (shuffled(noise_tensors(shapes), 0) for shapes in layouts)
@@ -80,13 +80,14 @@ def footprints(folder):
             stream.finish()
 
     options = {"threads": 2, "max_total_tokens": 1024, "max_batch_tokens": 64, "max_num_seqs": 8}
+    options |= {"quantization": int(quantization)}
     with stage("load", lambda: Engine(folder, **options)) as engine:
         stage("generate", lambda: answers(engine, [prompt_of(20)], 2))
         stage("reload", engine.update_folder)
         stage("tensors one by one", lambda: update_in_buckets(engine, one_by_one))
         stage("fused tensors", lambda: update_in_buckets(engine, fused))
         stage("upload", upload)
-        stage("read", lambda: (engine.read_into(target, largest), engine.digest()))
+        stage("read", lambda: (engine.read_into(target, largest, Dtype.BFLOAT16), engine.digest()))
         stage("move", lambda: engine.place(np.roll(engine.placement(), 1, axis=1)))
         stage("light sleep", lambda: engine.sleep(1))
         stage("deep sleep", lambda: engine.sleep(2))

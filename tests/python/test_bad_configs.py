@@ -104,7 +104,7 @@ UNSUPPORTED = {
     "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "longrope": {"rope_scaling": {"type": "longrope", "factor": 2.0}},
     "partial_rotary_factor": {"partial_rotary_factor": 0.5},
-    "gptq": {"quantization_config": {"quant_method": "gptq", "bits": 4}},
+    "gptq": {"quantization_config": {"quant_method": "gptq", "bits": 2}},
     "quantization_config": {"quantization_config": {"load_in_4bit": True}},
 }
 
@@ -116,7 +116,7 @@ def test_what_berth_does_not_run_is_refused_by_name(altered, model_a, word):
 
 SIDE_FILES = {
     "hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}},
-    "quant_model_description.json": {"model.layers.0.self_attn.q_proj.weight": "W8A8_DYNAMIC"},
+    "quant_model_description.json": {"model.layers.0.self_attn.q_proj.weight": "W4A8_DYNAMIC"},
 }
 
 

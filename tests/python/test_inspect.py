@@ -20,7 +20,6 @@ SUPPORTED = {
     "mistralai--Mixtral-8x7B-v0.1": (46.7, 12.9),
 }
 REFUSED = {
-    "Qwen--Qwen3-30B-A3B-FP8": "fp8",
     "Qwen--Qwen3-Next-80B-A3B": "qwen3_next",
     "Qwen--Qwen3-VL-30B-A3B-Instruct": "qwen3_vl_moe",
     "Qwen--Qwen3.5-35B-A3B": "qwen3_5_moe",
@@ -57,6 +56,14 @@ def test_a_published_config_has_its_published_size(published, name):
     assert 2 * info.parameters <= info.weights_bytes < 2.02 * info.parameters
     assert info.kv_bytes <= 2 * 2**30
     assert info.max_model_len == min(info.trained_model_len, info.max_total_tokens)
+
+
+@pytest.mark.parametrize("name", ["Qwen--Qwen3-30B-A3B-FP8"])
+def test_a_published_fp8_config_takes_a_byte_a_weight_and_its_scales(published):
+    info = inspect(published)
+    floats = 2 * info.vocabulary * info.hidden_size + info.layers * info.experts * info.hidden_size
+    expected = 2 * floats + (info.parameters - floats) * (1 + 4 / 128)
+    assert (info.quantization, info.weights_bytes) == (b"fp8", pytest.approx(expected, rel=1e-3))
 
 
 @pytest.mark.parametrize("name", REFUSED)

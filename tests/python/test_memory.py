@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from checkpoints import EMBEDDING, HEAD, NORM, WEIGHTS_FILE, write_json, write_tensors
-from engine import KV_CACHE, WEIGHTS, inspect
+from engine import KV_CACHE, WEIGHTS, Quantization, inspect
 from models import published_config
 from probes import MIB, in_new_process, noise_tensors
 
@@ -77,6 +77,14 @@ def sizes(large):
 def test_no_stage_holds_more_than_one_copy(stages, sizes):
     weights, kv = sizes
     limit = 1.02 * weights + kv + MARGIN
+    assert {name: stage["peak"] for name, stage in stages.items() if stage["peak"] > limit} == {}
+    assert stages["load"]["after"] > 0.98 * weights
+
+
+def test_quantizing_holds_no_float_copy(large, sizes):
+    stages = in_new_process("footprints", large, Quantization.INT4.value)
+    weights = (sizes[0] * 4.5 + 2 * VOCABULARY * HIDDEN * 4) / 16  # the head has 4 bits more
+    limit = 1.02 * weights + sizes[1] + MARGIN
     assert {name: stage["peak"] for name, stage in stages.items() if stage["peak"] > limit} == {}
     assert stages["load"]["after"] > 0.98 * weights
 

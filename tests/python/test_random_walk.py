@@ -5,11 +5,12 @@ import functools
 
 import numpy as np
 import pytest
-from checkpoints import buckets, fused, read_tensors, serialized, shuffled, spoiled, without
+from checkpoints import buckets, fused, serialized, shuffled, spoiled, without
 from engine import KV_CACHE, WEIGHTS, Finish, Mode, Request, State
 from models import EXPERTS
 from native import Status
 from probes import in_new_process
+from quantized import SLOT_FORMATS, merged
 from traffic import (
     PAGE,
     Brake,
@@ -46,6 +47,7 @@ class Walk:
     """Drives an engine at random, and keeps its own account of what the engine should be."""
 
     def __init__(self, engine, seed, sources, save, start):
+        """Each of the two sources gives, for every tensor of the model, those that hold it."""
         self.engine, self.random = engine, np.random.default_rng(seed)
         self.sources, self.save, self.start = sources, functools.cache(save), start
         self.names = list(sources[0])
@@ -59,7 +61,12 @@ class Walk:
         return options[self.random.integers(len(options))]
 
     def tensors(self, mix):
-        return {name: self.sources[side][name] for name, side in zip(self.names, mix, strict=True)}
+        return merged(self.sources[side][name] for name, side in zip(self.names, mix, strict=True))
+
+    def everything(self, side, seed):
+        tensors = merged(self.sources[side].values())
+        layouts = [dict, fused] if len(tensors) == len(self.names) else [dict]
+        return shuffled(self.pick(layouts)(tensors), seed)
 
     def reference(self, mix):
         if mix not in self.references:
@@ -185,19 +192,20 @@ class Walk:
 
     def some_tensors(self):
         side = self.pick([0, 1])
-        return side, self.pick(buckets(shuffled(self.sources[side], self.pick(range(99))), 20))
+        some = self.pick(buckets(shuffled(self.sources[side], self.pick(range(99))), 20))
+        return side, list(some), merged(some.values())
 
     def update_tensors(self):
-        side, tensors = self.some_tensors()
-        self.write(functools.partial(self.engine.update, tensors), tensors, side)
+        side, names, tensors = self.some_tensors()
+        self.write(functools.partial(self.engine.update, tensors), names, side)
 
     def update_in_buckets(self):
         side = self.pick([0, 1])
-        tensors = shuffled(self.pick([dict, fused])(self.sources[side]), self.pick(range(99)))
+        tensors = self.everything(side, self.pick(range(99)))
 
         def command(version):
             self.engine.begin()
-            for bucket in buckets(tensors, self.pick([9, 30])):
+            for bucket in buckets(tensors, len(tensors) // self.pick([3, 10])):
                 self.engine.update(bucket)
                 self.pick([self.move, self.flush])()
             self.engine.finish(version)
@@ -206,27 +214,29 @@ class Walk:
 
     def upload(self):
         side = self.pick([0, 1])
-        content = serialized(shuffled(self.pick([dict, fused])(self.sources[side]), side))
+        content = serialized(self.everything(side, side))
         command = functools.partial(send, self.engine, content, 200_000, between=self.move)
         self.write(command, self.names, side)
 
     def fail_an_update(self):
-        side, tensors = self.some_tensors()
-        last = list(tensors)[-1]
+        side, names, tensors = self.some_tensors()
+        last = names[-1]
+        shape = self.engine.describe(last)
+        bad = spoiled(np.zeros(shape.shape[: shape.rank], np.float32))
 
         def command(version):
             self.engine.begin()
             self.engine.update(tensors, version)
             if self.pick([True, False]):
                 with refused(Status.INVALID, last):
-                    self.engine.update({last: spoiled(tensors[last])})
+                    self.engine.update({last: bad})
             self.engine.abandon()
 
-        self.write(command, tensors, side, succeeds=False)
+        self.write(command, names, side, succeeds=False)
 
     def offer_a_bad_update(self):
-        _, tensors = self.some_tensors()
-        last = list(tensors)[-1]
+        _, _, tensors = self.some_tensors()
+        last = max(tensors, key=lambda name: tensors[name].size)
         with refused(Status.INVALID, last):
             self.engine.update(without(tensors, last) | {last: tensors[last][1:]}, "never")
 
@@ -274,19 +284,22 @@ class Walk:
 
 
 # Seven experts leave spare slots on 2, 3 or 4 ranks, and twelve leave none.
-@pytest.mark.parametrize(("experts", "spare"), [(12, 0), (7, 3)], ids=["alone", "replicated"])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_a_random_walk_always_equals_a_fresh_engine(start, altered, models, ranks, experts, spare):
-    seed = ranks + spare
-    model_a, model_b = (
-        models(
-            seed=side, dtype="bfloat16", **{"num_experts": experts} if experts != EXPERTS else {}
-        )
-        for side in (0, 1)
-    )
-    tensors_a, tensors_b = read_tensors(model_a), read_tensors(model_b)
+WALKS = [("float", 1, 12, 0), ("float", 2, 7, 3), ("float", 3, 7, 3), ("float", 4, 12, 0)]
+WALKS += [(name, ranks, 7, 2) for name in SLOT_FORMATS for ranks in (1, 3)]
+
+
+@pytest.mark.parametrize(("name", "ranks", "experts", "spare"), WALKS)
+def test_a_random_walk_always_equals_a_fresh_engine(
+    start, altered, quantized, name, ranks, experts, spare
+):
+    seed = WALKS.index((name, ranks, experts, spare))
+    changes = {"num_experts": experts} if experts != EXPERTS else {}
+    if name == "float":
+        changes |= {"family": "qwen3_moe", "hidden_size": 77, "moe_intermediate_size": 37}
+    a, b = (quantized(name, side, **changes) for side in (0, 1))
+    start = functools.partial(start, **a.options)
     engine = start(
-        model_a,
+        a.folder,
         threads=1 + seed % 2,
         ranks=ranks,
         redundant_experts=spare,
@@ -296,20 +309,24 @@ def test_a_random_walk_always_equals_a_fresh_engine(start, altered, models, rank
     )
     before = fixed_parts(engine)
     walk = Walk(
-        engine, seed, (tensors_a, tensors_b), lambda mix: altered(model_a, walk.tensors(mix)), start
+        engine,
+        seed,
+        (a.modules, b.modules),
+        lambda mix: altered(a.folder, walk.tensors(mix)),
+        start,
     )
-    for _ in range(200):
+    for _ in range(200 if name == "float" else 120):
         walk.step()
     walk.recover()
     for job in walk.live:
         job.request.result()
     walk.collect()
 
-    assert len(walk.ended) > 30 and walk.interrupted > 0
+    assert len(walk.ended) > (30 if name == "float" else 15) and walk.interrupted > 0
     for job in walk.ended:
         for index in range(job.sampling["n"]):
             walk.check(job, index)
     report = engine.report()
     assert (report.requests, report.kv_tokens_used, fixed_parts(engine)) == (0, 0, before)
     found = [engine.digest(), repr([output.bits() for output in answers(engine)])]
-    assert found == in_new_process("fingerprint", walk.save(walk.mix))
+    assert found == in_new_process("fingerprint", walk.save(walk.mix), a.options["quantization"])

@@ -1,0 +1,87 @@
+/* How checkpoints spell a quantized matrix: as a few tensors, its members. */
+#ifndef BERTH_MODEL_SCHEME_H
+#define BERTH_MODEL_SCHEME_H
+
+#include "backend/op.h"
+
+typedef enum member_use {
+    USE_NONE, /* it describes activations, or repeats config.json */
+    USE_CODES,
+    USE_SCALES,
+    USE_ZEROS,     /* of a symmetric scheme, they are only checked */
+    USE_DIVIDENDS, /* a row's scale is its dividend over the one divisor */
+    USE_DIVISOR,
+    USE_GROUP_INDEX, /* only checked: each input must be in the group that its position implies */
+    USE_NAUGHTS      /* only checked: floats that must all be 0 */
+} member_use;
+
+/* What a member has a value for. */
+typedef enum member_span { PER_MATRIX, PER_WEIGHT, PER_GROUP, PER_OUTPUT, PER_INPUT } member_span;
+
+/* Which eight values of the tensor, as it is stored, share a 32-bit word. */
+typedef enum member_packing { UNPACKED, PACKED_ACROSS, PACKED_DOWN } member_packing;
+
+enum { WORD_VALUES = 8, MAX_MEMBERS = 7 };
+
+typedef struct matrix_member {
+    const char *suffix; /* in the place of "weight" */
+    member_use use;
+    member_span span;
+    berth_dtype dtype; /* BERTH_DTYPE_AUTO for any float */
+    member_packing packing;
+} matrix_member;
+
+typedef struct stored_format {
+    const char *name;
+    weight_codes codes;
+    bool transposed;  /* its tensors' rows run along the inputs */
+    bool interleaved; /* a word has its even values first */
+    matrix_member members[MAX_MEMBERS];
+} stored_format;
+
+typedef enum format_id {
+    FORMAT_FP8_BLOCK,
+    FORMAT_COMPRESSED_FP8,
+    FORMAT_COMPRESSED_INT8,
+    FORMAT_COMPRESSED_INT4,
+    FORMAT_ASCEND_DYNAMIC,
+    FORMAT_ASCEND_STATIC,
+    FORMAT_GPTQ,
+    FORMAT_AWQ
+} format_id;
+
+const stored_format *format_at(format_id id);
+
+/* A format, and what config.json chooses within it. */
+typedef struct scheme {
+    const stored_format *format;
+    uint32_t group, group_rows; /* the inputs and the outputs that share a scale; 0 for all */
+    bool has_zeros;
+    bool zeros_less_one;
+    berth_dtype usual_scales; /* for when there are no files to tell */
+} scheme;
+
+bool schemes_agree(const scheme *a, const scheme *b);
+
+/* NULL if the format has no such member. */
+const matrix_member *scheme_member(const scheme *self, const char *suffix);
+
+/* Members as bits, by their index: one of them, and those without which there is no matrix. */
+uint8_t member_bit(const scheme *self, const matrix_member *which);
+uint8_t scheme_needs(const scheme *self);
+
+bool scheme_has_quotients(const scheme *self);
+
+/* The slot format that holds a matrix of the scheme exactly. */
+weight_format scheme_slot_format(const scheme *self, size_t columns, berth_dtype scales);
+
+/* A member of a matrix of `outputs` by `inputs`, as it is stored. A vector is one row. */
+typedef struct member_grid {
+    size_t rows, columns;               /* in values */
+    size_t stored_rows, stored_columns; /* in elements of the tensor */
+} member_grid;
+
+member_grid scheme_grid(const scheme *self, const matrix_member *which, size_t outputs,
+                        size_t inputs);
+
+#endif

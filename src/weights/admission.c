@@ -1,0 +1,140 @@
+#include "weights/admission.h"
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/sizes.h"
+#include "checkpoint/safetensors.h"
+
+static berth_status fail_unknown(const layout *model, const char *name, berth_status status,
+                                 berth_error *error) {
+    return fail(error, status, "%.300s is not a tensor of this %s model", name,
+                model->config->family->model_type);
+}
+
+berth_status find_tensor(const layout *model, const char *name, tensor_key *key,
+                         berth_error *error) {
+    if (name_parse(name, key) && layout_find(model, *key))
+        return BERTH_OK;
+    return fail_unknown(model, name, BERTH_NOT_FOUND, error);
+}
+
+enum { SHAPE_TEXT_BYTES = 128 };
+
+static const char *spell_shape(const size_t *shape, size_t rank, char text[SHAPE_TEXT_BYTES]) {
+    char *end = stpcpy(text, "[");
+    for (size_t i = 0; i < size_min(rank, MAX_RANK); i++)
+        end += snprintf(end, 24, "%s%zu", i ? ", " : "", shape[i]);
+    stpcpy(end, rank > MAX_RANK ? ", ...]" : "]");
+    return text;
+}
+
+/* Savers differ on whether a scale for each row is [N] or [N, 1], and a lone one [1] or []. */
+static bool same_but_for_ones(const tensor_source *source, const size_t *shape, size_t rank) {
+    for (size_t i = 0, j = 0; source->rank <= MAX_RANK; i++, j++) {
+        while (i < source->rank && source->shape[i] == 1)
+            i++;
+        while (j < rank && shape[j] == 1)
+            j++;
+        if (i == source->rank || j == rank)
+            return i == source->rank && j == rank;
+        if (source->shape[i] != shape[j])
+            break;
+    }
+    return false;
+}
+
+static berth_status check_shape(const tensor_source *source, const size_t *shape, size_t rank,
+                                bool loosely, berth_error *error) {
+    char found[SHAPE_TEXT_BYTES], expected[SHAPE_TEXT_BYTES];
+    if (loosely ? !same_but_for_ones(source, shape, rank)
+                : source->rank != rank || memcmp(source->shape, shape, rank * sizeof *shape) != 0)
+        return fail(error, BERTH_INVALID, "%s has the shape %s, but config.json implies %s",
+                    source->name, spell_shape(source->shape, source->rank, found),
+                    spell_shape(shape, rank, expected));
+    size_t bytes = element_size(source->dtype);
+    for (size_t i = 0; i < rank; i++)
+        bytes = size_multiply(bytes, shape[i]);
+    if (source->bytes != bytes)
+        return fail(error, BERTH_INVALID, "%s has %zu bytes, but its shape and dtype need %zu",
+                    source->name, source->bytes, bytes);
+    return BERTH_OK;
+}
+
+static bool takes_dtype(const tensor_place *place, const matrix_member *member, berth_dtype dtype) {
+    if (member->dtype != BERTH_DTYPE_AUTO)
+        return dtype == member->dtype;
+    if (member->use == USE_SCALES && place->format.dtype != BERTH_FLOAT32)
+        return dtype == place->format.dtype; /* any other would be rounded */
+    return dtype_is_float(dtype) || (member->use == USE_DIVIDENDS && dtype == BERTH_INT64);
+}
+
+/* Whether the tensor is the same member of each of its units, one after another. */
+static bool divides_into_units(const layout *model, tensor_key key, const matrix_member *member) {
+    const tensor_place *place = layout_find(model, key);
+    if (!key.fused)
+        return true;
+    if (place->stored->format->transposed ||
+        (member->span != PER_WEIGHT && member->span != PER_GROUP && member->span != PER_OUTPUT))
+        return false;
+    if (key.part != ROLE_EXPERT_GATE)
+        return true;
+    const tensor_place *up = layout_find(model, layout_unit_key(key, 1));
+    size_t height =
+        (size_t)place->stored->group_rows * (member->packing == PACKED_DOWN ? WORD_VALUES : 1);
+    return up->stored == place->stored && up->format.dtype == place->format.dtype &&
+           (member->span != PER_GROUP || (height > 0 && place->rows % height == 0));
+}
+
+static berth_status check_member(const layout *model, const tensor_source *source, tensor_key key,
+                                 const matrix_member *member, berth_error *error) {
+    const tensor_place *place = layout_find(model, key);
+    if (member->use == USE_NONE)
+        return BERTH_OK;
+    if (!takes_dtype(place, member, source->dtype))
+        return fail(error, BERTH_UNSUPPORTED, "%s is %s, but its slot holds %s, and takes it as %s",
+                    source->name, source->stored_type, place_format_name(place),
+                    stored_type_name(member->dtype ? member->dtype : place->format.dtype));
+    if (!divides_into_units(model, key, member))
+        return fail(error, BERTH_UNSUPPORTED,
+                    "%s is fused, but this model's %s experts can only come one by one",
+                    source->name, place_format_name(place));
+    member_grid grid = scheme_grid(place->stored, member, place->rows, place->columns);
+    size_t shape[MAX_RANK], rank = 0, stacked = 1;
+    if (key.fused) {
+        shape[rank++] = model->config->experts;
+        stacked = layout_unit_count(model, key) / model->config->experts;
+    }
+    if (member->span == PER_WEIGHT || member->span == PER_GROUP) {
+        shape[rank++] = stacked * grid.stored_rows;
+        stacked = 1;
+    }
+    shape[rank++] = stacked * grid.stored_columns;
+    return check_shape(source, shape, rank, true, error);
+}
+
+berth_status admit_source(const layout *model, const tensor_source *source, tensor_key *key,
+                          const matrix_member **member, berth_error *error) {
+    char suffix[BERTH_NAME_BYTES];
+    const tensor_place *place = layout_locate(model, source->name, key, suffix);
+    if (!place)
+        return fail_unknown(model, source->name, BERTH_INVALID, error);
+    *member = NULL;
+    bool is_weight = strcmp(suffix, "weight") == 0;
+    if (is_weight && dtype_is_float(source->dtype)) {
+        size_t shape[MAX_RANK], rank = layout_shape(model, *key, shape);
+        return check_shape(source, shape, rank, false, error);
+    }
+    if (place->stored && (key->part != ROLE_HEAD || !model->tied))
+        *member = scheme_member(place->stored, suffix);
+    if (*member)
+        return check_member(model, source, *key, *member, error);
+    if (is_weight)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "%s is %s, but its slot holds %s, and takes it as BF16, F16 or F32",
+                    source->name, source->stored_type, place_format_name(place));
+    return fail(error, BERTH_INVALID,
+                "%.300s is not a tensor of this %s model, whose slot for that matrix holds %s",
+                source->name, model->config->family->model_type, place_format_name(place));
+}

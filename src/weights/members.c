@@ -1,0 +1,186 @@
+#include "weights/members.h"
+
+#include <math.h>
+
+#include "base/floats.h"
+#include "base/sizes.h"
+
+/* Values are decoded a tile at a time, in the order in which the tensor holds them. Both sides are
+ * multiples of GROUP_MULTIPLE, because either may run along the inputs. */
+enum { TILE_ROWS = 32, TILE_COLUMNS = 256 };
+
+typedef struct tile {
+    size_t row, rows, column, columns; /* in the member's values */
+} tile;
+
+static const char not_finite[] = "holds NaN or infinity";
+
+size_t member_row_step(const scheme *stored, const matrix_member *member) {
+    if (!stored->format->transposed)
+        return PIECE_ROWS;
+    if (member->use != USE_CODES)
+        return 1;
+    return member->packing == PACKED_DOWN ? GROUP_MULTIPLE / WORD_VALUES : GROUP_MULTIPLE;
+}
+
+static uint32_t word_at(const char *words, size_t index) {
+    uint32_t word;
+    memcpy(&word, words + index * sizeof word, sizeof word);
+    return word;
+}
+
+/* `line` is the stored row that holds the values. Whole words are unpacked, so `to` needs room. */
+static void unpack_line(const member_rows *given, const char *line, size_t row, tile at,
+                        uint8_t *restrict to) {
+    const uint8_t *restrict bytes = (const uint8_t *)line + at.column / 2;
+    size_t words = divide_up(at.columns, WORD_VALUES);
+    if (given->member->packing == UNPACKED) {
+        memcpy(to, line + at.column, at.columns);
+    } else if (given->member->packing == PACKED_DOWN) {
+        for (size_t i = 0; i < at.columns; i++)
+            to[i] = word_at(line, at.column + i) >> row % WORD_VALUES * 4 & 15;
+    } else if (given->place->stored->format->interleaved) {
+        for (size_t i = 0; i < words; i++)
+            for (size_t j = 0; j < WORD_VALUES; j++)
+                to[i * WORD_VALUES + j] =
+                    word_at((const char *)bytes, i) >> (j / 2 * 4 + j % 2 * 16) & 15;
+    } else {
+        for (size_t i = 0; i < words * WORD_VALUES / 2; i++) {
+            to[2 * i] = bytes[i] & 15;
+            to[2 * i + 1] = bytes[i] >> 4;
+        }
+    }
+}
+
+/* The slot has scales and zeros for every row, so those that rows share are repeated. */
+static bool send_tile(const member_rows *given, tile at, const char *values, size_t size,
+                      const member_sink *sink) {
+    const scheme *stored = given->place->stored;
+    member_use use = given->member->use;
+    stored_part part = use == USE_CODES ? PART_CODES : use == USE_SCALES ? PART_SCALES : PART_ZEROS;
+    if (stored->format->transposed)
+        return sink->patch(sink->context,
+                           &(patch){part, at.column, at.columns, at.row, at.rows, 1, TILE_COLUMNS},
+                           values);
+    if (use == USE_CODES || stored->group_rows == 1)
+        return sink->patch(sink->context,
+                           &(patch){part, at.row, at.rows, at.column, at.columns, TILE_COLUMNS, 1},
+                           values);
+    size_t outputs = given->place->rows, height = stored->group_rows ? stored->group_rows : outputs;
+    bool finite = true;
+    for (size_t i = 0; i < at.rows; i++) {
+        size_t first = (at.row + i) * height;
+        patch where = {part, first, size_min(height, outputs - first), at.column, at.columns, 0, 1};
+        finite &= sink->patch(sink->context, &where, values + i * TILE_COLUMNS * size);
+    }
+    return finite;
+}
+
+/* False if the scheme is symmetric, and a zero is not at the middle. */
+static bool settle_zeros(const scheme *stored, uint8_t *zeros, size_t count) {
+    bool sound = true;
+    for (size_t i = 0; i < count; i++) {
+        if (stored->zeros_less_one)
+            zeros[i] = (zeros[i] + 1) & 15;
+        sound &= stored->has_zeros || zeros[i] == (stored->format->codes == CODES_UINT4 ? 8 : 0);
+    }
+    return sound;
+}
+
+static const char *decode_tile(const member_rows *given, size_t line_bytes, tile at,
+                               const member_sink *sink) {
+    const tensor_place *place = given->place;
+    member_use use = given->member->use;
+    size_t size = use == USE_SCALES ? dtype_size(place->format.dtype) : 1;
+    size_t depth = given->member->packing == PACKED_DOWN ? WORD_VALUES : 1;
+    float room[TILE_ROWS * TILE_COLUMNS];
+    for (size_t row = at.row; row < at.row + at.rows; row++) {
+        const char *line = given->bytes + (row / depth - given->first_row) * line_bytes;
+        uint8_t *to = (uint8_t *)room + (row - at.row) * TILE_COLUMNS * size;
+        if (use == USE_SCALES)
+            floats_convert(to, place->format.dtype, line + at.column * dtype_size(given->dtype),
+                           given->dtype, at.columns);
+        else
+            unpack_line(given, line, row, at, to);
+        if (use == USE_ZEROS && !settle_zeros(place->stored, to, at.columns))
+            return "has zero points, but the config says that the codes are symmetric";
+    }
+    if (use == USE_ZEROS && !place->stored->has_zeros)
+        return NULL;
+    return send_tile(given, at, (const char *)room, size, sink) ? NULL : not_finite;
+}
+
+static const char *decode_grid(const member_rows *given, member_grid grid,
+                               const member_sink *sink) {
+    size_t depth = given->member->packing == PACKED_DOWN ? WORD_VALUES : 1;
+    size_t end = size_min((given->first_row + given->rows) * depth, grid.rows);
+    size_t line_bytes = grid.stored_columns * element_size(given->dtype);
+    const char *problem = NULL;
+    for (tile at = {.row = given->first_row * depth}; at.row < end; at.row += TILE_ROWS)
+        for (at.column = 0; at.column < grid.columns && !problem; at.column += TILE_COLUMNS) {
+            at.rows = size_min(TILE_ROWS, end - at.row);
+            at.columns = size_min(TILE_COLUMNS, grid.columns - at.column);
+            problem = decode_tile(given, line_bytes, at, sink);
+        }
+    return problem;
+}
+
+/* An int64 holds a float32's bits in its low half. */
+static float value_at(const member_rows *given, size_t index) {
+    return given->dtype == BERTH_INT64 ? float_from_bits(word_at(given->bytes, 2 * index))
+                                       : float_load(given->bytes, given->dtype, index);
+}
+
+static const char *fill_annex(const member_rows *given, size_t count, const member_sink *sink) {
+    bool is_divisor = given->member->use == USE_DIVISOR;
+    for (size_t first = 0; first < count; first += TILE_COLUMNS) {
+        float values[TILE_COLUMNS];
+        size_t some = size_min(TILE_COLUMNS, count - first);
+        for (size_t i = 0; i < some; i++) {
+            values[i] = value_at(given, first + i);
+            if (!isfinite(values[i]))
+                return not_finite;
+            if (is_divisor && values[i] == 0)
+                return "is 0";
+        }
+        sink->annex(sink->context, is_divisor ? given->place->rows : first, some, values);
+    }
+    return NULL;
+}
+
+const char *member_decode(const member_rows *given, const member_sink *sink) {
+    const tensor_place *place = given->place;
+    member_grid grid = scheme_grid(place->stored, given->member, place->rows, place->columns);
+    switch (given->member->use) {
+    case USE_DIVIDENDS:
+    case USE_DIVISOR:
+        return fill_annex(given, grid.columns, sink);
+    case USE_GROUP_INDEX:
+        for (size_t i = 0; i < grid.columns; i++)
+            if (word_at(given->bytes, i) != (place->format.group ? i / place->format.group : 0))
+                return "puts the inputs in another order (desc_act, or actorder \"group\"), which "
+                       "is not supported";
+        return NULL;
+    case USE_NAUGHTS:
+        for (size_t i = 0; i < grid.columns; i++)
+            if (value_at(given, i) != 0)
+                return "is not all zeros, which is not supported";
+        return NULL;
+    default:
+        return decode_grid(given, grid, sink);
+    }
+}
+
+const char *member_derive_scales(const tensor_place *place, const float *annex,
+                                 const member_sink *sink) {
+    float divisor = annex[place->rows];
+    for (size_t first = 0; divisor != 0 && first < place->rows; first += TILE_COLUMNS) {
+        float scales[TILE_COLUMNS];
+        patch where = {PART_SCALES, first, size_min(TILE_COLUMNS, place->rows - first), 0, 1, 1, 1};
+        for (size_t i = 0; i < where.rows; i++)
+            scales[i] = annex[first + i] / divisor;
+        if (!sink->patch(sink->context, &where, scales))
+            return "gives scales too large for float32";
+    }
+    return NULL;
+}

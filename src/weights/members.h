@@ -1,0 +1,34 @@
+/* Turns the rows of a quantized matrix's member into what its slot takes. Touches no weight. */
+#ifndef BERTH_WEIGHTS_MEMBERS_H
+#define BERTH_WEIGHTS_MEMBERS_H
+
+#include "model/layout.h"
+
+typedef struct member_rows {
+    const tensor_place *place;
+    const matrix_member *member;
+    berth_dtype dtype;
+    size_t first_row, rows; /* of the tensor; the first is a multiple of member_row_step */
+    const char *bytes;
+} member_rows;
+
+/* Where decoded values go. */
+typedef struct member_sink {
+    /* False if a value is not finite. */
+    bool (*patch)(void *context, const patch *where, const void *values);
+    /* To the place's annex. */
+    void (*annex)(void *context, size_t first, size_t count, const float *values);
+    void *context;
+} member_sink;
+
+/* A member's rows may be cut only at multiples of this. */
+size_t member_row_step(const scheme *stored, const matrix_member *member);
+
+/* Returns NULL, or what is wrong with the values, as words to follow the tensor's name. */
+const char *member_decode(const member_rows *given, const member_sink *sink);
+
+/* Gives the scales that an annex implies, once its divisor has come. Returns as above. */
+const char *member_derive_scales(const tensor_place *place, const float *annex,
+                                 const member_sink *sink);
+
+#endif

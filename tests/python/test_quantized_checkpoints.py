@@ -1,0 +1,312 @@
+"""Stored codes, scales and zero points are kept exactly, or the checkpoint is refused by name."""
+
+import copy
+import re
+import shutil
+
+import numpy as np
+import pytest
+from checkpoints import (
+    INDEX_FILE,
+    WEIGHTS_FILE,
+    fused,
+    serialized,
+    shuffled,
+    spoiled,
+    widened,
+    without,
+    write_json,
+    write_shards,
+)
+from engine import Dtype, State, inspect
+from models import EXPERTS, VOCABULARY, Transformers, libraries, log_softmax
+from native import Status
+from quantized import AWQ, FORMATS, FP8, SHAPE, make_checkpoint, merged
+from traffic import answers, condition, distributions, fresh, prompt_of, refused, send, submit
+
+QUERY = "model.layers.0.self_attn.q_proj."
+EXPERT = "model.layers.2.mlp.experts.5.down_proj."
+AWKWARD = {
+    "family": "qwen3_moe",
+    "hidden_size": 531,
+    "moe_intermediate_size": 275,
+    "head_dim": 18,
+    "num_experts": 3,
+    "num_hidden_layers": 1,
+    "mlp_only_layers": [],
+}
+
+
+def assert_holds(engine, values):
+    assert set(engine.names()) == set(values)
+    for name, expected in values.items():
+        assert np.array_equal(engine.read(name, Dtype.FLOAT32), expected), name
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_weight_is_what_its_codes_stand_for_at_any_size(start, quantized, name):
+    made = quantized(name, **AWKWARD)
+    assert_holds(start(made.folder, threads=2), made.values)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("ct ")])
+def test_compressed_tensors_itself_reads_the_same_weights(start, quantized, name):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    torch, _ = libraries()
+    made, config = quantized(name), QuantizationConfig.model_validate(FORMATS[name].config)
+    compressor, engine = BaseCompressor.get_value_from_registry(config.format), start(made.folder)
+    matrices = {key: members for key, members in made.modules.items() if len(members) > 1}
+    assert len(matrices) > 60
+    for key, members in matrices.items():
+        state = {}
+        for member, array in members.items():  # float32 scales, so that the library can't round
+            tensor = torch.tensor(widened(array) if member.endswith("scale") else array)
+            is_fp8 = tensor.dtype == torch.uint8
+            state[member.split(".")[-1]] = tensor.view(torch.float8_e4m3fn) if is_fp8 else tensor
+        expected = compressor.decompress(state, config.config_groups["group_0"])["weight"]
+        assert np.array_equal(engine.read(key), expected.numpy()), key
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_logprobs_are_those_of_the_dequantized_model(start, models, altered, quantized, name):
+    """Every expert runs, so that no near-tie in the router can hide or mimic a fault."""
+    changes = {"num_experts_per_tok": EXPERTS}
+    made, prompt = quantized(name, **changes), prompt_of(40)
+    logits, _ = Transformers(altered(models(**SHAPE | changes), made.values)).run(prompt)
+    engine = start(made.folder, kv_dtype=Dtype.FLOAT32)
+    _, top = submit(engine, prompt, 0, prompt_logprobs=True, top_logprobs=VOCABULARY).scores()
+    errors = distributions(top[1:]) - log_softmax(logits[:-1])
+    if FORMATS[name].kind == "fp8":
+        assert np.abs(errors).max() < 1e-3
+    else:  # activations are rounded to 8 bits, by 0.6% in each of a dozen products in a row
+        assert np.sqrt(np.mean(errors**2)) < 0.04 * logits.std()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_config_alone_gives_the_slots_that_the_files_do(start, quantized, tmp_path, name):
+    made = quantized(name, num_experts_per_tok=EXPERTS)
+    bare = shutil.copytree(made.folder, tmp_path / "bare")
+    (bare / WEIGHTS_FILE).unlink()
+    loaded, told = start(made.folder, ranks=1), inspect(bare)
+    assert told.weights_bytes == loaded.info.weights_bytes
+    assert told.quantization == loaded.info.quantization != b"none"
+    engine = start(bare, dummy_weights=True)
+    assert answers(engine) != answers(loaded)
+    engine.update_folder(made.folder)
+    assert (engine.digest(), answers(engine)) == (loaded.digest(), answers(loaded))
+
+
+@pytest.mark.parametrize("name", ["ct w4a16 zeros", "gptq zeros", "awq"])
+def test_members_larger_than_any_buffer_are_streamed_and_relayed(start, models, tmp_path, name):
+    source = models(
+        "llama", dtype="bfloat16", vocab_size=9001, hidden_size=528, num_hidden_layers=1
+    )
+    made = make_checkpoint(source, tmp_path / "made", name, re.compile("lm_head.weight"))
+    engine = start(made.folder, ranks=2, threads=2)
+    digest = engine.digest()
+    assert np.array_equal(engine.read("lm_head.weight"), made.values["lm_head.weight"])
+    head = made.modules["lm_head.weight"]
+    blank = {key: array if "g_idx" in key else array * 0 for key, array in head.items()}
+    for write in (engine.update, lambda tensors: send(engine, serialized(tensors), 700_001)):
+        engine.update(blank)
+        assert engine.digest() != digest
+        write(head)
+        assert engine.digest() == digest
+
+
+@pytest.mark.parametrize("name", ["gptq", "fp8 block"])
+def test_a_modules_own_tensors_say_whether_it_is_quantized(start, models, tmp_path, name):
+    chosen = re.compile(r".*(embed_tokens|layers\.2\..*_proj|gate)\.weight")
+    made = make_checkpoint(models(**SHAPE), tmp_path / "made", name, chosen)
+    engine = start(made.folder)
+    assert_holds(engine, made.values)
+    assert answers(engine) == fresh(made.folder, kernels="reference")
+
+
+def test_float_modules_of_a_quantized_checkpoint_can_be_quantized_too(start, quantized):
+    made = quantized("awq")
+    engine = start(made.folder, quantization=1)
+    assert np.array_equal(engine.read(QUERY + "weight"), made.values[QUERY + "weight"])
+    assert engine.info.weights_bytes < start(made.folder).info.weights_bytes
+
+
+def test_config_groups_may_mix_schemes(start, quantized, altered, tmp_path):
+    eight, four = quantized("ct fp8 channel"), quantized("ct w4a16")
+    config = copy.deepcopy(FORMATS["ct fp8 channel"].config)
+    experts = FORMATS["ct w4a16"].config["config_groups"]["group_0"]
+    config["config_groups"] = {
+        "experts": experts | {"targets": [r"re:.*\.experts\."], "format": "pack-quantized"}
+    } | config["config_groups"]
+    side = {key: four if ".experts." in key else eight for key in eight.modules}
+    tensors = merged(made.modules[key] for key, made in side.items())
+    engine = start(altered(eight.folder, tensors, quantization_config=config))
+    assert_holds(engine, {key: made.values[key] for key, made in side.items()})
+
+
+def test_fused_fp8_experts_are_taken_as_transformers_names_them(start, quantized):
+    engine, made = start(quantized("fp8 block").folder, ranks=3), quantized("fp8 block", 1)
+    scales = {
+        name.removesuffix("_scale_inv"): array
+        for name, array in made.tensors.items()
+        if name.endswith("_scale_inv")
+    }
+    rest = {name: array for name, array in made.tensors.items() if "_scale_inv" not in name}
+    engine.update(fused(rest) | {f"{key}_scale_inv": array for key, array in fused(scales).items()})
+    assert_holds(engine, made.values)
+
+
+def test_side_files_and_ascends_shards_are_found(start, quantized, altered):
+    made = quantized("ascend static")
+    folder = altered(made.folder)
+    write_shards(folder, shuffled(made.tensors, 0))
+    (folder / INDEX_FILE).rename(folder / "quant_model_weights.safetensors.index.json")
+    assert_holds(start(folder), made.values)
+    old_awq = {"w_bit": 4, "q_group_size": 32.0, "zero_point": True}
+    for name, file, settings in [
+        ("gptq", "quantize_config.json", without(FORMATS["gptq"].config, "quant_method")),
+        ("awq", "quant_config.json", old_awq),
+    ]:
+        folder = altered(quantized(name).folder, quantization_config=None)
+        write_json(folder / file, settings)
+        assert_holds(start(folder), quantized(name).values)
+
+
+def changed_group(name, weights=None, **changes):
+    config = copy.deepcopy(FORMATS[name].config)
+    config["config_groups"]["group_0"] |= changes
+    config["config_groups"]["group_0"]["weights"] |= weights or {}
+    return config
+
+
+GPTQ, W4A16 = FORMATS["gptq"].config, FORMATS["ct w4a16"].config
+VARIANTS = {
+    "mxfp4": {"quant_method": "mxfp4"},
+    "bitsandbytes": {"quant_method": "bitsandbytes"},
+    "modelopt": {"quant_method": "modelopt"},
+    "e5m2": FP8 | {"fmt": "e5m2"},
+    "weight_block_size": without(FP8, "weight_block_size"),
+    "bits is 8": GPTQ | {"bits": 8},
+    "bits is 3": AWQ | {"bits": 3},
+    "groups of 16": GPTQ | {"group_size": 16},
+    "desc_act": GPTQ | {"desc_act": True},
+    "marlin": GPTQ | {"checkpoint_format": "marlin"},
+    "dynamic": GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}},
+    "gemv": AWQ | {"version": "gemv"},
+    "zero_point": AWQ | {"zero_point": False},
+    "nvfp4-pack-quantized": W4A16 | {"format": "nvfp4-pack-quantized"},
+    "num_bits 8": changed_group("ct w4a16", {"num_bits": 8}),
+    "tensor_group": changed_group("ct w4a16", {"strategy": "tensor_group"}),
+    "actorder": changed_group("ct w4a16", {"actorder": "group"}),
+    "input_activations": changed_group("ct w4a16", input_activations={"num_bits": 4}),
+    "output_activations": changed_group("ct w8a8", output_activations={"num_bits": 8}),
+    "kv_cache_scheme": W4A16 | {"kv_cache_scheme": {"num_bits": 8}},
+    "sparsity_config": W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+    "transform_config": W4A16 | {"transform_config": {"config_groups": {"R1": {}}}},
+    "too many patterns": W4A16 | {"ignore": ["re:x"] * 30000},
+    "W4A8_DYNAMIC": {"quant_method": "ascend", QUERY + "weight": "W4A8_DYNAMIC"},
+    "kv_cache_type": {"quant_method": "ascend", "kv_cache_type": "C8"},
+}
+
+
+@pytest.mark.parametrize("word", VARIANTS)
+def test_a_variant_that_is_not_supported_is_refused_by_name(altered, model_a, word):
+    with refused(Status.UNSUPPORTED, "config.json", word):
+        inspect(altered(model_a, quantization_config=VARIANTS[word]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        W4A16 | {"ignore": ["re:("]},
+        W4A16 | {"ignore": ["re:(.*)*(.*)*(.*)*\\d{9}"]},
+        W4A16 | {"ignore": [None]},
+        without(W4A16, "config_groups"),
+        without(GPTQ, "group_size"),
+        "gptq",
+    ],
+)
+def test_a_malformed_quantization_config_is_refused(altered, model_a, settings):
+    with refused(Status.INVALID, "config.json"):
+        inspect(altered(model_a, quantization_config=settings))
+
+
+def test_a_folder_that_lacks_a_member_or_mixes_experts_is_refused(start, quantized, altered):
+    made = quantized("awq")
+    with refused(Status.INVALID, "missing", EXPERT + "qzeros"):
+        start(altered(made.folder, without(made.tensors, EXPERT + "qzeros")))
+    key = EXPERT + "weight"
+    with refused(Status.UNSUPPORTED, "some of a layer's experts"):
+        start(
+            altered(made.folder, merged((made.modules | {key: {key: made.values[key]}}).values()))
+        )
+
+
+@pytest.mark.parametrize(
+    ("running", "offered", "words"),
+    [
+        ("int8", "ct w8a8", ["its slot holds int8"]),
+        ("int4", "gptq", ["holds int4"]),
+        ("ct w8a8", "ct fp8 channel", ["F8_E4M3", "W8A8"]),
+        ("gptq", "awq", ["q_proj.qweight", "shape"]),
+        ("gptq", "gptq zeros", ["q_proj.scales", "shape"]),
+        ("awq", "ct w4a16", ["holds AWQ"]),
+    ],
+)
+def test_codes_of_another_format_are_refused_before_anything_is_written(
+    start, quantized, running, offered, words
+):
+    made, other = quantized(running), quantized(offered)
+    engine = start(made.folder, **made.options)
+    before = engine.digest()
+    members = other.modules[QUERY + "weight"]
+    codes_first = dict(sorted(members.items(), key=lambda item: -item[1].nbytes))
+    statuses = Status.INVALID, Status.UNSUPPORTED
+    with refused(statuses, *words):
+        engine.update({"model.norm.weight": -made.values["model.norm.weight"]} | codes_first)
+    with refused(statuses):
+        engine.update_folder(other.folder)
+    assert (engine.digest(), condition(engine)) == (before, (State.SERVING, "default", 0))
+
+
+def test_what_would_change_the_meaning_of_codes_is_refused(start, quantized, altered):
+    made = quantized("gptq zeros")
+    engine, second = start(made.folder), FORMATS["gptq zeros"].config | {"format": "gptq_v2"}
+    with refused(Status.INVALID, "zero points"):
+        engine.update_folder(altered(made.folder, quantization_config=second))
+    with refused(Status.UNSUPPORTED, QUERY + "scales", "F32", "F16"):
+        engine.update({QUERY + "scales": widened(made.tensors[QUERY + "scales"])})
+    with refused(Status.INVALID, "k_scale"):
+        engine.update({"model.layers.0.self_attn.k_proj.k_scale": np.float32([1])})
+    with refused(Status.INVALID, "twice"):
+        engine.update(
+            made.modules[QUERY + "weight"] | {QUERY + "weight": made.values[QUERY + "weight"]}
+        )
+    engine.update({EXPERT + "bias": np.zeros(96, np.float16)})
+    assert_holds(engine, made.values)
+
+
+BAD_VALUES = [
+    ("fp8 block", "weight", lambda codes: codes | 0x7F, "NaN"),
+    ("fp8 block", "weight_scale_inv", spoiled, "NaN"),
+    ("gptq", "g_idx", lambda groups: groups[::-1].copy(), "desc_act"),
+    ("gptq", "qzeros", lambda zeros: zeros + 1, "symmetric"),
+    ("gptq", "bias", lambda _: np.ones(96, np.float16), "zeros"),
+    ("ascend dynamic", "weight_offset", lambda offsets: offsets + 1, "zeros"),
+    ("ascend static", "input_scale", lambda scale: scale * 0, "is 0"),
+    ("ascend static", "deq_scale", spoiled, "NaN"),
+]
+
+
+@pytest.mark.parametrize(("name", "suffix", "spoil", "word"), BAD_VALUES)
+def test_a_member_with_bad_values_leaves_its_matrix_missing(
+    start, quantized, name, suffix, spoil, word
+):
+    made = quantized(name)
+    engine = start(made.folder, ranks=3)
+    with refused(Status.INVALID, EXPERT + suffix, word):
+        engine.update({EXPERT + suffix: spoil(made.tensors.get(EXPERT + suffix))})
+    assert condition(engine) == (State.INCOMPLETE, "default", 1)
+    engine.update(made.modules[EXPERT + "weight"])
+    assert_holds(engine, made.values)

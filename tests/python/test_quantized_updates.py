@@ -1,0 +1,167 @@
+"""Quantized slots keep every promise that float ones do, through updates and moves."""
+
+import itertools
+
+import numpy as np
+import pytest
+import xxhash
+from checkpoints import (
+    EMBEDDING,
+    HEAD,
+    buckets,
+    fused,
+    serialized,
+    shuffled,
+    spoiled,
+    widened,
+    write_json,
+)
+from engine import Dtype, Quantization, State, inspect
+from models import published_config
+from native import Status
+from quantized import FORMATS, ON_WRITE, SLOT_FORMATS
+from traffic import (
+    PROMPTS,
+    answers,
+    condition,
+    fixed_parts,
+    fresh,
+    in_flight,
+    random_placement,
+    refused,
+    send,
+    submit,
+    update_in_buckets,
+)
+
+EXPERT = "model.layers.2.mlp.experts.5.down_proj."
+LARGE = {"hidden_size": 2048, "moe_intermediate_size": 768, "head_dim": 128}
+
+
+@pytest.mark.parametrize("name", [*ON_WRITE, *FORMATS])
+def test_a_b_a_by_every_way_in_equals_a_fresh_start(start, quantized, name):
+    a, b = quantized(name, 0), quantized(name, 1)
+    expected = {}
+    for made in (a, b):
+        engine = start(made.folder, ranks=1, **made.options)
+        expected[made.folder] = engine.digest(), answers(engine, PROMPTS[1:2], 3)
+    assert expected[a.folder][0] != expected[b.folder][0]
+    engine = start(a.folder, ranks=3, **a.options)
+    before, random = fixed_parts(engine), np.random.default_rng(0)
+
+    def in_parts(made, write):
+        engine.begin()
+        for bucket in buckets(shuffled(made.tensors, 1), 50):
+            write(bucket)
+            engine.place(random_placement(engine.info, random))
+        engine.finish()
+
+    for made, write in [
+        (b, lambda made: engine.update_folder(made.folder)),
+        (a, lambda made: engine.update(made.tensors)),
+        (b, lambda made: in_parts(made, engine.update)),
+        (a, lambda made: in_parts(made, lambda part: send(engine, serialized(part), 9999))),
+    ]:
+        write(made)
+        assert (engine.digest(), answers(engine, PROMPTS[1:2], 3)) == expected[made.folder]
+    assert fixed_parts(engine) == before
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("name", SLOT_FORMATS)
+def test_batches_threads_ranks_and_moves_at_every_step_change_no_bit(start, quantized, name, ranks):
+    made, random = quantized(name), np.random.default_rng(ranks)
+    peaks = [np.abs(made.values[EXPERT.replace("5", e) + "weight"]).max() for e in "0123456"]
+    assert max(peaks) > 1000 * min(peaks)
+    expected = fresh(made.folder, ranks=1, kernels="reference", max_tokens=6, **made.options)
+    options = {"ranks": ranks, "redundant_experts": 2, "threads": 2, "max_batch_tokens": 7}
+    engine = start(made.folder, **made.options, **options)
+    for _ in range(2):  # the second time, from the prefix cache
+        with in_flight(engine, [1], brake=0.003):
+            requests = [submit(engine, prompt, 6) for prompt in PROMPTS]
+            moves = 0
+            while not all(request.reply().ended for request in requests):
+                moves += engine.place(random_placement(engine.info, random))
+        assert [request.result() for request in requests] == expected and moves > 0
+        engine.abort_all()
+
+
+@pytest.mark.parametrize("name", ["awq", "ascend static"])
+def test_new_codes_never_serve_with_old_scales(start, quantized, name):
+    a, b, key = quantized(name, 0), quantized(name, 1), EXPERT + "weight"
+    engine, needed = start(a.folder), list(a.modules[key])[:3]
+    for order, made in zip(itertools.permutations(needed), itertools.cycle([b, a])):
+        for index, member in enumerate(order):
+            if index > 0:
+                assert condition(engine) == (State.INCOMPLETE, "default", 1)
+                with refused(Status.INCOMPLETE, member if index == 2 else EXPERT):
+                    submit(engine, [1])
+                with refused(Status.INCOMPLETE, EXPERT):
+                    engine.read(key)
+            engine.update({member: made.tensors[member]})
+        assert np.array_equal(engine.read(key), made.values[key])
+
+    # A member that comes twice starts again, but what its own update brought stays.
+    engine.update({needed[0]: a.tensors[needed[0]]})
+    update_in_buckets(engine, dict(reversed(b.modules[key].items())))
+    assert np.array_equal(engine.read(key), b.values[key])
+    engine.begin()
+    engine.update(a.modules[key])
+    engine.update({needed[0]: b.tensors[needed[0]]})
+    engine.finish()
+    assert condition(engine) == (State.INCOMPLETE, "default", 1)
+
+
+@pytest.mark.parametrize("name", SLOT_FORMATS)
+def test_floats_are_quantized_into_any_slot(start, quantized, name):
+    made, floats = quantized(name), quantized("int8", 1)
+    engine = start(made.folder, **made.options)
+    engine.update_folder(floats.folder)
+    digest = engine.digest()
+    most = 0.12 if name in ("int4", "gptq", "awq") else 0.04 if "fp8" in name else 0.01
+    for key, given in floats.values.items():
+        error = np.linalg.norm(engine.read(key, Dtype.FLOAT32) - given) / np.linalg.norm(given)
+        stays_float = given.ndim == 1 or key.endswith("gate.weight")
+        stays_float |= name not in ON_WRITE and key in (EMBEDDING, HEAD)
+        assert error == 0 if stays_float else 0 < error < most, key
+    engine.update(made.tensors)
+    engine.update(fused(floats.values))
+    assert engine.digest() == digest
+    key = EXPERT + "weight"
+    assert engine.digest(key) == xxhash.xxh3_64_intdigest(engine.read(key).tobytes())
+    for value in (np.nan, np.inf):
+        with refused(Status.INVALID, key, "NaN"):
+            engine.update({key: spoiled(floats.values[key], value)})
+
+
+@pytest.mark.parametrize("name", ON_WRITE)
+def test_a_tied_head_is_compared_with_the_embedding_as_it_was_given(start, quantized, name):
+    a, b = (quantized(name, seed, tie_word_embeddings=True) for seed in (0, 1))
+    engine = start(a.folder, **a.options)
+    engine.update({HEAD: a.tensors[EMBEDDING]})
+    engine.update({HEAD: engine.read(HEAD)})
+    for write, made in [
+        (engine.update, b),
+        (lambda tensors: update_in_buckets(engine, tensors), a),
+        (lambda tensors: send(engine, serialized(tensors), 9999), b),
+    ]:
+        head = widened(made.tensors[EMBEDDING])
+        with refused(Status.INVALID, HEAD):
+            write({HEAD: spoiled(head, np.nextafter(head[-1, -1], 9))} | made.tensors)
+        write({HEAD: head} | made.tensors)
+        assert answers(engine) == fresh(made.folder, **made.options)
+    with refused(Status.INVALID, HEAD):
+        engine.update({HEAD: a.tensors[EMBEDDING]})
+
+
+def test_inspect_gives_the_quantized_sizes(tmp_path):
+    write_json(tmp_path / "config.json", published_config("qwen3_moe", **LARGE))
+    plain = inspect(tmp_path)
+    assert plain.quantization == b"none"
+    for quantization, bits in [(Quantization.INT8, 8.5), (Quantization.INT4, 4.5)]:
+        info = inspect(tmp_path, quantization=quantization)
+        assert info.quantization.decode() == quantization.name.lower()
+        assert info.weights_bytes == pytest.approx(plain.weights_bytes * bits / 16, rel=0.02)
+        assert info.decode_bytes == pytest.approx(plain.decode_bytes * bits / 16, rel=0.02)
+    with refused(Status.INVALID, "quantization"):
+        inspect(tmp_path, quantization=3)
