@@ -52,10 +52,10 @@ static berth_status settle_options(berth_options *options, const berth_ranks *pe
     if (options->kv_dtype == BERTH_DTYPE_AUTO)
         options->kv_dtype = BERTH_FLOAT16;
     if (!dtype_is_float(options->kv_dtype))
-        return fail(error, BERTH_INVALID, "kv_dtype is %d, which is not a berth_dtype",
+        return fail(error, BERTH_INVALID, "kv_dtype is %d, which is not a float berth_dtype",
                     (int)options->kv_dtype);
     if (options->dtype != BERTH_DTYPE_AUTO && !dtype_is_float(options->dtype))
-        return fail(error, BERTH_INVALID, "dtype is %d, which is not a berth_dtype",
+        return fail(error, BERTH_INVALID, "dtype is %d, which is not a float berth_dtype",
                     (int)options->dtype);
     if ((unsigned)options->quantization > BERTH_QUANTIZE_INT4)
         return fail(error, BERTH_INVALID, "quantization is %d, which is not a berth_quantization",

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from engine import Dtype, inspect
 from models import FAMILIES, libraries
@@ -77,6 +78,5 @@ def test_inspecting_tells_what_opening_will_give(models, start, family):
     expected, found = inspect(models(family), **SMALL), start(models(family)).info
     assert (found.family.decode(), found.vocabulary, found.layers) == (family, 307, 3)
     for field, _ in Info._fields_:
-        assert field == "available_bytes" or getattr(found, field) == getattr(expected, field), (
-            field
-        )
+        same = np.array_equal(getattr(found, field), getattr(expected, field))
+        assert same or field == "available_bytes", field

@@ -153,8 +153,10 @@ class Walk:
         self.asleep &= ~tags if tags else 0
 
     def move(self):
-        self.placement = random_placement(self.engine.info, self.random)
-        self.engine.place(self.placement)
+        info = self.engine.info
+        target = random_placement(info, self.random)
+        self.engine.place(target)
+        self.placement = np.where(np.c_[info.has_experts[: info.layers]], target, self.placement)
 
     def rebalance(self):
         outcome, before = self.engine.rebalance(), self.placement

@@ -31,7 +31,7 @@ def folder(request, models):
 
 def tuned_kernel_sets(folder):
     found = []
-    for kernels in ("avx512", "avx2", "neon"):
+    for kernels in ("avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon-dot", "neon"):
         try:
             found.append(inspect(folder, kernels=kernels).kernels.decode())
         except BerthError as error:

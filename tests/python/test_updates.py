@@ -49,7 +49,7 @@ def engine(start, model_a):
     return start(model_a, redundant_experts=2)
 
 
-@pytest.mark.parametrize("dtype", list(Dtype), ids=repr)
+@pytest.mark.parametrize("dtype", list(Dtype)[: Dtype.FLOAT32 + 1], ids=repr)
 def test_reloading_a_b_a_equals_fresh_engines_at_the_same_addresses(models, start, dtype):
     folders = {"a": models(seed=0), "b": models(seed=1)}
     expected = {name: fresh(folder, dtype=dtype) for name, folder in folders.items()}
