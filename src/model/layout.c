@@ -127,13 +127,15 @@ static void take_expected_formats(layout *self) {
 }
 
 /* A router's rounding would change which experts run, and it is too small to save anything. The
- * head's goes straight into the logits, so it keeps 8 bits. */
+ * head's goes straight into the logits, so it keeps 8 bits; so do keys and values, which are small,
+ * and whose errors every later token meets. */
 static weight_codes codes_for(const layout *self, role part, const tensor_place *place,
                               berth_quantization asked) {
     if (asked == BERTH_AS_STORED || place->is_vector || role_is_routing(part))
         return CODES_NONE;
     bool is_head = part == (self->tied ? ROLE_EMBEDDING : ROLE_HEAD);
-    return asked == BERTH_QUANTIZE_INT8 || is_head ? CODES_INT8 : CODES_UINT4;
+    bool delicate = is_head || part == ROLE_KEY || part == ROLE_VALUE;
+    return asked == BERTH_QUANTIZE_INT8 || delicate ? CODES_INT8 : CODES_UINT4;
 }
 
 static weight_format choose_format(const layout *self, role part, const tensor_place *place,

@@ -13,7 +13,7 @@ static void shape_input(trial *self, float *row, size_t columns, input_kind kind
     size_t signs = pick(self, 0, 255), present = pick(self, 0, 1) ? 255 : pick(self, 0, 255);
     for (size_t i = 0; i < columns; i++) {
         if (kind == INPUT_EXACT)
-            row[i] = (i % 16 == 0 ? 127 : i % 16 == 1 ? 0 : truncf(row[i] * 50)) / 128;
+            row[i] = (i % 16 == 0 ? 127 : i % 16 == 1 ? 0 : truncf(row[i] * 18)) / 128;
         else if (kind == INPUT_EXTREME && present >> i % 8 & 1)
             row[i] = (1 + row[i] / 100) *
                      (signs < 80 || (signs > 160 && signs >> i % 8 & 1) ? -1.0F : 1);
@@ -30,7 +30,7 @@ typedef struct estimate {
     double value, slack;
 } estimate;
 
-/* A quantized input is within half a step, and a step is at most 2.01/127 of its block's peak. */
+/* A quantized input is within half a step, and a step is at most 4.04/127 of its block's peak. */
 static estimate exact_dot(const product *job, const known_matrix *weights, const float *input,
                           bool exact, size_t row) {
     size_t columns = weights->packed.columns;
@@ -45,7 +45,7 @@ static estimate exact_dot(const product *job, const known_matrix *weights, const
             sizes += fabsf(weights->plain[row * columns + i]);
         }
         slack +=
-            codes_are_integers(weights->packed.format.codes) && !exact ? sizes * peak / 126 : 0;
+            codes_are_integers(weights->packed.format.codes) && !exact ? sizes * peak / 62 : 0;
     }
     double gain = job->norm.weight ? 1 / sqrt(squares / (double)columns + job->norm.epsilon) : 1;
     return (estimate){sum * gain + (weights->packed.bias ? weights->packed.bias[row] : 0),

@@ -11,18 +11,22 @@ static float larger_size(float size, float value) {
     return float_bits(fabsf(value)) > float_bits(size) ? fabsf(value) : size;
 }
 
-/* The magnitude that a group of activations turns into 127. AVX2 adds the products of two
- * neighbours with unsigned bytes in 16 bits, and then two such sums; so for 8-bit weights, two
- * neighbours may come to no more than 128, and the magnitudes of the four to no more than 255. */
+/* The magnitude that a group of activations turns into 127. In each lane AVX2 keeps two sums of 16
+ * bits: one for inputs 0, 1, 4, 5 and so on, and one for the rest. So against 8-bit weights two
+ * neighbours may add up to no more than 128, and the magnitudes in a sum to no more than 255. */
 static float reach_of(weight_codes codes, const float *x) {
     float reach = LEAST_REACH;
-    for (size_t i = 0; i < input_group(codes); i++) {
+    for (size_t i = 0; i < input_group(codes); i++)
         reach = larger_size(reach, x[i]);
-        if (codes == CODES_INT8 && i % 2 == 0) {
-            float four =
-                (fabsf(x[i]) + fabsf(x[i + 1])) + (fabsf(x[i ^ 4]) + fabsf(x[(i ^ 4) + 1]));
-            reach = larger_size(larger_size(reach, x[i] + x[i + 1]), four * FOUR_INPUTS_SHARE);
+    for (size_t half = 0; codes == CODES_INT8 && half < 2; half++) {
+        float sizes[4];
+        for (size_t pair = 0; pair < 4; pair++) {
+            const float *two = x + pair * 4 + half * 2;
+            reach = larger_size(reach, two[0] + two[1]);
+            sizes[pair] = fabsf(two[0]) + fabsf(two[1]);
         }
+        reach = larger_size(reach,
+                            ((sizes[0] + sizes[2]) + (sizes[1] + sizes[3])) * EIGHT_INPUTS_SHARE);
     }
     return reach;
 }

@@ -28,7 +28,7 @@ static inline size_t input_group(weight_codes codes) {
 }
 
 #define INPUT_STEPS 127.0F
-#define LEAST_REACH 0x1p-60F /* so that a scale has an inverse */
-#define FOUR_INPUTS_SHARE 0.501F
+#define LEAST_REACH 0x1p-60F      /* so that a scale has an inverse */
+#define EIGHT_INPUTS_SHARE 0.505F /* 127 / 0.505 + 4 < 256 */
 
 #endif

@@ -32,22 +32,17 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
 /* The sum of a block's products, short of the weights' scale and zero. */
 INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
                         const input_block *input) {
-    size_t group_steps = input_group(codes) / 4, steps = run_steps(codes);
-    int_vector sum = {0}, exact = {0};
+    size_t steps = input_group(codes) / 4, groups = STEPS / steps;
     vector all = {0};
-    UNROLL for (size_t step = 0; step < STEPS; step++) {
-        if (step % steps == 0)
-            sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[step / steps]);
-        sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
-        PIN(sum);
-        if ((step + 1) % steps == 0)
-            exact += (int_vector)dot_widen(sum);
-        if ((step + 1) % group_steps == 0) {
-            vector part = __builtin_convertvector(exact, vector);
-            vector scale = vector_splat(input->scales[step / group_steps]);
-            all = step < group_steps ? part * scale : (vector)vector_fma(part, scale, all);
-            exact = (int_vector){0};
+    UNROLL for (size_t group = 0; group < groups; group++) {
+        int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[group]);
+        UNROLL for (size_t step = group * steps; step < (group + 1) * steps; step++) {
+            sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
+            PIN(sum);
         }
+        vector exact = __builtin_convertvector((int_vector)dot_widen(sum), vector);
+        vector scale = vector_splat(input->scales[group]);
+        all = group == 0 ? exact * scale : (vector)vector_fma(exact, scale, all);
     }
     return all;
 }

@@ -11,17 +11,10 @@
 /* One block of one token, quantized. */
 typedef struct input_block {
     int8_t codes[BLOCK];
-    /* What each run of products starts from, to take out the offset of unsigned weights. */
-    int32_t starts[4];
+    int32_t starts[2]; /* of each group's sum, to take out the offset of unsigned weights */
     float scales[2];
     float total; /* of the quantized values, for weights with zero points */
-    float unused;
 } input_block;
-
-/* The steps, of four inputs each, whose products fit in one sum. */
-INLINE size_t run_steps(weight_codes codes) {
-    return NARROW_SUMS && codes == CODES_INT8 ? 2 : input_group(codes) / 4;
-}
 
 /* Quantizes a row, times `scale` and `weights` if there are any, into every `stride`th block. */
 void DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,

@@ -19,18 +19,21 @@ INLINE quad larger(quad a, quad b) {
 
 INLINE float reach_of(weight_codes codes, const float *values) {
     quad reach = (quad){0} + (int32_t)float_bits(LEAST_REACH);
+    float_quad sizes = {0};
     size_t count = input_group(codes);
     UNROLL for (size_t i = 0; i < count; i += 8) {
         float_quad a = (float_quad)quad_load(values + i), b = (float_quad)quad_load(values + i + 4);
         if (codes == CODES_INT8) {
             float_quad even = PICK(a, b, 0, 2, 4, 6), odd = PICK(a, b, 1, 3, 5, 7);
-            float_quad two = (float_quad)magnitude(even) + (float_quad)magnitude(odd);
-            float_quad four = (two + PICK(two, two, 2, 3, 0, 1)) * FOUR_INPUTS_SHARE;
-            reach = larger(reach, larger(magnitude(even + odd), magnitude(four)));
+            sizes += (float_quad)magnitude(even) + (float_quad)magnitude(odd);
+            reach = larger(reach, magnitude(even + odd));
             a = even, b = odd;
         }
         reach = larger(reach, larger(magnitude(a), magnitude(b)));
     }
+    if (codes == CODES_INT8)
+        reach =
+            larger(reach, magnitude((sizes + PICK(sizes, sizes, 2, 3, 0, 1)) * EIGHT_INPUTS_SHARE));
     reach = larger(reach, PICK(reach, reach, 2, 3, 0, 1));
     reach = larger(reach, PICK(reach, reach, 1, 0, 3, 2));
     return ((float_quad)reach)[0];
@@ -41,17 +44,22 @@ INLINE pair_quad pair_sums(const int8_t *codes) {
     return (pair_quad)(((signed_pair_quad)(pairs << 8) >> 8) + ((signed_pair_quad)pairs >> 8));
 }
 
+INLINE quad add_pairs_of(quad a, quad b) {
+    return (quad)((pair_quad)a + (pair_quad)b);
+}
+
 INLINE void sum_codes(input_block *to, weight_codes codes) {
     quad low = (quad)pair_sums(to->codes), high = (quad)pair_sums(to->codes + BLOCK / 2);
-    /* Word i is what the two halves of a lane meet in inputs 8i to 8i + 7. */
-    pair_quad runs =
-        (pair_quad)PICK(low, high, 0, 2, 4, 6) + (pair_quad)PICK(low, high, 1, 3, 5, 7);
-    pair_quad groups = runs + (pair_quad)PICK((quad)runs, (quad)runs, 1, 0, 3, 2);
+    /* Word i comes to be what the two halves of a lane meet in group i. */
+    quad sums = add_pairs_of(PICK(low, high, 0, 4, 1, 5), PICK(low, high, 2, 6, 3, 7));
+    sums = add_pairs_of(sums, PICK(sums, sums, 2, 3, 0, 1));
     if (codes == CODES_UINT4)
-        runs = groups += (pair_quad)PICK((quad)groups, (quad)groups, 2, 3, 0, 1);
-    int32_t first = (int16_t)(groups[0] + groups[1]), second = (int16_t)(groups[4] + groups[5]);
-    quad_store(to->starts, NARROW_SUMS ? (quad)(runs * (uint16_t)-middle_code(codes))
-                                       : (quad){first, second} * -middle_code(codes));
+        sums = add_pairs_of(sums, PICK(sums, sums, 1, 0, 3, 2));
+    signed_pair_quad halves = (signed_pair_quad)sums;
+    int32_t first = halves[0] + halves[1], second = halves[2] + halves[3];
+    quad starts = NARROW_SUMS ? (quad)((pair_quad)sums * (uint16_t)-middle_code(codes))
+                              : (quad){first, second} * -middle_code(codes);
+    memcpy(to->starts, &starts, sizeof to->starts);
     to->total = (float)first * to->scales[0];
     if (codes == CODES_INT8)
         to->total += (float)second * to->scales[1];
