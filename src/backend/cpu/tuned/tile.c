@@ -11,7 +11,7 @@ INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector 
             vector weights =
                 widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
             UNROLL for (size_t t = 0; t < tokens; t++) {
-                sums[t * vectors + v] = vector_fma(weights, held[t], sums[t * vectors + v]);
+                add_product(sums[t * vectors + v], weights, held[t]);
             }
         }
         return;
@@ -22,7 +22,7 @@ INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector 
     UNROLL for (size_t t = 0; t < tokens; t++) {
         vector value = vector_splat(input[t * CHUNK]);
         UNROLL for (size_t v = 0; v < vectors; v++) {
-            sums[t * vectors + v] = vector_fma(held[v], value, sums[t * vectors + v]);
+            add_product(sums[t * vectors + v], held[v], value);
         }
     }
 }
@@ -59,10 +59,11 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
         }
     }
 
+    float *to = work->sums;
+    size_t token_stride = work->token_stride, panel_stride = work->panel_stride;
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
         size_t v = i % vectors;
-        vector_store(work->sums + i / vectors * work->token_stride +
-                         v / PANEL_VECTORS * work->panel_stride + v % PANEL_VECTORS * LANES,
+        vector_store(to + i / vectors * token_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES,
                      sums[i]);
     }
 }

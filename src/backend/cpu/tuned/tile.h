@@ -33,7 +33,9 @@ INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t ind
     if (dtype == BERTH_FLOAT16)
         return vector_load_float16(at + (second * PANEL + index * LANES) * 2);
     word_vector pairs = (word_vector)vector_load(at + index * LANES * 4);
-    return (vector)(second ? pairs & 0xffff0000U : pairs << 16);
+    if (second)
+        keep_high_halves(pairs);
+    return (vector)(second ? pairs : pairs << 16);
 }
 
 /* Tokens are spread evenly over the fewest tiles, since a nearly empty tile would be slow. */
