@@ -38,6 +38,12 @@ static berth_status add_shard(checkpoint *self, const char *folder, const char *
     int descriptor = -1;
     TRY(file_open(path, &descriptor, &size, error));
     added->file.descriptor = descriptor;
+    struct stat about;
+    if (fstat(descriptor, &about) != 0)
+        return fail_errno(error, "read", path);
+    uint64_t marks[] = {about.st_ino, size, (uint64_t)about.st_mtim.tv_sec,
+                        (uint64_t)about.st_mtim.tv_nsec};
+    added->file.identity = XXH3_64bits(marks, sizeof marks);
     TRY(safetensors_list(&added->file, size, &added->listed, &count, error));
 
     tensor_source *grown = reallocarray(self->tensors, self->count + count + 1, sizeof *grown);

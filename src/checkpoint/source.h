@@ -11,6 +11,7 @@ enum { MAX_RANK = 4 };
 typedef struct source_file {
     char *path;
     int descriptor;
+    uint64_t identity; /* a hash of its inode, size and time of change */
 } source_file;
 
 typedef struct tensor_source {

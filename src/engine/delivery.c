@@ -5,17 +5,28 @@
 /* Small enough to stay in cache on both sides, and for rank 0 to hold one for every rank. */
 static const size_t relay_bytes = MIB;
 
+/* The first rank whose answer is not rank 0's, or 0. */
+static size_t first_to_differ(team *self) {
+    const uint64_t *own = message_take(self->members[0].answer, sizeof *own);
+    for (size_t rank = 1; rank < self->count; rank++)
+        if (*own != *(const uint64_t *)message_take(self->members[rank].answer, sizeof *own))
+            return rank;
+    return 0;
+}
+
 berth_status team_open_folder(team *self, const parcel *tensors, const char *folder,
                               berth_error *error) {
     if (self->count == 1)
         return BERTH_OK;
     self->own.writing = (parcel_cursor){.tensors = tensors};
     TRY(team_tell(self, ORDER_OPEN, folder, strlen(folder) + 1, error));
-    const uint64_t *own = message_take(self->members[0].answer, sizeof *own);
-    for (size_t rank = 1; rank < self->count; rank++)
-        if (*own != *(const uint64_t *)message_take(self->members[rank].answer, sizeof *own))
-            return fail(error, BERTH_INVALID, "%s holds other weights on rank %zu than on rank 0",
-                        folder, rank);
+    if (first_to_differ(self) == 0)
+        return BERTH_OK;
+    TRY(team_tell(self, ORDER_FINGERPRINT, NULL, 0, error)); /* each host may have its own copy */
+    size_t rank = first_to_differ(self);
+    if (rank > 0)
+        return fail(error, BERTH_INVALID, "%s holds other weights on rank %zu than on rank 0",
+                    folder, rank);
     return BERTH_OK;
 }
 

@@ -75,7 +75,13 @@ static berth_status obey_open(worker *self, berth_error *error) {
                                error));
         self->writing.tensors = &self->opened;
     }
-    return parcel_fingerprint(self->writing.tensors, model,
+    uint64_t identity = parcel_identity(self->writing.tensors, model);
+    message_put(&self->answer, &identity, sizeof identity);
+    return BERTH_OK;
+}
+
+static berth_status obey_fingerprint(worker *self, berth_error *error) {
+    return parcel_fingerprint(self->writing.tensors, &self->design->weights,
                               message_add(&self->answer, sizeof(uint64_t)), error);
 }
 
@@ -144,11 +150,21 @@ static berth_status obey_report(worker *self, berth_error *error) {
 }
 
 static berth_status (*const duties[])(worker *self, berth_error *error) = {
-    [ORDER_PING] = obey_nothing,    [ORDER_CLOSE] = obey_nothing, [ORDER_WAKE] = obey_wake,
-    [ORDER_RELEASE] = obey_release, [ORDER_STEP] = obey_step,     [ORDER_SAMPLE] = obey_sample,
-    [ORDER_ROUTING] = obey_routing, [ORDER_OPEN] = obey_open,     [ORDER_WRITE] = obey_write,
-    [ORDER_DROP] = obey_drop,       [ORDER_READ] = obey_read,     [ORDER_DIGEST] = obey_digest,
-    [ORDER_MOVE] = obey_move,       [ORDER_REPORT] = obey_report,
+    [ORDER_PING] = obey_nothing,
+    [ORDER_CLOSE] = obey_nothing,
+    [ORDER_WAKE] = obey_wake,
+    [ORDER_RELEASE] = obey_release,
+    [ORDER_STEP] = obey_step,
+    [ORDER_SAMPLE] = obey_sample,
+    [ORDER_ROUTING] = obey_routing,
+    [ORDER_OPEN] = obey_open,
+    [ORDER_WRITE] = obey_write,
+    [ORDER_DROP] = obey_drop,
+    [ORDER_READ] = obey_read,
+    [ORDER_DIGEST] = obey_digest,
+    [ORDER_MOVE] = obey_move,
+    [ORDER_REPORT] = obey_report,
+    [ORDER_FINGERPRINT] = obey_fingerprint,
 };
 
 order_kind worker_obey(worker *self) {

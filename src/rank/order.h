@@ -14,18 +14,19 @@
 typedef enum order_kind {
     ORDER_PING,
     ORDER_CLOSE,
-    ORDER_WAKE,    /* tags */
-    ORDER_RELEASE, /* tags */
-    ORDER_STEP,    /* batch_counts, and the batch's arrays */
-    ORDER_SAMPLE,  /* a draw_order for each row; answered by a draw_answer for each */
-    ORDER_ROUTING, /* uint32_t cells; answered by uint16_t [layers][per_token] for each */
-    ORDER_OPEN,    /* a folder's path, empty for dummy weights; answered by its fingerprint */
-    ORDER_WRITE,   /* relayed_items, if any; answered by whether its own parcel has more */
-    ORDER_DROP,    /* the parcel that it was writing */
-    ORDER_READ,    /* read_order; answered by the values */
-    ORDER_DIGEST,  /* unit_range; answered by a digest for each */
-    ORDER_MOVE,    /* move_order, and its block_moves */
-    ORDER_REPORT   /* answered by a berth_rank_report */
+    ORDER_WAKE,        /* tags */
+    ORDER_RELEASE,     /* tags */
+    ORDER_STEP,        /* batch_counts, and the batch's arrays */
+    ORDER_SAMPLE,      /* a draw_order for each row; answered by a draw_answer for each */
+    ORDER_ROUTING,     /* uint32_t cells; answered by uint16_t [layers][per_token] for each */
+    ORDER_OPEN,        /* a folder's path, empty for dummy weights; answered by its identity */
+    ORDER_FINGERPRINT, /* of the folder that is open */
+    ORDER_WRITE,       /* relayed_items, if any; answered by whether its own parcel has more */
+    ORDER_DROP,        /* the parcel that it was writing */
+    ORDER_READ,        /* read_order; answered by the values */
+    ORDER_DIGEST,      /* unit_range; answered by a digest for each */
+    ORDER_MOVE,        /* move_order, and its block_moves */
+    ORDER_REPORT       /* answered by a berth_rank_report */
 } order_kind;
 
 typedef struct order_head {

@@ -197,12 +197,20 @@ berth_status parcel_from_folder(parcel *self, const layout *model, const char *f
     return parcel_check(self, model, files->tensors, files->count, true, error);
 }
 
-/* A rank should read only its own experts, so one stands for them all. */
+uint64_t parcel_identity(const parcel *self, const layout *model) {
+    uint64_t identity = 0;
+    for (const parcel_item *item = self->items; item < self->items + self->count; item++)
+        if (item->source)
+            identity += XXH3_64bits_withSeed(&item->source->file->identity, sizeof identity,
+                                             layout_unit(model, item->key));
+    return identity;
+}
+
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error) {
     *fingerprint = 0;
     for (const parcel_item *item = self->items; item < self->items + self->count; item++) {
-        if (!item->source || item->key.expert > 0)
+        if (!item->source)
             continue;
         char room[256];
         const void *sample = NULL;

@@ -47,7 +47,9 @@ void parcel_free(parcel *self);
 /* NULL for floats. */
 const matrix_member *parcel_member(const layout *model, const parcel_item *item);
 
-/* A digest of samples from the files of a parcel, to tell whether two hosts see the same ones. */
+/* Two ways to tell whether two ranks see the same weights. The first reads nothing, and is equal if
+ * they have the very same files. The second samples every unit, and is equal for copies too. */
+uint64_t parcel_identity(const parcel *self, const layout *model);
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error);
 

@@ -216,23 +216,38 @@ def test_a_nan_that_only_another_rank_sees_fails_the_update(
     assert together(engine, PROMPTS) == fresh_a
 
 
-@pytest.mark.parametrize("other", ["gone", "other weights"])
-def test_a_folder_that_differs_on_another_rank_is_refused_before_any_write(
-    start, tmp_path, model_a, model_b, fresh_a, other
-):
+def update_from_two_folders(engine, link, first, second):
     """Rank 0 opens the folder at once, and the other ranks when the requests have drained."""
-    engine, link = start(model_a, ranks=2), tmp_path / "latest"
-    link.symlink_to(model_b)
+    link.symlink_to(first)
     with ThreadPoolExecutor(1) as pool:
         with in_flight(engine, PROMPTS[0], brake=0.05):
-            update = pool.submit(engine.update_folder, link, "never")
-            eventually(lambda: is_open(model_b / WEIGHTS_FILE))
+            update = pool.submit(engine.update_folder, link, "b")
+            eventually(lambda: is_open(first / WEIGHTS_FILE))
             time.sleep(0.1)  # for the rest of its checks
             link.unlink()
-            if other == "other weights":
-                link.symlink_to(model_a)
-        with refused([Status.INVALID, Status.NOT_FOUND], "rank 1", str(link)):
-            update.result()
+            if second:
+                link.symlink_to(second)
+        update.result()
+
+
+def test_an_equal_copy_of_a_folder_on_another_rank_is_accepted(
+    start, altered, tmp_path, model_a, model_b, fresh_b
+):
+    engine = start(model_a, ranks=2)
+    update_from_two_folders(engine, tmp_path / "latest", model_b, altered(model_b))
+    assert answers(engine) == fresh_b
+
+
+@pytest.mark.parametrize("other", ["gone", "other weights", "one other expert"])
+def test_a_folder_that_differs_on_another_rank_is_refused_before_any_write(
+    start, altered, tmp_path, model_a, model_b, tensors_a, tensors_b, fresh_a, other
+):
+    engine, link = start(model_a, ranks=2), tmp_path / "latest"
+    name = "model.layers.1.mlp.experts.5.up_proj.weight"
+    stale = altered(model_b, tensors_b | {name: tensors_a[name]})
+    second = {"gone": None, "other weights": model_a, "one other expert": stale}[other]
+    with refused([Status.INVALID, Status.NOT_FOUND], "rank 1", str(link)):
+        update_from_two_folders(engine, link, model_b, second)
     assert condition(engine) == (State.SERVING, "default", 0)
     assert answers(engine) == fresh_a
     assert not is_open(model_a / WEIGHTS_FILE)
