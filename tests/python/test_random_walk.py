@@ -317,7 +317,9 @@ def test_a_random_walk_always_equals_a_fresh_engine(
         lambda mix: altered(a.folder, walk.tensors(mix)),
         start,
     )
-    for _ in range(200 if name == "float" else 120):
+    for step in range(1000):  # whether a pause catches a request depends on timing
+        if step >= (200 if name == "float" else 120) and walk.interrupted:
+            break
         walk.step()
     walk.recover()
     for job in walk.live:
