@@ -364,6 +364,6 @@ const scheme *quantization_expected(const quantization *self, tensor_key key) {
 }
 
 const scheme *quantization_possible(const quantization *self, tensor_key key) {
-    const scheme *expected = quantization_expected(self, key);
-    return expected || self->count == 0 ? expected : &self->schemes[0];
+    uint8_t mark = self->chosen[key.layer][key.part];
+    return self->count > 0 ? &self->schemes[mark ? mark - 1 : 0] : NULL;
 }

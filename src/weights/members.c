@@ -93,7 +93,7 @@ static const char *decode_tile(const member_rows *given, size_t line_bytes, tile
     member_use use = given->member->use;
     size_t size = use == USE_SCALES ? dtype_size(place->format.dtype) : 1;
     size_t depth = given->member->packing == PACKED_DOWN ? WORD_VALUES : 1;
-    float room[TILE_ROWS * TILE_COLUMNS];
+    float room[TILE_ROWS * TILE_COLUMNS] = {0};
     for (size_t row = at.row; row < at.row + at.rows; row++) {
         const char *line = given->bytes + (row / depth - given->first_row) * line_bytes;
         uint8_t *to = (uint8_t *)room + (row - at.row) * TILE_COLUMNS * size;

@@ -83,7 +83,8 @@ def test_no_stage_holds_more_than_one_copy(stages, sizes):
 
 def test_quantizing_holds_no_float_copy(large, sizes):
     stages = in_new_process("footprints", large, Quantization.INT4.value)
-    weights = (sizes[0] * 4.5 + 2 * VOCABULARY * HIDDEN * 4) / 16  # the head has 4 bits more
+    at_eight_bits = HIDDEN * (VOCABULARY + LAYERS * 2 * HIDDEN)  # the head, keys and values
+    weights = sizes[0] * 4.5 / 16 + at_eight_bits / 2
     limit = 1.02 * weights + sizes[1] + MARGIN
     assert {name: stage["peak"] for name, stage in stages.items() if stage["peak"] > limit} == {}
     assert stages["load"]["after"] > 0.98 * weights

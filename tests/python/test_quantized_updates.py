@@ -158,10 +158,12 @@ def test_inspect_gives_the_quantized_sizes(tmp_path):
     write_json(tmp_path / "config.json", published_config("qwen3_moe", **LARGE))
     plain = inspect(tmp_path)
     assert plain.quantization == b"none"
+    at_eight_bits = 2048 * (plain.vocabulary + plain.layers * 2 * 256)  # the head, keys and values
     for quantization, bits in [(Quantization.INT8, 8.5), (Quantization.INT4, 4.5)]:
         info = inspect(tmp_path, quantization=quantization)
         assert info.quantization.decode() == quantization.name.lower()
-        assert info.weights_bytes == pytest.approx(plain.weights_bytes * bits / 16, rel=0.02)
-        assert info.decode_bytes == pytest.approx(plain.decode_bytes * bits / 16, rel=0.02)
+        more = at_eight_bits * (8.5 - bits) / 8
+        assert info.weights_bytes == pytest.approx(plain.weights_bytes * bits / 16 + more, rel=0.01)
+        assert info.decode_bytes == pytest.approx(plain.decode_bytes * bits / 16 + more, rel=0.01)
     with refused(Status.INVALID, "quantization"):
         inspect(tmp_path, quantization=3)
