@@ -43,3 +43,25 @@ void dummy_values(const layout *model, tensor_key key, size_t first, size_t coun
         *values++ = (uint16_t)(float_bits(shape.mean + (float)drawn * step) >> 16);
     }
 }
+
+/* Random bits that are masked so, and with the one code that has no opposite taken for zero, have a
+ * mean of 0 and this deviation. */
+static const struct {
+    uint8_t kept, set, unpaired, zero;
+    float deviation;
+} code_spreads[] = {[CODES_FP8] = {0x9f, 0x20, 0, 0, 0.845F},
+                    [CODES_INT8] = {0xff, 0, 0x80, 0, 73.5F},
+                    [CODES_UINT4] = {0x0f, 0, 0, 8, 4.18F}};
+
+float dummy_codes(const layout *model, tensor_key key, size_t first, size_t count, uint8_t *codes) {
+    weight_codes kind = layout_find(model, key)->format.codes;
+    uint64_t seed = random_mix(layout_unit(model, key)), bits = 0;
+    for (size_t i = first; i < first + count; i++) {
+        if (i == first || i % 8 == 0)
+            bits = random_at(seed, i / 8);
+        uint8_t code =
+            (uint8_t)((bits >> i % 8 * 8 & code_spreads[kind].kept) | code_spreads[kind].set);
+        *codes++ = code == code_spreads[kind].unpaired ? code_spreads[kind].zero : code;
+    }
+    return spread_of(model, key).deviation / code_spreads[kind].deviation;
+}

@@ -116,9 +116,36 @@ static berth_status write_values(const weight_store *store, home *to, const piec
     return fail_on_values(store->model, part->item, problem, error);
 }
 
+static void write_dummy_codes(const weight_store *store, const piece *part, uint8_t *codes) {
+    const tensor_place *place = part->place;
+    tensor_key unit = part->item->key;
+    float scale = 0;
+    float_store(&scale, place->format.dtype, 0,
+                dummy_codes(store->model, unit, part->first_row * place->columns,
+                            part->rows * place->columns, codes));
+    uint8_t zero = place->format.codes == CODES_UINT4 ? 8 : 0;
+    size_t groups = place->format.group ? divide_up(place->columns, place->format.group) : 1;
+    slot_list homes = store_slots(store, unit, store->link->table.rank);
+    for (size_t i = 0; i < homes.count; i++) {
+        home to = home_of(store, unit, homes.slots[i]);
+        put_patch(
+            &to,
+            &(patch){PART_CODES, part->first_row, part->rows, 0, place->columns, place->columns, 1},
+            codes);
+        put_patch(&to, &(patch){PART_SCALES, part->first_row, part->rows, 0, groups, 0, 0}, &scale);
+        if (place->format.has_zeros)
+            put_patch(&to, &(patch){PART_ZEROS, part->first_row, part->rows, 0, groups, 0, 0},
+                      &zero);
+    }
+}
+
 static berth_status write_piece(const weight_store *store, const piece *part, float *staging,
                                 berth_error *error) {
     const parcel_item *item = part->item;
+    if (!item->source && part->place->stored) {
+        write_dummy_codes(store, part, (uint8_t *)staging);
+        return BERTH_OK;
+    }
     size_t columns = part->place->columns;
     const void *values = staging;
     if (item->staged)

@@ -93,7 +93,12 @@ def test_the_config_alone_gives_the_slots_that_the_files_do(start, quantized, tm
     assert told.weights_bytes == loaded.info.weights_bytes
     assert told.quantization == loaded.info.quantization != b"none"
     engine = start(bare, dummy_weights=True)
+    dummy, digest = engine.read(QUERY + "weight") * 96**0.5, engine.digest()
+    assert (dummy.mean(), dummy.std()) == pytest.approx((0, 1), abs=0.04)
     assert answers(engine) != answers(loaded)
+    engine.update(made.tensors)
+    engine.update_folder()
+    assert engine.digest() == digest
     engine.update_folder(made.folder)
     assert (engine.digest(), answers(engine)) == (loaded.digest(), answers(loaded))
 
