@@ -9,11 +9,13 @@ typedef enum input_kind {
     INPUT_NOT_FINITE
 } input_kind;
 
-static void shape_input(trial *self, float *row, size_t columns, input_kind kind) {
+static void shape_input(trial *self, float *row, size_t columns, input_kind kind,
+                        weight_codes codes) {
+    float peak = codes == CODES_INT8 ? 127 : 120;
     size_t signs = pick(self, 0, 255), present = pick(self, 0, 1) ? 255 : pick(self, 0, 255);
     for (size_t i = 0; i < columns; i++) {
         if (kind == INPUT_EXACT)
-            row[i] = (i % 16 == 0 ? 127 : i % 16 == 1 ? 0 : truncf(row[i] * 18)) / 128;
+            row[i] = (i % 16 == 0 ? peak : i % 16 == 1 ? -12 : truncf(row[i] * 18)) / 128;
         else if (kind == INPUT_EXTREME && present >> i % 8 & 1)
             row[i] = (1 + row[i] / 100) *
                      (signs < 80 || (signs > 160 && signs >> i % 8 & 1) ? -1.0F : 1);
@@ -44,8 +46,7 @@ static estimate exact_dot(const product *job, const known_matrix *weights, const
             peak = fabs(value) > peak ? fabs(value) : peak;
             sizes += fabsf(weights->plain[row * columns + i]);
         }
-        slack +=
-            codes_are_integers(weights->packed.format.codes) && !exact ? sizes * peak / 62 : 0;
+        slack += codes_are_integers(weights->packed.format.codes) && !exact ? sizes * peak / 62 : 0;
     }
     double gain = job->norm.weight ? 1 / sqrt(squares / (double)columns + job->norm.epsilon) : 1;
     return (estimate){sum * gain + (weights->packed.bias ? weights->packed.bias[row] : 0),
@@ -55,7 +56,8 @@ static estimate exact_dot(const product *job, const known_matrix *weights, const
 static void check_token(const trial *self, const product *job, const known_matrix matrices[2],
                         activations before, size_t token, input_kind kind) {
     const float *input = row_of(job->input, job->input_rows, token);
-    bool exact = kind == INPUT_EXACT && !job->norm.weight;
+    bool exact = kind == INPUT_EXACT && !job->norm.weight &&
+                 job->up.format.codes == job->weights.format.codes;
     for (size_t row = 0; row < job->weights.rows; row++) {
         float found = row_of(job->output, job->output_rows, token)[row];
         if (kind == INPUT_NOT_FINITE) {
@@ -116,7 +118,7 @@ void try_product(trial *self, size_t round, size_t tokens) {
     for (size_t token = 0; token < tokens; token++) {
         kinds[token] = (input_kind)pick(self, INPUT_RANDOM,
                                         pick(self, 0, 2) ? INPUT_EXTREME : INPUT_NOT_FINITE);
-        shape_input(self, row_of(job.input, job.input_rows, token), columns, kinds[token]);
+        shape_input(self, row_of(job.input, job.input_rows, token), columns, kinds[token], codes);
     }
 
     activations before = random_rows(self, tokens, rows), expected = before;

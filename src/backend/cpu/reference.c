@@ -11,23 +11,16 @@ static float larger_size(float size, float value) {
     return float_bits(fabsf(value)) > float_bits(size) ? fabsf(value) : size;
 }
 
-/* The magnitude that a group of activations turns into 127. In each lane AVX2 keeps two sums of 16
- * bits: one for inputs 0, 1, 4, 5 and so on, and one for the rest. So against 8-bit weights two
- * neighbours may add up to no more than 128, and the magnitudes in a sum to no more than 255. */
-static float reach_of(weight_codes codes, const float *x) {
-    float reach = LEAST_REACH;
-    for (size_t i = 0; i < input_group(codes); i++)
-        reach = larger_size(reach, x[i]);
-    for (size_t half = 0; codes == CODES_INT8 && half < 2; half++) {
-        float sizes[4];
-        for (size_t pair = 0; pair < 4; pair++) {
-            const float *two = x + pair * 4 + half * 2;
-            reach = larger_size(reach, two[0] + two[1]);
-            sizes[pair] = fabsf(two[0]) + fabsf(two[1]);
-        }
-        reach = larger_size(reach,
-                            ((sizes[0] + sizes[2]) + (sizes[1] + sizes[3])) * EIGHT_INPUTS_SHARE);
+static float reach_of(input_rule rule, const float *x) {
+    float reach = LEAST_REACH, sizes[BLOCK / 2];
+    for (size_t i = 0; i < rule.group; i += 2) {
+        reach = larger_size(larger_size(reach, x[i]), x[i + 1]);
+        reach = larger_size(reach, (x[i] + x[i + 1]) * rule.pair);
+        sizes[i / 2] = fabsf(x[i]) + fabsf(x[i + 1]);
     }
+    for (size_t i = 0; rule.eight > 0 && i < 2; i++)
+        reach = larger_size(reach, ((sizes[i] + sizes[i + 4]) + (sizes[i + 2] + sizes[i + 6])) *
+                                       rule.eight);
     return reach;
 }
 
@@ -40,13 +33,14 @@ typedef struct token_block {
 
 /* A value that isn't finite makes its group's scale so, and with it every output. */
 static void quantize_inputs(token_block *x, weight_codes codes) {
-    size_t group = input_group(codes);
+    input_rule rule = input_rule_for(codes);
+    size_t group = rule.group;
     for (size_t first = 0; first < BLOCK; first += group) {
-        float reach = reach_of(codes, x->values + first), inverse = INPUT_STEPS / reach;
+        float reach = reach_of(rule, x->values + first), inverse = rule.steps / reach;
         int32_t total = 0;
         for (size_t i = first; i < first + group; i++)
             total += x->codes[i] = (int8_t)float_bits(x->values[i] * inverse + ROUNDER);
-        float scale = x->scales[first / group] = reach * (1 / INPUT_STEPS);
+        float scale = x->scales[first / group] = reach * (1 / rule.steps);
         x->total = first == 0 ? (float)total * scale : x->total + (float)total * scale;
     }
 }
@@ -55,7 +49,7 @@ static float add_integers(float sum, weight_format format, block_place place, si
                           const token_block *x) {
     coded_line weights;
     read_codes(&weights, format, place, output);
-    size_t group = input_group(format.codes);
+    size_t group = input_rule_for(format.codes).group;
     int middle = middle_code(format.codes);
     float all = 0;
     for (size_t first = 0; first < BLOCK; first += group) {

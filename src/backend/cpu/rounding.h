@@ -20,15 +20,23 @@ static inline float trial_reach(weight_codes codes, size_t trial) {
 bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
                     berth_dtype source_dtype);
 
-/* The activations of a token that share a scale. Against 8-bit weights their scale must also keep
- * AVX2's 16-bit sums from overflowing (see `reach_of` in reference.c), and the smaller group wins
- * back the precision that this costs. */
-static inline size_t input_group(weight_codes codes) {
-    return codes == CODES_INT8 ? BLOCK / 2 : BLOCK;
+/* How a token's activations become bytes. A group's scale is its reach over `steps`, and its reach
+ * is the largest of: a magnitude; `pair` times the sum of two neighbours; and `eight` times the
+ * magnitudes of inputs 0, 1, 4, 5, 8, 9, 12 and 13, or of the other eight.
+ *
+ * The last two keep AVX2's sums of 16 bits from overflowing, with room for rounding. Against 8-bit
+ * weights, a pair may come to 128 and the eight to 255, and a smaller group wins back the precision
+ * that this costs. Against 4-bit weights, see `cross_block` in tuned/coded.c. */
+typedef struct input_rule {
+    size_t group;
+    float steps, pair, eight;
+} input_rule;
+
+static inline input_rule input_rule_for(weight_codes codes) {
+    return codes == CODES_INT8 ? (input_rule){BLOCK / 2, 127, 1, 0.505F}
+                               : (input_rule){BLOCK, 120, 1.075F, 0};
 }
 
-#define INPUT_STEPS 127.0F
-#define LEAST_REACH 0x1p-60F      /* so that a scale has an inverse */
-#define EIGHT_INPUTS_SHARE 0.505F /* 127 / 0.505 + 4 < 256 */
+#define LEAST_REACH 0x1p-60F /* so that a scale has an inverse */
 
 #endif

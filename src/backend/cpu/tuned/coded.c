@@ -1,6 +1,11 @@
 #include "backend/cpu/tuned/coded.h"
 
-enum { BAND_VECTORS = BAND / LANES, STEPS = BLOCK / 4, AHEAD_BYTES = 1024 };
+enum {
+    BAND_VECTORS = BAND / LANES,
+    STEPS = BLOCK / 4,
+    AHEAD_BYTES = 1024,
+    FEWEST_CROSSED_TOKENS = 3
+};
 
 INLINE vector load_scales(berth_dtype dtype, const char *at) {
     if (dtype == BERTH_FLOAT32)
@@ -32,7 +37,7 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
 /* The sum of a block's products, short of the weights' scale and zero. */
 INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
                         const input_block *input) {
-    size_t steps = input_group(codes) / 4, groups = STEPS / steps;
+    size_t steps = input_rule_for(codes).group / 4, groups = STEPS / steps;
     vector all = {0};
     UNROLL for (size_t group = 0; group < groups; group++) {
         int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[group]);
@@ -45,6 +50,37 @@ INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
         all = group == 0 ? exact * scale : (vector)vector_fma(exact, scale, all);
     }
     return all;
+}
+
+/* Winograd's inner product, which trades half the multiplications for additions, since processors
+ * without a dot product have the fewest units for those. For two weights u and v, counted from the
+ * middle code, and their inputs a and b,
+ *
+ *     ua + vb = (u + 128 + b)(v + a) - (u + 128)v - (b + 128)a.
+ *
+ * The second term serves every token, and the third every output. Sums may wrap, since the total
+ * fits. Both factors are bytes if no input passes 120, and two neighbouring products fit in 16 bits
+ * if their inputs add up to no more than 112. */
+INLINE pair_vector cross_weights(byte_vector weights[STEPS]) {
+    int_vector own = {0};
+    UNROLL for (size_t step = 0; step < STEPS; step += 2) {
+        weights[step] += 128 - 8;
+        weights[step + 1] -= 8;
+        own = (int_vector)dot_step(own, weights[step], weights[step + 1]);
+    }
+    return (pair_vector)own;
+}
+
+INLINE vector cross_block(const byte_vector weights[STEPS], pair_vector own,
+                          const input_block *input) {
+    int_vector sum = (int_vector)((pair_vector)splat_word(&input->starts[1]) - own);
+    UNROLL for (size_t step = 0; step < STEPS; step += 2) {
+        byte_vector a = (byte_vector)splat_word(input->codes + step * 4);
+        byte_vector b = (byte_vector)splat_word(input->codes + step * 4 + 4);
+        sum = (int_vector)dot_step(sum, weights[step] + b, weights[step + 1] + a);
+        PIN(sum);
+    }
+    return __builtin_convertvector((int_vector)dot_widen(sum), vector) * input->scales[0];
 }
 
 /* Where a walk along the four panels of a band stands. */
@@ -69,14 +105,17 @@ INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
     }
 }
 
-INLINE void add_held(weight_format format, const walk *at, size_t first, const input_block *input,
-                     size_t tokens, float *sums) {
+INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t first,
+                     const input_block *input, size_t tokens, float *sums) {
     byte_vector weights[HELD_VECTORS][STEPS];
+    pair_vector own[HELD_VECTORS];
     vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
     UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
         size_t v = first + i;
         prefetch(format.codes, at, v);
         unpack(format.codes, at->codes + vector_offset(at, v, 4), weights[i]);
+        if (crossed)
+            own[i] = cross_weights(weights[i]);
         scales[i] =
             load_scales(format.dtype, at->header + vector_offset(at, v, dtype_size(format.dtype)));
         if (format.has_zeros)
@@ -86,7 +125,8 @@ INLINE void add_held(weight_format format, const walk *at, size_t first, const i
     sums += first * LANES;
     do {
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            vector block = dot_block(format.codes, weights[i], input);
+            vector block = crossed ? cross_block(weights[i], own[i], input)
+                                   : dot_block(format.codes, weights[i], input);
             if (format.has_zeros)
                 block = vector_fma(zeros[i], vector_splat(input->total), block);
             vector_store(sums + i * LANES,
@@ -96,8 +136,8 @@ INLINE void add_held(weight_format format, const walk *at, size_t first, const i
     } while (++input < end);
 }
 
-INLINE void add_integers(weight_format format, walk at, const input_block *input, size_t tokens,
-                         float *sums) {
+INLINE void add_integers(weight_format format, bool crossed, walk at, const input_block *input,
+                         size_t tokens, float *sums) {
     enum {
         PANELS = (HELD_VECTORS + PANEL_VECTORS - 1) / PANEL_VECTORS,
         VECTORS = PANELS * PANEL_VECTORS
@@ -105,7 +145,7 @@ INLINE void add_integers(weight_format format, walk at, const input_block *input
 #pragma GCC unroll 1
     for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += PANELS) {
         UNROLL for (size_t first = 0; first < VECTORS; first += HELD_VECTORS) {
-            add_held(format, &at, first, input, tokens, sums + panel * PANEL);
+            add_held(format, crossed, &at, first, input, tokens, sums + panel * PANEL);
         }
         at.header += PANELS * at.panel_bytes;
         at.codes += PANELS * at.panel_bytes;
@@ -159,8 +199,12 @@ INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights,
             at.ahead = next - band + AHEAD_BYTES - (ptrdiff_t)at.panel_bytes;
         if (codes == CODES_FP8)
             add_fp8(format.dtype, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
+        else if (NARROW_SUMS && codes == CODES_UINT4 && tokens >= FEWEST_CROSSED_TOKENS)
+            add_integers(format, true, at, (const input_block *)input + block * tokens, tokens,
+                         sums[0]);
         else
-            add_integers(format, at, (const input_block *)input + block * tokens, tokens, sums[0]);
+            add_integers(format, false, at, (const input_block *)input + block * tokens, tokens,
+                         sums[0]);
         at.codes += block_bytes(codes);
     }
 }

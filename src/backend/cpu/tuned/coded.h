@@ -11,7 +11,9 @@
 /* One block of one token, quantized. */
 typedef struct input_block {
     int8_t codes[BLOCK];
-    int32_t starts[2]; /* of each group's sum, to take out the offset of unsigned weights */
+    /* What each group's sum starts from, to take out the offset of unsigned weights. Against 4-bit
+     * weights there is one group, and the second is for `cross_block`. */
+    int32_t starts[2];
     float scales[2];
     float total; /* of the quantized values, for weights with zero points */
 } input_block;

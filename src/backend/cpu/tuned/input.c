@@ -17,39 +17,51 @@ INLINE quad larger(quad a, quad b) {
     return a;
 }
 
-INLINE float reach_of(weight_codes codes, const float *values) {
+INLINE float reach_of(input_rule rule, const float *values) {
     quad reach = (quad){0} + (int32_t)float_bits(LEAST_REACH);
     float_quad sizes = {0};
-    size_t count = input_group(codes);
-    UNROLL for (size_t i = 0; i < count; i += 8) {
+    UNROLL for (size_t i = 0; i < rule.group; i += 8) {
         float_quad a = (float_quad)quad_load(values + i), b = (float_quad)quad_load(values + i + 4);
-        if (codes == CODES_INT8) {
-            float_quad even = PICK(a, b, 0, 2, 4, 6), odd = PICK(a, b, 1, 3, 5, 7);
-            sizes += (float_quad)magnitude(even) + (float_quad)magnitude(odd);
-            reach = larger(reach, magnitude(even + odd));
-            a = even, b = odd;
-        }
-        reach = larger(reach, larger(magnitude(a), magnitude(b)));
+        float_quad even = PICK(a, b, 0, 2, 4, 6), odd = PICK(a, b, 1, 3, 5, 7);
+        sizes += (float_quad)magnitude(even) + (float_quad)magnitude(odd);
+        reach = larger(reach, larger(larger(magnitude(even), magnitude(odd)),
+                                     magnitude((even + odd) * rule.pair)));
     }
-    if (codes == CODES_INT8)
-        reach =
-            larger(reach, magnitude((sizes + PICK(sizes, sizes, 2, 3, 0, 1)) * EIGHT_INPUTS_SHARE));
+    if (rule.eight > 0)
+        reach = larger(reach, magnitude((sizes + PICK(sizes, sizes, 2, 3, 0, 1)) * rule.eight));
     reach = larger(reach, PICK(reach, reach, 2, 3, 0, 1));
     reach = larger(reach, PICK(reach, reach, 1, 0, 3, 2));
     return ((float_quad)reach)[0];
 }
 
-INLINE pair_quad pair_sums(const int8_t *codes) {
-    pair_quad pairs = (pair_quad)quad_load(codes);
-    return (pair_quad)(((signed_pair_quad)(pairs << 8) >> 8) + ((signed_pair_quad)pairs >> 8));
+INLINE pair_quad low_bytes(quad codes) {
+    return (pair_quad)((signed_pair_quad)((pair_quad)codes << 8) >> 8);
+}
+
+INLINE pair_quad high_bytes(quad codes) {
+    return (pair_quad)((signed_pair_quad)codes >> 8);
+}
+
+INLINE quad pair_sums(const int8_t *codes) {
+    return (quad)(low_bytes(quad_load(codes)) + high_bytes(quad_load(codes)));
 }
 
 INLINE quad add_pairs_of(quad a, quad b) {
     return (quad)((pair_quad)a + (pair_quad)b);
 }
 
+/* Minus the inputs' own term in `cross_block`. */
+INLINE int32_t crossed_start(const int8_t codes[BLOCK]) {
+    quad low = quad_load(codes), high = quad_load(codes + BLOCK / 2);
+    quad a = PICK(low, high, 0, 2, 4, 6), b = PICK(low, high, 1, 3, 5, 7);
+    quad sums =
+        (quad) - (low_bytes(a) * (low_bytes(b) + 128) + high_bytes(a) * (high_bytes(b) + 128));
+    sums = add_pairs_of(sums, PICK(sums, sums, 2, 3, 0, 1));
+    return add_pairs_of(sums, PICK(sums, sums, 1, 0, 3, 2))[0];
+}
+
 INLINE void sum_codes(input_block *to, weight_codes codes) {
-    quad low = (quad)pair_sums(to->codes), high = (quad)pair_sums(to->codes + BLOCK / 2);
+    quad low = pair_sums(to->codes), high = pair_sums(to->codes + BLOCK / 2);
     /* Word i comes to be what the two halves of a lane meet in group i. */
     quad sums = add_pairs_of(PICK(low, high, 0, 4, 1, 5), PICK(low, high, 2, 6, 3, 7));
     sums = add_pairs_of(sums, PICK(sums, sums, 2, 3, 0, 1));
@@ -60,6 +72,8 @@ INLINE void sum_codes(input_block *to, weight_codes codes) {
     quad starts = NARROW_SUMS ? (quad)((pair_quad)sums * (uint16_t)-middle_code(codes))
                               : (quad){first, second} * -middle_code(codes);
     memcpy(to->starts, &starts, sizeof to->starts);
+    if (NARROW_SUMS && codes == CODES_UINT4)
+        to->starts[1] = crossed_start(to->codes);
     to->total = (float)first * to->scales[0];
     if (codes == CODES_INT8)
         to->total += (float)second * to->scales[1];
@@ -68,10 +82,11 @@ INLINE void sum_codes(input_block *to, weight_codes codes) {
 INLINE void quantize_block(input_block *restrict to, weight_codes codes,
                            const float *restrict values) {
     int32_t rounded[BLOCK];
-    size_t group = input_group(codes);
+    input_rule rule = input_rule_for(codes);
+    size_t group = rule.group;
     UNROLL for (size_t first = 0; first < BLOCK; first += group) {
-        float reach = reach_of(codes, values + first), inverse = INPUT_STEPS / reach;
-        to->scales[first / group] = reach * (1 / INPUT_STEPS);
+        float reach = reach_of(rule, values + first), inverse = rule.steps / reach;
+        to->scales[first / group] = reach * (1 / rule.steps);
         UNROLL for (size_t i = first; i < first + group; i += LANES) {
             vector_store(rounded + i, vector_load(values + i) * inverse + ROUNDER);
         }
