@@ -15,7 +15,10 @@ static void shape_input(trial *self, float *row, size_t columns, input_kind kind
     size_t signs = pick(self, 0, 255), present = pick(self, 0, 1) ? 255 : pick(self, 0, 255);
     for (size_t i = 0; i < columns; i++) {
         if (kind == INPUT_EXACT)
-            row[i] = (i % 16 == 0 ? peak : i % 16 == 1 ? -12 : truncf(row[i] * 18)) / 128;
+            row[i] = (i % 16 == 0   ? peak
+                      : i % 16 == 1 ? -12
+                                    : truncf(row[i] * 18)) /
+                     (float)(128 << i / BLOCK % 3 * 4);
         else if (kind == INPUT_EXTREME && present >> i % 8 & 1)
             row[i] = (1 + row[i] / 100) *
                      (signs < 80 || (signs > 160 && signs >> i % 8 & 1) ? -1.0F : 1);

@@ -50,6 +50,6 @@ size_t product_token_limit(size_t columns) {
 
 size_t kernels_workspace_bytes(size_t columns) {
     size_t fewest = FEWEST_PRODUCT_TOKENS * round_up(columns, BLOCK) * sizeof(float);
-    size_t sums = (size_t)2 * MAX_PRODUCT_TOKENS * BAND * sizeof(float);
+    size_t sums = (size_t)MAX_PRODUCT_TOKENS * (2 * BAND + 1) * sizeof(float);
     return size_max(cached_input_bytes, fewest) + sums + 64; /* attention needs less */
 }

@@ -28,20 +28,33 @@ static float reach_of(input_rule rule, const float *x) {
 typedef struct token_block {
     float values[BLOCK];
     int8_t codes[BLOCK];
-    float scales[2], total;
+    int32_t multiples[BLOCK];
 } token_block;
 
-/* A value that isn't finite makes its group's scale so, and with it every output. */
-static void quantize_inputs(token_block *x, weight_codes codes) {
-    input_rule rule = input_rule_for(codes);
-    size_t group = rule.group;
-    for (size_t first = 0; first < BLOCK; first += group) {
-        float reach = reach_of(rule, x->values + first), inverse = rule.steps / reach;
-        int32_t total = 0;
-        for (size_t i = first; i < first + group; i++)
-            total += x->codes[i] = (int8_t)float_bits(x->values[i] * inverse + ROUNDER);
-        float scale = x->scales[first / group] = reach * (1 / rule.steps);
-        x->total = first == 0 ? (float)total * scale : x->total + (float)total * scale;
+static token_block block_at(const float *input, size_t columns, size_t column) {
+    token_block x = {0};
+    memcpy(x.values, input + column, size_min(BLOCK, columns - column) * sizeof *input);
+    return x;
+}
+
+static float longest_reach(input_rule rule, const float *input, size_t columns) {
+    float longest = 0;
+    for (size_t column = 0; column < columns; column += rule.group) {
+        token_block x = block_at(input, columns, column);
+        longest = larger_size(longest, reach_of(rule, x.values));
+    }
+    return longest;
+}
+
+static void quantize_inputs(token_block *x, input_rule rule, float longest) {
+    float stretch = TOP_MULTIPLE / longest;
+    for (size_t first = 0; first < BLOCK; first += rule.group) {
+        float multiple = group_multiple(reach_of(rule, x->values + first), stretch);
+        float inverse = rule.steps * stretch / multiple;
+        for (size_t i = first; i < first + rule.group; i++) {
+            x->codes[i] = (int8_t)float_bits(x->values[i] * inverse + ROUNDER);
+            x->multiples[i] = (int32_t)multiple;
+        }
     }
 }
 
@@ -49,18 +62,15 @@ static float add_integers(float sum, weight_format format, block_place place, si
                           const token_block *x) {
     coded_line weights;
     read_codes(&weights, format, place, output);
-    size_t group = input_rule_for(format.codes).group;
     int middle = middle_code(format.codes);
-    float all = 0;
-    for (size_t first = 0; first < BLOCK; first += group) {
-        int32_t exact = 0;
-        for (size_t i = first; i < first + group; i++)
-            exact += (weights.codes[i] - middle) * x->codes[i];
-        all = fmaf((float)exact, x->scales[first / group], all);
+    int64_t products = 0, inputs = 0;
+    for (size_t i = 0; i < BLOCK; i++) {
+        int64_t input = (int64_t)x->codes[i] * x->multiples[i];
+        products += (weights.codes[i] - middle) * input;
+        inputs += input;
     }
-    if (format.has_zeros)
-        all = fmaf((float)(middle - weights.zero), x->total, all);
-    return fmaf(all, weights.scale, sum);
+    return fmaf(fmaf((float)(middle - weights.zero), (float)inputs, (float)products), weights.scale,
+                sum);
 }
 
 static float add_floats(float sum, weight_format format, block_place place, size_t output,
@@ -76,19 +86,21 @@ static float add_floats(float sum, weight_format format, block_place place, size
 static void dot_rows(const matrix *weights, size_t first, size_t end, const float *input,
                      float *sums) {
     bool integers = codes_are_integers(weights->format.codes);
+    input_rule rule = input_rule_for(weights->format.codes);
+    float longest = integers ? longest_reach(rule, input, weights->columns) : 0;
     memset(sums, 0, (end - first) * sizeof *sums);
     for (size_t column = 0; column < weights->columns; column += BLOCK) {
-        token_block x = {0};
-        memcpy(x.values, input + column,
-               size_min(BLOCK, weights->columns - column) * sizeof *input);
+        token_block x = block_at(input, weights->columns, column);
         if (integers)
-            quantize_inputs(&x, weights->format.codes);
+            quantize_inputs(&x, rule, longest);
         for (size_t row = first; row < end; row++) {
             block_place place = find_block(weights, row, column / BLOCK);
             sums[row - first] = (integers ? add_integers : add_floats)(
                 sums[row - first], weights->format, place, row % PANEL, &x);
         }
     }
+    for (size_t i = 0; integers && i < end - first; i++)
+        sums[i] *= token_scale(rule, longest);
     for (size_t row = first; weights->bias && row < end; row++)
         sums[row - first] += weights->bias[row];
 }

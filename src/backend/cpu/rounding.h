@@ -3,6 +3,8 @@
 #ifndef BERTH_BACKEND_CPU_ROUNDING_H
 #define BERTH_BACKEND_CPU_ROUNDING_H
 
+#include <math.h>
+
 #include "backend/cpu/panel.h"
 
 /* Adding it rounds to the nearest integer, which then lies in the low bits. */
@@ -20,8 +22,8 @@ static inline float trial_reach(weight_codes codes, size_t trial) {
 bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *source,
                     berth_dtype source_dtype);
 
-/* How a token's activations become bytes. A group's scale is its reach over `steps`, and its reach
- * is the largest of: a magnitude; `pair` times the sum of two neighbours; and `eight` times the
+/* How a token's activations become bytes. A group's reach becomes at most `steps`, and is
+ * the largest of: a magnitude; `pair` times the sum of two neighbours; and `eight` times the
  * magnitudes of inputs 0, 1, 4, 5, 8, 9, 12 and 13, or of the other eight.
  *
  * The last two keep AVX2's sums of 16 bits from overflowing, with room for rounding. Against 8-bit
@@ -38,5 +40,22 @@ static inline input_rule input_rule_for(weight_codes codes) {
 }
 
 #define LEAST_REACH 0x1p-60F /* so that a scale has an inverse */
+
+/* A group's scale is a whole multiple of its token's, since the instruction that widens a sum can
+ * multiply it by an integer for free. The group with the longest reach has this multiple. */
+#define TOP_MULTIPLE 16384.0F
+
+/* NaN for a token with a value that isn't finite, and with it every output. */
+static inline float token_scale(input_rule rule, float longest) {
+    return isfinite(longest) ? longest * (1 / (rule.steps * TOP_MULTIPLE)) : NAN;
+}
+
+/* `stretch` is TOP_MULTIPLE over the longest reach. Rounded up to eight significant bits, so that a
+ * group's sum times its multiple is exact as a float too. */
+static inline float group_multiple(float reach, float stretch) {
+    float wanted = reach * stretch;
+    float whole = wanted < TOP_MULTIPLE ? (wanted > 1 ? ceilf(wanted) : 1) : TOP_MULTIPLE;
+    return float_from_bits((float_bits(whole) + 0xffff) & 0xffff0000U);
+}
 
 #endif

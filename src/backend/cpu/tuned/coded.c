@@ -34,22 +34,36 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
     }
 }
 
+/* Each group's sum times its multiple. Either way the total is exact until it is rounded once. */
+INLINE vector weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
+#ifdef add_pairs
+    int_vector total = (int_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
+    if (groups == 2)
+        total += (int_vector)add_pairs(sums[1], splat_word(&input->multiples[1]));
+    return __builtin_convertvector(total, vector);
+#else
+    vector total = __builtin_convertvector(sums[0], vector) * input->multiples[0];
+    if (groups == 2)
+        total = vector_fma(__builtin_convertvector(sums[1], vector),
+                           vector_splat(input->multiples[1]), total);
+    return total;
+#endif
+}
+
 /* The sum of a block's products, short of the weights' scale and zero. */
 INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
                         const input_block *input) {
     size_t steps = input_rule_for(codes).group / 4, groups = STEPS / steps;
-    vector all = {0};
+    int_vector sums[2];
     UNROLL for (size_t group = 0; group < groups; group++) {
         int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[group]);
         UNROLL for (size_t step = group * steps; step < (group + 1) * steps; step++) {
             sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
             PIN(sum);
         }
-        vector exact = __builtin_convertvector((int_vector)dot_widen(sum), vector);
-        vector scale = vector_splat(input->scales[group]);
-        all = group == 0 ? exact * scale : (vector)vector_fma(exact, scale, all);
+        sums[group] = sum;
     }
-    return all;
+    return weigh_groups(sums, groups, input);
 }
 
 /* Winograd's inner product, which trades half the multiplications for additions, since processors
@@ -80,7 +94,7 @@ INLINE vector cross_block(const byte_vector weights[STEPS], pair_vector own,
         sum = (int_vector)dot_step(sum, weights[step] + b, weights[step + 1] + a);
         PIN(sum);
     }
-    return __builtin_convertvector((int_vector)dot_widen(sum), vector) * input->scales[0];
+    return weigh_groups(&sum, 1, input);
 }
 
 /* Where a walk along the four panels of a band stands. */

@@ -14,13 +14,14 @@ typedef struct input_block {
     /* What each group's sum starts from, to take out the offset of unsigned weights. Against 4-bit
      * weights there is one group, and the second is for `cross_block`. */
     int32_t starts[2];
-    float scales[2];
-    float total; /* of the quantized values, for weights with zero points */
+    float multiples[2]; /* of each group; with NARROW_SUMS its bits are the integer, twice over */
+    float total;        /* of the codes times their multiples, for weights with zero points */
 } input_block;
 
-/* Quantizes a row, times `scale` and `weights` if there are any, into every `stride`th block. */
-void DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
-                            size_t count, const float *weights, float scale);
+/* Quantizes a row, times `scale` and `weights` if there are any, into every `stride`th block.
+ * Returns the token's scale. */
+float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
+                             size_t count, const float *weights, float scale);
 
 /* `input` is [blocks][tokens] of input_block, or for FP8 [chunks][tokens][CHUNK] floats. `next` is
  * the band that will be read after this one. */

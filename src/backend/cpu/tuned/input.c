@@ -60,7 +60,7 @@ INLINE int32_t crossed_start(const int8_t codes[BLOCK]) {
     return add_pairs_of(sums, PICK(sums, sums, 1, 0, 3, 2))[0];
 }
 
-INLINE void sum_codes(input_block *to, weight_codes codes) {
+INLINE void sum_codes(input_block *to, weight_codes codes, const int32_t multiples[2]) {
     quad low = pair_sums(to->codes), high = pair_sums(to->codes + BLOCK / 2);
     /* Word i comes to be what the two halves of a lane meet in group i. */
     quad sums = add_pairs_of(PICK(low, high, 0, 4, 1, 5), PICK(low, high, 2, 6, 3, 7));
@@ -74,42 +74,60 @@ INLINE void sum_codes(input_block *to, weight_codes codes) {
     memcpy(to->starts, &starts, sizeof to->starts);
     if (NARROW_SUMS && codes == CODES_UINT4)
         to->starts[1] = crossed_start(to->codes);
-    to->total = (float)first * to->scales[0];
-    if (codes == CODES_INT8)
-        to->total += (float)second * to->scales[1];
+    to->total = (float)(first * multiples[0] + second * multiples[1]);
 }
 
+/* The block's multiples hold its groups' reaches until now. */
 INLINE void quantize_block(input_block *restrict to, weight_codes codes,
-                           const float *restrict values) {
-    int32_t rounded[BLOCK];
+                           const float *restrict values, float stretch) {
+    int32_t rounded[BLOCK], multiples[2] = {0};
     input_rule rule = input_rule_for(codes);
-    size_t group = rule.group;
-    UNROLL for (size_t first = 0; first < BLOCK; first += group) {
-        float reach = reach_of(rule, values + first), inverse = rule.steps / reach;
-        to->scales[first / group] = reach * (1 / rule.steps);
-        UNROLL for (size_t i = first; i < first + group; i += LANES) {
+    size_t groups = BLOCK / rule.group;
+    UNROLL for (size_t group = 0; group < groups; group++) {
+        float multiple = group_multiple(to->multiples[group], stretch);
+        float inverse = rule.steps * stretch / multiple;
+        multiples[group] = (int32_t)multiple;
+        to->multiples[group] =
+            NARROW_SUMS ? float_from_bits((uint32_t)multiples[group] * 0x10001) : multiple;
+        for (size_t i = group * rule.group; i < (group + 1) * rule.group; i += LANES)
             vector_store(rounded + i, vector_load(values + i) * inverse + ROUNDER);
-        }
     }
 #pragma GCC unroll 1
     for (size_t i = 0; i < BLOCK; i++)
         to->codes[i] = (int8_t)rounded[i];
-    sum_codes(to, codes);
+    sum_codes(to, codes, multiples);
 }
 
-void DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
-                            size_t count, const float *weights, float scale) {
-    enum { STRETCH = 8 * BLOCK };
-    for (size_t at = 0; at < count; at += STRETCH) {
-        float values[STRETCH];
-        size_t length = size_min(STRETCH, count - at), padded = round_up(length, BLOCK);
-        interleave_row(values, 1, padded / CHUNK, row + at, length, weights ? weights + at : NULL,
-                       scale);
-        for (size_t i = 0; i < padded; i += BLOCK, to += stride) {
-            if (codes == CODES_INT8)
-                quantize_block(to, CODES_INT8, values + i);
-            else
-                quantize_block(to, CODES_UINT4, values + i);
+INLINE float quantize_row(input_block *blocks, size_t stride, weight_codes codes, const float *row,
+                          size_t count, const float *weights, float scale) {
+    enum { PIECE = 8 * BLOCK };
+    input_rule rule = input_rule_for(codes);
+    uint32_t longest = 0;
+    for (int pass = 0; pass < 2; pass++) {
+        input_block *to = blocks;
+        float stretch = pass ? TOP_MULTIPLE / float_from_bits(longest) : 0;
+        for (size_t at = 0; at < count; at += PIECE) {
+            float values[PIECE];
+            size_t length = size_min(PIECE, count - at), padded = round_up(length, BLOCK);
+            interleave_row(values, 1, padded / CHUNK, row + at, length,
+                           weights ? weights + at : NULL, scale);
+            for (size_t i = 0; i < padded; i += BLOCK, to += stride) {
+                for (size_t group = 0; pass == 0 && group < BLOCK / rule.group; group++) {
+                    float reach = to->multiples[group] =
+                        reach_of(rule, values + i + group * rule.group);
+                    longest = float_bits(reach) > longest ? float_bits(reach) : longest;
+                }
+                if (pass == 1)
+                    quantize_block(to, codes, values + i, stretch);
+            }
         }
     }
+    return token_scale(rule, float_from_bits(longest));
+}
+
+float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
+                             size_t count, const float *weights, float scale) {
+    if (codes == CODES_INT8)
+        return quantize_row(to, stride, CODES_INT8, row, count, weights, scale);
+    return quantize_row(to, stride, CODES_UINT4, row, count, weights, scale);
 }

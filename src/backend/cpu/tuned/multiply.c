@@ -9,11 +9,13 @@ enum { STREAM_AHEAD_BYTES = 1024 };
 
 typedef struct product_room {
     float sums[2][MAX_PRODUCT_TOKENS][BAND];
-    int laid_out_for; /* the weight_codes that `input` suits, or -1 */
+    float token_scales[MAX_PRODUCT_TOKENS]; /* against integer weights */
+    int laid_out_for;                       /* the weight_codes that `input` suits, or -1 */
     alignas(64) float input[];
 } product_room;
 
-static void lay_out_tokens(const product_part *part, weight_codes codes, float *to) {
+static void lay_out_tokens(const product_part *part, weight_codes codes, product_room *room) {
+    float *to = room->input;
     const product *job = part->job;
     size_t columns = job->weights.columns, chunks = round_up(columns, BLOCK) / CHUNK;
     tiling cut = codes ? (tiling){.tiles = 1, .tokens = part->tokens} : tile_tokens(part->tokens);
@@ -23,10 +25,11 @@ static void lay_out_tokens(const product_part *part, weight_codes codes, float *
             const float *row = row_of(job->input, job->input_rows, part->first_token + first + t);
             float scale = job->norm.weight ? inverse_rms(row, columns, job->norm.epsilon) : 1;
             if (codes_are_integers(codes))
-                DOTTED(quantize_input)
-            ((input_block *)to + t, tokens, codes, row, columns, job->norm.weight, scale);
-            else interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
-                                job->norm.weight, scale);
+                room->token_scales[t] = DOTTED(quantize_input)(
+                    (input_block *)to + t, tokens, codes, row, columns, job->norm.weight, scale);
+            else
+                interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
+                               job->norm.weight, scale);
         }
     }
 }
@@ -74,13 +77,18 @@ static void multiply_band(const product_part *part, const matrix *weights, size_
                           const char *next, product_room *room, float (*sums)[BAND]) {
     weight_codes codes = weights->format.codes;
     if (room->laid_out_for != (int)codes)
-        lay_out_tokens(part, codes, room->input);
+        lay_out_tokens(part, codes, room);
     room->laid_out_for = (int)codes;
     if (codes)
         DOTTED(multiply_coded)
     (weights, band_address(weights, band), next, room->input, part->tokens, sums);
     else multiply_floats(weights, band_address(weights, band), next, room->input, part->tokens,
                          sums);
+    for (size_t token = 0; codes_are_integers(codes) && token < part->tokens; token++) {
+        float scale = room->token_scales[token];
+        for (size_t i = 0; i < BAND; i++)
+            sums[token][i] *= scale;
+    }
     for (size_t token = 0; weights->bias && token < part->tokens; token++)
         for (size_t i = 0; i < BAND; i++)
             sums[token][i] += weights->bias[band * BAND + i];

@@ -5,7 +5,7 @@
  *
  * `dot_step` multiplies the four bytes of each lane of unsigned weights by those of signed inputs,
  * and adds them to the lane's sum. With NARROW_SUMS a lane is two wrapping sums of 16 bits, which
- * `dot_widen` adds. With SIGNED_DOTS the weights are signed too. */
+ * `add_pairs` multiplies by two factors and adds. With SIGNED_DOTS the weights are signed too. */
 #ifndef BERTH_BACKEND_CPU_TUNED_VECTOR_H
 #define BERTH_BACKEND_CPU_TUNED_VECTOR_H
 
@@ -96,18 +96,18 @@ typedef uint16_t short_vector __attribute__((vector_size(LANES * 2)));
 #ifdef dot_pairs
 enum { NARROW_SUMS = 1 };
 #define dot_step(sum, w, x) ((pair_vector)(sum) + (pair_vector)dot_pairs(w, x))
-#define dot_widen(sum) add_pairs(sum, (pair_vector){0} + 1)
 #else
 enum { NARROW_SUMS = 0 };
-#define dot_widen(sum) (sum)
 #endif
 
 /* AVX2 has no register to spare. PIN keeps the compiler from regrouping a chain of integer sums,
  * `add_product` from moving a sum about, and `keep_high_halves` from holding on to its mask. */
 #if defined(__AVX2__) && !defined(__AVX512F__) && defined(__OPTIMIZE__)
-static const int_vector high_halves = {-65536, -65536, -65536, -65536, -65536, -65536, -65536, -65536};
+static const int_vector high_halves = {-65536, -65536, -65536, -65536,
+                                       -65536, -65536, -65536, -65536};
 #define PIN(value) __asm__("" : "+x"(value))
-#define add_product(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define add_product(sum, a, b)                                                                     \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define keep_high_halves(words) __asm__("vpand %1, %0, %0" : "+x"(words) : "m"(high_halves))
 #else
 #define PIN(value) (void)(value)
