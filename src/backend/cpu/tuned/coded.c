@@ -34,25 +34,30 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
     }
 }
 
-/* Each group's sum times its multiple. Either way the total is exact until it is rounded once. */
-INLINE vector weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
+/* The sum of each group's products times its multiple: exact until it is rounded once. */
 #ifdef add_pairs
-    int_vector total = (int_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
+typedef int_vector block_sum;
+
+INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
+    block_sum total = (int_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
     if (groups == 2)
         total += (int_vector)add_pairs(sums[1], splat_word(&input->multiples[1]));
-    return __builtin_convertvector(total, vector);
+    return total;
+}
 #else
-    vector total = __builtin_convertvector(sums[0], vector) * input->multiples[0];
+typedef vector block_sum;
+
+INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
+    block_sum total = __builtin_convertvector(sums[0], vector) * input->multiples[0];
     if (groups == 2)
         total = vector_fma(__builtin_convertvector(sums[1], vector),
                            vector_splat(input->multiples[1]), total);
     return total;
-#endif
 }
+#endif
 
-/* The sum of a block's products, short of the weights' scale and zero. */
-INLINE vector dot_block(weight_codes codes, const byte_vector weights[STEPS],
-                        const input_block *input) {
+INLINE block_sum dot_block(weight_codes codes, const byte_vector weights[STEPS],
+                           const input_block *input) {
     size_t steps = input_rule_for(codes).group / 4, groups = STEPS / steps;
     int_vector sums[2];
     UNROLL for (size_t group = 0; group < groups; group++) {
@@ -85,8 +90,8 @@ INLINE pair_vector cross_weights(byte_vector weights[STEPS]) {
     return (pair_vector)own;
 }
 
-INLINE vector cross_block(const byte_vector weights[STEPS], pair_vector own,
-                          const input_block *input) {
+INLINE block_sum cross_block(const byte_vector weights[STEPS], pair_vector own,
+                             const input_block *input) {
     int_vector sum = (int_vector)((pair_vector)splat_word(&input->starts[1]) - own);
     UNROLL for (size_t step = 0; step < STEPS; step += 2) {
         byte_vector a = (byte_vector)splat_word(input->codes + step * 4);
@@ -119,8 +124,24 @@ INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
     }
 }
 
+/* A block's sum is added only after the next one has been started, since it is slow in coming, and
+ * instructions that wait for it would keep others from being issued. */
+typedef struct pending {
+    block_sum products;
+    vector scale, zero;
+    const float *inputs; /* their total */
+    float *sum;
+} pending;
+
+INLINE void settle(const pending *late, bool has_zeros) {
+    vector block = __builtin_convertvector(late->products, vector);
+    if (has_zeros)
+        block = vector_fma(late->zero, vector_splat(*late->inputs), block);
+    vector_store(late->sum, vector_fma(block, late->scale, vector_load(late->sum)));
+}
+
 INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t first,
-                     const input_block *input, size_t tokens, float *sums) {
+                     const input_block *input, size_t tokens, float *sums, pending *late) {
     byte_vector weights[HELD_VECTORS][STEPS];
     pair_vector own[HELD_VECTORS];
     vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
@@ -132,26 +153,25 @@ INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t 
             own[i] = cross_weights(weights[i]);
         scales[i] =
             load_scales(format.dtype, at->header + vector_offset(at, v, dtype_size(format.dtype)));
-        if (format.has_zeros)
-            zeros[i] = -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2));
+        zeros[i] = format.has_zeros
+                       ? -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2))
+                       : (vector){0};
     }
     const input_block *end = input + tokens;
     sums += first * LANES;
     do {
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            vector block = crossed ? cross_block(weights[i], own[i], input)
-                                   : dot_block(format.codes, weights[i], input);
-            if (format.has_zeros)
-                block = vector_fma(zeros[i], vector_splat(input->total), block);
-            vector_store(sums + i * LANES,
-                         vector_fma(block, scales[i], vector_load(sums + i * LANES)));
+            block_sum products = crossed ? cross_block(weights[i], own[i], input)
+                                         : dot_block(format.codes, weights[i], input);
+            settle(late, format.has_zeros);
+            *late = (pending){products, scales[i], zeros[i], &input->total, sums + i * LANES};
         }
         sums += BAND;
     } while (++input < end);
 }
 
 INLINE void add_integers(weight_format format, bool crossed, walk at, const input_block *input,
-                         size_t tokens, float *sums) {
+                         size_t tokens, float *sums, pending *late) {
     enum {
         PANELS = (HELD_VECTORS + PANEL_VECTORS - 1) / PANEL_VECTORS,
         VECTORS = PANELS * PANEL_VECTORS
@@ -159,7 +179,7 @@ INLINE void add_integers(weight_format format, bool crossed, walk at, const inpu
 #pragma GCC unroll 1
     for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += PANELS) {
         UNROLL for (size_t first = 0; first < VECTORS; first += HELD_VECTORS) {
-            add_held(format, crossed, &at, first, input, tokens, sums + panel * PANEL);
+            add_held(format, crossed, &at, first, input, tokens, sums + panel * PANEL, late);
         }
         at.header += PANELS * at.panel_bytes;
         at.codes += PANELS * at.panel_bytes;
@@ -203,6 +223,7 @@ INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights,
     weight_format format = {codes, weights->format.dtype, .has_zeros = has_zeros};
     walk at = {.codes = band, .panel_bytes = panel_bytes(weights), .ahead = AHEAD_BYTES};
     size_t blocks = divide_up(weights->columns, BLOCK), in_group = group_blocks(weights);
+    pending late = {.inputs = sums[0], .sum = sums[0]}; /* adds zero */
     for (size_t block = 0, left = 0; block < blocks; block++, left--) {
         if (left == 0) {
             at.header = at.codes;
@@ -215,12 +236,13 @@ INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights,
             add_fp8(format.dtype, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
         else if (NARROW_SUMS && codes == CODES_UINT4 && tokens >= FEWEST_CROSSED_TOKENS)
             add_integers(format, true, at, (const input_block *)input + block * tokens, tokens,
-                         sums[0]);
+                         sums[0], &late);
         else
             add_integers(format, false, at, (const input_block *)input + block * tokens, tokens,
-                         sums[0]);
+                         sums[0], &late);
         at.codes += block_bytes(codes);
     }
+    settle(&late, has_zeros);
 }
 
 void DOTTED(multiply_coded)(const matrix *weights, const char *band, const char *next,
