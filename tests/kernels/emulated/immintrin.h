@@ -16,6 +16,7 @@ typedef float emulated_floats __attribute__((vector_size(WIDTH * 4)));
 typedef int32_t emulated_ints __attribute__((vector_size(WIDTH * 4)));
 typedef int16_t emulated_pairs __attribute__((vector_size(WIDTH * 4)));
 typedef int8_t emulated_bytes __attribute__((vector_size(WIDTH * 4)));
+typedef int32_t emulated_quad __attribute__((vector_size(16)));
 typedef int16_t emulated_shorts __attribute__((vector_size(WIDTH * 2)));
 
 /* Defines a function whose result has `value` in lane i. */
@@ -49,6 +50,7 @@ LANEWISE(emulated_floats, emulate_min, (emulated_floats a, emulated_floats b),
          a[i] < b[i] ? a[i] : b[i])
 LANEWISE(emulated_floats, emulate_max, (emulated_floats a, emulated_floats b),
          a[i] > b[i] ? a[i] : b[i])
+LANEWISE(emulated_quad, emulate_quad_max, (emulated_quad a, emulated_quad b), a[i] > b[i] ? a[i] : b[i])
 LANEWISE(emulated_floats, emulate_splat, (float value), value)
 LANEWISE(emulated_floats, emulate_widen, (emulated_shorts halves),
          float16_widen((uint16_t)halves[i]))
@@ -64,8 +66,9 @@ LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emu
          sum[i] + two_products(a, b, 2 * i) + two_products(a, b, 2 * i + 1))
 
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
+#define __m128i emulated_quad
+#define _mm_max_epi32 emulate_quad_max
 #ifdef __AVX512F__
-#define __m128i void
 #define __m256i emulated_shorts
 #define __m512i emulated_ints
 #define _mm_loadu_si128(at) (at)
@@ -81,13 +84,12 @@ LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emu
 #define _mm512_madd_epi16 emulate_madd
 #define _mm512_dpbusd_epi32 emulate_dpbusd
 #else
-#define __m128i emulated_shorts
 #define __m256i emulated_ints
 #define _mm_loadl_epi64(at) (at)
 #define _mm_loadu_si128 emulate_load
 #define _mm_cvtepi8_epi16 emulate_extend_bytes
 #define _mm256_cvtepi16_epi32 emulate_extend_shorts
-#define _mm256_cvtph_ps emulate_widen
+#define _mm256_cvtph_ps(halves) emulate_widen((emulated_shorts)(halves))
 #define _mm256_fmadd_ps emulate_fma
 #define _mm256_set1_ps emulate_splat
 #define _mm256_dpbusd_avx_epi32 emulate_dpbusd

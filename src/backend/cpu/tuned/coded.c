@@ -204,14 +204,13 @@ INLINE void add_fp8(berth_dtype dtype, const walk *at, const float *input, size_
             }
 #pragma GCC unroll 1
             for (size_t t = 0; t < tokens; t++) {
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
-                    vector sum = vector_load(&sums[t][(v + p) * LANES]);
-                    UNROLL for (size_t i = 0; i < INPUTS; i++) {
-                        sum = vector_fma(weights[i * PANEL_VECTORS + p],
-                                         vector_splat(values[t * CHUNK + i]), sum);
-                    }
-                    vector_store(&sums[t][(v + p) * LANES], sum);
+                float *to = &sums[t][v * LANES];
+                vector sum[PANEL_VECTORS];
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) sum[p] = vector_load(to + p * LANES);
+                UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
+                    add_product(sum[i % PANEL_VECTORS], weights[i], vector_splat(values[t * CHUNK + i / PANEL_VECTORS]));
                 }
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) vector_store(to + p * LANES, sum[p]);
             }
         }
     }

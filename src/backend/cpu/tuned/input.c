@@ -12,9 +12,7 @@ INLINE quad magnitude(float_quad values) {
 }
 
 INLINE quad larger(quad a, quad b) {
-    for (int i = 0; i < 4; i++)
-        a[i] = a[i] > b[i] ? a[i] : b[i];
-    return a;
+    return (quad)quad_max(a, b);
 }
 
 INLINE float reach_of(input_rule rule, const float *values) {

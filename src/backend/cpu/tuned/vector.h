@@ -36,6 +36,7 @@ enum { LANES = 16, ACCUMULATORS = 24, TILE_TOKENS = 12, HELD_VECTORS = 2, SIGNED
 #define shorts_load_bytes(at) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
+#define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
 #ifdef __AVX512VNNI__
 #define dot_step(sum, w, x) _mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(w), (__m512i)(x))
 #else
@@ -55,6 +56,7 @@ enum { LANES = 8, ACCUMULATORS = 12, TILE_TOKENS = 6, HELD_VECTORS = 1, SIGNED_D
 #define shorts_load_bytes(at) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(at)))
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)(at)))
+#define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
 #ifdef __AVXVNNI__
 #define dot_step(sum, w, x) _mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(w), (__m256i)(x))
 #else
@@ -73,6 +75,7 @@ enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6, HELD_VECTORS = 2, SIGNED_D
 #define vector_from_float16(halves) vcvt_f32_f16((float16x4_t)(halves))
 #define shorts_load_bytes(at) vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_u32((const uint32_t *)(at))))
 #define ints_load_shorts(at) vmovl_s16(vld1_s16((const int16_t *)(at)))
+#define quad_max(a, b) vmaxq_s32(a, b)
 #ifdef __ARM_FEATURE_DOTPROD
 #define dot_step(sum, w, x) vdotq_s32(sum, (int8x16_t)(w), (int8x16_t)(x))
 #else
