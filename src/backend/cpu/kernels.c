@@ -43,9 +43,16 @@ const kernel_set *kernels_available(size_t index) {
 static const size_t cached_input_bytes = 384 * KIB;
 enum { FEWEST_PRODUCT_TOKENS = 24 };
 
-size_t product_token_limit(size_t columns) {
-    size_t fit = cached_input_bytes / (round_up(columns, BLOCK) * sizeof(float));
-    return size_min(size_max(fit / 12 * 12, FEWEST_PRODUCT_TOKENS), MAX_PRODUCT_TOKENS);
+/* Against integer weights a token takes under half the room, but its sums must stay in the first
+ * level. */
+enum { MOST_INTEGER_TOKENS = 72 };
+
+size_t product_token_limit(const product *job) {
+    bool integers = codes_are_integers(job->weights.format.codes) &&
+                    (job->finish != FINISH_GATE || codes_are_integers(job->up.format.codes));
+    size_t token_bytes = round_up(job->weights.columns, BLOCK) * (integers ? 2 : sizeof(float));
+    size_t fit = size_max(cached_input_bytes / token_bytes / 12 * 12, FEWEST_PRODUCT_TOKENS);
+    return size_min(fit, integers ? MOST_INTEGER_TOKENS : MAX_PRODUCT_TOKENS);
 }
 
 size_t kernels_workspace_bytes(size_t columns) {

@@ -101,7 +101,7 @@ extern const kernel_set reference_kernels, avx2_kernels, avx2_vnni_kernels, avx5
 /* The sets that this processor runs, fastest first; NULL past the last. */
 const kernel_set *kernels_available(size_t index);
 
-size_t product_token_limit(size_t columns);
+size_t product_token_limit(const product *job);
 size_t kernels_workspace_bytes(size_t columns);
 
 #endif

@@ -17,7 +17,7 @@ static size_t band_count(const product *job) {
 
 /* Blocks are cut at multiples of 12 tokens, which fill the tiles of every instruction set. */
 static size_t block_tokens(const product *job) {
-    size_t blocks = divide_up(job->tokens, product_token_limit(job->weights.columns));
+    size_t blocks = divide_up(job->tokens, product_token_limit(job));
     return round_up(divide_up(job->tokens, blocks), 12);
 }
 

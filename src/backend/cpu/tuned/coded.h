@@ -18,6 +18,8 @@ typedef struct input_block {
     float total;        /* of the codes times their multiples, for weights with zero points */
 } input_block;
 
+_Static_assert(sizeof(input_block) <= 2 * BLOCK, "product_token_limit allows two bytes an input");
+
 /* Quantizes a row, times `scale` and `weights` if there are any, into every `stride`th block.
  * Returns the token's scale. */
 float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
