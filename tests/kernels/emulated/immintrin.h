@@ -50,7 +50,8 @@ LANEWISE(emulated_floats, emulate_min, (emulated_floats a, emulated_floats b),
          a[i] < b[i] ? a[i] : b[i])
 LANEWISE(emulated_floats, emulate_max, (emulated_floats a, emulated_floats b),
          a[i] > b[i] ? a[i] : b[i])
-LANEWISE(emulated_quad, emulate_quad_max, (emulated_quad a, emulated_quad b), a[i] > b[i] ? a[i] : b[i])
+LANEWISE(emulated_quad, emulate_quad_max, (emulated_quad a, emulated_quad b),
+         a[i] > b[i] ? a[i] : b[i])
 LANEWISE(emulated_floats, emulate_splat, (float value), value)
 LANEWISE(emulated_floats, emulate_widen, (emulated_shorts halves),
          float16_widen((uint16_t)halves[i]))

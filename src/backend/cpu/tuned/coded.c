@@ -56,19 +56,24 @@ INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const inpu
 }
 #endif
 
-INLINE block_sum dot_block(weight_codes codes, const byte_vector weights[STEPS],
-                           const input_block *input) {
+INLINE void dot_block(weight_codes codes, const byte_vector weights[STEPS],
+                      const input_block *input, int_vector sums[2]) {
     size_t steps = input_rule_for(codes).group / 4, groups = STEPS / steps;
-    int_vector sums[2];
     UNROLL for (size_t group = 0; group < groups; group++) {
-        int_vector sum = SIGNED_DOTS ? (int_vector){0} : splat_word(&input->starts[group]);
-        UNROLL for (size_t step = group * steps; step < (group + 1) * steps; step++) {
-            sum = (int_vector)dot_step(sum, weights[step], splat_word(input->codes + step * 4));
+        /* A narrow sum takes its start after two steps, which Zen 1 schedules better. */
+        int_vector start = splat_word(&input->starts[group]);
+        int_vector sum = SIGNED_DOTS || NARROW_SUMS ? (int_vector){0} : start;
+        UNROLL for (size_t step = 0; step < steps; step++) {
+            size_t index = group * steps + step;
+            if (NARROW_SUMS && step == 2) {
+                sum = (int_vector)((pair_vector)sum + (pair_vector)start);
+                PIN(sum);
+            }
+            sum = (int_vector)dot_step(sum, weights[index], splat_word(input->codes + index * 4));
             PIN(sum);
         }
         sums[group] = sum;
     }
-    return weigh_groups(sums, groups, input);
 }
 
 /* Winograd's inner product, which trades half the multiplications for additions, since processors
@@ -90,8 +95,8 @@ INLINE pair_vector cross_weights(byte_vector weights[STEPS]) {
     return (pair_vector)own;
 }
 
-INLINE block_sum cross_block(const byte_vector weights[STEPS], pair_vector own,
-                             const input_block *input) {
+INLINE int_vector cross_block(const byte_vector weights[STEPS], pair_vector own,
+                              const input_block *input) {
     int_vector sum = (int_vector)((pair_vector)splat_word(&input->starts[1]) - own);
     UNROLL for (size_t step = 0; step < STEPS; step += 2) {
         byte_vector a = (byte_vector)splat_word(input->codes + step * 4);
@@ -99,7 +104,7 @@ INLINE block_sum cross_block(const byte_vector weights[STEPS], pair_vector own,
         sum = (int_vector)dot_step(sum, weights[step] + b, weights[step + 1] + a);
         PIN(sum);
     }
-    return weigh_groups(&sum, 1, input);
+    return sum;
 }
 
 /* Where a walk along the four panels of a band stands. */
@@ -161,10 +166,16 @@ INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t 
     sums += first * LANES;
     do {
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            block_sum products = crossed ? cross_block(weights[i], own[i], input)
-                                         : dot_block(format.codes, weights[i], input);
+            int_vector groups[2];
+            if (crossed)
+                groups[0] = cross_block(weights[i], own[i], input);
+            else
+                dot_block(format.codes, weights[i], input, groups);
+            PIN_AFTER(late->products, groups[0]);
             settle(late, format.has_zeros);
-            *late = (pending){products, scales[i], zeros[i], &input->total, sums + i * LANES};
+            *late =
+                (pending){weigh_groups(groups, BLOCK / input_rule_for(format.codes).group, input),
+                          scales[i], zeros[i], &input->total, sums + i * LANES};
         }
         sums += BAND;
     } while (++input < end);
@@ -206,11 +217,14 @@ INLINE void add_fp8(berth_dtype dtype, const walk *at, const float *input, size_
             for (size_t t = 0; t < tokens; t++) {
                 float *to = &sums[t][v * LANES];
                 vector sum[PANEL_VECTORS];
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) sum[p] = vector_load(to + p * LANES);
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) sum[p] =
+                    vector_load(to + p * LANES);
                 UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
-                    add_product(sum[i % PANEL_VECTORS], weights[i], vector_splat(values[t * CHUNK + i / PANEL_VECTORS]));
+                    add_product(sum[i % PANEL_VECTORS], weights[i],
+                                vector_splat(values[t * CHUNK + i / PANEL_VECTORS]));
                 }
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) vector_store(to + p * LANES, sum[p]);
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++)
+                    vector_store(to + p * LANES, sum[p]);
             }
         }
     }

@@ -103,16 +103,20 @@ enum { NARROW_SUMS = 1 };
 enum { NARROW_SUMS = 0 };
 #endif
 
-/* AVX2 has no register to spare. PIN keeps the compiler from regrouping a chain of integer sums,
- * `add_product` from moving a sum about, and `keep_high_halves` from holding on to its mask. */
+/* AVX2 has no register to spare, and its processors look the least far ahead. PIN keeps the
+ * compiler from regrouping a chain of integer sums, PIN_AFTER from using one value before another
+ * is made, `add_product` from moving a sum about, and `keep_high_halves` from holding on to its
+ * mask. */
 #if defined(__AVX2__) && !defined(__AVX512F__) && defined(__OPTIMIZE__)
 static const int_vector high_halves = {-65536, -65536, -65536, -65536,
                                        -65536, -65536, -65536, -65536};
+#define PIN_AFTER(value, first) __asm__ volatile("" : "+x"(first), "+x"(value))
 #define PIN(value) __asm__("" : "+x"(value))
 #define add_product(sum, a, b)                                                                     \
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define keep_high_halves(words) __asm__("vpand %1, %0, %0" : "+x"(words) : "m"(high_halves))
 #else
+#define PIN_AFTER(value, first) (void)(value)
 #define PIN(value) (void)(value)
 #define add_product(sum, a, b) ((sum) = vector_fma(a, b, sum))
 #define keep_high_halves(words) ((words) &= 0xffff0000U)
