@@ -39,10 +39,10 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
 typedef int_vector block_sum;
 
 INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
-    block_sum total = (int_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
+    word_vector total = (word_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
     if (groups == 2)
-        total += (int_vector)add_pairs(sums[1], splat_word(&input->multiples[1]));
-    return total;
+        total += (word_vector)add_pairs(sums[1], splat_word(&input->multiples[1]));
+    return (block_sum)total;
 }
 #else
 typedef vector block_sum;
@@ -56,6 +56,7 @@ INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const inpu
 }
 #endif
 
+/* The sum of each group's products. */
 INLINE void dot_block(weight_codes codes, const byte_vector weights[STEPS],
                       const input_block *input, int_vector sums[2]) {
     size_t steps = input_rule_for(codes).group / 4, groups = STEPS / steps;
@@ -145,6 +146,7 @@ INLINE void settle(const pending *late, bool has_zeros) {
     vector_store(late->sum, vector_fma(block, late->scale, vector_load(late->sum)));
 }
 
+/* Holds the weights of some vectors, from `first` on, while every token passes by. */
 INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t first,
                      const input_block *input, size_t tokens, float *sums, pending *late) {
     byte_vector weights[HELD_VECTORS][STEPS];
@@ -217,14 +219,16 @@ INLINE void add_fp8(berth_dtype dtype, const walk *at, const float *input, size_
             for (size_t t = 0; t < tokens; t++) {
                 float *to = &sums[t][v * LANES];
                 vector sum[PANEL_VECTORS];
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) sum[p] =
-                    vector_load(to + p * LANES);
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
+                    sum[p] = vector_load(to + p * LANES);
+                }
                 UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
                     add_product(sum[i % PANEL_VECTORS], weights[i],
                                 vector_splat(values[t * CHUNK + i / PANEL_VECTORS]));
                 }
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++)
+                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
                     vector_store(to + p * LANES, sum[p]);
+                }
             }
         }
     }

@@ -53,7 +53,7 @@ INLINE int32_t crossed_start(const int8_t codes[BLOCK]) {
     quad low = quad_load(codes), high = quad_load(codes + BLOCK / 2);
     quad a = PICK(low, high, 0, 2, 4, 6), b = PICK(low, high, 1, 3, 5, 7);
     quad sums =
-        (quad) - (low_bytes(a) * (low_bytes(b) + 128) + high_bytes(a) * (high_bytes(b) + 128));
+        (quad)(0 - (low_bytes(a) * (low_bytes(b) + 128) + high_bytes(a) * (high_bytes(b) + 128)));
     sums = add_pairs_of(sums, PICK(sums, sums, 2, 3, 0, 1));
     return add_pairs_of(sums, PICK(sums, sums, 1, 0, 3, 2))[0];
 }
@@ -75,7 +75,7 @@ INLINE void sum_codes(input_block *to, weight_codes codes, const int32_t multipl
     to->total = (float)(first * multiples[0] + second * multiples[1]);
 }
 
-/* The block's multiples hold its groups' reaches until now. */
+/* After `measure_row`. */
 INLINE void quantize_block(input_block *restrict to, weight_codes codes,
                            const float *restrict values, float stretch) {
     int32_t rounded[BLOCK], multiples[2] = {0};
@@ -96,36 +96,56 @@ INLINE void quantize_block(input_block *restrict to, weight_codes codes,
     sum_codes(to, codes, multiples);
 }
 
-INLINE float quantize_row(input_block *blocks, size_t stride, weight_codes codes, const float *row,
-                          size_t count, const float *weights, float scale) {
-    enum { PIECE = 8 * BLOCK };
-    input_rule rule = input_rule_for(codes);
+/* A row as the norm leaves it, which is made twice, a piece at a time, to stay in the nearest
+ * cache. */
+enum { PIECE = 8 * BLOCK };
+
+typedef struct normed_row {
+    const float *values, *weights;
+    size_t count;
+    float scale;
+} normed_row;
+
+/* Returns the piece's length, padded to whole blocks. */
+static size_t load_piece(float piece[PIECE], const normed_row *row, size_t at) {
+    size_t length = size_min(PIECE, row->count - at), padded = round_up(length, BLOCK);
+    interleave_row(piece, 1, padded / CHUNK, row->values + at, length,
+                   row->weights ? row->weights + at : NULL, row->scale);
+    return padded;
+}
+
+/* Leaves each group's reach in the place of its multiple, and returns the longest. */
+INLINE float measure_row(input_block *to, size_t stride, input_rule rule, const normed_row *row) {
     uint32_t longest = 0;
-    for (int pass = 0; pass < 2; pass++) {
-        input_block *to = blocks;
-        float stretch = pass ? TOP_MULTIPLE / float_from_bits(longest) : 0;
-        for (size_t at = 0; at < count; at += PIECE) {
-            float values[PIECE];
-            size_t length = size_min(PIECE, count - at), padded = round_up(length, BLOCK);
-            interleave_row(values, 1, padded / CHUNK, row + at, length,
-                           weights ? weights + at : NULL, scale);
-            for (size_t i = 0; i < padded; i += BLOCK, to += stride) {
-                for (size_t group = 0; pass == 0 && group < BLOCK / rule.group; group++) {
-                    float reach = to->multiples[group] =
-                        reach_of(rule, values + i + group * rule.group);
-                    longest = float_bits(reach) > longest ? float_bits(reach) : longest;
-                }
-                if (pass == 1)
-                    quantize_block(to, codes, values + i, stretch);
+    for (size_t at = 0; at < row->count; at += PIECE) {
+        float piece[PIECE];
+        size_t length = load_piece(piece, row, at);
+        for (size_t i = 0; i < length; i += BLOCK, to += stride) {
+            for (size_t group = 0; group < BLOCK / rule.group; group++) {
+                float reach = to->multiples[group] = reach_of(rule, piece + i + group * rule.group);
+                longest = float_bits(reach) > longest ? float_bits(reach) : longest;
             }
         }
     }
-    return token_scale(rule, float_from_bits(longest));
+    return float_from_bits(longest);
+}
+
+INLINE float quantize_row(input_block *to, size_t stride, weight_codes codes,
+                          const normed_row *row) {
+    float longest = measure_row(to, stride, input_rule_for(codes), row);
+    for (size_t at = 0; at < row->count; at += PIECE) {
+        float piece[PIECE];
+        size_t length = load_piece(piece, row, at);
+        for (size_t i = 0; i < length; i += BLOCK, to += stride)
+            quantize_block(to, codes, piece + i, TOP_MULTIPLE / longest);
+    }
+    return token_scale(input_rule_for(codes), longest);
 }
 
 float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
                              size_t count, const float *weights, float scale) {
+    normed_row normed = {row, weights, count, scale};
     if (codes == CODES_INT8)
-        return quantize_row(to, stride, CODES_INT8, row, count, weights, scale);
-    return quantize_row(to, stride, CODES_UINT4, row, count, weights, scale);
+        return quantize_row(to, stride, CODES_INT8, &normed);
+    return quantize_row(to, stride, CODES_UINT4, &normed);
 }
