@@ -12,8 +12,17 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __OPTIMIZE__
 #define INLINE __attribute__((always_inline)) static inline
+#else
+#define INLINE static inline
+#endif
+#ifdef __SANITIZE_ADDRESS__ /* with a check at every access, unrolled code takes minutes to build  \
+                             */
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 /* The build names the set, and the set whose float kernels it shares. */
 #define JOIN(set, name) set##_##name
