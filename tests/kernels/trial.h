@@ -29,6 +29,7 @@ static inline void require(const trial *self, bool holds, const char *who, const
 }
 
 static inline size_t pick(trial *self, size_t least, size_t most) {
+    require(self, least <= most && most < UINT32_MAX, "the test", "an empty range");
     return least + random_at(1, self->draws++) % (most - least + 1);
 }
 

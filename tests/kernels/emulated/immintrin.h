@@ -56,7 +56,7 @@ LANEWISE(emulated_floats, emulate_splat, (float value), value)
 LANEWISE(emulated_floats, emulate_widen, (emulated_shorts halves),
          float16_widen((uint16_t)halves[i]))
 LANEWISE(emulated_shorts, emulate_load, (const void *at), short_at(at, i))
-LANEWISE(emulated_shorts, emulate_extend_bytes, (const void *at), ((const int8_t *)at)[i])
+LANEWISE(emulated_shorts, emulate_extend_bytes, (const void *at), (int16_t)((const int8_t *)at)[i])
 LANEWISE(emulated_ints, emulate_extend_shorts, (emulated_shorts shorts), shorts[i])
 LANEWISE(emulated_pairs, emulate_maddubs, (emulated_ints a, emulated_ints b),
          saturated(two_products(a, b, i)))

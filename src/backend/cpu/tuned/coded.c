@@ -19,12 +19,6 @@ INLINE vector load_zeros(const char *at) {
     return __builtin_convertvector(ints_load_shorts(at), vector);
 }
 
-INLINE int_vector splat_word(const void *at) {
-    int32_t word;
-    memcpy(&word, at, sizeof word);
-    return (int_vector){0} + word;
-}
-
 INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS]) {
     UNROLL for (size_t step = 0; step < STEPS; step++) {
         word_vector line = (word_vector)vector_load(at + code_index(codes, 0, step * 4));
@@ -70,7 +64,7 @@ INLINE void dot_block(weight_codes codes, const byte_vector weights[STEPS],
                 sum = (int_vector)((pair_vector)sum + (pair_vector)start);
                 PIN(sum);
             }
-            sum = (int_vector)dot_step(sum, weights[index], splat_word(input->codes + index * 4));
+            sum = dot_inputs(sum, weights[index], input->codes, index);
             PIN(sum);
         }
         sums[group] = sum;
@@ -167,17 +161,19 @@ INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t 
     const input_block *end = input + tokens;
     sums += first * LANES;
     do {
+        int_vector groups[HELD_VECTORS][2];
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            int_vector groups[2];
             if (crossed)
-                groups[0] = cross_block(weights[i], own[i], input);
+                groups[i][0] = cross_block(weights[i], own[i], input);
             else
-                dot_block(format.codes, weights[i], input, groups);
-            PIN_AFTER(late->products, groups[0]);
+                dot_block(format.codes, weights[i], input, groups[i]);
+        }
+        UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
+            PIN_AFTER(late->products, groups[i][0]);
             settle(late, format.has_zeros);
-            *late =
-                (pending){weigh_groups(groups, BLOCK / input_rule_for(format.codes).group, input),
-                          scales[i], zeros[i], &input->total, sums + i * LANES};
+            *late = (pending){
+                weigh_groups(groups[i], BLOCK / input_rule_for(format.codes).group, input),
+                scales[i], zeros[i], &input->total, sums + i * LANES};
         }
         sums += BAND;
     } while (++input < end);

@@ -63,7 +63,8 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
     size_t token_stride = work->token_stride, panel_stride = work->panel_stride;
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
         size_t v = i % vectors;
-        vector_store(to + i / vectors * token_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES,
+        vector_store(to + i / vectors * token_stride + v / PANEL_VECTORS * panel_stride +
+                         v % PANEL_VECTORS * LANES,
                      sums[i]);
     }
 }

@@ -85,14 +85,10 @@ enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6, HELD_VECTORS = 2, SIGNED_D
 #define shorts_load_bytes(at) vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_u32((const uint32_t *)(at))))
 #define ints_load_shorts(at) vmovl_s16(vld1_s16((const int16_t *)(at)))
 #define quad_max(a, b) vmaxq_s32(a, b)
-#ifdef __ARM_FEATURE_DOTPROD
-#define dot_step(sum, w, x) vdotq_s32(sum, (int8x16_t)(w), (int8x16_t)(x))
-#else
 #define dot_step(sum, w, x)                                                                        \
     vpadalq_s16(sum,                                                                               \
                 vpaddq_s16(vmull_s8(vget_low_s8((int8x16_t)(w)), vget_low_s8((int8x16_t)(x))),     \
                            vmull_high_s8((int8x16_t)(w), (int8x16_t)(x))))
-#endif
 
 #else
 #error "the tuned kernels are built with the flags of an instruction set that they know"
@@ -139,6 +135,26 @@ INLINE vector vector_load(const void *at) {
 
 INLINE void vector_store(void *at, vector value) {
     memcpy(at, &value, sizeof value);
+}
+
+INLINE int_vector splat_word(const void *at) {
+    int32_t word;
+    memcpy(&word, at, sizeof word);
+    return (int_vector){0} + word;
+}
+
+/* `dot_step` with the inputs of step `step` in every lane. */
+INLINE int_vector dot_inputs(int_vector sum, byte_vector weights, const int8_t *inputs,
+                             size_t step) {
+#ifdef __ARM_FEATURE_DOTPROD
+    int8x16_t w = (int8x16_t)weights, x = vld1q_s8(inputs + step / 4 * 16);
+    return step % 4 == 0   ? vdotq_laneq_s32(sum, w, x, 0)
+           : step % 4 == 1 ? vdotq_laneq_s32(sum, w, x, 1)
+           : step % 4 == 2 ? vdotq_laneq_s32(sum, w, x, 2)
+                           : vdotq_laneq_s32(sum, w, x, 3);
+#else
+    return (int_vector)dot_step(sum, weights, splat_word(inputs + step * 4));
+#endif
 }
 
 INLINE vector vector_load_bfloat16(const void *at) {
