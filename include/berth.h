@@ -153,7 +153,8 @@ typedef struct berth_ranks {
     /* Starts all the transfers, and returns when all have ended. Each list names a rank at most
      * once, and messages between two ranks keep their order. A receive's `bytes` is its room, and
      * becomes the length of the message. After `seconds`, which may be INFINITY, it fails and names
-     * a rank that it waited for; it then touches no `data` again. A long wait should not spin. */
+     * a silent rank, unless it can tell that all are alive and one is still working. A failed
+     * exchange touches no `data` again. A long wait should not spin. */
     berth_status (*exchange)(void *context, const berth_transfer *sends, size_t send_count,
                              berth_transfer *receives, size_t receive_count, double seconds,
                              berth_error *error);

@@ -11,7 +11,6 @@
 #include "engine/engine.h"
 
 enum { MOST_MOVES = 64 };
-static const size_t call_bytes = 8 * MIB; /* that one rank moves, unless a block is larger */
 static const double idle_turn_seconds = 0.02;
 
 static size_t load_length(const berth_engine *engine) {
@@ -134,23 +133,29 @@ static void aim_at_layer(berth_engine *engine, command *order) {
     else
         planner_plan(self->plans, self->planned_for + layer * engine->design.config.experts, row,
                      order->move.sampled, self->target);
-    size_t changing = 0;
+    order->move.changing = 0;
     for (size_t slot = 0; slot < slots; slot++)
-        changing += row[slot] != self->target[slot];
-    order->count += changing;
-    self->slots_moved += order->move.first ? 0 : changing;
+        order->move.changing += row[slot] != self->target[slot];
     order->move.aimed = true;
 }
 
-/* Moves between different pairs of ranks run at the same time. */
-static size_t moves_for_one_call(const layout *model, size_t layer, const block_move *moves,
-                                 size_t count) {
-    size_t most = size_max(call_bytes / model->layers[layer].block_bytes, 1);
-    uint8_t blocks[BERTH_MAX_RANKS] = {0};
+static void finish_layer(berth_engine *engine, command *order) {
+    size_t changed = order->move.aimed ? order->move.changing : 0;
+    order->count += changed;
+    engine->balance.slots_moved += order->move.first ? 0 : changed;
+    order->move.layer++;
+    order->move.aimed = false;
+}
+
+/* A call moves one block on a rank, since a slow network may take long even for that. Moves between
+ * different pairs of ranks run at the same time. */
+static size_t moves_for_one_call(const layout *model, const block_move *moves, size_t count) {
+    bool busy[BERTH_MAX_RANKS] = {false};
     for (size_t i = 0; i < count; i++) {
         size_t to = moves[i].to / model->rank_slots, from = moves[i].from / model->rank_slots;
-        if (++blocks[to] > most || (from != to && ++blocks[from] > most))
+        if (busy[to] || busy[from])
             return i;
+        busy[to] = busy[from] = true;
     }
     return count;
 }
@@ -169,11 +174,10 @@ static berth_status move_a_few(berth_engine *engine, command *order) {
                                  model->rank_slots, body.moves, MOST_MOVES);
     }
     if (listed == 0) {
-        order->move.layer++;
-        order->move.aimed = false;
+        finish_layer(engine, order);
         return BERTH_OK;
     }
-    body.asked.count = moves_for_one_call(model, layer, body.moves, listed);
+    body.asked.count = moves_for_one_call(model, body.moves, listed);
     return team_tell(&engine->ranks, ORDER_MOVE, &body,
                      sizeof body.asked + body.asked.count * sizeof *body.moves, &order->error);
 }

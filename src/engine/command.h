@@ -60,6 +60,7 @@ struct command {
             bool first;            /* before any weights, so not counted as moves */
             size_t layer;          /* that is moving */
             bool aimed;            /* that layer's target is known */
+            size_t changing;       /* and differs in this many slots */
             double before, after;  /* balancedness */
         } move;
         struct {

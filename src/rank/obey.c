@@ -15,6 +15,13 @@ static berth_status obey_nothing(worker *self, berth_error *error) {
     return BERTH_OK;
 }
 
+/* Rank 0 may open another engine as soon as it has the answer. */
+static berth_status obey_close(worker *self, berth_error *error) {
+    (void)error;
+    worker_release(self, worker_held(self));
+    return BERTH_OK;
+}
+
 static berth_status obey_wake(worker *self, berth_error *error) {
     return worker_wake(self, *(unsigned *)message_take(&self->order, sizeof(unsigned)), error);
 }
@@ -151,7 +158,7 @@ static berth_status obey_report(worker *self, berth_error *error) {
 
 static berth_status (*const duties[])(worker *self, berth_error *error) = {
     [ORDER_PING] = obey_nothing,
-    [ORDER_CLOSE] = obey_nothing,
+    [ORDER_CLOSE] = obey_close,
     [ORDER_WAKE] = obey_wake,
     [ORDER_RELEASE] = obey_release,
     [ORDER_STEP] = obey_step,

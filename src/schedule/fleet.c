@@ -5,10 +5,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-/* Each page of a prefix is worth one more sequence in the line, up to this many. Without a bound,
- * one long system prompt would draw every request to one rank. */
-enum { MOST_FAVOUR = 32 };
-
 berth_status fleet_create(fleet *self, size_t ranks, step_limits limits, size_t pages, bool caching,
                           berth_error *error) {
     *self = (fleet){.lines = calloc(ranks, sizeof *self->lines)};
@@ -37,9 +33,13 @@ static int64_t spare_pages(const scheduler *line) {
     return (int64_t)line->pool.unused - (int64_t)line->waiting_pages;
 }
 
-static bool has_room(const scheduler *line) {
+static bool could_start(const scheduler *line, const sequence *next, size_t hits) {
     return length_of(line) < line->limits.sequences &&
-           (line->waiting == 0 || spare_pages(line) > 0);
+           spare_pages(line) >= (int64_t)(divide_up(next->length, PAGE_TOKENS) - hits);
+}
+
+static bool is_overfull(const scheduler *line) {
+    return length_of(line) > line->limits.sequences || spare_pages(line) < 0;
 }
 
 /* Among equals, the one that has worked least: its cache has the least to lose. */
@@ -49,36 +49,64 @@ static bool is_roomier(const scheduler *line, const scheduler *other) {
     return line->computed_tokens < other->computed_tokens;
 }
 
-/* NULL while no rank has room. */
+/* How much longer a line may be than the roomiest, and still get a sequence for its prefix. Without
+ * a bound, one system prompt would draw every request to one rank; past it, the prefix is computed
+ * once more, and then both ranks hold it. */
+static size_t favour(const scheduler *line, const scheduler *roomiest, const sequence *next,
+                     size_t hits) {
+    enum { WHILE_IDLE = 4 };
+    return length_of(roomiest) / 4 + (could_start(line, next, hits) ? WHILE_IDLE : 0);
+}
+
+/* NULL while no rank could start the sequence. */
 static scheduler *choose_line(fleet *self, const sequence *next) {
-    scheduler *end = self->lines + self->ranks, *best = NULL;
-    for (scheduler *line = self->lines; line < end; line++)
-        if (has_room(line) && (!best || is_roomier(line, best)))
-            best = line;
-    if (!best)
-        return NULL;
-    size_t usual_length = length_of(best), usual_hits = scheduler_cached_pages(best, next);
-    size_t best_hits = usual_hits;
-    for (scheduler *line = self->lines; line < end; line++) {
-        size_t hits = scheduler_cached_pages(line, next);
-        if (hits <= usual_hits ||
-            length_of(line) > usual_length + size_min(hits - usual_hits, MOST_FAVOUR))
-            continue;
-        if (hits > best_hits || (hits == best_hits && is_roomier(line, best))) {
-            best = line;
-            best_hits = hits;
-        }
+    size_t hits[BERTH_MAX_RANKS], roomiest = self->ranks;
+    for (size_t rank = 0; rank < self->ranks; rank++) {
+        const scheduler *line = &self->lines[rank];
+        hits[rank] = scheduler_cached_pages(line, next);
+        if (could_start(line, next, hits[rank]) &&
+            (roomiest == self->ranks || is_roomier(line, &self->lines[roomiest])))
+            roomiest = rank;
     }
-    return best;
+    if (roomiest == self->ranks)
+        return NULL;
+    const scheduler *usual = &self->lines[roomiest];
+    size_t best = roomiest;
+    for (size_t rank = 0; rank < self->ranks; rank++) {
+        const scheduler *line = &self->lines[rank];
+        if (hits[rank] <= hits[roomiest] ||
+            length_of(line) > length_of(usual) + favour(line, usual, next, hits[rank]))
+            continue;
+        if (hits[rank] > hits[best] ||
+            (hits[rank] == hits[best] && is_roomier(line, &self->lines[best])))
+            best = rank;
+    }
+    return &self->lines[best];
+}
+
+static void transfer(sequence *waiting, scheduler *line) {
+    scheduler_remove(waiting);
+    scheduler_add(line, waiting);
+}
+
+/* A sequence that waits holds no KV, so another rank can take it, if that keeps its line in order.
+ */
+static void relieve(fleet *self, scheduler *full) {
+    for (scheduler *line = self->lines; line < self->lines + self->ranks; line++)
+        for (sequence *next; is_overfull(full) && (next = full->first_waiting) &&
+                             could_start(line, next, 0) &&
+                             (!line->last || line->last->ticket <= next->ticket);)
+            transfer(next, line);
 }
 
 void fleet_assign(fleet *self) {
+    for (size_t rank = 0; rank < self->ranks; rank++)
+        if (is_overfull(&self->lines[rank]))
+            relieve(self, &self->lines[rank]);
     for (scheduler *line; self->lobby.first && (line = choose_line(self, self->lobby.first));) {
         uint64_t ticket = self->lobby.first->ticket;
-        for (sequence *next; (next = self->lobby.first) && next->ticket == ticket;) {
-            scheduler_remove(next);
-            scheduler_add(line, next);
-        }
+        while (self->lobby.first && self->lobby.first->ticket == ticket)
+            transfer(self->lobby.first, line);
     }
 }
 

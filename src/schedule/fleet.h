@@ -22,7 +22,8 @@ void fleet_destroy(fleet *self);
 void fleet_add(fleet *self, sequence *added);
 
 /* Sends sequences from the lobby to the rank that holds their prefix, or else has the most room.
- * Those with one ticket share a prompt, and stay together. */
+ * Those with one ticket share a prompt, and go together. What an overfull rank can't start, or has
+ * preempted, goes to one that can. */
 void fleet_assign(fleet *self);
 
 void fleet_retract(fleet *self);

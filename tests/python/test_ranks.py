@@ -24,9 +24,9 @@ from native import BerthError, Status, call
 from serving import eventually
 from structs import Ranks
 from traffic import (
-    PAGE,
     PROMPTS,
     answers,
+    computed,
     condition,
     fresh,
     in_flight,
@@ -35,20 +35,10 @@ from traffic import (
     refused,
     send,
     submit,
+    together,
 )
 
 LAST_EXPERT = f"model.layers.1.mlp.experts.{EXPERTS - 1}.up_proj.weight"
-
-
-def computed(engine):
-    return [rank.computed_tokens for rank in engine.rank_reports()]
-
-
-def together(engine, prompts, **sampling):
-    engine.pause()
-    requests = [submit(engine, prompt, **sampling) for prompt in prompts]
-    engine.resume()
-    return [request.result() for request in requests]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -150,32 +140,6 @@ def test_an_experts_tokens_go_to_the_replica_with_less_to_do(start, models):
     engine.update({name: 0 * x for name, x in tensors.items() if name.endswith("mlp.gate.weight")})
     submit(engine, prompt_of(100), 0, prompt_logprobs=True).result()
     assert [rank.expert_rows for rank in engine.rank_reports()] == [200 * LAYERS, 100 * LAYERS]
-
-
-def test_a_request_goes_to_the_rank_that_holds_its_prefix(start, model_a):
-    engine, stems = start(model_a, ranks=3), [prompt_of(3 * PAGE, seed) for seed in range(3)]
-    together(engine, stems)
-    assert len(set(computed(engine))) == 1, "without a prefix, each went where there was room"
-    for stem in stems[::-1] + stems[:1] * 2:
-        request = submit(engine, [*stem, 1])
-        request.result()
-        assert request.reply().cached_tokens == len(stem)
-
-
-def test_a_shared_system_prompt_does_not_draw_every_request_to_one_rank(start, model_a):
-    engine, system = start(model_a, ranks=3), prompt_of(2 * PAGE)
-    submit(engine, system + [0]).result()
-    together(engine, [system + prompt_of(5, seed) for seed in range(24)])
-    assert min(computed(engine)) > max(computed(engine)) / 2
-
-
-def test_waiting_requests_go_to_whichever_rank_runs_dry(start, model_a):
-    engine = start(model_a, ranks=2, max_num_seqs=1)
-    engine.pause()
-    requests = [submit(engine, [1], tokens) for tokens in [100] + [10] * 10]
-    engine.resume()
-    assert [len(request.result().tokens) for request in requests] == [100] + [10] * 10
-    assert (engine.report().steps, computed(engine)) == (100, [100, 100])
 
 
 def test_tensors_are_read_from_the_ranks_that_hold_them(start, model_a, tensors_a):

@@ -36,6 +36,17 @@ def answers(engine, prompts=PROMPTS, max_tokens=8):
     return outputs
 
 
+def computed(engine):
+    return [rank.computed_tokens for rank in engine.rank_reports()]
+
+
+def together(engine, prompts, **sampling):
+    engine.pause()
+    requests = [submit(engine, prompt, **sampling) for prompt in prompts]
+    engine.resume()
+    return [request.result() for request in requests]
+
+
 def fresh(folder, prompts=PROMPTS, max_tokens=8, **options):
     """What a new engine answers, one prompt at a time and with nothing cached."""
     with small_engine(folder, **{"no_prefix_cache": True, "ranks": 1} | options) as engine:
