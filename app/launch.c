@@ -125,7 +125,7 @@ const flag engine_flags[] = {
      .offset = offsetof(launch, placement_file),
      .help = "A placement of the experts to start with, or a load to plan one for"},
     {.name = "--rank-timeout", .value = "SECONDS", .parse = parse_real,
-     .offset = OPTION(rank_timeout_seconds), .least = 0.1, .most = 1e6,
+     .offset = OPTION(rank_timeout_seconds), .least = 1, .most = 1e6,
      .help = "A rank that is silent this long ends the job (default: 30)"},
     {0},
 };

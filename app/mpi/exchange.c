@@ -8,8 +8,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-enum { TAG_DATA, TAG_ROLL_CALL };
-
 /* Over TCP, or shared memory without single copy, a large message moves only while both ends poll,
  * and MPI doesn't say when one is under way. So an empty message goes first, and the receiver's
  * match of it tells both ends to stay awake. */
@@ -24,6 +22,9 @@ static const double longest_sleep = 5e-3;
 
 static const double roll_call_seconds = 0.5;
 static const double answer_interval = 0.05;
+
+/* Times the timeout, while some rank has a pulse: one in an endless loop has that too. */
+static const double computing_patience = 10;
 
 /* A longer gap between two polls means that this process was stopped, as by Ctrl-Z. That is no
  * other rank's fault. */
@@ -110,14 +111,20 @@ static const errand *first_open(const world *self, bool only_flowing) {
     return NULL;
 }
 
+bool world_take_signs(int tag) {
+    int found = 0;
+    bool any = false;
+    MPI_Message sign;
+    while (MPI_Improbe(MPI_ANY_SOURCE, tag, MPI_COMM_WORLD, &found, &sign, MPI_STATUS_IGNORE) ==
+               MPI_SUCCESS &&
+           found)
+        any |= MPI_Mrecv(NULL, 0, MPI_BYTE, &sign, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+    return any;
+}
+
 /* The call is a synchronous send, so to receive it is to answer. */
 static void answer_roll_calls(void) {
-    int found = 0;
-    MPI_Message call;
-    while (MPI_Improbe(MPI_ANY_SOURCE, TAG_ROLL_CALL, MPI_COMM_WORLD, &found, &call,
-                       MPI_STATUS_IGNORE) == MPI_SUCCESS &&
-           found)
-        MPI_Mrecv(NULL, 0, MPI_BYTE, &call, MPI_STATUS_IGNORE);
+    world_take_signs(TAG_ROLL_CALL);
 }
 
 static bool is_silent(world *self, size_t rank) {
@@ -157,8 +164,14 @@ static void rest(const world *self, double quiet) {
         nap(fmin(quiet * sleep_share, longest_sleep));
 }
 
+static berth_status blame(world *self, const char *fault, double seconds) {
+    size_t rank = find_culprit(self);
+    return fail(&self->failure, BERTH_RANK_LOST, "rank %zu on %s has been %s for %g s", rank,
+                self->hosts[rank].text, fault, seconds);
+}
+
 static berth_status wait_for_errands(world *self, double seconds) {
-    double waited = 0, last_advance = 0, last_answer = 0, before = clock_seconds();
+    double waited = 0, last_advance = 0, last_answer = 0, last_pulse = 0, before = clock_seconds();
     while (first_open(self, false)) {
         bool advanced = false;
         TRY(poll_errands(self, &advanced));
@@ -169,15 +182,15 @@ static berth_status wait_for_errands(world *self, double seconds) {
             last_advance = waited;
             continue;
         }
-        if (waited > seconds) {
-            size_t rank = find_culprit(self);
-            return fail(&self->failure, BERTH_RANK_LOST, "rank %zu on %s has been silent for %g s",
-                        rank, self->hosts[rank].text, seconds);
-        }
         if (waited > last_answer + answer_interval) {
             answer_roll_calls();
             last_answer = waited;
+            last_pulse = world_take_signs(TAG_PULSE) ? waited : last_pulse;
         }
+        if (waited > last_pulse + seconds)
+            return blame(self, "silent", seconds);
+        if (waited > computing_patience * seconds)
+            return blame(self, "computing without a word", computing_patience * seconds);
         rest(self, waited - last_advance);
     }
     return BERTH_OK;
@@ -201,8 +214,9 @@ berth_status world_exchange(void *context, const berth_transfer *sends, size_t s
                             berth_transfer *receives, size_t receive_count, double seconds,
                             berth_error *error) {
     world *self = context;
-    if (self->failure.status == BERTH_OK &&
-        run_errands(self, sends, send_count, receives, receive_count, seconds) == BERTH_OK)
-        return BERTH_OK;
-    return fail(error, self->failure.status, "%s", self->failure.message);
+    pulse_hold(&self->heart);
+    bool done = self->failure.status == BERTH_OK &&
+                run_errands(self, sends, send_count, receives, receive_count, seconds) == BERTH_OK;
+    pulse_release(&self->heart, !done);
+    return done ? BERTH_OK : fail(error, self->failure.status, "%s", self->failure.message);
 }

@@ -105,11 +105,13 @@ static berth_status join(berth_ranks *ranks, size_t *bound_cores, berth_error *e
     free(masks);
     gather_names(self);
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    return BERTH_OK;
+    return pulse_start(&self->heart, self->rank, self->count, error);
 }
 
 static void leave(berth_ranks *ranks) {
-    world_free(ranks->context);
+    world *self = ranks->context;
+    pulse_stop(&self->heart);
+    world_free(self);
     ranks->context = NULL;
     if (__lsan_do_leak_check)
         __lsan_do_leak_check(); /* in place of the check at exit */

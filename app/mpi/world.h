@@ -4,7 +4,10 @@
 
 #include <mpi.h>
 
+#include "app/mpi/pulse.h"
 #include "berth.h"
+
+enum { TAG_DATA, TAG_ROLL_CALL, TAG_PULSE };
 
 typedef struct host_name {
     char text[MPI_MAX_PROCESSOR_NAME];
@@ -26,6 +29,7 @@ typedef struct world {
     bool crowded; /* it has less than a core to itself */
     host_name *hosts;
     berth_error failure;
+    pulse heart;
 
     size_t errand_count;
     errand *errands;
@@ -34,6 +38,9 @@ typedef struct world {
     int *ended;
     MPI_Request *roll_call; /* one for each rank */
 } world;
+
+/* Receives every empty message that has come with this tag. False if there was none. */
+bool world_take_signs(int tag);
 
 berth_status world_exchange(void *context, const berth_transfer *sends, size_t send_count,
                             berth_transfer *receives, size_t receive_count, double seconds,

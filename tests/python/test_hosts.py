@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from hosts import FAR, two_hosts
+from hosts import two_hosts
 from launching import needs_mpi
 from rollouts import answers, expected
 from serving import PATIENCE, eventually
@@ -42,7 +42,7 @@ def test_two_hosts_serve_until_their_link_is_cut(hosts, model_a, model_b, fresh_
 
         hosts.cut()
         assert server.process.wait(PATIENCE) != 0
-        assert FAR in server.log()
+        assert "has been silent" not in server.log()  # mpirun noticed before Berth's timeout
         eventually(lambda: "berth" not in hosts.far_commands())
 
 

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -286,6 +287,20 @@ def test_a_killed_rank_ends_the_job_and_is_named(model_a, victim):
         os.kill(pids[victim], signal.SIGKILL)
         assert server.process.wait(PATIENCE) != 0
         assert f"rank {victim} " in server.log()
+
+
+def test_a_rank_that_computes_is_waited_for_but_not_for_ever():
+    def absence(seconds, manner, expect):
+        errors = mpirun(3, 1, seconds, manner, program=BUILD / "slow_rank", expect=expect)[1]
+        return set(re.findall(r"rank (\d) on \S+ has been (.*)", errors))
+
+    with ThreadPoolExecutor(3) as threads:
+        slow = threads.submit(absence, 3, "computes", 0)
+        hung = threads.submit(absence, 100, "sleeps", 1)
+        looping = threads.submit(absence, 100, "computes", 1)
+    assert slow.result() == set()
+    assert hung.result() == {("2", "silent for 1 s")}
+    assert looping.result() == {("2", "computing without a word for 10 s")}
 
 
 def test_a_job_that_was_suspended_goes_on(serve, model_a):

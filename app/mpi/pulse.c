@@ -1,0 +1,81 @@
+#include "app/mpi/pulse.h"
+
+#include <string.h>
+
+#include "app/mpi/world.h"
+#include "base/error.h"
+
+enum { BEAT_NANOSECONDS = 250 * 1000 * 1000, SECOND = 1000 * 1000 * 1000 };
+
+typedef struct progress {
+    uint64_t exchanges;
+    struct timespec computed;
+} progress;
+
+static progress progress_of(const pulse *self) {
+    progress now = {.exchanges = self->exchanges};
+    if (self->exchanges > 0)
+        clock_gettime(self->worker, &now.computed); /* stays 0 if that thread has ended */
+    return now;
+}
+
+static void beat(const pulse *self) {
+    for (size_t rank = 0; rank < self->count; rank++) {
+        MPI_Request request;
+        if (rank != self->rank && MPI_Isend(NULL, 0, MPI_BYTE, (int)rank, TAG_PULSE, MPI_COMM_WORLD,
+                                            &request) == MPI_SUCCESS)
+            MPI_Request_free(&request);
+    }
+    world_take_signs(TAG_PULSE); /* or those of others would pile up; it also sends ours */
+}
+
+static void wait_a_beat(pulse *self) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_sec += (until.tv_nsec + BEAT_NANOSECONDS) / SECOND;
+    until.tv_nsec = (until.tv_nsec + BEAT_NANOSECONDS) % SECOND;
+    pthread_cond_clockwait(&self->stopped, &self->lock, CLOCK_MONOTONIC, &until);
+}
+
+static void *watch(void *context) {
+    pulse *self = context;
+    pthread_mutex_lock(&self->lock);
+    for (progress before = {0}; !self->ended; wait_a_beat(self)) {
+        progress now = progress_of(self);
+        if (now.exchanges == before.exchanges &&
+            memcmp(&now.computed, &before.computed, sizeof now.computed) != 0)
+            beat(self);
+        before = now;
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+berth_status pulse_start(pulse *self, size_t rank, size_t count, berth_error *error) {
+    *self = (pulse){.rank = rank,
+                    .count = count,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .stopped = PTHREAD_COND_INITIALIZER};
+    int code = pthread_create(&self->thread, NULL, watch, self);
+    return code ? fail(error, BERTH_NO_MEMORY, "can't start a thread: %s", strerror(code))
+                : BERTH_OK;
+}
+
+void pulse_stop(pulse *self) {
+    pthread_mutex_lock(&self->lock);
+    self->ended = true;
+    pthread_cond_signal(&self->stopped);
+    pthread_mutex_unlock(&self->lock);
+    pthread_join(self->thread, NULL);
+}
+
+void pulse_hold(pulse *self) {
+    pthread_mutex_lock(&self->lock);
+}
+
+void pulse_release(pulse *self, bool failed) {
+    self->exchanges++;
+    self->ended |= failed;
+    pthread_getcpuclockid(pthread_self(), &self->worker);
+    pthread_mutex_unlock(&self->lock);
+}
