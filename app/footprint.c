@@ -20,7 +20,7 @@ berth_status footprint_read(berth_engine *engine, size_t rank, footprint *self,
         return fail(error, BERTH_UNSUPPORTED,
                     "memory is not measurable under a sanitizer, whose own would be counted");
     berth_rank_report report = {.size = sizeof report};
-    TRY(berth_get_rank_report(engine, rank, &report, error));
+    TRY(berth_get_rank_reports(engine, rank, 1, &report, error));
     *self = (footprint){.resident = report.resident_bytes, .peak = report.peak_bytes};
     if (!self->resident || !self->peak)
         return fail(error, BERTH_UNSUPPORTED,

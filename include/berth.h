@@ -458,9 +458,10 @@ typedef struct berth_rank_report {
     double counting_seconds; /* of the steps: counting the load, and choosing replicas */
 } berth_rank_report;
 
-/* Asks a rank, between two steps. */
-BERTH_API berth_status berth_get_rank_report(berth_engine *engine, size_t rank,
-                                             berth_rank_report *report, berth_error *error);
+/* Asks `count` ranks from `first` on, all between the same two steps. The `size` of the first
+ * report stands for all of them. */
+BERTH_API berth_status berth_get_rank_reports(berth_engine *engine, size_t first, size_t count,
+                                              berth_rank_report *reports, berth_error *error);
 
 /* What becomes of the requests that were submitted before the call. A call that only repeats the
  * last one leaves those that were queued in between. */

@@ -77,7 +77,7 @@ static berth_status count_bytes_moved(const drill *self, size_t *bytes, berth_er
     uint64_t first_digest = 0;
     for (size_t rank = 0; rank < self->info.ranks; rank++) {
         berth_rank_report report = {.size = sizeof report};
-        TRY(berth_get_rank_report(self->engine, rank, &report, error));
+        TRY(berth_get_rank_reports(self->engine, rank, 1, &report, error));
         if (rank == 0)
             first_digest = report.map_digest;
         if (report.map_digest != first_digest)

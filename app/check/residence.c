@@ -34,7 +34,7 @@ berth_status try_one_address(drill *self, finding *result, berth_error *error) {
     size_t plans = self->at_start.plans_captured;
     for (size_t rank = 1; rank < self->info.ranks; rank++) {
         berth_rank_report report = {.size = sizeof report};
-        TRY(berth_get_rank_report(self->engine, rank, &report, error));
+        TRY(berth_get_rank_reports(self->engine, rank, 1, &report, error));
         if (report.plans_captured != plans)
             return fail(error, BERTH_CONFLICT, "rank %zu has captured %zu plans, but rank 0 %zu",
                         rank, report.plans_captured, plans);

@@ -128,38 +128,40 @@ static berth_status get_experts(exchange *call, berth_error *error) {
     return reply_unless_failed(call, reply, status);
 }
 
-static berth_status put_rank(json_object *list, berth_engine *engine, size_t rank,
-                             berth_error *error) {
-    berth_rank_report report = {.size = sizeof report};
-    TRY(berth_get_rank_report(engine, rank, &report, error));
+static void put_rank(json_object *list, size_t rank, const berth_rank_report *report) {
     json_object *entry = put_object(list, NULL);
     put_size(entry, "rank", rank);
-    put_size(entry, "threads", report.threads);
-    put_size(entry, "running", report.running);
-    put_size(entry, "waiting", report.waiting);
-    put_size(entry, "kv_tokens_used", report.kv_tokens_used);
-    put_size(entry, "computed_tokens", report.computed_tokens);
-    put_size(entry, "resident_bytes", report.resident_bytes);
-    put_size(entry, "peak_bytes", report.peak_bytes);
-    put_size(entry, "plans_captured", report.plans_captured);
-    put_text(entry, "map_digest", in_hexadecimal(report.map_digest).text);
-    put_size(entry, "expert_rows", report.expert_rows);
-    put_size(entry, "token_bytes_sent", report.token_bytes_sent);
-    put_size(entry, "block_bytes_sent", report.block_bytes_sent);
-    put_size(entry, "read_bytes", report.read_bytes);
-    put_exact(entry, "step_seconds", report.step_seconds);
-    put_exact(entry, "expert_seconds", report.expert_seconds);
-    put_exact(entry, "exchange_seconds", report.exchange_seconds);
-    put_exact(entry, "counting_seconds", report.counting_seconds);
-    return BERTH_OK;
+    put_size(entry, "threads", report->threads);
+    put_size(entry, "running", report->running);
+    put_size(entry, "waiting", report->waiting);
+    put_size(entry, "kv_tokens_used", report->kv_tokens_used);
+    put_size(entry, "computed_tokens", report->computed_tokens);
+    put_size(entry, "resident_bytes", report->resident_bytes);
+    put_size(entry, "peak_bytes", report->peak_bytes);
+    put_size(entry, "plans_captured", report->plans_captured);
+    put_text(entry, "map_digest", in_hexadecimal(report->map_digest).text);
+    put_size(entry, "expert_rows", report->expert_rows);
+    put_size(entry, "token_bytes_sent", report->token_bytes_sent);
+    put_size(entry, "block_bytes_sent", report->block_bytes_sent);
+    put_size(entry, "read_bytes", report->read_bytes);
+    put_exact(entry, "step_seconds", report->step_seconds);
+    put_exact(entry, "expert_seconds", report->expert_seconds);
+    put_exact(entry, "exchange_seconds", report->exchange_seconds);
+    put_exact(entry, "counting_seconds", report->counting_seconds);
 }
 
 static berth_status get_ranks(exchange *call, berth_error *error) {
     const service *served = exchange_service(call);
+    size_t count = served->info.ranks;
+    berth_rank_report *reports = calloc(count, sizeof *reports);
+    if (!reports)
+        return fail_memory(error, "the ranks' reports");
+    reports->size = sizeof *reports;
+    berth_status status = berth_get_rank_reports(served->engine, 0, count, reports, error);
     json_object *reply = json_object_new_object(), *list = put_list(reply, "ranks");
-    berth_status status = BERTH_OK;
-    for (size_t rank = 0; status == BERTH_OK && rank < served->info.ranks; rank++)
-        status = put_rank(list, served->engine, rank, error);
+    for (size_t rank = 0; status == BERTH_OK && rank < count; rank++)
+        put_rank(list, rank, &reports[rank]);
+    free(reports);
     return reply_unless_failed(call, reply, status);
 }
 

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/sized.h"
 #include "engine/engine.h"
 
 static berth_status run_pause(berth_engine *engine, command *order) {
@@ -90,18 +91,24 @@ static berth_status run_digest(berth_engine *engine, command *order) {
                : team_digest_all(&engine->ranks, order->read.data, &order->error);
 }
 
-static berth_status run_get_rank(berth_engine *engine, command *order) {
-    size_t rank = order->table.rank;
-    berth_rank_report *report = order->table.data;
-    const scheduler *line = &engine->lines.lines[rank];
-    team_order(&engine->ranks, rank, ORDER_REPORT);
+static berth_status run_get_ranks(berth_engine *engine, command *order) {
+    size_t first = order->table.first, size = sized_size(order->table.data);
+    for (size_t i = 0; i < order->table.count; i++)
+        team_order(&engine->ranks, first + i, ORDER_REPORT);
     TRY(team_call(&engine->ranks, &order->error));
-    memcpy(report, message_take(engine->ranks.members[rank].answer, sizeof *report),
-           sizeof *report);
-    report->running = line->running;
-    report->waiting = line->waiting;
-    report->kv_tokens_used = scheduler_used_tokens(line);
-    report->computed_tokens = line->computed_tokens;
+    for (size_t i = 0; i < order->table.count; i++) {
+        const scheduler *line = &engine->lines.lines[first + i];
+        berth_rank_report report;
+        memcpy(&report, message_take(engine->ranks.members[first + i].answer, sizeof report),
+               sizeof report);
+        report.running = line->running;
+        report.waiting = line->waiting;
+        report.kv_tokens_used = scheduler_used_tokens(line);
+        report.computed_tokens = line->computed_tokens;
+        char *theirs = (char *)order->table.data + i * size;
+        memcpy(theirs, &size, sizeof size);
+        sized_write(theirs, &report, sizeof report);
+    }
     return BERTH_OK;
 }
 
@@ -152,7 +159,7 @@ static const struct {
     [COMMAND_MOVE] = {run_move, DRAINS_NEVER, behind_a_move},
     [COMMAND_GET_LOAD] = {run_get_load, DRAINS_NEVER, NULL},
     [COMMAND_GET_RECENT_LOAD] = {run_get_recent_load, DRAINS_NEVER, NULL},
-    [COMMAND_GET_RANK] = {run_get_rank, DRAINS_NEVER, NULL},
+    [COMMAND_GET_RANKS] = {run_get_ranks, DRAINS_NEVER, NULL},
 };
 
 bool command_drains(const command *self) {

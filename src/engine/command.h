@@ -29,7 +29,7 @@ typedef enum command_kind {
     COMMAND_MOVE,
     COMMAND_GET_LOAD,
     COMMAND_GET_RECENT_LOAD,
-    COMMAND_GET_RANK
+    COMMAND_GET_RANKS
 } command_kind;
 
 typedef struct command command;
@@ -66,7 +66,7 @@ struct command {
         struct {
             void *data;
             bool reset;
-            size_t rank;
+            size_t first, count; /* ranks */
         } table;
     };
     size_t count;      /* a result: requests aborted, or slots moved */

@@ -134,17 +134,16 @@ void berth_get_report(berth_engine *engine, berth_report *report) {
     pthread_mutex_unlock(&engine->mail.lock);
 }
 
-berth_status berth_get_rank_report(berth_engine *engine, size_t rank, berth_rank_report *report,
-                                   berth_error *error) {
-    TRY(sized_check(report, "berth_rank_report", error));
-    if (rank >= engine->design.peers.count)
-        return fail(error, BERTH_INVALID, "there is no rank %zu among %zu", rank,
-                    engine->design.peers.count);
-    berth_rank_report answer;
-    command order = {.kind = COMMAND_GET_RANK, .table = {.data = &answer, .rank = rank}};
-    TRY(engine_post_command(engine, &order, error));
-    sized_write(report, &answer, sizeof answer);
-    return BERTH_OK;
+berth_status berth_get_rank_reports(berth_engine *engine, size_t first, size_t count,
+                                    berth_rank_report *reports, berth_error *error) {
+    TRY(sized_check(reports, "berth_rank_report", error));
+    size_t ranks = engine->design.peers.count;
+    if (first > ranks || count > ranks - first)
+        return fail(error, BERTH_INVALID, "%zu reports were asked for from rank %zu on, among %zu",
+                    count, first, ranks);
+    command order = {.kind = COMMAND_GET_RANKS,
+                     .table = {.data = reports, .first = first, .count = count}};
+    return engine_post_command(engine, &order, error);
 }
 
 berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t count,

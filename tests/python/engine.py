@@ -394,7 +394,7 @@ class Engine:
         return outcome
 
     def rank_reports(self) -> list[RankReport]:
-        reports = [RankReport() for _ in range(self.info.ranks)]
-        for rank, report in enumerate(reports):
-            call("berth_get_rank_report", self.handle, c_size_t(rank), byref(report))
-        return reports
+        count = self.info.ranks
+        reports = (RankReport * count)(RankReport())
+        call("berth_get_rank_reports", self.handle, c_size_t(0), c_size_t(count), reports)
+        return list(reports)
