@@ -21,8 +21,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
-from native import library
-from structs import Planning
+from native import abi, library
 
 NOT_DRIFTS = ("readme", "zeros-4r-8x", "esft-shift-16r-16x")  # too small, idle, a change of task
 TIMED = "lognormal1-full-8r-16x"  # 48 layers of 128 experts on 8 ranks
@@ -46,7 +45,7 @@ class Planner:
         slots = experts + self.redundant
         counts = (ctypes.c_double * (layers * experts))(*(n for row in load for n in row))
         shape = {"layers": layers, "experts": experts, "slots": slots, "ranks": self.ranks}
-        planning = Planning(
+        planning = abi.Planning(
             **shape, nodes=self.nodes, groups=self.groups, load=ctypes.addressof(counts)
         )
         rows = ctypes.c_int32 * (layers * slots)
@@ -172,7 +171,7 @@ def quality(outcomes: list[Outcome]) -> list[Figure]:
 
 def speed(case: dict[str, Any]) -> Figure:
     seconds = statistics.median(planner_for(case).plan(case["load"])[1] for _ in range(9))
-    return Figure("Planning 48 x 128 on 8 ranks, ms", 1000 * seconds, "at most", 50)
+    return Figure("abi.Planning 48 x 128 on 8 ranks, ms", 1000 * seconds, "at most", 50)
 
 
 def print_layer_times() -> None:

@@ -17,7 +17,8 @@ import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
-from engine import Array, Dtype, Engine, Output
+from engine import Array, Engine, Output
+from native import abi
 
 PROMPTS = [
     "Why do ships float when a steel bolt sinks?",
@@ -109,7 +110,9 @@ def main(arguments: list[str] | None = None) -> int:
     prompts = [chat_prompt(tokenizer, text) for text in PROMPTS[: options.prompts]]
 
     # Berth closes before transformers loads, so that memory holds one model at a time.
-    with Engine(folder, kv_dtype=Dtype[options.kv_dtype.upper()], max_total_tokens=4096) as engine:
+    with Engine(
+        folder, kv_dtype=abi.Dtype[options.kv_dtype.upper()], max_total_tokens=4096
+    ) as engine:
         sampling = {"max_tokens": options.max_tokens, "top_logprobs": TOP_LOGPROBS}
         requests = [engine.submit(prompt, **sampling) for prompt in prompts]
         for request in requests:

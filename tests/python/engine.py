@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import dataclasses
-import enum
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,44 +16,28 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from native import call, library
+from native import abi, call, library
 from numpy.typing import NDArray
-from structs import (
-    Info,
-    Notify,
-    Options,
-    RankReport,
-    Rebalancing,
-    Reply,
-    Report,
-    Sample,
-    Sampling,
-    Tensor,
-    TokenValue,
-)
 from threaded_ranks import ThreadedRanks
 
 Array = NDArray[Any]
-Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32 FLOAT8_E4M3 INT8 INT32 INT64", start=0)
-Quantization = enum.IntEnum("Quantization", "AS_STORED INT8 INT4", start=0)
-Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
-Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
-State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE FAILED", start=0)
-Mode = enum.IntEnum("Mode", "ABORT DRAIN KEEP RETRACT", start=0)
+Dtype: TypeAlias = abi.Dtype
+Finish: TypeAlias = abi.Finish
+Logprobs, Mode, Quantization, State = abi.Logprobs, abi.Mode, abi.Quantization, abi.State
 
-WEIGHTS, KV_CACHE = 1, 2
+WEIGHTS, KV_CACHE, MAX_SAMPLES = abi.WEIGHTS, abi.KV_CACHE, abi.MAX_SAMPLES
 REST_OF_CONTEXT = c_size_t(-1).value
-MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOP_STRINGS, MAX_STOP_BYTES = 1024, 1024, 256, 1024
+MAX_TOP_LOGPROBS, MAX_STOP_STRINGS, MAX_STOP_BYTES = 1024, 256, 1024
 NAME_BYTES = 128
 
 STORAGE = {Dtype.BFLOAT16: np.uint16, Dtype.FLOAT16: np.float16, Dtype.FLOAT32: np.float32}
 STORAGE |= {Dtype.FLOAT8_E4M3: np.uint8, Dtype.INT8: np.int8}
 STORAGE |= {Dtype.INT32: np.int32, Dtype.INT64: np.int64}
 DTYPES = {np.dtype(storage): dtype for dtype, storage in STORAGE.items()}
-TOP_ENTRY = np.dtype(TokenValue)
+TOP_ENTRY = np.dtype(abi.TokenValue)
 
 # Only a hung engine reaches this limit.
 PATIENCE = 120.0
@@ -85,21 +68,23 @@ def copied(address: int | None, kind: Any, *shape: int) -> Array:
     return np.frombuffer(ctypes.string_at(address or 0, size), kind).reshape(shape)
 
 
-def options_for(model: Any, options: Mapping[str, Any]) -> Options:
-    return Options(model=encoded(model), **{key: encoded(value) for key, value in options.items()})
+def options_for(model: Any, options: Mapping[str, Any]) -> abi.Options:
+    return abi.Options(
+        model=encoded(model), **{key: encoded(value) for key, value in options.items()}
+    )
 
 
-def inspect(model: Any, **options: Any) -> Info:
-    info = Info()
+def inspect(model: Any, **options: Any) -> abi.Info:
+    info = abi.Info()
     call("berth_inspect", byref(options_for(model, options)), byref(info))
     return info
 
 
-def tensor_for(name: str, array: Array, **overrides: Any) -> Tensor:
+def tensor_for(name: str, array: Array, **overrides: Any) -> abi.Tensor:
     assert array.flags.c_contiguous
     values = {"dtype": DTYPES[array.dtype], "rank": array.ndim, "shape": array.shape}
     values |= {"data": array.ctypes.data, "bytes": array.nbytes}
-    return Tensor(name=encoded(name), **values | overrides)
+    return abi.Tensor(name=encoded(name), **values | overrides)
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,16 +118,16 @@ class Request:
         strings = [encoded(string) for string in values.pop("stop_strings", ())]
         tokens = values.pop("stop_tokens", ())
         notify = values.pop("notify", None)
-        self.sampling = Sampling(
+        self.sampling = abi.Sampling(
             **{
-                "logit_bias": array_of(TokenValue, bias),
+                "logit_bias": array_of(abi.TokenValue, bias),
                 "logit_bias_count": len(bias),
                 "stop_strings": array_of(c_char_p, strings),
                 "stop_string_count": len(strings),
                 "stop_tokens": array_of(c_int32, tokens),
                 "stop_token_count": len(tokens),
                 "has_seed": "seed" in values,
-                "notify": Notify(lambda _: notify()) if notify else Notify(),
+                "notify": abi.Notify(lambda _: notify()) if notify else abi.Notify(),
                 **{key: encoded(value) for key, value in values.items()},
             }
         )
@@ -167,13 +152,13 @@ class Request:
             ask(None, "berth_request_close", self.handle)
             self.handle = c_void_p()
 
-    def reply(self) -> Reply:
-        reply = Reply()
+    def reply(self) -> abi.Reply:
+        reply = abi.Reply()
         ask(None, "berth_request_reply", self.handle, byref(reply))
         return reply
 
-    def view(self, index: int = 0) -> Sample:
-        sample = Sample()
+    def view(self, index: int = 0) -> abi.Sample:
+        sample = abi.Sample()
         if not ask(c_bool, "berth_request_sample", self.handle, c_size_t(index), byref(sample)):
             raise IndexError(index)
         return sample
@@ -253,7 +238,7 @@ class Engine:
                 options["ranks"] = self.ranks.leader
             call("berth_open", byref(options_for(model, options)), byref(self.handle))
             self.held = stack.pop_all()
-        self.info = Info()
+        self.info = abi.Info()
         ask(None, "berth_get_info", self.handle, byref(self.info))
 
     def __enter__(self) -> Self:
@@ -284,8 +269,8 @@ class Engine:
     def generate(self, prompt: Sequence[int], **sampling: Any) -> Output:
         return self.submit(prompt, **sampling).result()
 
-    def report(self) -> Report:
-        report = Report()
+    def report(self) -> abi.Report:
+        report = abi.Report()
         ask(None, "berth_get_report", self.handle, byref(report))
         return report
 
@@ -318,8 +303,8 @@ class Engine:
     def update(self, tensors: Mapping[str, Array], version: str | None = None) -> None:
         self.update_structs([tensor_for(name, array) for name, array in tensors.items()], version)
 
-    def update_structs(self, tensors: Sequence[Tensor], version: str | None = None) -> None:
-        arguments = array_of(Tensor, tensors), c_size_t(len(tensors)), encoded(version)
+    def update_structs(self, tensors: Sequence[abi.Tensor], version: str | None = None) -> None:
+        arguments = array_of(abi.Tensor, tensors), c_size_t(len(tensors)), encoded(version)
         call("berth_update_tensors", self.handle, *arguments)
 
     def begin(self) -> None:
@@ -348,8 +333,8 @@ class Engine:
             yield name.value.decode()
             index += 1
 
-    def describe(self, name: str) -> Tensor:
-        tensor = Tensor()
+    def describe(self, name: str) -> abi.Tensor:
+        tensor = abi.Tensor()
         call("berth_tensor_describe", self.handle, encoded(name), byref(tensor))
         return tensor
 
@@ -388,13 +373,13 @@ class Engine:
         call("berth_get_recent_load", self.handle, *span(load))
         return load
 
-    def rebalance(self) -> Rebalancing:
-        outcome = Rebalancing()
+    def rebalance(self) -> abi.Rebalancing:
+        outcome = abi.Rebalancing()
         call("berth_rebalance", self.handle, byref(outcome))
         return outcome
 
-    def rank_reports(self) -> list[RankReport]:
+    def rank_reports(self) -> list[abi.RankReport]:
         count = self.info.ranks
-        reports = (RankReport * count)(RankReport())
+        reports = (abi.RankReport * count)(abi.RankReport())
         call("berth_get_rank_reports", self.handle, c_size_t(0), c_size_t(count), reports)
         return list(reports)

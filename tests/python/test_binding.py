@@ -8,26 +8,27 @@ import subprocess
 import answers
 import engine
 import native
-import structs
+from berth._library import PROTOTYPES
+from native import abi
 
 HEADER = native.ROOT / "include" / "berth.h"
 STRUCTS = {
-    "berth_error": native.ErrorStruct,
+    "berth_error": abi.Error,
     "berth_tool_call": answers.ToolCall,
     "berth_answer": answers.Answer,
-    "berth_transfer": structs.Transfer,
-    "berth_ranks": structs.Ranks,
-    "berth_options": structs.Options,
-    "berth_info": structs.Info,
-    "berth_token_value": structs.TokenValue,
-    "berth_sampling": structs.Sampling,
-    "berth_reply": structs.Reply,
-    "berth_sample": structs.Sample,
-    "berth_report": structs.Report,
-    "berth_rank_report": structs.RankReport,
-    "berth_tensor": structs.Tensor,
-    "berth_rebalancing": structs.Rebalancing,
-    "berth_planning": structs.Planning,
+    "berth_transfer": abi.Transfer,
+    "berth_ranks": abi.Ranks,
+    "berth_options": abi.Options,
+    "berth_info": abi.Info,
+    "berth_token_value": abi.TokenValue,
+    "berth_sampling": abi.Sampling,
+    "berth_reply": abi.Reply,
+    "berth_sample": abi.Sample,
+    "berth_report": abi.Report,
+    "berth_rank_report": abi.RankReport,
+    "berth_tensor": abi.Tensor,
+    "berth_rebalancing": abi.Rebalancing,
+    "berth_planning": abi.Planning,
 }
 ENUMS = {
     native.Status: "BERTH_",
@@ -52,7 +53,7 @@ def claims():
     for members, prefix in ENUMS.items():
         for member in members:
             yield prefix + member.name.replace("AUTO", "DTYPE_AUTO"), member.value
-    yield "BERTH_VERSION_BYTES", structs.VERSION_BYTES
+    yield "BERTH_VERSION_BYTES", abi.VERSION_BYTES
     for name in CONSTANTS.split():
         yield f"BERTH_{name}", getattr(engine, name)
 
@@ -80,3 +81,14 @@ def test_every_function_of_the_header_is_exported():
     functions = re.findall(r"^BERTH_API [^(]*?(\w+)\(", HEADER.read_text(), re.MULTILINE)
     assert "berth_open" in functions
     assert [name for name in functions if not hasattr(native.library, name)] == []
+
+
+def test_the_packages_prototypes_are_the_headers():
+    scalars = {"void": None, "bool": ctypes.c_bool, "size_t": ctypes.c_size_t}
+    scalars |= {"double": ctypes.c_double, "unsigned": ctypes.c_uint}
+    scalars |= dict.fromkeys(["int", "int32_t", "berth_status", "berth_pause_mode"], ctypes.c_int)
+    for name, types in PROTOTYPES.items():
+        found = re.search(rf"BERTH_API ([^(;]*)berth_{name}\(([^)]*)\)", HEADER.read_text())
+        parts = [found[1], *found[2].split(",")]
+        declared = [ctypes.c_void_p if "*" in part else scalars[part.split()[0]] for part in parts]
+        assert list(types) == declared, name

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from engine import Dtype, inspect
 from models import FAMILIES, libraries
-from native import Status
-from structs import Info
+from native import Status, abi
 from traffic import SMALL, refused
 
 # Total and active parameters as their names or model cards round them, in billions.
@@ -77,6 +76,6 @@ def test_a_published_config_that_berth_does_not_run_is_refused_by_name(published
 def test_inspecting_tells_what_opening_will_give(models, start, family):
     expected, found = inspect(models(family), **SMALL), start(models(family)).info
     assert (found.family.decode(), found.vocabulary, found.layers) == (family, 307, 3)
-    for field, _ in Info._fields_:
+    for field, _ in abi.Info._fields_:
         same = np.array_equal(getattr(found, field), getattr(expected, field))
         assert same or field == "available_bytes", field

@@ -12,8 +12,7 @@ from collections import Counter
 
 import pytest
 import torch
-from native import COMMAND, ROOT, BerthError, Status, call
-from structs import Planning
+from native import COMMAND, ROOT, BerthError, Status, abi, call
 
 DRAWS = random.Random(5)
 LOAD = [[round(500 * DRAWS.lognormvariate(0, 0.8)) for _ in range(32)] for _ in range(3)]
@@ -211,7 +210,7 @@ def test_a_file_of_too_many_values_is_refused_before_it_is_parsed(plan):
 def planning_of(values=(70, 10, 15, 55), **changes):
     load = (ctypes.c_double * len(values))(*values)
     fields = {"layers": 1, "experts": 4, "slots": 6, "ranks": 2, "load": ctypes.addressof(load)}
-    planning = Planning(**(fields | changes))
+    planning = abi.Planning(**(fields | changes))
     planning.kept = load
     return ctypes.byref(planning)
 

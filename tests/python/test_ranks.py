@@ -20,9 +20,8 @@ from checkpoints import (
 )
 from engine import Dtype, Finish, State, inspect, options_for
 from models import EXPERTS, FAMILIES, LAYERS, VOCABULARY
-from native import BerthError, Status, call
+from native import BerthError, Status, abi, call
 from serving import eventually
-from structs import Ranks
 from traffic import (
     PROMPTS,
     answers,
@@ -277,6 +276,6 @@ def test_the_other_ranks_notice_that_rank_0_has_stopped(start, model_a):
     ],
 )
 def test_a_bad_table_of_ranks_is_refused(model_a, table, words):
-    options = options_for(model_a, {"ranks": ctypes.pointer(Ranks(**table))})
+    options = options_for(model_a, {"ranks": ctypes.pointer(abi.Ranks(**table))})
     with refused(Status.INVALID, words):
         call("berth_open", ctypes.byref(options), ctypes.byref(ctypes.c_void_p()))

@@ -20,8 +20,7 @@ from checkpoints import (
     write_shards,
 )
 from engine import Dtype, Finish, Mode, State, tensor_for
-from native import Status
-from structs import VERSION_BYTES
+from native import Status, abi
 from traffic import (
     LONG,
     PROMPTS,
@@ -108,9 +107,9 @@ def test_a_version_is_published_when_its_update_finishes(engine, tensors_a):
     engine.abandon()
     assert condition(engine) == (State.SERVING, "two", 0)
     with refused(Status.INVALID, "version"):
-        engine.update(change, "v" * VERSION_BYTES)
-    engine.update(change, "v" * (VERSION_BYTES - 1))
-    assert condition(engine) == (State.SERVING, "v" * (VERSION_BYTES - 1), 0)
+        engine.update(change, "v" * abi.VERSION_BYTES)
+    engine.update(change, "v" * (abi.VERSION_BYTES - 1))
+    assert condition(engine) == (State.SERVING, "v" * (abi.VERSION_BYTES - 1), 0)
 
 
 def test_renaming_waits_for_requests_and_in_an_update_for_its_finish(engine):

@@ -4,8 +4,7 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_size_t, c_void_p
 
-from native import BUILD, call
-from structs import Ranks
+from native import BUILD, abi, call
 
 
 class ThreadedRanks:
@@ -14,7 +13,7 @@ class ThreadedRanks:
     def __init__(self, count):
         self.library = ctypes.CDLL(str(BUILD / "tests" / "c" / "libthreaded_ranks.so"))
         self.library.network_create.restype = c_void_p
-        self.library.network_rank.restype = POINTER(Ranks)
+        self.library.network_rank.restype = POINTER(abi.Ranks)
         self.handle = c_void_p(self.library.network_create(c_size_t(count)))
         tables = [self.library.network_rank(self.handle, c_size_t(rank)) for rank in range(count)]
         self.leader = tables[0]

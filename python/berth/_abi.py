@@ -1,6 +1,7 @@
-"""The structs of berth.h's engine half. test_binding.py checks them against the compiler."""
+"""The constants and structs of berth.h. test_binding.py checks them against the compiler."""
 
 import ctypes
+import enum
 from ctypes import (
     POINTER,
     c_bool,
@@ -17,7 +18,16 @@ from ctypes import (
 )
 from typing import Any
 
-VERSION_BYTES, MAX_LAYERS = 128, 512
+Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32 FLOAT8_E4M3 INT8 INT32 INT64", start=0)
+Device = enum.IntEnum("Device", "AUTO CPU CUDA", start=0)
+Quantization = enum.IntEnum("Quantization", "AS_STORED INT8 INT4", start=0)
+Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)
+Finish = enum.IntEnum("Finish", "UNFINISHED STOPPED LENGTH ABORTED FAILED", start=0)
+State = enum.IntEnum("State", "SERVING PAUSED ASLEEP UPDATING INCOMPLETE FAILED", start=0)
+Mode = enum.IntEnum("Mode", "ABORT DRAIN KEEP RETRACT", start=0)
+
+WEIGHTS, KV_CACHE = 1, 2
+VERSION_BYTES, MAX_LAYERS, MAX_SAMPLES = 128, 512, 1024
 Notify = ctypes.CFUNCTYPE(None, c_void_p)
 
 
@@ -30,6 +40,10 @@ class Sized(ctypes.Structure):
         unknown = values.keys() - {field[0] for field in self._fields_}
         assert not unknown, f"{type(self).__name__} has no {unknown}"
         super().__init__(**{"size": ctypes.sizeof(self), **values})
+
+
+class Error(ctypes.Structure):
+    _fields_ = [("status", c_int), ("message", c_char * 1020)]
 
 
 class TokenValue(ctypes.Structure):

@@ -1,0 +1,27 @@
+"""Berth: Mixture-of-Experts inference on weights that change while it runs."""
+
+from ._prompts import TextPrompt, TokensPrompt
+from .errors import BerthError, BusyError, ConflictError, IncompleteError, InvalidError
+from .interface import Engine
+from .llm import LLM
+from .outputs import CompletionOutput, EngineStatus, Logprob, Rebalancing, RequestOutput
+from .sampling_params import RequestOutputKind, SamplingParams
+
+__all__ = [
+    "LLM",
+    "BerthError",
+    "BusyError",
+    "CompletionOutput",
+    "ConflictError",
+    "Engine",
+    "EngineStatus",
+    "IncompleteError",
+    "InvalidError",
+    "Logprob",
+    "Rebalancing",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]

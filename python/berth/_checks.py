@@ -1,0 +1,50 @@
+"""Checks for what C can't see: ctypes wraps integers around, and a NUL cuts a string short."""
+
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import invalid
+
+T = TypeVar("T")
+INT32_MAX = 2**31 - 1
+
+
+def whole(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int:
+    try:
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    except TypeError:
+        pass
+    raise invalid(f"{name} is {value!r}, but must be a whole number from {least} to {most}")
+
+
+def one_of(name: str, value: Any, choices: Mapping[Any, T]) -> T:
+    for choice, meaning in choices.items():
+        if value == choice:
+            return meaning
+    raise invalid(f"{name} is {value!r}, but must be one of {', '.join(map(str, choices))}")
+
+
+def c_text(name: str, text: Any) -> bytes:
+    if not isinstance(text, str | os.PathLike) or b"\0" in (encoded := os.fsencode(text)):
+        raise invalid(f"{name} is {text!r}, but must be a string with no NUL in it")
+    return encoded
+
+
+def int32_array(name: str, values: Any, rank: int) -> NDArray[np.int32]:
+    wanted = f"{name} must be {'a list' if rank == 1 else 'a table'} of 32-bit integers"
+    try:
+        array = np.asarray(values.tolist() if hasattr(values, "tolist") else values)
+    except ValueError as error:
+        raise invalid(f"{wanted}: {error}") from None
+    if array.ndim != rank or (array.size and array.dtype.kind not in "iu"):
+        raise invalid(f"{wanted}, but has the shape {list(array.shape)} and holds {array.dtype}")
+    narrowed = array.astype(np.int32)
+    if (wrapped := array[narrowed != array]).size:
+        raise invalid(f"{wanted}, but holds {wrapped[0]}")
+    return narrowed

@@ -1,0 +1,42 @@
+"""The forms of a prompt, and the one form in which a request goes to an engine."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from .sampling_params import SamplingParams
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Salted):
+    prompt_token_ids: Sequence[int]
+
+
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    request_id: str
+    text: str | None
+    tokens: list[int]
+    cache_salt: str | None
+    params: SamplingParams  # its own copy, whose max_tokens fits the context
+    suggested: bool  # the caller gave none, so the model's suggestions apply
+
+
+def listed(prompts: Any) -> list[Any]:
+    """One prompt, or any number of them."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_token = bool(items) and hasattr(items[0], "__index__") and not getattr(items[0], "ndim", 0)
+    return [items] if is_token else items

@@ -1,0 +1,237 @@
+"""One request in an embedded engine."""
+
+import contextlib
+import ctypes
+import dataclasses
+import itertools
+import math
+import sys
+from ctypes import POINTER, byref, c_char_p, c_int32, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _abi
+from ._abi import Finish
+from ._checks import c_text
+from ._handle import Handle
+from ._library import ask
+from ._prompts import Order
+from ._text import Text
+from .errors import ConflictError, failure, invalid
+from .outputs import CompletionOutput, Logprob, RequestOutput
+from .sampling_params import LOGPROBS_MODES, SamplingParams
+
+_ENTRY = np.dtype(_abi.TokenValue)
+_REASONS = {Finish.STOPPED: "stop", Finish.LENGTH: "length", Finish.ABORTED: "abort"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What all of an engine's requests share."""
+
+    handle: Handle
+    info: _abi.Info
+    text: Text
+
+
+def _copied(address: int | None, kind: Any, *shape: int, start: int = 0) -> NDArray[Any]:
+    """The rows of a C array, from `start` on."""
+    array = np.empty((max(shape[0] - start, 0), *shape[1:]), kind)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, (address or 0) + start * array[:1].nbytes, array.nbytes)
+    return array
+
+
+def _biases(params: SamplingParams, vocabulary: int) -> NDArray[Any]:
+    given, allowed = params.logit_bias or {}, params.allowed_token_ids
+    if allowed is None:
+        return np.array(list(given.items()), _ENTRY)
+    for token in (*allowed, *given):
+        if not 0 <= token < vocabulary:
+            raise invalid(f"token {token} is allowed or biased, but there are {vocabulary} tokens")
+    biases = np.empty(vocabulary, _ENTRY)
+    biases["token"], biases["value"] = np.arange(vocabulary), -math.inf
+    biases["value"][list(allowed)] = 0
+    biases["value"][list(given)] += list(given.values())
+    return biases
+
+
+def _sampling(context: Context, order: Order, **more: Any) -> _abi.Sampling:
+    params, info = order.params, context.info
+    same = "n max_tokens min_tokens temperature top_p min_p ignore_eos"
+    same += " repetition_penalty presence_penalty frequency_penalty"
+    values = {name: getattr(params, name) for name in same.split()}
+    values["top_k"] = max(params.top_k, 0)
+    if order.suggested:
+        for name in "temperature", "top_p", "top_k", "min_p", "repetition_penalty":
+            values[name] = getattr(info, name) or values[name]
+    biases = _biases(params, info.vocabulary)
+    strings = [c_text("a stop string", text) for text in params.stop or ()]
+    tokens = params.stop_token_ids or ()
+    return _abi.Sampling(
+        **values | more,
+        logit_bias=biases.ctypes.data_as(POINTER(_abi.TokenValue)),
+        logit_bias_count=len(biases),
+        has_seed=params.seed is not None,
+        seed=params.seed or 0,
+        stop_strings=(c_char_p * len(strings))(*strings),
+        stop_string_count=len(strings),
+        stop_tokens=(c_int32 * len(tokens))(*tokens),
+        stop_token_count=len(tokens),
+        keep_stop_text=params.include_stop_str_in_output,
+        keep_special_text=not params.skip_special_tokens,
+        logprobs_mode=LOGPROBS_MODES.get(params.logprobs_mode or "", _abi.Logprobs.RAW),
+        top_logprobs=max(params.logprobs or 0, params.prompt_logprobs or 0),
+        prompt_logprobs=params.prompt_logprobs is not None,
+        routed_experts=params.return_routed_experts and info.experts > 0,
+        sampling_mask=params.return_sampling_mask,
+        cache_salt=c_text("cache_salt", order.cache_salt or ""),
+    )
+
+
+def _masks(view: _abi.Sample, start: int) -> list[list[int]]:
+    starts = _copied(view.mask_starts, np.uintp, view.token_count + 1, start=start).tolist()
+    return [
+        _copied(view.mask_tokens, np.int32, end, start=begin).tolist()
+        for begin, end in itertools.pairwise(starts)
+    ]
+
+
+@dataclasses.dataclass
+class _Progress:
+    """How much of a sample has been read."""
+
+    tokens: int = 0
+    text_bytes: int = 0
+    ended: bool = False
+    logprobs: list[dict[int, Logprob]] = dataclasses.field(default_factory=list)
+
+
+class Request:
+    """One thread uses it at a time."""
+
+    def __init__(self, context: Context, order: Order, **notification: Any) -> None:
+        self._request = c_void_p()
+        self._context, self._order = context, order
+        self._progress = [_Progress() for _ in range(min(order.params.n, _abi.MAX_SAMPLES))]
+        self._scores: list[dict[int, Logprob] | None] | None = None
+        sampling = _sampling(context, order, **notification)
+        self._top_count: int = sampling.top_logprobs
+        tokens = np.array(order.tokens, np.int32)
+        arguments = tokens.ctypes.data, len(tokens), byref(sampling), byref(self._request)
+        context.handle.call("submit", *arguments)
+
+    def wait(self, seconds: float) -> bool:
+        return bool(ask("request_wait", self._request, seconds))
+
+    def cancel(self) -> None:
+        if self._request:
+            ask("request_cancel", self._request)
+
+    def close(self) -> None:
+        request, self._request = self._request, c_void_p()
+        if request and not self._context.handle.is_inherited:
+            ask("request_close", request)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+    def reply(self) -> _abi.Reply:
+        reply = _abi.Reply()
+        ask("request_reply", self._request, byref(reply))
+        return reply
+
+    def output(self, delta: bool = False) -> RequestOutput:
+        """All that there is so far; with `delta`, what is new in the samples that have news."""
+        reply, order = self.reply(), self._order  # first, so that an ended one has all its tokens
+        if reply.status:
+            raise failure(reply.status, reply.message.decode())
+        samples = [self._sample(index, delta) for index in range(order.params.n)]
+        had_scores = self._scores is not None
+        if reply.scored_tokens and not had_scores:
+            self._scores = self._prompt_scores(reply)
+        return RequestOutput(
+            request_id=order.request_id,
+            prompt=order.text,
+            prompt_token_ids=order.tokens,
+            prompt_logprobs=None if delta and had_scores else self._scores,
+            outputs=[sample for sample in samples if sample],
+            finished=reply.ended,
+            num_cached_tokens=reply.cached_tokens,
+        )
+
+    def _sample(self, index: int, delta: bool) -> CompletionOutput | None:
+        params, read, view = self._order.params, self._progress[index], _abi.Sample()
+        ask("request_sample", self._request, index, byref(view))
+        count, ended = view.token_count, view.finish != Finish.UNFINISHED
+        if delta and (count, ended) == (read.tokens, read.ended):
+            return None
+        start, text_start = (read.tokens, read.text_bytes) if delta else (0, 0)
+        tokens = _copied(view.tokens, np.int32, count, start=start).tolist()
+        text = _copied(view.text, np.uint8, view.text_length, start=text_start).tobytes()
+        values = None
+        if params.logprobs is not None:
+            values, known = _copied(view.logprobs, np.float32, count), read.tokens
+            top = _copied(view.top, _ENTRY, count, self._top_count, start=known)
+            own = zip(tokens[known - start :], values[known:].tolist(), strict=True)
+            read.logprobs += map(self._position, own, top[:, : params.logprobs].tolist())
+        read.tokens, read.text_bytes, read.ended = count, view.text_length, ended
+        version = view.last_version.decode() or self._present_version()
+        return CompletionOutput(
+            index=index,
+            text=text.decode() if params.detokenize else "",
+            token_ids=tokens,
+            cumulative_logprob=None if values is None else float(values.sum(dtype=np.float64)),
+            logprobs=None if values is None else read.logprobs[start:],
+            token_logprobs=None if values is None else values[start:],
+            routed_experts=self._routes(view) if ended else None,
+            sampling_mask=_masks(view, start) if params.return_sampling_mask else None,
+            finish_reason=_REASONS.get(view.finish),
+            stop_reason=self._stop_reason(view),
+            weight_version=version,
+            first_weight_version=view.first_version.decode() or version,
+        )
+
+    def _present_version(self) -> str:
+        """For a sample that no weights had a part in, as the server does."""
+        report = _abi.Report()
+        with contextlib.suppress(ConflictError):
+            self._context.handle.ask("get_report", byref(report))
+        return str(report.weight_version.decode())
+
+    def _position(
+        self, own: tuple[int, float], top: list[tuple[int, float]], own_rank: int | None = None
+    ) -> dict[int, Logprob]:
+        spell = self._context.text.spell if self._order.params.detokenize else lambda _: None
+        entries = {own[0]: Logprob(own[1], own_rank, spell(own[0]))}
+        for rank, (token, value) in enumerate(top, 1):
+            if token >= 0:
+                entries[token] = Logprob(value, rank, spell(token))
+        return entries
+
+    def _prompt_scores(self, reply: _abi.Reply) -> list[dict[int, Logprob] | None]:
+        count, order = reply.scored_tokens, self._order
+        values = _copied(reply.prompt_logprobs, np.float32, count, start=1).tolist()
+        ranks = _copied(reply.prompt_ranks, np.uint32, count, start=1).tolist()
+        top = _copied(reply.prompt_top, _ENTRY, count, self._top_count, start=1)
+        own = zip(order.tokens[1:count], values, strict=True)
+        wanted = top[:, : order.params.prompt_logprobs].tolist()
+        return [None, *map(self._position, own, wanted, ranks)]
+
+    def _routes(self, view: _abi.Sample) -> NDArray[np.int32] | None:
+        if not view.routed_rows:
+            return None
+        info, order = self._context.info, self._order
+        rows = min(view.routed_rows, len(order.tokens) + view.token_count - 1)
+        shape = rows, info.layers, info.experts_per_token
+        start = order.params.routed_experts_prompt_start
+        return _copied(view.routed, np.uint16, *shape, start=start).astype(np.int32)
+
+    def _stop_reason(self, view: _abi.Sample) -> int | str | None:
+        params = self._order.params
+        if view.stop_string >= 0:
+            return str((params.stop or ())[view.stop_string])
+        return view.stop_token if view.stop_token in (params.stop_token_ids or ()) else None

@@ -1,0 +1,139 @@
+"""A trainer's tensors, as the engine reads them: in place, or else a few MiB at a time."""
+
+import json
+import math
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _dlpack
+from ._abi import Dtype
+from ._checks import c_text
+from .errors import invalid
+
+Weights: TypeAlias = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+PIECE_BYTES = 4 * 2**20
+_MAX_RANK = 4
+_TYPES = {
+    "bfloat16": (Dtype.BFLOAT16, "BF16"),
+    "float16": (Dtype.FLOAT16, "F16"),
+    "float32": (Dtype.FLOAT32, "F32"),
+    "float8_e4m3fn": (Dtype.FLOAT8_E4M3, "F8_E4M3"),
+    "int8": (Dtype.INT8, "I8"),
+    "int32": (Dtype.INT32, "I32"),
+    "int64": (Dtype.INT64, "I64"),
+}
+
+
+def _is_torch(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def _on_host(tensor: Any) -> tuple[str, NDArray[Any]]:
+    """Copies only what is on a device."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.dtype.name if tensor.dtype.isnative else tensor.dtype.str, tensor
+    if _is_torch(tensor):  # DLPack has no word for a view that negates
+        return _dlpack.view(tensor.cpu().resolve_neg())
+    if _dlpack.is_on_host(tensor):
+        return _dlpack.view(tensor)
+    return _dlpack.view(tensor, dl_device=_dlpack.HOST, copy=True)
+
+
+class Source:
+    """One named tensor."""
+
+    def __init__(self, name: str, tensor: Any) -> None:
+        self.name, self.c_name = name, c_text("a tensor's name", name)
+        if hasattr(tensor, "full_tensor"):
+            raise invalid(f"{name} is sharded over processes; pass its full_tensor()")
+        if not hasattr(tensor, "__dlpack__"):
+            raise invalid(f"{name} is a {type(tensor).__name__}, and not a DLPack tensor")
+        try:
+            kind, sample = self._take(tensor.detach() if _is_torch(tensor) else tensor)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise invalid(f"{name} can't be read: {error}") from error
+        if kind not in _TYPES:
+            raise invalid(f"{name} is {kind}, but must be one of {', '.join(_TYPES)}")
+        self.dtype, self.stored_type = _TYPES[kind]
+        self.shape: tuple[int, ...] = tuple(self._data.shape)
+        self._item_bytes = sample.itemsize
+        self.bytes = math.prod(self.shape) * sample.itemsize
+
+    def _take(self, tensor: Any) -> tuple[str, NDArray[Any]]:
+        if isinstance(tensor, np.ndarray) or _dlpack.is_on_host(tensor):
+            kind, self._data = _on_host(tensor)
+            return kind, self._data
+        self._data = tensor
+        return _on_host(tensor[(slice(0, 1),) * len(tensor.shape)])
+
+    @property
+    def address(self) -> int | None:
+        """Where the engine can read it as it is, if it can."""
+        data = self._data
+        plain = isinstance(data, np.ndarray) and data.flags.c_contiguous
+        return data.ctypes.data if plain and data.size and data.ndim <= _MAX_RANK else None
+
+    def pieces(self) -> Iterator[NDArray[np.uint8]]:
+        """Its bytes in row-major order."""
+        for part in self._cut(self._data):
+            array = _on_host(part)[1].view(f"u{self._item_bytes}")
+            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+    def _cut(self, part: Any) -> Iterator[Any]:
+        size = math.prod(part.shape) * self._item_bytes
+        if size <= PIECE_BYTES:
+            yield part
+        elif rows := PIECE_BYTES // (size // part.shape[0]):
+            for start in range(0, part.shape[0], rows):
+                yield part[start : min(start + rows, part.shape[0]), ...]
+        else:
+            for index in range(part.shape[0]):
+                yield from self._cut(part[index, ...])
+
+
+def _source(pair: Any) -> Source:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise invalid(f"weights are pairs of a name and a tensor, not of {type(pair).__name__}")
+    return Source(*pair)
+
+
+def buckets(weights: Weights) -> Iterator[list[Source]]:
+    """Tensors that all exist already go together, so that all are checked before any is written.
+
+    An iterator may make each tensor on demand, or in the last one's memory, so its go singly."""
+    pairs = weights.items() if isinstance(weights, Mapping) else weights
+    if isinstance(pairs, Collection):
+        if pairs:
+            yield [_source(pair) for pair in pairs]
+    else:
+        for pair in pairs:
+            yield [_source(pair)]
+
+
+def as_safetensors(sources: Sequence[Source]) -> tuple[int, Iterator[NDArray[np.uint8]]]:
+    """The length of a safetensors file with these tensors, and its pieces."""
+    entries, end = {}, 0
+    for source in sources:
+        if source.name in entries:
+            raise invalid(f"{source.name} is given twice")
+        span = [end, end := end + source.bytes]
+        entries[source.name] = {
+            "dtype": source.stored_type,
+            "shape": source.shape,
+            "data_offsets": span,
+        }
+    header = json.dumps(entries).encode()
+    header = len(header).to_bytes(8, "little") + header
+
+    def pieces() -> Iterator[NDArray[np.uint8]]:
+        yield np.frombuffer(header, np.uint8)
+        for source in sources:
+            yield from source.pieces()
+
+    return len(header) + end, pieces()

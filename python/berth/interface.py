@@ -1,0 +1,364 @@
+"""The methods that an embedded engine and a remote one share."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import logging
+import os
+import random
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from tqdm.auto import tqdm
+
+from . import _abi
+from ._checks import c_text, int32_array, one_of, whole
+from ._prompts import Conversation, Order, Prompt, listed
+from ._tensors import Source, Weights, buckets
+from ._threads import POLL_SECONDS, interruptibly
+from .errors import BusyError, ConflictError, Status, failure, invalid
+from .outputs import EngineStatus, Rebalancing, RequestOutput
+from .sampling_params import LOGPROBS_MODES, SamplingParams
+
+if TYPE_CHECKING:
+    from typing import Self
+
+MODES = {"abort": _abi.Mode.ABORT, "wait": _abi.Mode.DRAIN, "keep": _abi.Mode.KEEP}
+TAGS = {"weights": _abi.WEIGHTS, "kv_cache": _abi.KV_CACHE}
+_QUIET_SECONDS = 5.0  # that generate waits for an engine that is not serving, before it says so
+
+logger = logging.getLogger("berth")
+
+
+def _tags(given: Sequence[str] | None) -> list[str]:
+    tags = [given] if isinstance(given, str) else list(given or TAGS)
+    for tag in tags:
+        one_of("a tag", tag, TAGS)
+    return tags
+
+
+class Pending(Protocol):
+    """A request that has been submitted."""
+
+    def wait(self, seconds: float) -> bool: ...
+    def output(self) -> RequestOutput: ...
+    def close(self) -> None: ...
+
+
+class Engine(abc.ABC):
+    """`LLM` or `RemoteLLM`. Any method may be called from any thread."""
+
+    max_model_len: int
+    _most_pending: int
+
+    def __init__(self, seed: int | None, logprobs_mode: str | None, routed_experts: bool) -> None:
+        if logprobs_mode is not None:
+            one_of("logprobs_mode", logprobs_mode, LOGPROBS_MODES)
+        self._logprobs_mode, self._routed_experts = logprobs_mode, routed_experts
+        self._seeds = None if seed is None else random.Random(whole("seed", seed, 0, 2**64 - 1))
+        self._update_lock = threading.RLock()
+        self._updating = False
+        self._update_failure: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    # ---- Generating
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+    ) -> list[RequestOutput]:
+        """Answers each prompt, in order. Any exception, Ctrl-C too, cancels them all."""
+        prompts = listed(prompts)
+        each: Sequence[SamplingParams | None] = (
+            sampling_params
+            if isinstance(sampling_params, Sequence)
+            else [sampling_params] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise invalid(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
+        orders = [self._order(*pair) for pair in zip(prompts, each, strict=True)]
+        if not use_tqdm:
+            return self._run(orders, lambda: None)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with make_bar(total=len(orders), desc="Processed prompts") as bar:
+            return self._run(orders, lambda: bar.update(1))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Renders one conversation or several with the chat template, and answers them."""
+        settings = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        prompts = [self._render({"messages": chat} | settings) for chat in chats]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def _order(
+        self, prompt: Prompt, given: SamplingParams | None, request_id: str | None = None
+    ) -> Order:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            if prompt[key] is not None:
+                raise invalid(f"a prompt has {key}, but Berth takes only text and token ids")
+        text, ids, salt = map(prompt.get, ("prompt", "prompt_token_ids", "cache_salt"))
+        if ids is not None:
+            tokens = int32_array("prompt_token_ids", ids, 1).tolist()
+        elif isinstance(text, str):
+            tokens = self._encode(text)
+        else:
+            raise invalid("a prompt needs prompt_token_ids, or a string as its prompt")
+        if salt is not None:
+            c_text("cache_salt", salt)
+
+        params = dataclasses.replace(given or SamplingParams())  # checks what was set since
+        room = max(self.max_model_len - len(tokens), 1)
+        params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        params.min_tokens = min(params.min_tokens, room)
+        params.logprobs_mode = params.logprobs_mode or self._logprobs_mode
+        params.return_routed_experts = bool(params.return_routed_experts or self._routed_experts)
+        if params.seed is None and self._seeds:
+            params.seed = self._seeds.getrandbits(63)
+        return Order(request_id or uuid.uuid4().hex, text, tokens, salt, params, given is None)
+
+    def _run(self, orders: list[Order], advance: Callable[[], object]) -> list[RequestOutput]:
+        pending: dict[int, Pending] = {}
+        outputs: dict[int, RequestOutput] = {}
+        warn_at = time.monotonic() + _QUIET_SECONDS
+        try:
+            while len(outputs) < len(orders):
+                self._fill(pending, orders, len(outputs))
+                oldest = next(iter(pending))
+                if pending[oldest].wait(POLL_SECONDS):
+                    ended = [oldest]
+                else:
+                    ended = [index for index, request in pending.items() if request.wait(0)]
+                for index in ended:
+                    outputs[index] = pending[index].output()
+                    pending.pop(index).close()
+                    advance()
+                if not ended and time.monotonic() > warn_at:
+                    warn_at = float("inf")
+                    if (state := self.status().state) != "serving":
+                        logger.warning("generate is waiting, because the engine is %s", state)
+        finally:
+            for request in pending.values():
+                request.close()
+        return [outputs[index] for index in range(len(orders))]
+
+    def _fill(self, pending: dict[int, Pending], orders: list[Order], done: int) -> None:
+        """Submits as many as the queue takes."""
+        for index in range(done + len(pending), min(len(orders), done + self._most_pending)):
+            try:
+                pending[index] = self._submit(orders[index])
+            except BusyError:
+                if not pending:
+                    raise
+                return
+
+    @abc.abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _render(self, chat: Mapping[str, Any]) -> Prompt: ...
+
+    @abc.abstractmethod
+    def _submit(self, order: Order) -> Pending: ...
+
+    # ---- States
+
+    @abc.abstractmethod
+    def status(self) -> EngineStatus:
+        """Never waits for a step or a command."""
+
+    def is_sleeping(self) -> bool:
+        return bool(self.status().asleep)
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Level 1 gives back the KV cache. Level 2 gives back the weights too, and every tensor is
+        then missing until it is loaded. Requests in flight "abort", "wait" or "keep"."""
+        one_of("mode", mode, MODES)
+        self._sleep(one_of("level", level, {1: 1, 2: 2}), mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Wakes "weights" or "kv_cache"; by default, both."""
+        self._wake(_tags(tags))
+
+    def release(self, tags: Sequence[str] | None = None) -> None:
+        """Like a level-2 sleep with "keep", for "weights" or "kv_cache" alone."""
+        self._release(_tags(tags))
+
+    def pause_generation(self, mode: str = "abort", clear_cache: bool = True) -> None:
+        """With "keep", requests go on after the resume: on their old KV, unless `clear_cache`."""
+        one_of("mode", mode, MODES)
+        self._pause(mode, clear_cache)
+
+    @abc.abstractmethod
+    def resume_generation(self) -> None: ...
+
+    @abc.abstractmethod
+    def abort_all(self) -> int:
+        """Ends every request with what it has, and says how many there were."""
+
+    @abc.abstractmethod
+    def reset_prefix_cache(self) -> bool:
+        """An update does this by itself. The result is always true."""
+
+    @abc.abstractmethod
+    def _sleep(self, level: int, mode: str) -> None: ...
+
+    @abc.abstractmethod
+    def _wake(self, tags: list[str]) -> None: ...
+
+    @abc.abstractmethod
+    def _release(self, tags: list[str]) -> None: ...
+
+    @abc.abstractmethod
+    def _pause(self, mode: str, clear_cache: bool) -> None: ...
+
+    # ---- Weights
+
+    def load_weights(self, weights: Weights, version: str | None = None) -> int:
+        """Writes a state_dict, or pairs of a name and a tensor, and says how many there were.
+        It is part of the open update, or else an update of its own."""
+        with self._update_lock, contextlib.nullcontext() if self._updating else self.update():
+            self._check_update()
+            try:
+                if version is not None:
+                    self.set_weight_version(version)
+                count = 0
+                for bucket in buckets(weights):
+                    self._write(bucket)
+                    count += len(bucket)
+            except BaseException as error:
+                # The engine knows nothing of a tensor that never reached it.
+                self._update_failure = str(error) or type(error).__name__
+                raise
+            return count
+
+    @contextlib.contextmanager
+    def update(self, version: str | None = None) -> Iterator[Self]:
+        """Makes the `load_weights` calls inside it one update. An exception abandons it."""
+        self.start_weight_update(version)
+        try:
+            yield self
+        except BaseException:
+            self.abandon_weight_update()
+            raise
+        self.finish_weight_update()
+
+    def start_weight_update(self, version: str | None = None) -> None:
+        """Returns once the requests that can run have finished. New ones wait for its end."""
+        with self._update_lock:
+            if self._updating:
+                raise failure(Status.CONFLICT, "an update is open; finish or abandon it first")
+            interruptibly(self._begin, undo=self._abandon)
+            self._updating, self._update_failure = True, None
+            try:
+                if version is not None:
+                    self.set_weight_version(version)
+            except BaseException:
+                self.abandon_weight_update()
+                raise
+
+    def finish_weight_update(self, version: str | None = None) -> None:
+        """Publishes the update's version, or raises if any part of it failed."""
+        with self._update_lock:
+            try:
+                self._check_update()
+                if version is not None:
+                    if not self._updating:
+                        raise failure(Status.CONFLICT, f"no update is open to publish {version}")
+                    self.set_weight_version(version)
+            except ConflictError:
+                self.abandon_weight_update()
+                raise
+            self._updating = False
+            self._finish()
+
+    def abandon_weight_update(self) -> None:
+        """Whatever the update wrote is missing until a later one writes it."""
+        with self._update_lock:
+            self._updating = False
+            self._abandon()
+
+    def _check_update(self) -> None:
+        if self._updating and self._update_failure is not None:
+            message = f"the update has failed, and must be begun again: {self._update_failure}"
+            raise failure(Status.CONFLICT, message)
+
+    @abc.abstractmethod
+    def reload_weights(
+        self, folder: str | os.PathLike[str] | None = None, version: str | None = None
+    ) -> None:
+        """Reads a whole model from a folder on the engine's machine; by default, the latest."""
+
+    @abc.abstractmethod
+    def set_weight_version(self, version: str) -> None:
+        """Renames the weights. In an open update, it sets the version to publish."""
+
+    @abc.abstractmethod
+    def digest(self) -> int:
+        """A hash of all the weights in memory, whatever their placement."""
+
+    @abc.abstractmethod
+    def _begin(self) -> None: ...
+
+    @abc.abstractmethod
+    def _write(self, sources: list[Source]) -> None: ...
+
+    @abc.abstractmethod
+    def _finish(self) -> None: ...
+
+    @abc.abstractmethod
+    def _abandon(self) -> None: ...
+
+    # ---- Experts
+
+    @abc.abstractmethod
+    def placement(self) -> NDArray[np.int32]:
+        """[layers, slots]: the logical expert in each slot."""
+
+    @abc.abstractmethod
+    def set_placement(self, placement: ArrayLike) -> int:
+        """Moves experts, in any state, and says how many slots changed."""
+
+    @abc.abstractmethod
+    def expert_load(self) -> NDArray[np.int64]:
+        """[layers, experts]: the tokens routed to each in the last `window_size` steps."""
+
+    @abc.abstractmethod
+    def rebalance(self) -> Rebalancing:
+        """Plans a placement for that load, and moves to it."""

@@ -1,0 +1,198 @@
+"""An engine in this process."""
+
+import os
+import sys
+from collections.abc import Mapping
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _abi, _hub
+from ._checks import c_text, int32_array
+from ._handle import Handle
+from ._library import ask, call
+from ._options import Settings, fit_placement
+from ._prompts import Order, Prompt
+from ._request import Context, Request
+from ._tensors import Source, as_safetensors
+from ._text import Text
+from ._threads import interruptibly
+from .errors import invalid
+from .interface import MODES, TAGS, Engine, logger
+from .outputs import EngineStatus, Rebalancing
+
+
+class LLM(Engine):
+    """`model` is a folder or a Hub id. `engine_flags` are those of `berth serve`, with underscores.
+
+    With a `seed`, requests that have none draw theirs from it, so a script repeats itself."""
+
+    _most_pending = sys.maxsize  # the engine says when its queue is full
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        seed: int | None = None,
+        logprobs_mode: str | None = None,
+        enable_return_routed_experts: bool = False,
+        **engine_flags: Any,
+    ) -> None:
+        super().__init__(seed, logprobs_mode, enable_return_routed_experts)
+        settings = Settings(engine_flags)
+        self.folder = _hub.resolve(model, revision, not settings.options.dummy_weights)
+        self._handle = interruptibly(lambda: Handle(settings.for_folder(self.folder)))
+        self._info = info = _abi.Info()
+        self._handle.ask("get_info", byref(info))
+        self._context = Context(self._handle, info, Text(self._handle, self.folder))
+        self.max_model_len = info.max_model_len
+        if not settings.options.max_model_len and info.max_model_len < info.trained_model_len:
+            message = "max_model_len is lowered from %d to %d to fit max_total_tokens"
+            logger.warning(message, info.trained_model_len, info.max_model_len)
+
+    def close(self) -> None:
+        """Aborts every request and frees all memory. Dropping the last reference does the same."""
+        self._handle.close()
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer for the model, as in vLLM. Berth itself does not use it."""
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder)
+
+    def _command(self, name: str, *arguments: Any) -> None:
+        """For one that may take long. It keeps its arguments alive if Ctrl-C ends the wait."""
+        interruptibly(lambda: self._handle.call(name, *arguments))
+
+    def _encode(self, text: str) -> list[int]:
+        return self._context.text.encode(text)
+
+    def _render(self, chat: Mapping[str, Any]) -> Prompt:
+        return self._context.text.render(chat)
+
+    def _submit(self, order: Order) -> Request:
+        return Request(self._context, order)
+
+    def status(self) -> EngineStatus:
+        report = _abi.Report()
+        self._handle.ask("get_report", byref(report))
+        same = "paused missing_tensors plans_captured running kv_tokens_used"
+        same += " weights_bytes kv_bytes scratch_bytes"
+        return EngineStatus(
+            state=_abi.State(report.state).name.lower(),
+            asleep=[name for name, tag in TAGS.items() if report.asleep & tag],
+            weight_version=report.weight_version.decode(),
+            ranks=self._info.ranks,
+            waiting=max(report.waiting, report.requests - report.running),
+            **{name: getattr(report, name) for name in same.split()},
+        )
+
+    def _sleep(self, level: int, mode: str) -> None:
+        self._command("sleep", level, MODES[mode])
+
+    def _wake(self, tags: list[str]) -> None:
+        self._command("wake", sum({TAGS[tag] for tag in tags}))
+
+    def _release(self, tags: list[str]) -> None:
+        self._command("release", sum({TAGS[tag] for tag in tags}), _abi.Mode.RETRACT)
+
+    def _pause(self, mode: str, clear_cache: bool) -> None:
+        self._command("pause", _abi.Mode.RETRACT if mode == "keep" and clear_cache else MODES[mode])
+        if clear_cache:
+            self.reset_prefix_cache()
+
+    def resume_generation(self) -> None:
+        self._command("resume")
+
+    def abort_all(self) -> int:
+        count = c_size_t()
+        self._command("abort_all", byref(count))
+        return count.value
+
+    def reset_prefix_cache(self) -> bool:
+        self._command("flush_cache")
+        return True
+
+    def reload_weights(
+        self, folder: str | os.PathLike[str] | None = None, version: str | None = None
+    ) -> None:
+        path = None if folder is None else c_text("folder", folder)
+        name = None if version is None else c_text("version", version)
+        self._command("update_folder", path, name)
+
+    def set_weight_version(self, version: str) -> None:
+        self._command("set_version", c_text("version", version))
+
+    def digest(self) -> int:
+        digest = c_uint64()
+        self._command("digest", None, byref(digest))
+        return digest.value
+
+    def _begin(self) -> None:
+        self._handle.call("update_begin")
+
+    def _finish(self) -> None:
+        self._handle.call("update_finish", None)
+
+    def _abandon(self) -> None:
+        self._handle.call("update_abandon")
+
+    def _write(self, sources: list[Source]) -> None:
+        addresses = [source.address for source in sources]
+        if not all(addresses):
+            self._upload(sources)
+            return
+        tensors = (_abi.Tensor * len(sources))()
+        for index, source in enumerate(sources):
+            tensors[index] = _abi.Tensor(
+                name=source.c_name,
+                dtype=source.dtype,
+                rank=len(source.shape),
+                shape=source.shape,
+                data=addresses[index],
+                bytes=source.bytes,
+            )
+        self._handle.call("update_tensors", tensors, len(tensors), None)
+
+    def _upload(self, sources: list[Source]) -> None:
+        length, pieces = as_safetensors(sources)
+        upload = c_void_p()
+        with self._handle.held() as engine:
+            try:
+                call("upload_open", engine, length, None, byref(upload))
+                for piece in pieces:
+                    call("upload_write", upload, piece.ctypes.data, piece.size)
+                call("upload_finish", upload, None)
+            finally:
+                ask("upload_close", upload)
+
+    def _table(self, name: str, columns: int, kind: Any, *more: Any) -> NDArray[Any]:
+        if not self._info.experts:
+            raise invalid(f"this {self._info.family.decode()} model is dense, so it has no experts")
+        table = np.empty((self._info.layers, columns), kind)
+        self._command(name, table.ctypes.data_as(c_void_p), table.size, *more)
+        return table
+
+    def placement(self) -> NDArray[np.int32]:
+        return self._table("get_placement", self._info.expert_slots, np.int32)
+
+    def set_placement(self, placement: ArrayLike) -> int:
+        table = fit_placement(int32_array("a placement", placement, 2), self._info)
+        moved = c_size_t()
+        self._command("set_placement", table.ctypes.data_as(c_void_p), table.size, byref(moved))
+        return moved.value
+
+    def expert_load(self) -> NDArray[np.int64]:
+        return self._table("get_recent_load", self._info.experts, np.int64)
+
+    def total_expert_load(self, reset: bool = False) -> NDArray[np.int64]:
+        """Like `expert_load`, but since the start or the last reset."""
+        return self._table("get_expert_load", self._info.experts, np.int64, reset)
+
+    def rebalance(self) -> Rebalancing:
+        done = _abi.Rebalancing()
+        self._command("rebalance", byref(done))
+        return Rebalancing(done.balancedness_before, done.balancedness_after, done.slots_moved)
