@@ -3,7 +3,7 @@
 enum {
     BAND_VECTORS = BAND / LANES,
     STEPS = BLOCK / 4,
-    AHEAD_BYTES = 1024,
+    AHEAD_BYTES = 2048,
     FEWEST_CROSSED_TOKENS = 3
 };
 
@@ -114,18 +114,19 @@ INLINE size_t vector_offset(const walk *at, size_t v, size_t size) {
     return v / PANEL_VECTORS * at->panel_bytes + v % PANEL_VECTORS * LANES * size;
 }
 
-/* Each vector fetches its share of a later block, and of that block's header. */
+/* Each vector fetches its share of a later block, and of that block's header. Into the second-level
+ * cache, which can have more lines on their way than the first. */
 INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
     const char *later = at->codes + v / PANEL_VECTORS * at->panel_bytes + at->ahead;
     size_t lines = block_bytes(codes) / 64 + 1;
     UNROLL for (size_t line = 0; line < lines; line++) {
         if (line * PANEL_VECTORS / lines == v % PANEL_VECTORS)
-            __builtin_prefetch(later + line * 64);
+            __builtin_prefetch(later + line * 64, 0, 2);
     }
 }
 
-/* A block's sum is added only after the next one has been started, since it is slow in coming, and
- * instructions that wait for it would keep others from being issued. */
+/* With NARROW_SUMS a block's sum is added only after the next one has been started, since it is slow
+ * in coming, and instructions that wait for it would keep others from being issued. */
 typedef struct pending {
     block_sum products;
     vector scale, zero;
@@ -169,11 +170,15 @@ INLINE void add_held(weight_format format, bool crossed, const walk *at, size_t 
                 dot_block(format.codes, weights[i], input, groups[i]);
         }
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-            PIN_AFTER(late->products, groups[i][0]);
-            settle(late, format.has_zeros);
+            if (NARROW_SUMS) {
+                PIN_AFTER(late->products, groups[i][0]);
+                settle(late, format.has_zeros);
+            }
             *late = (pending){
                 weigh_groups(groups[i], BLOCK / input_rule_for(format.codes).group, input),
                 scales[i], zeros[i], &input->total, sums + i * LANES};
+            if (!NARROW_SUMS)
+                settle(late, format.has_zeros);
         }
         sums += BAND;
     } while (++input < end);
@@ -255,7 +260,8 @@ INLINE void walk_band(weight_codes codes, bool has_zeros, const matrix *weights,
                          sums[0], &late);
         at.codes += block_bytes(codes);
     }
-    settle(&late, has_zeros);
+    if (NARROW_SUMS)
+        settle(&late, has_zeros);
 }
 
 void DOTTED(multiply_coded)(const matrix *weights, const char *band, const char *next,
