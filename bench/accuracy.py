@@ -119,6 +119,7 @@ def read_logits(path: Path, windows: Array) -> Iterator[Array]:
 class Trial:
     def __init__(self, settings: argparse.Namespace) -> None:
         self.model, self.work, self.threads = settings.model, settings.work, settings.threads
+        self.kernels = settings.kernels
         self.windows = cut_windows(self.model, settings.text, settings.windows)
         self.key = fingerprint(model_fingerprint(self.model), self.windows.tobytes())
         self.reference = cached(
@@ -136,7 +137,7 @@ class Trial:
 
         quantization = ["auto", "int8", "int4"].index(FORMATS[kind].quantization)
         options = {"quantization": quantization, "threads": self.threads, "max_total_tokens": 1024}
-        with Engine(self.model, **options) as engine:
+        with Engine(self.model, kernels=self.kernels, **options) as engine:
             top = min(TOP, engine.info.vocabulary)
             requests = (
                 engine.submit(window.tolist(), prompt_logprobs=True, top_logprobs=top)

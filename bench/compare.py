@@ -98,6 +98,7 @@ class Runner:
 
     def berth(self, row: Row, kind: str) -> Run:
         flags = [f"--quantization={FORMATS[kind].quantization}", f"--threads={self.threads}"]
+        flags += [f"--kernels={self.settings.kernels}"]
         if not row.steps:
             flags += ["--only=prefill", f"--prefill={row.prompt}", f"--repeats={PREFILL_REPEATS}"]
         else:

@@ -209,6 +209,7 @@ def make_parser(description: str, formats: list[str]) -> argparse.ArgumentParser
     add("--formats", type=some_of(list(FORMATS)), default=formats, help=choices)
     cores = len(os.sched_getaffinity(0))
     add("--threads", type=at_least(1), default=cores, help=f"for every engine (default: {cores})")
+    add("--kernels", default="auto", help="Berth's (default: auto)")
     return parser
 
 

@@ -56,7 +56,7 @@ static estimate exact_dot(const product *job, const known_matrix *weights, const
                       slack * gain};
 }
 
-static void check_token(const trial *self, const product *job, const known_matrix matrices[2],
+static void check_token(const trial *self, const product *job, const known_matrix *matrices,
                         activations before, size_t token, input_kind kind) {
     const float *input = row_of(job->input, job->input_rows, token);
     bool exact = kind == INPUT_EXACT && !job->norm.weight &&
@@ -136,4 +136,31 @@ void try_product(trial *self, size_t round, size_t tokens) {
     job.output = expected;
     for (size_t token = 0; token < tokens; token++)
         check_token(self, &job, matrices, before, token, kinds[token]);
+}
+
+/* A set that rounds its inputs is exact on rounded ones, whichever tokens it takes together. */
+void try_rounding_set(trial *self, const kernel_set *set, size_t tokens) {
+    size_t rows = pick(self, 1, 150), columns = pick(self, 1, MAX_COLUMNS);
+    known_matrix weights = random_matrix(self, rows, columns, CODES_NONE, false);
+    product job = {weights.packed, .tokens = tokens, .scale = 1, .finish = FINISH_STORE};
+    job.input = random_rows(self, tokens, columns);
+    row_of(job.input, NULL, 0)[columns - 1] = float_from_bits(0x7fffffff); /* rounds up to -0 */
+    activations together = job.output = random_rows(self, tokens, rows);
+    product_part part = {.job = &job, .tokens = tokens, .bands = divide_up(rows, BAND)};
+    set->multiply(&part, self->workspace);
+
+    job.output = random_rows(self, tokens, rows);
+    for (part.tokens = 1; part.first_token < tokens; part.first_token++) {
+        size_t token = part.first_token;
+        float *input = row_of(job.input, NULL, token);
+        for (size_t i = 0; weights.packed.format.dtype == BERTH_BFLOAT16 && i < columns; i++)
+            input[i] = bfloat16_widen(bfloat16_narrow(input[i]));
+        set->multiply(&part, self->workspace);
+        check_token(self, &job, &weights, together, token, token ? INPUT_RANDOM : INPUT_NOT_FINITE);
+        for (size_t row = 0; row < rows; row++)
+            require(self,
+                    plain_bits(row_of(together, NULL, token)[row]) ==
+                        plain_bits(row_of(job.output, NULL, token)[row]),
+                    set->name, "rounds otherwise, or depends on the other tokens");
+    }
 }

@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,16 @@ def test_kernel_sets_agree_in_every_format(models, start, dtype, changes, length
     for kernels in tuned_kernel_sets(folder):
         engine = start(folder, kernels=kernels, dtype=dtype, kv_dtype=dtype, threads=2)
         assert answers(engine, prompts) == expected, kernels
+
+
+def test_the_set_that_rounds_inputs_has_its_own_bits_at_every_batch(models, start):
+    folder, rounding = models(dtype="bfloat16"), {"kernels": "avx512-bf16"}
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has no bfloat16 products")
+    expected = [fresh(folder, [prompt], 20, **rounding)[0] for prompt in MIXED]
+    assert expected != alone(folder)
+    for options in {"threads": 2}, {"max_batch_tokens": 7}, {"ranks": 3}:
+        assert answers(start(folder, **rounding, **options), MIXED, 20) == expected, options
 
 
 SETTINGS = [

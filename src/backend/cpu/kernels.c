@@ -4,18 +4,20 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* Not every compiler's __builtin_cpu_supports knows it. */
-static bool has_avx_vnni(void) {
+/* Not every compiler's __builtin_cpu_supports knows these. */
+enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
+
+static bool has_extension(unsigned extension) {
     unsigned features = 0, unused;
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-    return features >> 4 & 1;
+    return features & extension;
 }
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 const kernel_set *kernels_available(size_t index) {
-    const kernel_set *sets[5];
+    const kernel_set *sets[6];
     size_t count = 0;
 #if defined(__x86_64__)
     /* Every processor with AVX2 and FMA also converts float16. */
@@ -25,7 +27,7 @@ const kernel_set *kernels_available(size_t index) {
         sets[count++] = &avx512_vnni_kernels;
     if (avx512)
         sets[count++] = &avx512_kernels;
-    if (avx2 && has_avx_vnni())
+    if (avx2 && has_extension(AVX_VNNI))
         sets[count++] = &avx2_vnni_kernels;
     if (avx2)
         sets[count++] = &avx2_kernels;
@@ -35,6 +37,10 @@ const kernel_set *kernels_available(size_t index) {
     sets[count++] = &neon_kernels;
 #endif
     sets[count++] = &reference_kernels;
+#if defined(__x86_64__)
+    if (sets[0] == &avx512_vnni_kernels && has_extension(AVX512_BF16))
+        sets[count++] = &avx512_bf16_kernels;
+#endif
     return index < count ? sets[index] : NULL;
 }
 

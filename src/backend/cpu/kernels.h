@@ -1,5 +1,6 @@
 /* The kernels where the time goes. Every set of them gives the same bits: reference.c says what
- * those are, and tuned/ is built once for each instruction set. */
+ * those are, and tuned/ is built once for each instruction set. The exception must be asked for by
+ * name: avx512-bf16 rounds what it multiplies by bfloat16 weights to bfloat16. */
 #ifndef BERTH_BACKEND_CPU_KERNELS_H
 #define BERTH_BACKEND_CPU_KERNELS_H
 
@@ -96,9 +97,10 @@ typedef struct kernel_set {
 } kernel_set;
 
 extern const kernel_set reference_kernels, avx2_kernels, avx2_vnni_kernels, avx512_kernels,
-    avx512_vnni_kernels, neon_kernels, neon_dot_kernels;
+    avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels, neon_dot_kernels;
 
-/* The sets that this processor runs, fastest first; NULL past the last. */
+/* The sets that this processor runs, fastest first down to the reference, and then the
+ * exception; NULL past the last. */
 const kernel_set *kernels_available(size_t index);
 
 size_t product_token_limit(const product *job);

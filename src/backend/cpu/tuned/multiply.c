@@ -10,11 +10,20 @@ enum { STREAM_AHEAD_BYTES = 1024 };
 typedef struct product_room {
     float sums[2][MAX_PRODUCT_TOKENS][BAND];
     float token_scales[MAX_PRODUCT_TOKENS]; /* against integer weights */
-    int laid_out_for;                       /* the weight_codes that `input` suits, or -1 */
+    int laid_out_for;                       /* the `input_kind` that `input` holds, or -1 */
     alignas(64) float input[];
 } product_room;
 
-static void lay_out_tokens(const product_part *part, weight_codes codes, product_room *room) {
+static bool rounds_inputs(weight_format format) {
+    return ROUNDED_INPUTS && !format.codes && format.dtype == BERTH_BFLOAT16;
+}
+
+static int input_kind(weight_format format) {
+    return 2 * (int)format.codes + rounds_inputs(format);
+}
+
+static void lay_out_tokens(const product_part *part, weight_format format, product_room *room) {
+    weight_codes codes = format.codes;
     float *to = room->input;
     const product *job = part->job;
     size_t columns = job->weights.columns, chunks = round_up(columns, BLOCK) / CHUNK;
@@ -31,6 +40,8 @@ static void lay_out_tokens(const product_part *part, weight_codes codes, product
                 interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
                                job->norm.weight, scale);
         }
+        if (rounds_inputs(format))
+            round_pairs(to + first * chunks * CHUNK, tokens * chunks * CHUNK);
     }
 }
 
@@ -67,7 +78,10 @@ static void multiply_floats(const matrix *weights, const char *band, const char 
             } else { /* each tile fetches its share of the following panels */
                 work.ahead = following + (ptrdiff_t)(index * bytes / cut.tiles);
             }
-            TUNED(run_tile)(&work);
+            if (ROUNDED_INPUTS && rounds_inputs(weights->format))
+                run_rounded_tile(&work);
+            else
+                TUNED(run_tile)(&work);
         }
     }
 }
@@ -76,14 +90,14 @@ static void multiply_floats(const matrix *weights, const char *band, const char 
 static void multiply_band(const product_part *part, const matrix *weights, size_t band,
                           const char *next, product_room *room, float (*sums)[BAND]) {
     weight_codes codes = weights->format.codes;
-    if (room->laid_out_for != (int)codes)
-        lay_out_tokens(part, codes, room);
-    room->laid_out_for = (int)codes;
-    if (codes)
-        DOTTED(multiply_coded)
-    (weights, band_address(weights, band), next, room->input, part->tokens, sums);
-    else multiply_floats(weights, band_address(weights, band), next, room->input, part->tokens,
-                         sums);
+    if (room->laid_out_for != input_kind(weights->format))
+        lay_out_tokens(part, weights->format, room);
+    room->laid_out_for = input_kind(weights->format);
+    const char *at = band_address(weights, band);
+    if (!codes)
+        multiply_floats(weights, at, next, room->input, part->tokens, sums);
+    else
+        DOTTED(multiply_coded)(weights, at, next, room->input, part->tokens, sums);
     for (size_t token = 0; codes_are_integers(codes) && token < part->tokens; token++) {
         float scale = room->token_scales[token];
         for (size_t i = 0; i < BAND; i++)

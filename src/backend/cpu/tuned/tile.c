@@ -27,6 +27,21 @@ INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector 
     }
 }
 
+/* Two inputs' products in one instruction. */
+INLINE void accumulate_pair(size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
+                            const char *const panels[], size_t offset, const float *input) {
+    vector held[MAX_TILE_PANELS * PANEL_VECTORS];
+    UNROLL for (size_t v = 0; v < vectors; v++) {
+        held[v] = vector_load(panels[v / PANEL_VECTORS] + offset + v % PANEL_VECTORS * LANES * 4);
+    }
+    UNROLL for (size_t t = 0; t < tokens; t++) {
+        int_vector pair = splat_word(input + t * CHUNK);
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            sums[t * vectors + v] = pair_step(sums[t * vectors + v], held[v], pair);
+        }
+    }
+}
+
 /* Inlined with constant arguments, once for each shape that fits in the registers. */
 INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, const tile *work) {
     size_t vectors = panel_count * PANEL_VECTORS;
@@ -51,6 +66,10 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
                 UNROLL for (size_t p = 0; p < panel_count; p++) {
                     __builtin_prefetch(panels[p] + ahead, 0, 2);
                 }
+            }
+            if (ROUNDED_INPUTS) {
+                accumulate_pair(vectors, tokens, sums, panels, offset, input);
+                continue;
             }
             accumulate(dtype, vectors, tokens, sums, panels, offset, 0, input);
             /* Loading a pair again is free; keeping it in a register would spill a sum. */
@@ -81,7 +100,7 @@ INLINE void run_tokens(berth_dtype dtype, size_t tokens, const tile *work) {
 
 #define SHAPE(tokens)                                                                              \
     static void run_##tokens(const tile *work) {                                                   \
-        if (work->dtype == BERTH_BFLOAT16)                                                         \
+        if (ROUNDED_INPUTS || work->dtype == BERTH_BFLOAT16)                                       \
             run_tokens(BERTH_BFLOAT16, tokens, work);                                              \
         else if (work->dtype == BERTH_FLOAT16)                                                     \
             run_tokens(BERTH_FLOAT16, tokens, work);                                               \
@@ -93,7 +112,11 @@ INLINE void run_tokens(berth_dtype dtype, size_t tokens, const tile *work) {
 
 EACH_COUNT(SHAPE)
 
+#ifdef __AVX512BF16__
+void run_rounded_tile(const tile *work) {
+#else
 void TUNED(run_tile)(const tile *work) {
+#endif
     static void (*const shapes[])(const tile *) = {EACH_COUNT(ENTRY)};
     shapes[work->tokens - 1](work);
 }

@@ -22,6 +22,8 @@ typedef struct tile {
 } tile;
 
 void TUNED(run_tile)(const tile *work);
+/* For bfloat16 weights, after `round_pairs`. Only a set with ROUNDED_INPUTS has it. */
+void run_rounded_tile(const tile *work);
 bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
 void TUNED(attend)(const attention_part *part, void *workspace);
@@ -71,6 +73,17 @@ INLINE void interleave_row(float *restrict to, size_t tokens, size_t chunks,
         to[i / CHUNK * CHUNK * tokens + i % CHUNK] = i >= count ? 0
                                                      : weights  ? weights[i] * (row[i] * scale)
                                                                 : row[i];
+}
+
+/* Rounds inputs to bfloat16, and leaves both of a pair in the place of its first. */
+INLINE void round_pairs(float *inputs, size_t count) {
+    typedef uint64_t long_vector __attribute__((vector_size(LANES * 4)));
+    for (float *at = inputs; at < inputs + count; at += LANES) {
+        vector values = vector_load(at);
+        word_vector bits = (word_vector)values, nan = (bits & INT32_MAX) > 0x7f800000U;
+        long_vector pairs = (long_vector)((bits + 0x7fff + (bits >> 16 & 1)) | nan);
+        vector_store(at, (vector)((pairs >> 16 & 0xffff) | (pairs >> 32 & 0xffff0000)));
+    }
 }
 
 #endif

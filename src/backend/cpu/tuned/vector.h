@@ -101,6 +101,15 @@ typedef uint16_t pair_vector __attribute__((vector_size(LANES * 4)));
 typedef uint8_t byte_vector __attribute__((vector_size(LANES * 4)));
 typedef uint16_t short_vector __attribute__((vector_size(LANES * 2)));
 
+/* With ROUNDED_INPUTS, `pair_step` adds the two bfloat16 products of each lane to its sum. */
+#ifdef __AVX512BF16__
+enum { ROUNDED_INPUTS = 1 };
+#define pair_step(sum, w, x) _mm512_dpbf16_ps(sum, (__m512bh)(w), (__m512bh)(x))
+#else
+enum { ROUNDED_INPUTS = 0 };
+#define pair_step(sum, w, x) ((void)(w), (void)(x), (sum))
+#endif
+
 #ifdef dot_pairs
 enum { NARROW_SUMS = 1 };
 #define dot_step(sum, w, x) ((pair_vector)(sum) + (pair_vector)dot_pairs(w, x))
