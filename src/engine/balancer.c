@@ -182,10 +182,10 @@ static berth_status move_a_few(berth_engine *engine, command *order) {
                      sizeof body.asked + body.asked.count * sizeof *body.moves, &order->error);
 }
 
-/* While requests run, a turn takes at most half as long as a step, or else one call. */
+/* While requests run, a turn takes at most a third as long as a step, or else one call. */
 static double turn_seconds(const berth_engine *engine) {
     const double *steps = engine->balance.step_seconds;
-    return engine_has_work(engine) ? fmin(steps[0], steps[1]) / 2 : idle_turn_seconds;
+    return engine_has_work(engine) ? fmin(steps[0], steps[1]) / 3 : idle_turn_seconds;
 }
 
 berth_status run_move(berth_engine *engine, command *order) {
