@@ -35,6 +35,11 @@ static berth_status upload(exchange *call, berth_error *error) {
     return reply_object(call, reply);
 }
 
+static berth_status abandon(exchange *call, berth_error *error) {
+    TRY(berth_update_abandon(exchange_service(call)->engine, error));
+    return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update abandoned\"}");
+}
+
 /* ---- SGLang's weights checker -------------------------------------------------------------- */
 
 static berth_status digest_each(berth_engine *engine, buffer *digests, berth_error *error) {
@@ -129,6 +134,8 @@ static berth_status check_weights(exchange *call, berth_error *error) {
 const route weights_routes[] = {
     {POST | PUT, "/berth/weights", upload, "Write the tensors of a safetensors file", COMMAND,
      .body = BODY_STREAMED, .carries_weights = true},
+    {POST, "/berth/abandon_update", abandon, "End the open update as a failure", COMMAND,
+     .body = BODY_IGNORED, .unblocks = true},
     {GET | POST, "/weights_checker", check_weights, "Checksum, snapshot, reset or compare",
      DIALECT_SUCCESS, COMMAND},
     {0},

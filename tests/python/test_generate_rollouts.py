@@ -119,6 +119,17 @@ def test_logprobs_are_in_the_mode_asked_for_or_in_the_dialect_s_own(
         assert logprobs_of(reply) == pytest.approx(picked(logits, tokens_of(reply)), abs=TOLERANCE)
 
 
+def test_a_request_s_own_logprobs_mode_wins(serve, chat_model, oracle):
+    server = serve(chat_model, *EXACT_KV, "--logprobs-mode", "processed_logprobs")
+    body = with_logprobs(INFERENCE, sampling={"temperature": 0.5, "top_k": 2})
+    for mode, temperature in ("raw_logprobs", 1), ("temperature_logprobs", 0.5):
+        reply = server.post(INFERENCE, body | {"logprobs_mode": mode})
+        logits = output_logits(oracle, tokens_of(reply)) / temperature
+        assert logprobs_of(reply) == pytest.approx(picked(logits, tokens_of(reply)), abs=TOLERANCE)
+    refused = server.request("POST", INFERENCE, body | {"logprobs_mode": "raw_logits"})
+    assert refused.status == 400 and "temperature_logprobs" in refused.text
+
+
 def test_a_tiny_temperature_is_greedy_and_its_logprobs_are_numbers(server):
     reply = server.post(SGLANG, with_logprobs(SGLANG, sampling={"temperature": 1e-4}, top=3))
     greedy = server.post(SGLANG, body_for(SGLANG, sampling={"temperature": 0}))

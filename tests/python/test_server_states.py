@@ -72,7 +72,8 @@ BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_
 /wake_up?tags=weights /wake_up?tags=kv_cache&tags=scheduling /pause /pause?mode=wait
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
 /reset_prefix_cache?reset_running_requests=true /start_weight_update /release_memory_occupation
-/resume_memory_occupation /pause_generation /continue_generation /abort_request /berth/rebalance"""
+/resume_memory_occupation /pause_generation /continue_generation /abort_request /berth/rebalance
+/berth/abandon_update"""
 
 
 def control_calls(folder, tensors):

@@ -212,6 +212,21 @@ void read_routing_format(order *self, const field *row, json_object *object) {
                     row->key, name);
 }
 
+void read_logprobs_mode(order *self, const field *row, json_object *object) {
+    static const char *const names[] = {[BERTH_LOGPROBS_RAW] = "raw_logprobs",
+                                        [BERTH_LOGPROBS_TEMPERATURE] = "temperature_logprobs",
+                                        [BERTH_LOGPROBS_PROCESSED] = "processed_logprobs"};
+    const char *name = reader_string(&self->reader, object, row->key, "");
+    for (size_t mode = 0; mode < COUNT_OF(names); mode++)
+        if (strcmp(name, names[mode]) == 0) {
+            self->sampling.logprobs_mode = (berth_logprobs_mode)mode;
+            self->has_logprobs_mode = true;
+            return;
+        }
+    reader_fail(&self->reader, BERTH_INVALID, "%s is '%.60s', but must be %s, %s or %s", row->key,
+                name, names[0], names[1], names[2]);
+}
+
 void read_custom_params(order *self, const field *row, json_object *object) {
     json_object *custom = reader_object(&self->reader, object, row->key);
     self->wishes.packed_mask =

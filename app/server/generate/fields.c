@@ -35,6 +35,7 @@ const field request_fields[] = {
     {"return_routed_experts", OPENAI | SGLANG, read_flag, AT(raw_routing)},
     {"routed_experts_start_len", OPENAI | SGLANG, read_count, AT(wishes.routing_start), 0,
      INT32_MAX},
+    {"logprobs_mode", VLLM, .read = read_logprobs_mode},
     {"routed_experts_format", VLLM, .read = read_routing_format},
 
     {"tool_choice", CHAT, .read = read_tool_choice},

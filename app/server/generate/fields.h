@@ -28,6 +28,7 @@ field_reader read_flag, read_number, read_count, read_limit, read_text, read_top
 field_reader read_model, read_samples, read_best_of, read_seed, read_top_k;
 field_reader read_stop_strings, read_stop_tokens, read_logit_bias, read_allowed_tokens;
 field_reader read_stream_options, read_routing_start, read_routing_format, read_custom_params;
+field_reader read_logprobs_mode;
 field_reader read_tool_choice, read_response_format;
 
 /* The encoding that vLLM's routes use unless the request names one. */

@@ -67,6 +67,8 @@ static berth_status settle_logprobs(order *self, berth_error *error) {
     rules->prompt_logprobs = wanted->prompt_logprobs != NOT_ASKED ||
                              wanted->prompt_start != NOT_ASKED ||
                              (wanted->echo && wanted->logprobs != NOT_ASKED);
+    if (self->has_logprobs_mode)
+        return BERTH_OK;
     /* SGLang's clients that replay the mask train on the probabilities within it. */
     if (self->endpoint == SGLANG && (wanted->mask || wanted->packed_mask))
         rules->logprobs_mode = BERTH_LOGPROBS_PROCESSED;

@@ -43,7 +43,7 @@ typedef struct order {
 
     /* The rest is the business of order.c and its tables. */
     json_reader reader;
-    bool skip_special, with_logprobs, raw_routing;
+    bool skip_special, with_logprobs, raw_routing, has_logprobs_mode;
     const char *salt, *extra_key;
     buffer strings, tokens, biases, joined_salt; /* what `sampling` points into */
 } order;
