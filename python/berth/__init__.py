@@ -1,14 +1,17 @@
 """Berth: Mixture-of-Experts inference on weights that change while it runs."""
 
 from ._prompts import TextPrompt, TokensPrompt
+from .async_llm import AsyncLLM
 from .errors import BerthError, BusyError, ConflictError, IncompleteError, InvalidError
 from .interface import Engine
 from .llm import LLM
 from .outputs import CompletionOutput, EngineStatus, Logprob, Rebalancing, RequestOutput
+from .remote import RemoteLLM
 from .sampling_params import RequestOutputKind, SamplingParams
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BerthError",
     "BusyError",
     "CompletionOutput",
@@ -19,6 +22,7 @@ __all__ = [
     "InvalidError",
     "Logprob",
     "Rebalancing",
+    "RemoteLLM",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -1,8 +1,8 @@
 """Checks for what C can't see: ctypes wraps integers around, and a NUL cuts a string short."""
 
 import operator
-import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,9 +31,10 @@ def one_of(name: str, value: Any, choices: Mapping[Any, T]) -> T:
 
 
 def c_text(name: str, text: Any) -> bytes:
-    if not isinstance(text, str | os.PathLike) or b"\0" in (encoded := os.fsencode(text)):
+    """A string goes as UTF-8, and a path as the file system spells it."""
+    if not isinstance(text, str | Path) or "\0" in str(text):
         raise invalid(f"{name} is {text!r}, but must be a string with no NUL in it")
-    return encoded
+    return text.encode() if isinstance(text, str) else bytes(text)
 
 
 def int32_array(name: str, values: Any, rank: int) -> NDArray[np.int32]:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import sys
-from ctypes import POINTER, byref, c_char_p, c_int32, c_void_p
+from ctypes import byref, c_char_p, c_int32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ._prompts import Order
 from ._text import Text
 from .errors import ConflictError, failure, invalid
 from .outputs import CompletionOutput, Logprob, RequestOutput
-from .sampling_params import LOGPROBS_MODES, SamplingParams
+from .sampling_params import LOGPROBS_MODES, SUGGESTIBLE, SamplingParams
 
 _ENTRY = np.dtype(_abi.TokenValue)
 _REASONS = {Finish.STOPPED: "stop", Finish.LENGTH: "length", Finish.ABORTED: "abort"}
@@ -65,14 +65,14 @@ def _sampling(context: Context, order: Order, **more: Any) -> _abi.Sampling:
     values = {name: getattr(params, name) for name in same.split()}
     values["top_k"] = max(params.top_k, 0)
     if order.suggested:
-        for name in "temperature", "top_p", "top_k", "min_p", "repetition_penalty":
+        for name in SUGGESTIBLE:
             values[name] = getattr(info, name) or values[name]
     biases = _biases(params, info.vocabulary)
     strings = [c_text("a stop string", text) for text in params.stop or ()]
     tokens = params.stop_token_ids or ()
     return _abi.Sampling(
         **values | more,
-        logit_bias=biases.ctypes.data_as(POINTER(_abi.TokenValue)),
+        logit_bias=(_abi.TokenValue * len(biases)).from_buffer_copy(biases.tobytes()),
         logit_bias_count=len(biases),
         has_seed=params.seed is not None,
         seed=params.seed or 0,
@@ -110,11 +110,12 @@ class _Progress:
 
 
 class Request:
-    """One thread uses it at a time."""
+    """One thread reads it at a time. It is closed when it is dropped, if not before."""
 
     def __init__(self, context: Context, order: Order, **notification: Any) -> None:
         self._request = c_void_p()
         self._context, self._order = context, order
+        self._notification = notification  # the engine may ring until the close
         self._progress = [_Progress() for _ in range(min(order.params.n, _abi.MAX_SAMPLES))]
         self._scores: list[dict[int, Logprob] | None] | None = None
         sampling = _sampling(context, order, **notification)
@@ -127,7 +128,7 @@ class Request:
         return bool(ask("request_wait", self._request, seconds))
 
     def cancel(self) -> None:
-        if self._request:
+        if not self._context.handle.is_inherited:
             ask("request_cancel", self._request)
 
     def close(self) -> None:

@@ -112,8 +112,7 @@ def buckets(weights: Weights) -> Iterator[list[Source]]:
         if pairs:
             yield [_source(pair) for pair in pairs]
     else:
-        for pair in pairs:
-            yield [_source(pair)]
+        yield from map(lambda pair: [_source(pair)], pairs)  # a loop would hold the last pair
 
 
 def as_safetensors(sources: Sequence[Source]) -> tuple[int, Iterator[NDArray[np.uint8]]]:

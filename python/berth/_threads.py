@@ -10,18 +10,24 @@ T = TypeVar("T")
 POLL_SECONDS = 0.1
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def _start(work: Callable[[], T], future: Future[T]) -> None:
     """Not in a pool: a call that waits must neither hold up the next one nor the exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
 
     def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
+        if future.running() or future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
 
     threading.Thread(target=run, name="berth", daemon=True).start()
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """The future can't be cancelled."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    _start(work, future)
     return future
 
 
@@ -37,12 +43,13 @@ def interruptibly(work: Callable[[], T], undo: Callable[[], None] | None = None)
     """Ctrl-C ends the wait. The work goes on, unless `undo` calls it off."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    future = in_background(work)
+    future: Future[T] = Future()
     try:
+        _start(work, future)
         while not wait([future], POLL_SECONDS).done:
             pass
     except BaseException:
-        if undo:
+        if not future.cancel() and undo:
             call_off(future, undo)
         raise
     return future.result()

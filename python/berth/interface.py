@@ -262,6 +262,7 @@ class Engine(abc.ABC):
                 for bucket in buckets(weights):
                     self._write(bucket)
                     count += len(bucket)
+                    bucket.clear()  # before the next tensor is made
             except BaseException as error:
                 # The engine knows nothing of a tensor that never reached it.
                 self._update_failure = str(error) or type(error).__name__

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ class LLM(Engine):
     def reload_weights(
         self, folder: str | os.PathLike[str] | None = None, version: str | None = None
     ) -> None:
-        path = None if folder is None else c_text("folder", folder)
+        path = None if folder is None else c_text("folder", Path(folder))
         name = None if version is None else c_text("version", version)
         self._command("update_folder", path, name)
 

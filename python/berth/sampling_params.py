@@ -11,6 +11,8 @@ from ._checks import c_text, int32_array, one_of, whole
 from .errors import invalid
 
 LOGPROBS_MODES = {f"{mode.name.lower()}_logprobs": mode for mode in Logprobs}
+# What generation_config.json may suggest.
+SUGGESTIBLE = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 class RequestOutputKind(enum.Enum):

@@ -1,0 +1,99 @@
+"""One request to a server's /v1/completions, and its reply as an embedded engine would give it."""
+
+import base64
+import dataclasses
+import io
+from typing import Any
+
+import numpy as np
+
+from ._http import Server
+from ._prompts import Order
+from .outputs import CompletionOutput, Logprob, RequestOutput
+from .sampling_params import SUGGESTIBLE, SamplingParams
+
+
+def _body(order: Order) -> dict[str, Any]:
+    body = dataclasses.asdict(order.params)
+    del body["output_kind"]
+    if body.pop("return_routed_experts"):
+        body["routed_experts_format"] = "vllm"
+    else:
+        del body["routed_experts_prompt_start"]  # it would ask for them
+    if order.suggested:
+        body |= dict.fromkeys(SUGGESTIBLE)
+    # JSON has no infinity.
+    biases = (order.params.logit_bias or {}).items()
+    body["logit_bias"] = {token: max(bias, -1e30) for token, bias in biases}
+    return body | {
+        "prompt": order.tokens,
+        "request_id": order.request_id,
+        "cache_salt": order.cache_salt,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def _exact(value: float) -> float:
+    """Nine digits name one float32, but are not that number."""
+    return float(np.float32(value))
+
+
+def _position(entries: dict[str, float], wanted: int) -> dict[int, Logprob]:
+    """The drawn token is first, and the rest are in order of rank."""
+    found = {int(key.removeprefix("token_id:")): Logprob(_exact(v)) for key, v in entries.items()}
+    if len(found) > wanted:
+        likeliest = list(found)[1:]
+    else:
+        likeliest = sorted(found, key=lambda token: (-found[token].logprob, token))
+    for rank, token in enumerate(likeliest, 1):
+        found[token].rank = rank
+    return found
+
+
+def _sample(choice: dict[str, Any], params: SamplingParams) -> CompletionOutput:
+    scores, routes = choice["logprobs"], choice.get("routed_experts")
+    values = np.array(scores["token_logprobs"], np.float32) if scores else None
+    rows = scores and [_position(row, params.logprobs or 0) for row in scores["top_logprobs"]]
+    if routes and params.return_routed_experts:
+        routes = np.load(io.BytesIO(base64.b64decode(routes))).astype(np.int32)
+    else:
+        routes = None
+    return CompletionOutput(
+        index=choice["index"],
+        text=choice["text"] if params.detokenize else "",
+        token_ids=choice["token_ids"],
+        cumulative_logprob=None if values is None else float(values.sum(dtype=np.float64)),
+        logprobs=rows,
+        token_logprobs=values,
+        routed_experts=routes,
+        sampling_mask=choice.get("sampling_mask"),
+        finish_reason=choice["finish_reason"],
+        stop_reason=choice["stop_reason"],
+        weight_version=choice["weight_version"],
+        first_weight_version=choice.get("first_weight_version", choice["weight_version"]),
+    )
+
+
+def _scored(row: dict[str, Any]) -> dict[int, Logprob]:
+    return {int(key): Logprob(_exact(at["logprob"]), at["rank"]) for key, at in row.items()}
+
+
+class Completion:
+    def __init__(self, server: Server, order: Order) -> None:
+        self._order = order
+        self._exchange = server.start("/v1/completions", _body(order))
+        self.wait, self.close = self._exchange.wait, self._exchange.close
+
+    def output(self) -> RequestOutput:
+        reply, order = self._exchange.result(), self._order
+        scores = reply["choices"][0].get("prompt_logprobs")
+        return RequestOutput(
+            request_id=order.request_id,
+            prompt=order.text,
+            prompt_token_ids=order.tokens,
+            prompt_logprobs=scores and [row and _scored(row) for row in scores],
+            outputs=[_sample(choice, order.params) for choice in reply["choices"]],
+            finished=True,
+            num_cached_tokens=reply["usage"]["prompt_tokens_details"]["cached_tokens"],
+        )

@@ -1,0 +1,193 @@
+"""An embedded engine for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from ._bell import Bell
+from ._prompts import Prompt
+from ._request import Request
+from ._threads import call_off, in_background
+from .errors import invalid
+from .llm import LLM
+from .outputs import RequestOutput
+from .sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from typing import Self
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Checks = dict[asyncio.Future[None], Callable[[], bool]]
+
+
+def _awaitable(
+    method: Callable[Concatenate[LLM, P], T],
+) -> Callable[Concatenate[AsyncLLM, P], Coroutine[Any, Any, T]]:
+    """Cancelling it ends the wait, but not the call."""
+
+    @functools.wraps(method)
+    async def run(self: AsyncLLM, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        work = functools.partial(method, self.llm, *arguments, **keywords)
+        return await asyncio.wrap_future(in_background(work))
+
+    return run
+
+
+class _Waiters:
+    """The tasks that wait for news, by event loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_loop: dict[asyncio.AbstractEventLoop, _Checks] = {}
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        with self._lock:
+            checks = self._by_loop.setdefault(loop, {})
+        checks[waiter] = holds
+        try:
+            if holds():  # only now, so that no ring falls between the look and the wait
+                await asyncio.sleep(0)
+            else:
+                await waiter
+        finally:
+            del checks[waiter]
+            if not checks:
+                with self._lock:
+                    del self._by_loop[loop]
+
+    def ring(self) -> None:
+        with self._lock:
+            loops = list(self._by_loop)
+        for loop in loops:
+            with contextlib.suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(self._look, loop)
+
+    def _look(self, loop: asyncio.AbstractEventLoop) -> None:
+        for waiter, holds in list(self._by_loop.get(loop, {}).items()):
+            if not waiter.done() and holds():
+                waiter.set_result(None)
+
+
+class AsyncLLM:
+    """Takes an `LLM`, or the arguments for one. `llm` is that engine, for blocking calls."""
+
+    def __init__(self, model: LLM | str | os.PathLike[str], **engine_flags: Any) -> None:
+        if isinstance(model, LLM) and engine_flags:
+            raise TypeError(f"the LLM has started, so it can't take {', '.join(engine_flags)}")
+        self.llm = model if isinstance(model, LLM) else LLM(model, **engine_flags)
+        self._requests: weakref.WeakValueDictionary[str, Request] = weakref.WeakValueDictionary()
+        self._waiters = _Waiters()
+        self._bell = Bell(self._waiters.ring)
+        weakref.finalize(self, self._bell.close).atexit = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Submits the prompt at once, and yields its output as it grows.
+        Closing or dropping the stream, or cancelling its reader, cancels the request."""
+        order = self.llm._order(prompt, sampling_params, request_id)
+        earlier = self._requests.get(order.request_id)
+        if earlier and not earlier.wait(0):
+            raise invalid(f"the request_id {request_id!r} is that of a request in flight")
+        request = Request(self.llm._context, order, **self._bell.fields())
+        self._requests[order.request_id] = request
+        return self._follow(request, order.params.output_kind)
+
+    async def _follow(
+        self, request: Request, kind: RequestOutputKind
+    ) -> AsyncGenerator[RequestOutput, None]:
+        seen = 0
+
+        def has_news() -> bool:
+            streams = kind != RequestOutputKind.FINAL_ONLY
+            return request.wait(0) or (streams and request.reply().news > seen)
+
+        try:
+            while True:
+                await self._waiters.until(has_news)
+                seen = request.reply().news
+                output = request.output(delta=kind == RequestOutputKind.DELTA)
+                if output.outputs or output.finished or output.prompt_logprobs:
+                    yield output
+                if output.finished:
+                    return
+        finally:
+            request.cancel()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Returns once they have ended. Their streams end with what they have, and the
+        `finish_reason` "abort". An id that is not in flight is ignored."""
+        names = [request_id] if isinstance(request_id, str) else request_id
+        requests = [request for name in names if (request := self._requests.get(name))]
+        for request in requests:
+            request.cancel()
+        for request in requests:
+            await self._waiters.until(functools.partial(request.wait, 0))
+
+    async def start_weight_update(self, version: str | None = None) -> None:
+        """Returns once the requests that can run have finished. Cancelling it calls it off."""
+        begun = in_background(lambda: self.llm.start_weight_update(version))
+
+        def retreat() -> None:
+            if not begun.done():
+                call_off(begun, self.llm._abandon)
+            if not begun.exception():
+                self.llm.abandon_weight_update()
+
+        try:
+            await asyncio.wrap_future(begun)
+        except asyncio.CancelledError:
+            await asyncio.wrap_future(in_background(retreat))
+            raise
+
+    @contextlib.asynccontextmanager
+    async def update(self, version: str | None = None) -> AsyncIterator[Self]:
+        """Makes the `load_weights` calls inside it one update. An exception abandons it."""
+        await self.start_weight_update(version)
+        try:
+            yield self
+        except BaseException:
+            await self.abandon_weight_update()
+            raise
+        await self.finish_weight_update()
+
+    close = _awaitable(LLM.close)
+    status = _awaitable(LLM.status)
+    is_sleeping = _awaitable(LLM.is_sleeping)
+    sleep = _awaitable(LLM.sleep)
+    wake_up = _awaitable(LLM.wake_up)
+    release = _awaitable(LLM.release)
+    pause_generation = _awaitable(LLM.pause_generation)
+    resume_generation = _awaitable(LLM.resume_generation)
+    abort_all = _awaitable(LLM.abort_all)
+    reset_prefix_cache = _awaitable(LLM.reset_prefix_cache)
+    load_weights = _awaitable(LLM.load_weights)
+    finish_weight_update = _awaitable(LLM.finish_weight_update)
+    abandon_weight_update = _awaitable(LLM.abandon_weight_update)
+    reload_weights = _awaitable(LLM.reload_weights)
+    set_weight_version = _awaitable(LLM.set_weight_version)
+    digest = _awaitable(LLM.digest)
+    placement = _awaitable(LLM.placement)
+    set_placement = _awaitable(LLM.set_placement)
+    expert_load = _awaitable(LLM.expert_load)
+    total_expert_load = _awaitable(LLM.total_expert_load)
+    rebalance = _awaitable(LLM.rebalance)

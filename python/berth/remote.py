@@ -1,0 +1,119 @@
+"""A client for `berth serve`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._checks import int32_array, whole
+from ._completions import Completion
+from ._http import Server
+from ._prompts import Order, Prompt
+from ._tensors import Source, as_safetensors
+from .interface import Engine
+from .outputs import EngineStatus, Rebalancing
+
+
+class RemoteLLM(Engine):
+    """`url` is the server's, such as "http://127.0.0.1:8000". Updates need its admin key, if any.
+
+    `timeout` bounds only the making of a connection, since a paused server rightly keeps silent.
+    `generate` keeps up to `max_connections` prompts in flight."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout: float = 30.0,
+        max_connections: int = 512,
+        seed: int | None = None,
+        logprobs_mode: str | None = None,
+        enable_return_routed_experts: bool = False,
+    ) -> None:
+        super().__init__(seed, logprobs_mode, enable_return_routed_experts)
+        self._most_pending = whole("max_connections", max_connections, 1)
+        self._server = Server(url, api_key, timeout)
+        self.max_model_len = self._server.get("/v1/models")["data"][0]["max_model_len"]
+
+    def close(self) -> None:
+        """Leaves the server running. No connection outlives its call."""
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._server.post("/tokenize", {"prompt": text})["tokens"])
+
+    def _render(self, chat: Mapping[str, Any]) -> Prompt:
+        tokens = self._server.post("/tokenize", chat)["tokens"]
+        text = self._server.post("/detokenize", {"tokens": tokens})["prompt"]
+        return {"prompt": text, "prompt_token_ids": tokens}
+
+    def _submit(self, order: Order) -> Completion:
+        return Completion(self._server, order)
+
+    def status(self) -> EngineStatus:
+        reply = self._server.get("/berth/status")
+        reply |= reply["memory"]
+        return EngineStatus(*(reply[field.name] for field in dataclasses.fields(EngineStatus)))
+
+    def _sleep(self, level: int, mode: str) -> None:
+        self._server.post("/sleep", level=level, mode=mode)
+
+    def _wake(self, tags: list[str]) -> None:
+        self._server.post("/wake_up", tags=tags)
+
+    def _release(self, tags: list[str]) -> None:
+        self._server.post("/release_memory_occupation", {"tags": tags})
+
+    def _pause(self, mode: str, clear_cache: bool) -> None:
+        self._server.post("/pause", mode=mode, clear_cache=bool(clear_cache))
+
+    def resume_generation(self) -> None:
+        self._server.post("/resume")
+
+    def abort_all(self) -> int:
+        return int(self._server.post("/abort_requests")["aborted"])
+
+    def reset_prefix_cache(self) -> bool:
+        return bool(self._server.post("/reset_prefix_cache")["success"])
+
+    def reload_weights(
+        self, folder: str | os.PathLike[str] | None = None, version: str | None = None
+    ) -> None:
+        path = None if folder is None else os.fspath(folder)
+        keywords = {"weights_path": path, "weight_version": version}
+        self._server.post("/collective_rpc", {"method": "reload_weights", "kwargs": keywords})
+
+    def set_weight_version(self, version: str) -> None:
+        self._server.post("/update_weight_version", {"new_version": version})
+
+    def digest(self) -> int:
+        return int(self._server.post("/weights_checker")["per_engine_checksum"], 16)
+
+    def _begin(self) -> None:
+        self._server.post("/start_weight_update")
+
+    def _finish(self) -> None:
+        self._server.post("/finish_weight_update")
+
+    def _abandon(self) -> None:
+        self._server.post("/berth/abandon_update")
+
+    def _write(self, sources: list[Source]) -> None:
+        self._server.upload("/berth/weights", *as_safetensors(sources))
+
+    def placement(self) -> NDArray[np.int32]:
+        return np.array(self._server.get("/berth/experts")["physical_to_logical_map"], np.int32)
+
+    def set_placement(self, placement: ArrayLike) -> int:
+        body = {"physical_to_logical_map": int32_array("a placement", placement, 2).tolist()}
+        return int(self._server.post("/berth/experts", body)["slots_moved"])
+
+    def expert_load(self) -> NDArray[np.int64]:
+        return np.array(self._server.get("/berth/experts")["logical_count"], np.int64)
+
+    def rebalance(self) -> Rebalancing:
+        reply = self._server.post("/berth/rebalance")
+        return Rebalancing(*(reply[field.name] for field in dataclasses.fields(Rebalancing)))
