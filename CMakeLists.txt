@@ -36,7 +36,7 @@ target_link_libraries(core PUBLIC kernels)
 
 add_library(berth SHARED)
 target_link_libraries(berth PRIVATE core)
-target_include_directories(berth INTERFACE include)
+target_include_directories(berth INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(berth PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS app/*.c)
@@ -63,6 +63,8 @@ if(MPI_FOUND)
   set_target_properties(berth-mpi PROPERTIES PREFIX "")
   add_dependencies(command berth-mpi)
 endif()
+
+include(cmake/install.cmake)
 
 if(BERTH_TESTS)
   add_library(mpirun OBJECT app/mpirun.c app/flags.c app/output.c)

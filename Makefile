@@ -5,7 +5,7 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 
-.PHONY: build run test lint python clean
+.PHONY: build run test test-install lint python clean
 
 build:
 	@tools/install-packages build
@@ -25,6 +25,12 @@ test:
 	@tools/install-packages test
 	@$(MAKE) --no-print-directory -j2 python build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
 	@tools/run-tests $(BUILD) $(PYTEST_FLAGS)
+
+# Builds and installs the Python package in three ways, which takes some minutes.
+test-install:
+	@tools/install-packages test
+	@$(MAKE) --no-print-directory -j2 python build
+	BERTH_BUILD=$(BUILD) BERTH_TEST_PACKAGES=1 .venv/bin/pytest -v tests/python/test_install.py
 
 lint:
 	@tools/install-packages test
