@@ -4,6 +4,7 @@
 
 #include "base/floats.h"
 #include "base/random.h"
+#include "base/sizes.h"
 
 typedef struct spread {
     float mean, deviation;
@@ -31,17 +32,27 @@ static spread spread_of(const layout *model, tensor_key key) {
     }
 }
 
+/* Bytes `first` on of the tensor's endless run of random words. */
+static void fill_random(const layout *model, tensor_key key, size_t first, size_t count, void *to) {
+    uint64_t seed = random_mix(layout_unit(model, key));
+    for (size_t done = 0, length; done < count; done += length) {
+        uint64_t bits = random_at(seed, (first + done) / sizeof bits);
+        size_t skipped = (first + done) % sizeof bits;
+        length = size_min(sizeof bits - skipped, count - done);
+        if (length == sizeof bits)
+            memcpy((char *)to + done, &bits, sizeof bits);
+        else
+            memcpy((char *)to + done, (char *)&bits + skipped, length);
+    }
+}
+
 void dummy_values(const layout *model, tensor_key key, size_t first, size_t count,
                   uint16_t *values) {
     spread shape = spread_of(model, key);
     float step = shape.deviation * sqrtf(3) / 32768; /* uniform, from 16 random bits */
-    uint64_t seed = random_mix(layout_unit(model, key)), bits = 0;
-    for (size_t i = first; i < first + count; i++) {
-        if (i == first || i % 4 == 0)
-            bits = random_at(seed, i / 4);
-        int32_t drawn = (int32_t)(bits >> i % 4 * 16 & 0xffff) - 32768;
-        *values++ = (uint16_t)(float_bits(shape.mean + (float)drawn * step) >> 16);
-    }
+    fill_random(model, key, first * sizeof *values, count * sizeof *values, values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = (uint16_t)(float_bits(shape.mean + (float)(values[i] - 32768) * step) >> 16);
 }
 
 /* Random bits that are masked so, and with the one code that has no opposite taken for zero, have a
@@ -55,13 +66,10 @@ static const struct {
 
 float dummy_codes(const layout *model, tensor_key key, size_t first, size_t count, uint8_t *codes) {
     weight_codes kind = layout_find(model, key)->format.codes;
-    uint64_t seed = random_mix(layout_unit(model, key)), bits = 0;
-    for (size_t i = first; i < first + count; i++) {
-        if (i == first || i % 8 == 0)
-            bits = random_at(seed, i / 8);
-        uint8_t code =
-            (uint8_t)((bits >> i % 8 * 8 & code_spreads[kind].kept) | code_spreads[kind].set);
-        *codes++ = code == code_spreads[kind].unpaired ? code_spreads[kind].zero : code;
+    fill_random(model, key, first, count, codes);
+    for (size_t i = 0; i < count; i++) {
+        uint8_t code = (uint8_t)((codes[i] & code_spreads[kind].kept) | code_spreads[kind].set);
+        codes[i] = code == code_spreads[kind].unpaired ? code_spreads[kind].zero : code;
     }
     return spread_of(model, key).deviation / code_spreads[kind].deviation;
 }
