@@ -19,6 +19,10 @@ berth_status footprint_read(berth_engine *engine, size_t rank, footprint *self,
     if (SANITIZED)
         return fail(error, BERTH_UNSUPPORTED,
                     "memory is not measurable under a sanitizer, whose own would be counted");
+    berth_info info = {.size = sizeof info};
+    berth_get_info(engine, &info);
+    if (info.device != BERTH_CPU)
+        return fail(error, BERTH_UNSUPPORTED, "a GPU's memory is measured by bench/gpu.py");
     berth_rank_report report = {.size = sizeof report};
     TRY(berth_get_rank_reports(engine, rank, 1, &report, error));
     *self = (footprint){.resident = report.resident_bytes, .peak = report.peak_bytes};

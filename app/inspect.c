@@ -18,9 +18,13 @@ static size_t total_bytes(const berth_info *info) {
     return size_add(info->weights_bytes, size_add(info->kv_bytes, info->scratch_bytes));
 }
 
-/* As if all the ranks ran on this host. */
+/* As if all the ranks ran on this host. What is available of a GPU is already one rank's share. */
+static size_t sharers(const berth_info *info) {
+    return info->device == BERTH_CPU ? info->ranks : 1;
+}
+
 static size_t job_bytes(const berth_info *info) {
-    return size_multiply(total_bytes(info), info->ranks);
+    return size_multiply(total_bytes(info), sharers(info));
 }
 
 static bool fits(const berth_info *info) {
@@ -49,7 +53,7 @@ static void print_info(const berth_info *info) {
     printf("scratch     %s, for steps of %zu tokens and %zu sequences\n",
            in_bytes(info->scratch_bytes).text, info->max_batch_tokens, info->max_num_seqs);
     printf("fits here   %s: %s %s, and %s is available\n", fits(info) ? "yes" : "no",
-           info->ranks > 1 ? "together they need" : "it needs", in_bytes(job_bytes(info)).text,
+           sharers(info) > 1 ? "together they need" : "it needs", in_bytes(job_bytes(info)).text,
            in_bytes(info->available_bytes).text);
 }
 

@@ -102,6 +102,12 @@ const flag engine_flags[] = {
     {.name = "--max-total-tokens", .value = "N", .parse = parse_size,
      .offset = OPTION(max_total_tokens), .least = 1, .most = INT32_MAX,
      .help = "Capacity of the KV cache (default: up to 2 GiB of it)"},
+    {.name = "--gpu-memory-utilization", .value = "F", .parse = parse_real,
+     .offset = OPTION(gpu_memory_utilization), .least = 0.01, .most = 1,
+     .help = "Share of a GPU to take; KV gets what the weights leave (default: 0.9)"},
+    {.name = "--mem-fraction-static", .value = "F", .parse = parse_real,
+     .offset = OPTION(gpu_memory_utilization), .least = 0.01, .most = 1,
+     .help = "The same as --gpu-memory-utilization"},
     {.name = "--max-model-len", .value = "N", .parse = parse_size, .offset = OPTION(max_model_len),
      .least = 1, .most = INT32_MAX,
      .help = "Longest sequence (default: the model's, if the KV cache holds it)"},
@@ -193,6 +199,9 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("the longest sequence is lowered from %zu to %zu tokens to fit the KV cache "
                "(--max-total-tokens)",
                info->trained_model_len, info->max_model_len);
+    if (info->stored_dtype && !self->options.dtype)
+        notice("the checkpoint's %s weights are served as %s", dtype_name(info->stored_dtype),
+               dtype_name(info->dtype));
     return BERTH_OK;
 }
 
@@ -209,15 +218,17 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
         printf("%s, ", info->family);
         if (info->ranks > 1)
             printf("%zu ranks, each with ", info->ranks);
-        printf("%s of %s%s weights, %s kernels on %zu thread%s\n",
+        printf("%s of %s%s weights on the %s, %s kernels, %zu thread%s\n",
                in_bytes(info->weights_bytes).text, self->options.dummy_weights ? "dummy " : "",
-               weights_format(info), info->kernels, info->threads, info->threads == 1 ? "" : "s");
+               weights_format(info), info->device == BERTH_CPU ? "CPU" : "GPU", info->kernels,
+               info->threads, info->threads == 1 ? "" : "s");
     }
     put_text(reply, "family", info->family);
     put_text(reply, "dtype", dtype_name(info->dtype));
     put_text(reply, "quantization", info->quantization);
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
     put_boolean(reply, "dummy_weights", self->options.dummy_weights);
+    put_text(reply, "device", info->device == BERTH_CPU ? "cpu" : "cuda");
     put_text(reply, "kernels", info->kernels);
     put_size(reply, "ranks", info->ranks);
     put_size(reply, "threads", info->threads);

@@ -159,6 +159,8 @@ typedef struct berth_ranks {
                              berth_transfer *receives, size_t receive_count, double seconds,
                              berth_error *error);
     void *context;
+
+    size_t index_on_host; /* from 0, among those that share its memory; it chooses the GPU */
 } berth_ranks;
 
 enum { BERTH_MAX_RANKS = 1024 };
@@ -210,6 +212,10 @@ typedef struct berth_options {
     size_t placement_count;
     size_t window_steps;    /* that the recent load covers; default 1000 */
     size_t rebalance_steps; /* from one automatic rebalance to the next; default: never */
+
+    /* The share of a GPU's memory to take when awake; default 0.9. Unless max_total_tokens is
+     * given, KV gets what the weights leave. */
+    double gpu_memory_utilization;
 } berth_options;
 
 /* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
@@ -226,7 +232,7 @@ typedef struct berth_info {
     size_t parameters, active_parameters;
     size_t weights_bytes, kv_bytes;
     size_t scratch_bytes;   /* activations, and each thread's workspace */
-    size_t available_bytes; /* memory that was free before anything was allocated */
+    size_t available_bytes; /* that it could take, before anything was allocated */
     size_t max_total_tokens, max_model_len, max_num_seqs, max_batch_tokens;
     size_t trained_model_len; /* the longest sequence that config.json allows */
     size_t decode_bytes;      /* weights read to decode one token */
@@ -244,6 +250,9 @@ typedef struct berth_info {
 
     const char *quantization; /* "none", or that of the layers' largest quantized matrices */
     size_t checkpoint_bytes;  /* of the tensors in the model's files; 0 if those were not read */
+
+    berth_device device;      /* never BERTH_DEVICE_AUTO */
+    berth_dtype stored_dtype; /* of float matrices that their slots round; AUTO if there are none */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
@@ -580,8 +589,8 @@ BERTH_API bool berth_tensor_name(const berth_engine *engine, size_t index,
 BERTH_API berth_status berth_tensor_describe(const berth_engine *engine, const char *name,
                                              berth_tensor *tensor, berth_error *error);
 
-/* Unpacks a tensor into `data`, which must have exactly its bytes in `dtype` (by default, the
- * slot's). BERTH_INCOMPLETE if it is missing, and BERTH_CONFLICT during an upload. */
+/* Unpacks a tensor into `data` on the host, which must have exactly its bytes in `dtype` (by
+ * default, the slot's). BERTH_INCOMPLETE if it is missing, and BERTH_CONFLICT during an upload. */
 BERTH_API berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dtype dtype,
                                          void *data, size_t bytes, berth_error *error);
 

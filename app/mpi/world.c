@@ -50,9 +50,10 @@ static world *world_create(size_t rank, size_t count) {
 
 static void survey_host(world *self, berth_ranks *ranks, cpu_set_t *masks, size_t *bound_cores) {
     MPI_Comm host;
-    int neighbours = 0;
+    int neighbours = 0, index = 0;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
     MPI_Comm_size(host, &neighbours);
+    MPI_Comm_rank(host, &index);
     cpu_set_t own, both, all;
     if (sched_getaffinity(0, sizeof own, &own) != 0) /* more cores than the set has bits */
         memset(&own, 0xff, sizeof own);
@@ -60,6 +61,7 @@ static void survey_host(world *self, berth_ranks *ranks, cpu_set_t *masks, size_
     MPI_Comm_free(&host);
 
     ranks->on_this_host = (size_t)neighbours;
+    ranks->index_on_host = (size_t)index;
     CPU_ZERO(&all);
     for (int i = 0; i < neighbours; i++) {
         CPU_AND(&both, &own, &masks[i]);

@@ -58,6 +58,7 @@ class Ranks(Sized):
     _fields_ = fields(
         (c_size_t, "size rank count on_this_host on_its_cores"),
         (c_void_p, "exchange context"),
+        (c_size_t, "index_on_host"),
     )
 
 
@@ -78,6 +79,7 @@ class Options(Sized):
         (c_double, "rank_timeout_seconds"),
         (c_void_p, "placement"),
         (c_size_t, "placement_count window_steps rebalance_steps"),
+        (c_double, "gpu_memory_utilization"),
     )
 
 
@@ -97,6 +99,7 @@ class Info(Sized):
         (c_bool * MAX_LAYERS, "has_experts"),
         (c_char_p, "quantization"),
         (c_size_t, "checkpoint_bytes"),
+        (c_int, "device stored_dtype"),
     )
 
 

@@ -1,12 +1,14 @@
 /* What a device provides: memory at fixed addresses, a weight layout, and plans.
  *
  * Addresses in a region belong to the device. Code outside the back end computes with them, and
- * reaches their bytes only through the calls here, or by the exchange between ranks. */
+ * reaches their bytes only through the calls here. */
 #ifndef BERTH_BACKEND_BACKEND_H
 #define BERTH_BACKEND_BACKEND_H
 
 #include "backend/op.h"
+#include "base/link.h"
 #include "base/pool.h"
+#include "base/sizes.h"
 
 /* An address range that is reserved once. Its memory comes and goes. */
 typedef struct region {
@@ -14,6 +16,7 @@ typedef struct region {
     char *base;
     size_t bytes;
     bool held;
+    char *saved; /* a copy in the host's memory, or NULL */
 } region;
 
 /* Matrices are packed and unpacked in pieces that start at a multiple of this many rows. */
@@ -45,29 +48,70 @@ typedef struct plan_source {
     const segment *segments;
     size_t segment_count;
     batch input;
-    size_t max_rows, max_tray_rows;
+    size_t max_rows, max_tray_rows, max_wanted;
+    size_t max_positions, vocabulary;
+    void *workspace; /* in scratch, with the bytes that size_plan asked for */
 } plan_source;
+
+typedef struct draw_answer {
+    int32_t token;
+    float logprob;
+    uint32_t rank; /* of a given token */
+    uint32_t mask_count;
+    bool sound; /* the logits gave a distribution; if not, the rest means nothing */
+} draw_answer;
+
+/* A row of logits to sample or score, as rank/sampler.h defines it. */
+typedef struct draw {
+    berth_sampling rules; /* of its pointers, logit_bias and stop_tokens are followed */
+    const float *logits;
+    const int32_t *history; /* `length` tokens, for rules with penalties; otherwise NULL */
+    size_t prompt_length, length, sample_index;
+    int32_t given; /* the token to score, or -1 to choose one */
+    draw_answer *answer;
+    berth_token_value *top; /* room for rules.top_logprobs */
+    int32_t *mask;          /* room for mask_room, or NULL */
+} draw;
+
+/* The most tokens that the filters of a draw can leave in its mask. */
+static inline size_t mask_room(const berth_sampling *rules, size_t vocabulary) {
+    return !rules->sampling_mask ? 0
+           : rules->top_k > 0    ? size_min(rules->top_k, vocabulary)
+                                 : vocabulary;
+}
+
+/* Evenly spaced runs of bytes on a device, which are wanted side by side on the host. */
+typedef struct comb {
+    size_t runs, run_bytes, stride;
+    size_t room_bytes; /* from one comb's place on the host to the next */
+} comb;
+
+/* The writer's portions: as small as they can be without a call's overhead showing. */
+typedef struct portions {
+    size_t staging_bytes;             /* of a source */
+    size_t patch_rows, patch_columns; /* multiples of GROUP_MULTIPLE */
+} portions;
 
 typedef struct plan plan;
 typedef struct backend backend;
+typedef struct device_state device_state;
 
+/* Calls take effect in the order in which they are made, but may return sooner. A call with no
+ * status can still fail: then the device is lost, what is read from it means nothing, and `wait`
+ * says why. The pool's threads may make calls at once, unless these write the same bytes. */
 struct backend {
+    berth_device kind;
     const char *kernels;
     const void *kernel_set;
+    portions portion;
+    /* For a device with memory of its own: which of the host's it is, and how much this rank may
+     * take. */
+    size_t ordinal, share_bytes;
+    device_state *state; /* while it is open */
 
-    size_t (*available_bytes)(void);
-    berth_status (*reserve)(region *self, berth_error *error);
-    /* New memory reads as zeros. A failure leaves the region released. */
-    berth_status (*commit)(region *self, berth_error *error);
-    void (*release)(region *self);
-    void (*unreserve)(region *self);
+    /* ---- What can be asked of it before it is open, from any thread ---- */
 
-    void (*upload)(void *address, const void *host, size_t bytes);
-    void (*copy)(void *address, const void *from, size_t bytes);
-    void (*swap)(void *address, void *other, size_t bytes);
-    /* The bytes at `address`, readable by the host until the next replay or write. */
-    const void *(*view)(const void *address, size_t bytes);
-
+    size_t (*available_bytes)(const backend *self);
     /* The format that float weights are quantized to, for CODES_INT8 or CODES_UINT4. */
     weight_format (*quantized_format)(weight_codes codes);
     size_t (*matrix_bytes)(size_t rows, size_t columns, weight_format format);
@@ -75,27 +119,86 @@ struct backend {
     /* For each of the pool's threads, given the most columns of any matrix. */
     size_t (*workspace_bytes)(size_t columns);
 
+    /* ---- Memory ---- */
+
+    berth_status (*reserve)(const backend *self, region *range, berth_error *error);
+    /* New memory reads as zeros. A failure leaves the region released. */
+    berth_status (*commit)(const backend *self, region *range, berth_error *error);
+    void (*release)(const backend *self, region *range);
+    void (*unreserve)(const backend *self, region *range);
+
+    void (*upload)(const backend *self, void *address, const void *host, size_t bytes);
+    /* The bytes at `address`, where they are or in `room`, until the next replay or write. */
+    const void *(*view)(const backend *self, const void *address, size_t bytes, void *room);
+    void (*gather)(const backend *self, const char *const *addresses, size_t count, comb shape,
+                   char *to);
+    void (*copy)(const backend *self, void *address, const void *from, size_t bytes);
+    void (*swap)(const backend *self, void *address, void *other, size_t bytes);
+    /* As link_exchange, for addresses in regions. Both ends know each length, and no send overlaps
+     * a receive. */
+    berth_status (*exchange)(const backend *self, const rank_link *link,
+                             const berth_transfer *sends, size_t send_count,
+                             berth_transfer *receives, size_t receive_count, berth_error *error);
+
+    /* ---- Weights. Sources and results fit in a thread's workspace ---- */
+
     /* Rounds or quantizes row-major `source` into rows of the matrix at `address`, padding
-     * included. False if a value is NaN or infinite in the matrix's format. Threads may pack
-     * different rows. */
-    bool (*pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
-                 const void *source, berth_dtype source_dtype);
-    void (*unpack)(const matrix *packed, size_t first_row, size_t rows, void *to,
-                   berth_dtype to_dtype);
+     * included. False if a value is NaN or infinite in the matrix's format. */
+    bool (*pack)(const backend *self, void *address, const matrix *shape, size_t first_row,
+                 size_t rows, const void *source, berth_dtype source_dtype);
+    void (*unpack)(const backend *self, const matrix *packed, size_t first_row, size_t rows,
+                   void *to, berth_dtype to_dtype);
     /* Stores codes, scales or zeros exactly, in any order. False if one is NaN or infinite. Threads
      * may write different patches. Padding is left alone: it is zero, as in new memory. */
-    bool (*write_patch)(void *address, const matrix *shape, const patch *where, const void *source);
-    void (*read_patch)(const matrix *packed, const patch *where, void *to);
+    bool (*write_patch)(const backend *self, void *address, const matrix *shape, const patch *where,
+                        const void *source);
+
+    /* ---- Plans ---- */
 
     berth_status (*capture)(const backend *self, const plan_source *source, pool *threads,
                             plan **captured, berth_error *error);
-    /* Allocates nothing, and can't fail. */
-    void (*replay)(plan *self, size_t index);
+    /* Allocates nothing. `counts` are those that the batch holds. */
+    void (*replay)(plan *self, size_t index, batch_counts counts);
     void (*discard)(plan *self);
+
+    /* ---- NULL for a device that works in the host's memory, on the pool's threads ---- */
+
+    /* The pool must outlive it, and its workspaces keep their pages. Close it even if this fails.
+     */
+    berth_status (*open)(backend *self, pool *threads, const rank_link *link, berth_error *error);
+    void (*close)(backend *self);
+    /* All ranks make this call together, before their first exchange. */
+    berth_status (*connect)(const backend *self, berth_error *error);
+    /* Until all calls have taken effect. BERTH_RANK_LOST if any has ever failed. */
+    berth_status (*wait)(const backend *self, berth_error *error);
+
+    /* The workspace that a plan needs, or why it can't be run. Its addresses are made up. */
+    berth_status (*size_plan)(const plan_source *source, size_t *bytes, berth_error *error);
+    /* Only the draws' logits are on the device. Each draw fits in a thread's workspace. */
+    void (*sample)(plan *self, const draw *draws, size_t count);
+
+    /* Copies one region to the host. While it is then released, the calls above reach the copy at
+     * the region's own addresses. */
+    berth_status (*save)(const backend *self, region *range, berth_error *error);
+    /* Gives up the copy, after writing it back if the region is held. */
+    void (*restore)(const backend *self, region *range);
+
+    /* Whether a caller's `data` is in a device's memory. If so this waits until it is ready; `pack`
+     * takes it as it is, and `fetch` brings it to the host. Neither needs an open device. */
+    bool (*holds)(const void *data);
+    berth_status (*fetch)(void *to, const void *data, size_t bytes, berth_error *error);
 };
 
-/* `kernels` names a kernel set, or is NULL for the fastest that the device runs. */
-berth_status backend_choose(berth_device device, const char *kernels, backend *chosen,
+static inline bool has_own_memory(const backend *self) {
+    return self->kind != BERTH_CPU;
+}
+
+static inline berth_status backend_wait(const backend *self, berth_error *error) {
+    return self->wait ? self->wait(self, error) : BERTH_OK;
+}
+
+/* Also fills in those of the options whose defaults are the device's own. */
+berth_status backend_choose(berth_options *options, const berth_ranks *peers, backend *chosen,
                             berth_error *error);
 
 #endif

@@ -125,7 +125,7 @@ void pool_destroy(pool *self) {
     for (size_t i = 0; i < self->started; i++)
         pthread_join(self->helpers[i], NULL);
     if (self->workspaces)
-        munmap(self->workspaces, self->threads * self->workspace_bytes);
+        munmap(self->workspaces, pool_bytes(self));
     pthread_cond_destroy(&self->opened);
     pthread_mutex_destroy(&self->lock);
     free(self->helpers);
@@ -173,6 +173,10 @@ void *pool_workspace(pool *self) {
     return self->workspaces;
 }
 
+size_t pool_bytes(const pool *self) {
+    return self->threads * self->workspace_bytes;
+}
+
 void pool_trim(pool *self) {
-    madvise(self->workspaces, self->threads * self->workspace_bytes, MADV_DONTNEED);
+    madvise(self->workspaces, pool_bytes(self), MADV_DONTNEED);
 }

@@ -25,6 +25,9 @@ void pool_for(pool *self, size_t count, void (*task)(void *context, size_t index
 /* The caller's own workspace, for use between jobs. */
 void *pool_workspace(pool *self);
 
+/* Of all the workspaces, which follow the caller's. */
+size_t pool_bytes(const pool *self);
+
 /* Gives the workspaces' pages back to the system. */
 void pool_trim(pool *self);
 

@@ -13,14 +13,14 @@
     _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
                    #type " is padded")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-ENDS_WITH(berth_options, rebalance_steps);
-ENDS_WITH(berth_info, checkpoint_bytes);
+ENDS_WITH(berth_options, gpu_memory_utilization);
+ENDS_WITH(berth_info, stored_dtype);
 ENDS_WITH(berth_sampling, notify_context);
 ENDS_WITH(berth_reply, prompt_ranks);
 ENDS_WITH(berth_sample, mask_starts);
 ENDS_WITH(berth_report, balancedness);
 ENDS_WITH(berth_rank_report, counting_seconds);
-ENDS_WITH(berth_ranks, context);
+ENDS_WITH(berth_ranks, index_on_host);
 ENDS_WITH(berth_rebalancing, slots_moved);
 ENDS_WITH(berth_planning, load);
 ENDS_WITH(berth_tensor, bytes);

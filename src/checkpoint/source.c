@@ -23,11 +23,13 @@ size_t element_size(berth_dtype dtype) {
 
 berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,
                          const void **bytes, berth_error *error) {
-    if (!source->file) {
+    if (!source->file && !source->fetch) {
         *bytes = (const char *)source->data + offset;
         return BERTH_OK;
     }
     *bytes = staging;
+    if (source->fetch)
+        return source->fetch(staging, (const char *)source->data + offset, count, error);
     return file_read_at(source->file->descriptor, source->file->path, source->offset + offset,
                         staging, count, error);
 }

@@ -24,11 +24,13 @@ typedef struct tensor_source {
     const void *data;        /* in memory, or */
     const source_file *file; /* in a file; with neither, in a stream that has not come yet */
     size_t offset;
+    /* The only way for the host to read `data` that is in a device's memory; otherwise NULL. */
+    berth_status (*fetch)(void *to, const void *data, size_t bytes, berth_error *error);
 } tensor_source;
 
 size_t element_size(berth_dtype dtype);
 
-/* Lends `count` bytes from `offset` on. A file's are read into `staging`. */
+/* Lends `count` bytes from `offset` on. A file's or a device's are read into `staging`. */
 berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,
                          const void **bytes, berth_error *error);
 

@@ -29,16 +29,17 @@ static berth_status run_resume(berth_engine *engine, command *order) {
 }
 
 static berth_status run_sleep(berth_engine *engine, command *order) {
-    bool drops_weights = order->halt.dropped & worker_held(&engine->ranks.own) & BERTH_WEIGHTS;
+    bool drops_weights =
+        order->halt.dropped & BERTH_WEIGHTS && worker_has_weights(&engine->ranks.own);
     bool repeat = (order->halt.tags & ~engine->asleep) == 0 && !drops_weights &&
                   engine->sleep_mode == order->halt.mode;
+    TRY(team_sleep(&engine->ranks, order->halt.tags, order->halt.dropped, &order->error));
     if (order->halt.mode == BERTH_ABORT && !repeat)
         engine_abort(engine, order->ticket);
     fleet_retract(&engine->lines);
     fleet_advance_epoch(&engine->lines);
     if (drops_weights)
         update_lose_weights(engine);
-    TRY(team_release(&engine->ranks, order->halt.dropped, &order->error));
     engine->asleep |= order->halt.tags;
     engine->sleep_mode = order->halt.mode;
     return BERTH_OK;

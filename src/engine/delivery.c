@@ -30,37 +30,46 @@ berth_status team_open_folder(team *self, const parcel *tensors, const char *fol
     return BERTH_OK;
 }
 
-static void relay_item(const parcel_item *item, message *order) {
+static berth_status relay_item(const parcel_item *item, message *order, berth_error *error) {
     relayed_item relayed = {.item = *item, .source = *item->source};
     memccpy(relayed.name, item->source->name, '\0', sizeof relayed.name - 1);
     message_put(order, &relayed, sizeof relayed);
-    const char *rows = item->staged ? item->staged
-                                    : (const char *)item->source->data + item->offset +
-                                          item->first_row * item->row_bytes;
-    message_put(order, rows, (item->end_row - item->first_row) * item->row_bytes);
+    size_t bytes = (item->end_row - item->first_row) * item->row_bytes;
+    void *room = message_add(order, bytes);
+    const void *rows = item->staged;
+    if (!rows)
+        TRY(source_read(item->source, item->offset + item->first_row * item->row_bytes, bytes, room,
+                        &rows, error));
+    if (rows != room)
+        memcpy(room, rows, bytes);
+    return BERTH_OK;
 }
 
-static void relay_next(team *self, size_t rank, message *order) {
+static berth_status relay_next(team *self, size_t rank, message *order, berth_error *error) {
     const weight_store *store = &self->own.store;
     parcel_item *items = self->own.items; /* free until rank 0 obeys its own order */
     size_t count = store_next_items(store, rank, &self->members[rank].relayed, relay_bytes, items,
                                     MOST_WRITE_ITEMS);
     for (size_t i = 0; i < count; i++)
-        relay_item(&items[i], order);
+        TRY(relay_item(&items[i], order, error));
+    return BERTH_OK;
 }
 
 /* Every rank gets every order, even an empty one, so all agree that there are bytes to move. */
 static berth_status write_turn(team *self, bool *has_more, berth_error *error) {
     *has_more = false;
+    berth_status relaying = BERTH_OK;
     for (size_t rank = 0; rank < self->count; rank++) {
         const parcel_cursor *relayed = &self->members[rank].relayed;
         message *order = team_order(self, rank, ORDER_WRITE);
-        if (relayed->tensors) {
-            relay_next(self, rank, order);
+        if (relayed->tensors && relaying == BERTH_OK) {
+            relaying = relay_next(self, rank, order, error);
             *has_more |= relayed->item < relayed->tensors->count;
         }
     }
-    TRY(team_call(self, error));
+    berth_status status = team_call(self, relaying == BERTH_OK ? error : NULL);
+    TRY(relaying);
+    TRY(status);
     for (size_t rank = 0; rank < self->count; rank++)
         *has_more |= *(const bool *)message_take(self->members[rank].answer, sizeof(bool));
     return BERTH_OK;

@@ -52,6 +52,8 @@ berth_status team_invite(team *self, const berth_options *options, berth_error *
     if (self->count == 1)
         return BERTH_OK;
     invitation letter = {.options = *options};
+    /* Rank 0 schedules every rank's pages, and a GPU's default depends on its free memory. */
+    letter.options.max_total_tokens = self->own.design->options.max_total_tokens;
     TRY(path_absolute(letter.model, options->model, error));
     snprintf(letter.kernels, sizeof letter.kernels, "%s", options->kernels ? options->kernels : "");
     TRY(fingerprint_of(self->own.design, letter.model, &letter.fingerprint, error));

@@ -29,6 +29,8 @@ berth_status team_create(team *self, const blueprint *design, const berth_option
     }
     berth_status status = team_invite(self, options, error);
     schedule_ping(self);
+    if (status == BERTH_OK && count > 1 && design->device.connect)
+        status = team_tell(self, ORDER_CONNECT, NULL, 0, error);
     return status;
 }
 
@@ -131,21 +133,37 @@ berth_status team_tell(team *self, order_kind kind, const void *body, size_t byt
     return team_call(self, error);
 }
 
+static berth_status release(team *self, release_order asked, berth_error *error) {
+    TRY(team_tell(self, ORDER_RELEASE, &asked, sizeof asked, error));
+    for (size_t rank = 1; rank < self->count; rank++) {
+        message_trim(self->members[rank].order);
+        message_trim(self->members[rank].answer);
+    }
+    return BERTH_OK;
+}
+
+/* No rank gives up a saved copy before all have their memory. */
 berth_status team_wake(team *self, unsigned tags, berth_error *error) {
     unsigned waking = tags & ~worker_held(&self->own);
     if (waking == 0)
         return BERTH_OK;
     berth_status status = team_tell(self, ORDER_WAKE, &waking, sizeof waking, error);
     if (status != BERTH_OK)
-        team_release(self, waking, NULL);
+        release(self, (release_order){waking, .keeps_saved = true}, NULL);
+    else if (waking & BERTH_WEIGHTS && self->own.store.memory.saved)
+        status = team_tell(self, ORDER_RESTORE, NULL, 0, error);
     return status;
 }
 
-berth_status team_release(team *self, unsigned tags, berth_error *error) {
-    TRY(team_tell(self, ORDER_RELEASE, &tags, sizeof tags, error));
-    for (size_t rank = 1; rank < self->count; rank++) {
-        message_trim(self->members[rank].order);
-        message_trim(self->members[rank].answer);
+berth_status team_sleep(team *self, unsigned tags, unsigned dropped, berth_error *error) {
+    const weight_store *store = &self->own.store;
+    unsigned kept = store->device->save ? tags & ~dropped : 0;
+    if (kept && store->memory.held && store->written) {
+        berth_status status = team_tell(self, ORDER_SAVE, NULL, 0, error);
+        if (status != BERTH_OK) {
+            team_tell(self, ORDER_RESTORE, NULL, 0, NULL);
+            return status;
+        }
     }
-    return BERTH_OK;
+    return release(self, (release_order){dropped | kept, .keeps_saved = kept}, error);
 }

@@ -41,7 +41,10 @@ berth_status team_tell(team *self, order_kind kind, const void *body, size_t byt
 
 /* On all ranks or none. */
 berth_status team_wake(team *self, unsigned tags, berth_error *error);
-berth_status team_release(team *self, unsigned tags, berth_error *error);
+
+/* Gives back the memory of the tags that are `dropped`, and of the others if the host can keep
+ * their contents. If it has no room for them, nothing has changed. */
+berth_status team_sleep(team *self, unsigned tags, unsigned dropped, berth_error *error);
 
 /* ---- delivery.c ---- */
 

@@ -47,8 +47,12 @@ berth_status berth_update_folder(berth_engine *engine, const char *folder, const
     return status;
 }
 
-static berth_status read_tensors(const berth_tensor *tensors, size_t count, tensor_source *sources,
-                                 berth_error *error) {
+static bool is_on(const backend *device, const void *data) {
+    return device->holds && device->holds(data);
+}
+
+static berth_status read_tensors(const backend *device, const berth_tensor *tensors, size_t count,
+                                 tensor_source *sources, berth_error *error) {
     if (!sources)
         return fail_memory(error, "a list of tensors");
     const char *next = (const char *)tensors; /* the caller's berth_tensor may be another size */
@@ -65,7 +69,8 @@ static berth_status read_tensors(const berth_tensor *tensors, size_t count, tens
                                      .stored_type = stored_type_name(given.dtype),
                                      .rank = given.rank,
                                      .bytes = given.bytes,
-                                     .data = given.data};
+                                     .data = given.data,
+                                     .fetch = is_on(device, given.data) ? device->fetch : NULL};
         memcpy(sources[i].shape, given.shape, sizeof given.shape);
     }
     return BERTH_OK;
@@ -78,7 +83,7 @@ berth_status berth_update_tensors(berth_engine *engine, const berth_tensor *tens
     command order = {.write = {.version = version}};
     berth_status status = check_version(version, &order.error);
     if (status == BERTH_OK)
-        status = read_tensors(tensors, count, sources, &order.error);
+        status = read_tensors(&engine->design.device, tensors, count, sources, &order.error);
     if (status == BERTH_OK)
         status =
             parcel_check(&checked, &engine->design.weights, sources, count, false, &order.error);
@@ -151,6 +156,8 @@ berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dty
     if (!data || bytes != found.bytes)
         return fail(error, BERTH_INVALID, "%s is %zu bytes as %s, but the buffer has %zu", name,
                     found.bytes, dtype_name(found.dtype), data ? bytes : 0);
+    if (is_on(&engine->design.device, data))
+        return fail(error, BERTH_INVALID, "the buffer for %s must be in the host's memory", name);
     command order = {.kind = COMMAND_READ, .read = {&key, found.dtype, data}};
     return engine_post_command(engine, &order, error);
 }

@@ -61,7 +61,8 @@ berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *v
     if (check_version(version, &refusal.error) != BERTH_OK)
         return engine_post_command(engine, &refusal, error);
     size_t capacity =
-        size_max(least_buffer_bytes, batch_bytes + store_workspace_bytes(&engine->design.weights));
+        size_max(least_buffer_bytes, batch_bytes + store_workspace_bytes(&engine->design.weights,
+                                                                         &engine->design.device));
     berth_upload *self = calloc(1, sizeof *self);
     if (self)
         *self = (berth_upload){.engine = engine,

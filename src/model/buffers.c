@@ -58,7 +58,7 @@ scratch_layout lay_out_scratch(const layout *weights, const step_limits *limits)
     at.expert_outputs = carve_rows(&feed, choices + at.visitor_rows, config->hidden);
 
     at.logits = carve_rows(&head, limits->wanted_rows, config->vocabulary);
-    at.bytes = size_max(attention, size_max(feed, head));
+    at.bytes = at.plan_room = size_max(attention, size_max(feed, head));
     return at;
 }
 

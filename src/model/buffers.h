@@ -38,6 +38,7 @@ typedef struct scratch_layout {
     size_t tray_rows, visitor_rows;
     /* and the head. */
     area logits;
+    size_t plan_room; /* a device's own, which comes last */
     size_t bytes;
 } scratch_layout;
 

@@ -250,24 +250,32 @@ static void emit_model(builder *self) {
                                   .scale = config->logits_scale});
 }
 
-berth_status forward_capture(const model_memory *memory, size_t max_rows, const backend *device,
-                             pool *threads, plan **captured, size_t *segment_count,
-                             berth_error *error) {
+berth_status forward_list(const model_memory *memory, const step_limits *limits,
+                          plan_source *source, berth_error *error) {
     const model_config *config = memory->weights->config;
-    op *ops = calloc(config->layers * MOST_OPS_IN_A_LAYER + OPS_OUTSIDE_LAYERS, sizeof *ops);
     segment *segments = calloc(SEGMENTS_IN_A_LAYER * config->layers + 1, sizeof *segments);
-    berth_status status = ops && segments ? BERTH_OK : fail_memory(error, "a plan");
-    if (status == BERTH_OK) {
-        segments[0].ops = ops;
-        builder self = {memory, config, memory->scratch, .next = ops, .open_segment = segments};
-        emit_model(&self);
-        *segment_count = (size_t)(self.open_segment - segments) + 1;
-        plan_source source = {segments, *segment_count,
-                              batch_in(memory->scratch_base, memory->scratch), max_rows,
-                              memory->scratch->tray_rows};
-        status = device->capture(device, &source, threads, captured, error);
-    }
-    free(segments);
-    free(ops);
-    return status;
+    *source = (plan_source){.segments = segments,
+                            .input = batch_in(memory->scratch_base, memory->scratch),
+                            .max_rows = limits->rows,
+                            .max_tray_rows = memory->scratch->tray_rows,
+                            .max_wanted = limits->wanted_rows,
+                            .max_positions = limits->sequence_pages * PAGE_TOKENS,
+                            .vocabulary = config->vocabulary,
+                            .workspace = memory->scratch_base + memory->scratch->plan_room};
+    op *ops = segments
+                  ? calloc(config->layers * MOST_OPS_IN_A_LAYER + OPS_OUTSIDE_LAYERS, sizeof *ops)
+                  : NULL;
+    if (!ops)
+        return fail_memory(error, "a plan");
+    segments[0].ops = ops;
+    builder self = {memory, config, memory->scratch, .next = ops, .open_segment = segments};
+    emit_model(&self);
+    source->segment_count = (size_t)(self.open_segment - segments) + 1;
+    return BERTH_OK;
+}
+
+void forward_free(plan_source *source) {
+    if (source->segments)
+        free((void *)source->segments[0].ops);
+    free((void *)source->segments);
 }

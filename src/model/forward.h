@@ -18,10 +18,10 @@ typedef struct model_memory {
  */
 enum { SEGMENT_ROUTE, SEGMENT_DEAL, SEGMENT_EXPERTS, SEGMENTS_IN_A_LAYER };
 
-/* Captures the plan. Its last segment, in one process its only one, leaves the wanted rows' logits
- * in scratch. */
-berth_status forward_capture(const model_memory *memory, size_t max_rows, const backend *device,
-                             pool *threads, plan **captured, size_t *segment_count,
-                             berth_error *error);
+/* Lists the operations. The last segment, in one process the only one, leaves the wanted rows'
+ * logits in scratch. Free the list even if this fails. */
+berth_status forward_list(const model_memory *memory, const step_limits *limits,
+                          plan_source *source, berth_error *error);
+void forward_free(plan_source *source);
 
 #endif

@@ -158,7 +158,11 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
         place->first_unit = self->units;
         if (place->columns == 0)
             continue;
+        berth_dtype found = place->format.dtype;
         place->format = choose_format(self, part, place, device, options);
+        if (found && !place->is_vector && !place->format.codes && place->format.dtype != found &&
+            place->format.dtype != BERTH_FLOAT32)
+            self->rounded_from = found;
         place->needs = place->stored ? scheme_needs(place->stored) : 1;
         place->bytes = place->is_vector
                            ? round_up(place->columns, WIDTH_MULTIPLE) * sizeof(float)

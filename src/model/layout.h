@@ -36,6 +36,7 @@ typedef struct layout {
     size_t slots, rank_slots; /* in each layer that has experts: on all ranks, and on one */
     size_t units, bytes;
     size_t most_columns, most_stored_rows;
+    berth_dtype rounded_from; /* of a stored matrix whose float slot can't hold it, or AUTO */
 } layout;
 
 /* Slots take the quantization or the dtype that `options` ask for; otherwise the format of their

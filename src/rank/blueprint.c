@@ -8,6 +8,7 @@
 #include "base/link.h"
 #include "base/sizes.h"
 #include "base/system.h"
+#include "model/forward.h"
 #include "rank/sampler.h"
 #include "weights/store.h"
 
@@ -67,15 +68,64 @@ static berth_status settle_options(berth_options *options, const berth_ranks *pe
 
 static berth_status read_config(blueprint *self, const berth_options *options, berth_error *error) {
     *self = (blueprint){.options = *options};
-    self->options.model = self->options.kernels = NULL;
-    self->options.ranks = NULL;
-    self->options.placement = NULL;
     if (!options->model || !options->model[0])
         return fail(error, BERTH_INVALID, "model must name a folder");
     TRY(ranks_read(&self->peers, options->ranks, error));
+    if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1))
+        return fail(error, BERTH_INVALID, "gpu_memory_utilization is %g, but must be from 0 to 1",
+                    options->gpu_memory_utilization);
+    TRY(backend_choose(&self->options, &self->peers, &self->device, error));
     TRY(settle_options(&self->options, &self->peers, error));
-    TRY(backend_choose(options->device, options->kernels, &self->device, error));
+    self->options.model = self->options.kernels = NULL;
+    self->options.ranks = NULL;
+    self->options.placement = NULL;
     return config_read(options->model, &self->config, error);
+}
+
+static berth_status size_plan(blueprint *self, berth_error *error) {
+    char *anywhere = (char *)self; /* nothing is read there */
+    model_memory memory = {&self->weights, &self->page, &self->scratch, &self->tables,
+                           anywhere,       anywhere,    anywhere,       anywhere};
+    plan_source source;
+    size_t bytes = 0;
+    berth_status status = forward_list(&memory, &self->limits, &source, error);
+    if (status == BERTH_OK)
+        status = self->device.size_plan(&source, &bytes, error);
+    forward_free(&source);
+    carve(&self->scratch.bytes, bytes);
+    return status;
+}
+
+/* Lays out all that depends on the longest sequence. */
+static berth_status size_steps(blueprint *self, size_t longest, berth_error *error) {
+    const berth_options *options = &self->options;
+    const backend *device = &self->device;
+    size_t vocabulary = self->config.vocabulary;
+    self->limits =
+        (step_limits){.rows = options->max_batch_tokens,
+                      .wanted_rows = size_min(size_max(options->max_num_seqs, FEWEST_WANTED_ROWS),
+                                              options->max_batch_tokens),
+                      .sequences = options->max_num_seqs,
+                      .sequence_pages = divide_up(longest, PAGE_TOKENS)};
+    self->scratch = lay_out_scratch(&self->weights, &self->limits);
+    size_t drawing = sampler_workspace_bytes(vocabulary);
+    if (device->sample) /* a draw's lists pass through it, and are no longer than this */
+        drawing += longest * sizeof(int32_t) + 64 * KIB;
+    self->workspace_bytes =
+        size_max(device->workspace_bytes(self->weights.most_columns),
+                 size_max(store_workspace_bytes(&self->weights, device), drawing));
+    return device->size_plan ? size_plan(self, error) : BERTH_OK;
+}
+
+static size_t scratch_bytes(const blueprint *self) {
+    return size_add(self->scratch.bytes, self->options.threads * self->workspace_bytes);
+}
+
+static size_t usual_kv_bytes(const blueprint *self) {
+    if (!has_own_memory(&self->device))
+        return default_kv_bytes;
+    size_t taken = size_add(size_add(self->weights.bytes, self->tables.bytes), scratch_bytes(self));
+    return self->device.share_bytes - size_min(taken, self->device.share_bytes);
 }
 
 static berth_status size_cache(blueprint *self, berth_error *error) {
@@ -87,7 +137,8 @@ static berth_status size_cache(blueprint *self, berth_error *error) {
     size_t longest = options->max_model_len ? options->max_model_len : trained;
     size_t total = options->max_total_tokens;
     if (total == 0) {
-        total = size_min(size_max(default_kv_bytes / self->page.bytes, 1) * PAGE_TOKENS,
+        TRY(size_steps(self, longest, error));
+        total = size_min(size_max(usual_kv_bytes(self) / self->page.bytes, 1) * PAGE_TOKENS,
                          options->max_num_seqs * round_up(longest, PAGE_TOKENS));
         total = size_max(total, options->max_model_len);
     }
@@ -97,12 +148,7 @@ static berth_status size_cache(blueprint *self, berth_error *error) {
         return fail(error, BERTH_INVALID, "max_model_len (%zu) exceeds max_total_tokens (%zu)",
                     options->max_model_len, options->max_total_tokens);
     options->max_model_len = size_min(longest, options->max_total_tokens);
-    self->limits =
-        (step_limits){.rows = options->max_batch_tokens,
-                      .wanted_rows = size_min(size_max(options->max_num_seqs, FEWEST_WANTED_ROWS),
-                                              options->max_batch_tokens),
-                      .sequences = options->max_num_seqs,
-                      .sequence_pages = divide_up(options->max_model_len, PAGE_TOKENS)};
+    TRY(size_steps(self, options->max_model_len, error));
     if (self->limits.sequences * self->limits.sequence_pages > UINT32_MAX)
         return fail(error, BERTH_INVALID,
                     "max_num_seqs (%zu) is too many at a max_model_len of %zu",
@@ -161,9 +207,10 @@ static berth_info describe(const blueprint *self) {
                        .expert_slots = self->weights.slots,
                        .weights_bytes = self->weights.bytes,
                        .kv_bytes = size_multiply(self->page_count, self->page.bytes),
-                       .scratch_bytes =
-                           size_add(self->scratch.bytes, options->threads * self->workspace_bytes),
-                       .available_bytes = self->device.available_bytes(),
+                       .scratch_bytes = scratch_bytes(self),
+                       .available_bytes = has_own_memory(&self->device)
+                                              ? self->device.share_bytes
+                                              : self->device.available_bytes(&self->device),
                        .max_total_tokens = options->max_total_tokens,
                        .max_model_len = options->max_model_len,
                        .max_num_seqs = options->max_num_seqs,
@@ -177,7 +224,9 @@ static berth_info describe(const blueprint *self) {
                        .top_k = config->suggested.top_k,
                        .ranks = self->peers.count,
                        .window_steps = options->window_steps,
-                       .rebalance_steps = options->rebalance_steps};
+                       .rebalance_steps = options->rebalance_steps,
+                       .device = self->device.kind,
+                       .stored_dtype = self->weights.rounded_from};
     for (size_t layer = 0; layer < config->layers; layer++) {
         info.has_experts[layer] = config->layer[layer].sparse;
         info.expert_bytes = size_max(info.expert_bytes, self->weights.layers[layer].block_bytes);
@@ -193,13 +242,13 @@ static berth_info describe(const blueprint *self) {
 /* Work that would not fit is cut into several orders, so this is the most that can't be cut, with
  * room to spare so that cutting is rare. */
 static berth_status size_messages(blueprint *self, berth_error *error) {
-    size_t draw = self->config.vocabulary * (sizeof(berth_token_value) + sizeof(int32_t)) +
-                  self->options.max_model_len * sizeof(int32_t);
-    size_t rows = store_workspace_bytes(&self->weights);
+    size_t drawn = self->config.vocabulary * (sizeof(berth_token_value) + sizeof(int32_t)) +
+                   self->options.max_model_len * sizeof(int32_t);
+    size_t rows = store_workspace_bytes(&self->weights, &self->device);
     size_t tray =
         size_multiply(self->scratch.tray_rows, self->scratch.expert_outputs.stride * sizeof(float));
     self->message_bytes =
-        size_add(size_max(self->scratch.batch_bytes, size_max(draw, rows)), 8 * MIB);
+        size_add(size_max(self->scratch.batch_bytes, size_max(drawn, rows)), 8 * MIB);
     if (self->peers.count > 1 && size_max(self->message_bytes, tray) >= 2 * GIB)
         return fail(error, BERTH_INVALID,
                     "a step could send 2 GiB between two ranks; lower max_batch_tokens (%zu), or "
@@ -213,12 +262,8 @@ static berth_status lay_out(blueprint *self, const checkpoint *stored, berth_err
     TRY(layout_create(&self->weights, &self->config, &self->device, &self->options,
                       self->peers.count, stored, error));
     self->page = lay_out_page(&self->config, &self->device, self->options.kv_dtype);
-    TRY(size_cache(self, error));
-    self->scratch = lay_out_scratch(&self->weights, &self->limits);
     self->tables = lay_out_tables(&self->weights);
-    self->workspace_bytes = size_max(self->device.workspace_bytes(self->weights.most_columns),
-                                     size_max(store_workspace_bytes(&self->weights),
-                                              sampler_workspace_bytes(self->config.vocabulary)));
+    TRY(size_cache(self, error));
     self->info = describe(self);
     for (size_t i = 0; i < stored->count; i++)
         self->info.checkpoint_bytes += stored->tensors[i].bytes;

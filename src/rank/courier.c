@@ -19,7 +19,7 @@ struct courier {
     uint32_t *tallies;
     uint64_t *load;
     uint32_t *places;
-    choice *tray;
+    choice *tray, *chosen; /* the second is room for a view */
     row_range *leaving, *visiting;
     berth_transfer *sends, *receives;
     double lap_start;
@@ -32,18 +32,20 @@ berth_status courier_create(const blueprint *design, const weight_store *store, 
     courier *self = *created = malloc(sizeof *self);
     if (!self)
         return fail_memory(error, "dispatching tokens");
-    *self = (courier){.design = design,
-                      .store = store,
-                      .scratch = scratch,
-                      .totals = totals,
-                      .tallies = calloc(ranks * 2 * config->experts, sizeof *self->tallies),
-                      .load = calloc(config->layers * config->experts, sizeof *self->load),
-                      .places = calloc(design->scratch.tray_rows, sizeof *self->places),
-                      .tray = calloc(design->scratch.tray_rows, sizeof *self->tray),
-                      .leaving = calloc(2 * ranks, sizeof *self->leaving),
-                      .sends = calloc(2 * ranks, sizeof *self->sends)};
-    if (!self->tallies || !self->load || !self->places || !self->tray || !self->leaving ||
-        !self->sends)
+    *self =
+        (courier){.design = design,
+                  .store = store,
+                  .scratch = scratch,
+                  .totals = totals,
+                  .tallies = calloc(ranks * 2 * config->experts, sizeof *self->tallies),
+                  .load = calloc(config->layers * config->experts, sizeof *self->load),
+                  .places = calloc(design->scratch.tray_rows, sizeof *self->places),
+                  .tray = calloc(design->scratch.tray_rows, sizeof *self->tray),
+                  .chosen = calloc(design->limits.rows * config->per_token, sizeof *self->chosen),
+                  .leaving = calloc(2 * ranks, sizeof *self->leaving),
+                  .sends = calloc(2 * ranks, sizeof *self->sends)};
+    if (!self->tallies || !self->load || !self->places || !self->tray || !self->chosen ||
+        !self->leaving || !self->sends)
         return fail_memory(error, "dispatching tokens");
     self->visiting = self->leaving + ranks;
     self->receives = self->sends + ranks;
@@ -64,6 +66,7 @@ void courier_destroy(courier *self) {
     free(self->load);
     free(self->places);
     free(self->tray);
+    free(self->chosen);
     free(self->leaving);
     free(self->sends);
     free(self);
@@ -81,12 +84,16 @@ static void lap(courier *self, double *seconds) {
     self->lap_start = now;
 }
 
-static berth_status exchange(courier *self, size_t send_count, size_t receive_count,
+static berth_status exchange(courier *self, bool on_device, size_t send_count, size_t receive_count,
                              berth_error *error) {
+    const backend *device = self->store->device;
+    const rank_link *link = self->store->link;
     for (size_t i = 0; i < send_count; i++)
         self->totals->token_bytes_sent += self->sends[i].bytes;
-    TRY(link_exchange(self->store->link, self->sends, send_count, self->receives, receive_count,
-                      error));
+    TRY(on_device
+            ? device->exchange(device, link, self->sends, send_count, self->receives, receive_count,
+                               error)
+            : link_exchange(link, self->sends, send_count, self->receives, receive_count, error));
     lap(self, &self->totals->exchange_seconds);
     return BERTH_OK;
 }
@@ -114,7 +121,7 @@ static berth_status share_tallies(courier *self, size_t layer, const choice *cho
         self->receives[others++] = (berth_transfer){rank, self->tallies + rank * stride, bytes};
     }
     lap(self, &self->totals->counting_seconds);
-    TRY(exchange(self, others, others, error));
+    TRY(exchange(self, false, others, others, error));
     for (size_t rank = 0; rank < ranks; rank++)
         for (size_t expert = 0; expert < experts; expert++)
             self->load[layer * experts + expert] +=
@@ -135,23 +142,24 @@ static size_t list_rows(const courier *self, const row_range *ranges, berth_tran
 
 static berth_status carry_rows(courier *self, const row_range *out, const row_range *in,
                                berth_error *error) {
-    return exchange(self, list_rows(self, out, self->sends), list_rows(self, in, self->receives),
-                    error);
+    return exchange(self, true, list_rows(self, out, self->sends),
+                    list_rows(self, in, self->receives), error);
 }
 
 static berth_status run_round(courier *self, plan *forward, size_t index, size_t round,
                               berth_error *error) {
-    const backend *device = &self->design->device;
+    const backend *device = self->store->device;
     const scratch_layout *scratch = &self->design->scratch;
     uint32_t rows =
         (uint32_t)dispatch_round(self->traffic, round, self->leaving, self->visiting, self->tray);
     for (size_t row = 0; row < rows; row++)
         self->totals->expert_rows += self->tray[row].slot != NO_SLOT;
-    device->upload(self->scratch + scratch->tray_choices, self->tray, rows * sizeof *self->tray);
-    device->upload(&batch_in(self->scratch, scratch).counts->tray, &rows, sizeof rows);
+    device->upload(device, self->scratch + scratch->tray_choices, self->tray,
+                   rows * sizeof *self->tray);
+    device->upload(device, &batch_in(self->scratch, scratch).counts->tray, &rows, sizeof rows);
     lap(self, &self->totals->counting_seconds);
     TRY(carry_rows(self, self->leaving, self->visiting, error));
-    device->replay(forward, index);
+    device->replay(forward, index, (batch_counts){.tray = rows});
     lap(self, &self->totals->expert_seconds);
     return carry_rows(self, self->visiting, self->leaving, error);
 }
@@ -159,22 +167,23 @@ static berth_status run_round(courier *self, plan *forward, size_t index, size_t
 static berth_status run_layer(courier *self, plan *forward, size_t layer, size_t first_segment,
                               batch_counts counts, berth_error *error) {
     const blueprint *design = self->design;
-    const backend *device = &design->device;
+    const backend *device = self->store->device;
     size_t experts = design->config.experts, made = counts.rows * design->config.per_token;
     size_t run =
         layer + 1 == design->config.layers ? counts.wanted * design->config.per_token : made;
-    device->replay(forward, first_segment + SEGMENT_ROUTE);
-    const choice *choices =
-        device->view(self->scratch + design->scratch.choices, made * sizeof *choices);
+    device->replay(forward, first_segment + SEGMENT_ROUTE, counts);
+    const choice *choices = device->view(device, self->scratch + design->scratch.choices,
+                                         made * sizeof *choices, self->chosen);
+    TRY(backend_wait(device, error));
     lap(self, NULL);
     TRY(share_tallies(self, layer, choices, made, run, error));
     size_t rounds = dispatch_plan(self->traffic, self->tallies, 2 * experts,
                                   self->store->maps + layer * experts * self->store->map_stride);
     dispatch_place(self->traffic, choices, run, self->places);
-    device->upload(self->scratch + design->scratch.places, self->places,
+    device->upload(device, self->scratch + design->scratch.places, self->places,
                    run * sizeof *self->places);
     lap(self, &self->totals->counting_seconds);
-    device->replay(forward, first_segment + SEGMENT_DEAL);
+    device->replay(forward, first_segment + SEGMENT_DEAL, counts);
     lap(self, &self->totals->exchange_seconds);
     for (size_t round = 0; round < rounds; round++)
         TRY(run_round(self, forward, first_segment + SEGMENT_EXPERTS, round, error));

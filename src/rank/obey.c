@@ -7,7 +7,7 @@
 
 /* A rank answers after this much of its own parcel, so that a slow disk is not taken for a stall.
  */
-static const size_t turn_bytes = 32 * MIB;
+enum { PORTIONS_IN_A_TURN = 256 };
 
 static berth_status obey_nothing(worker *self, berth_error *error) {
     (void)self;
@@ -18,8 +18,12 @@ static berth_status obey_nothing(worker *self, berth_error *error) {
 /* Rank 0 may open another engine as soon as it has the answer. */
 static berth_status obey_close(worker *self, berth_error *error) {
     (void)error;
-    worker_release(self, worker_held(self));
+    worker_release(self, (release_order){.tags = BERTH_WEIGHTS | BERTH_KV_CACHE});
     return BERTH_OK;
+}
+
+static berth_status obey_connect(worker *self, berth_error *error) {
+    return self->device.connect(&self->device, error);
 }
 
 static berth_status obey_wake(worker *self, berth_error *error) {
@@ -28,21 +32,34 @@ static berth_status obey_wake(worker *self, berth_error *error) {
 
 static berth_status obey_release(worker *self, berth_error *error) {
     (void)error;
-    worker_release(self, *(unsigned *)message_take(&self->order, sizeof(unsigned)));
+    worker_release(self, *(release_order *)message_take(&self->order, sizeof(release_order)));
+    return BERTH_OK;
+}
+
+static berth_status obey_save(worker *self, berth_error *error) {
+    return self->device.save(&self->device, &self->store.memory, error);
+}
+
+static berth_status obey_restore(worker *self, berth_error *error) {
+    (void)error;
+    if (self->store.memory.saved)
+        self->device.restore(&self->device, &self->store.memory);
     return BERTH_OK;
 }
 
 static void upload_next(worker *self, void *address, size_t bytes) {
-    self->design->device.upload(address, message_take(&self->order, bytes), bytes);
+    self->device.upload(&self->device, address, message_take(&self->order, bytes), bytes);
 }
 
+/* The device may still be at work when this returns, but is never more than one step behind. */
 static berth_status obey_step(worker *self, berth_error *error) {
-    const backend *device = &self->design->device;
+    const backend *device = &self->device;
     const scratch_layout *scratch = &self->design->scratch;
     double start = clock_seconds();
+    TRY(backend_wait(device, error));
     batch to = batch_in(self->scratch.base, scratch);
     batch_counts counts = *(batch_counts *)message_take(&self->order, sizeof counts);
-    device->upload(to.counts, &counts, sizeof counts);
+    device->upload(device, to.counts, &counts, sizeof counts);
     upload_next(self, to.tokens, counts.rows * sizeof *to.tokens);
     upload_next(self, to.positions, counts.rows * sizeof *to.positions);
     upload_next(self, to.cells, counts.rows * sizeof *to.cells);
@@ -50,9 +67,7 @@ static berth_status obey_step(worker *self, berth_error *error) {
     upload_next(self, to.pages, counts.pages * sizeof *to.pages);
     if (self->carrier)
         TRY(courier_run(self->carrier, self->forward, counts, error));
-    device->replay(self->forward, self->segments - 1);
-    self->logits = device->view(self->scratch.base + scratch->logits.offset,
-                                counts.wanted * scratch->logits.stride * sizeof(float));
+    device->replay(self->forward, self->segments - 1, counts);
     self->totals.step_seconds += clock_seconds() - start;
     return BERTH_OK;
 }
@@ -60,17 +75,18 @@ static berth_status obey_step(worker *self, berth_error *error) {
 static berth_status obey_routing(worker *self, berth_error *error) {
     (void)error;
     const blueprint *design = self->design;
-    size_t layers = design->config.layers, each = design->config.per_token;
-    while (message_has_more(&self->order)) {
-        size_t cell = *(uint32_t *)message_take(&self->order, sizeof(uint32_t));
-        const char *page = self->kv.base + cell / PAGE_TOKENS * design->page.bytes;
-        const uint16_t *record = design->device.view(page + design->page.routing_offset,
-                                                     layers * PAGE_TOKENS * each * sizeof *record);
-        uint16_t *experts = message_add(&self->answer, layers * each * sizeof *experts);
-        for (size_t layer = 0; layer < layers; layer++)
-            memcpy(experts + layer * each,
-                   record + (layer * PAGE_TOKENS + cell % PAGE_TOKENS) * each,
-                   each * sizeof *record);
+    size_t layers = design->config.layers, bytes = design->config.per_token * sizeof(uint16_t);
+    comb record = {layers, bytes, PAGE_TOKENS * bytes, padded(layers * bytes)};
+    while (bytes > 0 && message_has_more(&self->order)) {
+        const char *starts[256];
+        size_t count = 0;
+        for (; count < COUNT_OF(starts) && message_has_more(&self->order); count++) {
+            size_t cell = *(uint32_t *)message_take(&self->order, sizeof(uint32_t));
+            starts[count] = self->kv.base + cell / PAGE_TOKENS * design->page.bytes +
+                            design->page.routing_offset + cell % PAGE_TOKENS * bytes;
+        }
+        self->device.gather(&self->device, starts, count, record,
+                            message_add(&self->answer, count * record.room_bytes));
     }
     return BERTH_OK;
 }
@@ -107,8 +123,9 @@ static berth_status obey_write(worker *self, berth_error *error) {
     while (message_has_more(&self->order))
         self->items[count++] = read_relayed(self);
     if (own->tensors)
-        count = store_next_items(&self->store, self->link.table.rank, own, turn_bytes, self->items,
-                                 MOST_WRITE_ITEMS);
+        count = store_next_items(&self->store, self->link.table.rank, own,
+                                 PORTIONS_IN_A_TURN * self->device.portion.staging_bytes,
+                                 self->items, MOST_WRITE_ITEMS);
     bool has_more = own->tensors && own->item < own->tensors->count;
     message_put(&self->answer, &has_more, sizeof has_more);
     return store_write(&self->store, self->items, count, error);
@@ -125,7 +142,8 @@ static berth_status obey_read(worker *self, berth_error *error) {
     const read_order *asked = message_take(&self->order, sizeof *asked);
     size_t values = asked->rows * layout_find(self->store.model, asked->unit)->columns;
     store_read(&self->store, asked->unit, asked->first_row, asked->rows,
-               message_add(&self->answer, values * dtype_size(asked->dtype)), asked->dtype);
+               message_add(&self->answer, values * dtype_size(asked->dtype)), asked->dtype,
+               pool_workspace(self->threads));
     return BERTH_OK;
 }
 
@@ -157,21 +175,15 @@ static berth_status obey_report(worker *self, berth_error *error) {
 }
 
 static berth_status (*const duties[])(worker *self, berth_error *error) = {
-    [ORDER_PING] = obey_nothing,
-    [ORDER_CLOSE] = obey_close,
-    [ORDER_WAKE] = obey_wake,
-    [ORDER_RELEASE] = obey_release,
-    [ORDER_STEP] = obey_step,
-    [ORDER_SAMPLE] = obey_sample,
-    [ORDER_ROUTING] = obey_routing,
-    [ORDER_OPEN] = obey_open,
-    [ORDER_WRITE] = obey_write,
-    [ORDER_DROP] = obey_drop,
-    [ORDER_READ] = obey_read,
-    [ORDER_DIGEST] = obey_digest,
-    [ORDER_MOVE] = obey_move,
-    [ORDER_REPORT] = obey_report,
-    [ORDER_FINGERPRINT] = obey_fingerprint,
+    [ORDER_PING] = obey_nothing,    [ORDER_CLOSE] = obey_close,
+    [ORDER_CONNECT] = obey_connect, [ORDER_WAKE] = obey_wake,
+    [ORDER_RELEASE] = obey_release, [ORDER_SAVE] = obey_save,
+    [ORDER_RESTORE] = obey_restore, [ORDER_STEP] = obey_step,
+    [ORDER_SAMPLE] = obey_sample,   [ORDER_ROUTING] = obey_routing,
+    [ORDER_OPEN] = obey_open,       [ORDER_WRITE] = obey_write,
+    [ORDER_DROP] = obey_drop,       [ORDER_READ] = obey_read,
+    [ORDER_DIGEST] = obey_digest,   [ORDER_MOVE] = obey_move,
+    [ORDER_REPORT] = obey_report,   [ORDER_FINGERPRINT] = obey_fingerprint,
 };
 
 order_kind worker_obey(worker *self) {
@@ -183,6 +195,9 @@ order_kind worker_obey(worker *self) {
     head->status = asked->number == head->number && asked->kind < COUNT_OF(duties)
                        ? duties[asked->kind](self, &error)
                        : fail(&error, BERTH_RANK_LOST, "an order from rank 0 came out of turn");
+    /* A lost device explains any other failure, and spoils any answer. */
+    if (asked->kind != ORDER_STEP && backend_wait(&self->device, &error) != BERTH_OK)
+        head->status = BERTH_RANK_LOST;
     if (head->status != BERTH_OK) {
         self->answer.length = padded(sizeof *head);
         message_put(&self->answer, &error, sizeof error);

@@ -14,8 +14,11 @@
 typedef enum order_kind {
     ORDER_PING,
     ORDER_CLOSE,
+    ORDER_CONNECT,     /* the ranks' devices */
     ORDER_WAKE,        /* tags */
-    ORDER_RELEASE,     /* tags */
+    ORDER_RELEASE,     /* release_order */
+    ORDER_SAVE,        /* a copy of the weights, in the host's memory */
+    ORDER_RESTORE,     /* the weights, from any such copy */
     ORDER_STEP,        /* batch_counts, and the batch's arrays */
     ORDER_SAMPLE,      /* a draw_order for each row; answered by a draw_answer for each */
     ORDER_ROUTING,     /* uint32_t cells; answered by uint16_t [layers][per_token] for each */
@@ -40,6 +43,11 @@ typedef struct answer_head {
     berth_status status;
 } answer_head;
 
+typedef struct release_order {
+    unsigned tags;
+    bool keeps_saved; /* the copy of the weights */
+} release_order;
+
 /* Followed by the rules' logit_bias and stop_tokens, and by `known_tokens` of the history. */
 typedef struct draw_order {
     berth_sampling rules; /* its pointers mean nothing */
@@ -47,15 +55,6 @@ typedef struct draw_order {
     size_t prompt_length, length, known_tokens;
     int32_t given; /* the token to score, or -1 to choose one */
 } draw_order;
-
-/* Followed by top_logprobs entries, and by the mask's tokens. */
-typedef struct draw_answer {
-    int32_t token;
-    float logprob;
-    uint32_t rank; /* of a given token */
-    uint32_t mask_count;
-    bool sound; /* the logits gave a distribution */
-} draw_answer;
 
 /* Followed by its rows' bytes. The pointers mean nothing. */
 typedef struct relayed_item {
@@ -119,19 +118,13 @@ static inline bool message_has_more(const message *self) {
     return self->read < self->length;
 }
 
-/* The most tokens that the filters of a draw can leave in its mask. */
-static inline size_t mask_room(const berth_sampling *rules, size_t vocabulary) {
-    return !rules->sampling_mask ? 0
-           : rules->top_k > 0    ? size_min(rules->top_k, vocabulary)
-                                 : vocabulary;
-}
-
 static inline size_t draw_order_bytes(const draw_order *order) {
     return padded(sizeof *order) + order->rules.logit_bias_count * sizeof(berth_token_value) +
            padded(order->rules.stop_token_count * sizeof(int32_t)) +
            padded(order->known_tokens * sizeof(int32_t));
 }
 
+/* A draw_answer is followed by top_logprobs entries, and by the mask's tokens. */
 static inline size_t draw_answer_bytes(const berth_sampling *rules, size_t mask_count) {
     return padded(sizeof(draw_answer)) + rules->top_logprobs * sizeof(berth_token_value) +
            padded(mask_count * sizeof(int32_t));

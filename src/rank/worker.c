@@ -11,9 +11,15 @@ static double in_gib(size_t bytes) {
     return (double)bytes / (double)GIB;
 }
 
+/* A device's own memory is really taken when it is committed, so each rank there asks for itself.
+ */
+static size_t sharers(const blueprint *design) {
+    return has_own_memory(&design->device) ? 1 : design->peers.on_this_host;
+}
+
 berth_status worker_check_fit(const blueprint *design, berth_error *error) {
     const berth_info *info = &design->info;
-    size_t ranks = design->peers.on_this_host;
+    size_t ranks = sharers(design);
     size_t weights = size_multiply(ranks, info->weights_bytes);
     size_t kv = size_multiply(ranks, info->kv_bytes);
     size_t scratch = size_multiply(ranks, size_add(info->scratch_bytes, design->tables.bytes));
@@ -22,9 +28,10 @@ berth_status worker_check_fit(const blueprint *design, berth_error *error) {
         return BERTH_OK;
     return fail(error, BERTH_NO_MEMORY,
                 "the model does not fit in memory: %s %.2f GiB (weights %.2f, KV cache %.2f, "
-                "scratch %.2f), and %.2f GiB are available%s",
+                "scratch %.2f), and %.2f GiB are available%s%s",
                 ranks > 1 ? "this host's ranks need" : "it needs", in_gib(needed), in_gib(weights),
                 in_gib(kv), in_gib(scratch), in_gib(info->available_bytes),
+                has_own_memory(&design->device) ? " within gpu_memory_utilization" : "",
                 needed - kv < info->available_bytes ? "; lower max_total_tokens" : "");
 }
 
@@ -38,15 +45,20 @@ static berth_status capture(worker *self, berth_error *error) {
                            .kv_base = self->kv.base,
                            .scratch_base = self->scratch.base,
                            .tables_base = self->tables.base};
-    TRY(forward_capture(&memory, design->limits.rows, &design->device, self->threads,
-                        &self->forward, &self->segments, error));
-    self->totals.plans_captured++;
-    return BERTH_OK;
+    plan_source source;
+    berth_status status = forward_list(&memory, &design->limits, &source, error);
+    if (status == BERTH_OK)
+        status = self->device.capture(&self->device, &source, self->threads, &self->forward, error);
+    self->segments = source.segment_count;
+    self->totals.plans_captured += status == BERTH_OK;
+    forward_free(&source);
+    return status;
 }
 
 berth_status worker_create(worker *self, const blueprint *design, berth_error *error) {
-    const backend *device = &design->device;
+    backend *device = &self->device;
     *self = (worker){.design = design,
+                     .device = design->device,
                      .link = {design->peers, design->options.rank_timeout_seconds},
                      .kv = {.name = "the KV cache", .bytes = design->info.kv_bytes},
                      .scratch = {.name = "scratch", .bytes = design->scratch.bytes},
@@ -54,17 +66,19 @@ berth_status worker_create(worker *self, const blueprint *design, berth_error *e
     TRY(pool_create(design->options.threads, design->workspace_bytes, &self->threads, error));
     TRY(message_create(&self->order, design->message_bytes, error));
     TRY(message_create(&self->answer, design->message_bytes, error));
-    self->draws = draws_create(design);
+    self->draws = calloc(design->limits.wanted_rows, sizeof *self->draws);
     self->items = calloc(MOST_WRITE_ITEMS, sizeof *self->items);
     if (!self->draws || !self->items)
         return fail_memory(error, "a rank's orders");
 
-    TRY(device->reserve(&self->kv, error));
-    TRY(device->reserve(&self->scratch, error));
-    TRY(device->reserve(&self->tables, error));
-    TRY(device->commit(&self->tables, error));
-    device->upload(self->tables.base + design->tables.frequencies, design->config.rope.frequencies,
-                   sizeof design->config.rope.frequencies);
+    if (device->open)
+        TRY(device->open(device, self->threads, &self->link, error));
+    TRY(device->reserve(device, &self->kv, error));
+    TRY(device->reserve(device, &self->scratch, error));
+    TRY(device->reserve(device, &self->tables, error));
+    TRY(device->commit(device, &self->tables, error));
+    device->upload(device, self->tables.base + design->tables.frequencies,
+                   design->config.rope.frequencies, sizeof design->config.rope.frequencies);
     TRY(store_create(&self->store, &design->weights, device, self->threads, &self->link,
                      (uint16_t *)(self->tables.base + design->tables.maps),
                      design->tables.map_stride, error));
@@ -72,18 +86,21 @@ berth_status worker_create(worker *self, const blueprint *design, berth_error *e
         TRY(courier_create(design, &self->store, self->scratch.base, &self->totals, &self->carrier,
                            error));
     TRY(worker_wake(self, BERTH_WEIGHTS | BERTH_KV_CACHE, error));
-    return capture(self, error);
+    TRY(capture(self, error));
+    return backend_wait(device, error);
 }
 
 void worker_destroy(worker *self) {
     if (!self->design)
         return;
-    const backend *device = &self->design->device;
+    backend *device = &self->device;
     device->discard(self->forward);
     store_destroy(&self->store);
-    device->unreserve(&self->kv);
-    device->unreserve(&self->scratch);
-    device->unreserve(&self->tables);
+    device->unreserve(device, &self->kv);
+    device->unreserve(device, &self->scratch);
+    device->unreserve(device, &self->tables);
+    if (device->close)
+        device->close(device);
     pool_destroy(self->threads);
     courier_destroy(self->carrier);
     worker_drop_parcel(self);
@@ -98,7 +115,7 @@ unsigned worker_held(const worker *self) {
 }
 
 berth_status worker_wake(worker *self, unsigned tags, berth_error *error) {
-    const backend *device = &self->design->device;
+    const backend *device = &self->device;
     region *waking[3];
     size_t count = 0, bytes = 0;
     if (tags & BERTH_WEIGHTS && !self->store.memory.held)
@@ -108,34 +125,38 @@ berth_status worker_wake(worker *self, unsigned tags, berth_error *error) {
         waking[count++] = &self->scratch;
     }
     /* Weights that are awake but not yet written take nothing so far, but will. */
-    if (count > 0 && self->store.memory.held && !self->store.written)
+    if (count > 0 && self->store.memory.held && !self->store.written && !has_own_memory(device))
         bytes = self->store.memory.bytes;
     for (size_t i = 0; i < count; i++)
         bytes += waking[i]->bytes;
-    bytes = size_multiply(bytes, self->design->peers.on_this_host);
-    size_t available = count > 0 ? device->available_bytes() : 0;
+    bytes = size_multiply(bytes, sharers(self->design));
+    size_t available = count > 0 ? device->available_bytes(device) : 0;
     if (bytes > available)
         return fail(error, BERTH_NO_MEMORY, "waking needs %.2f GiB, and %.2f GiB are available",
                     in_gib(bytes), in_gib(available));
     for (size_t i = 0; i < count; i++) {
-        berth_status status = device->commit(waking[i], error);
+        berth_status status = device->commit(device, waking[i], error);
         if (status != BERTH_OK) {
             while (i > 0)
-                device->release(waking[--i]);
+                device->release(device, waking[--i]);
             return status;
         }
     }
     return BERTH_OK;
 }
 
-void worker_release(worker *self, unsigned tags) {
-    if (tags & BERTH_WEIGHTS)
+void worker_release(worker *self, release_order asked) {
+    const backend *device = &self->device;
+    if (asked.tags & BERTH_WEIGHTS && asked.keeps_saved)
+        device->release(device, &self->store.memory);
+    else if (asked.tags & BERTH_WEIGHTS)
         store_drop(&self->store);
-    if (tags & BERTH_KV_CACHE) {
-        self->design->device.release(&self->kv);
-        self->design->device.release(&self->scratch);
+    if (asked.tags & BERTH_KV_CACHE) {
+        device->release(device, &self->kv);
+        device->release(device, &self->scratch);
     }
-    pool_trim(self->threads);
+    if (!device->open)
+        pool_trim(self->threads);
     message_trim(&self->order);
     message_trim(&self->answer);
 }
@@ -149,9 +170,11 @@ void worker_drop_parcel(worker *self) {
 void worker_load(const worker *self, uint64_t *load) {
     const blueprint *design = self->design;
     size_t bytes = design->config.layers * design->config.experts * sizeof *load;
-    if (bytes > 0)
-        memcpy(load,
-               self->carrier ? courier_load(self->carrier)
-                             : design->device.view(self->tables.base + design->tables.load, bytes),
-               bytes);
+    if (bytes == 0)
+        return;
+    const char *counted = self->tables.base + design->tables.load;
+    memmove(load,
+            self->carrier ? courier_load(self->carrier)
+                          : self->device.view(&self->device, counted, bytes, load),
+            bytes);
 }

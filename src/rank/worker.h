@@ -6,13 +6,12 @@
 #include "rank/courier.h"
 #include "rank/order.h"
 
-typedef struct draw draw;
-
 /* It points into itself, so it must not be moved. */
 typedef struct worker {
     const blueprint *design;
     rank_link link;
     pool *threads;
+    backend device; /* the blueprint's, opened */
     weight_store store;
     region kv, scratch;
     region tables; /* what no checkpoint holds, and so is never released */
@@ -23,7 +22,6 @@ typedef struct worker {
 
     message order, answer;
     uint64_t orders_obeyed;
-    const float *logits; /* of the latest step's wanted rows */
     draw *draws;
     /* What it is writing from its own sources. Rank 0 is lent its parcel; the others open one. */
     parcel_cursor writing;
@@ -42,9 +40,14 @@ void worker_destroy(worker *self);
 /* The tags whose memory is held. */
 unsigned worker_held(const worker *self);
 
+/* There, or in a saved copy. */
+static inline bool worker_has_weights(const worker *self) {
+    return self->store.memory.held || self->store.memory.saved;
+}
+
 /* Makes the memory of these tags held, all or none. */
 berth_status worker_wake(worker *self, unsigned tags, berth_error *error);
-void worker_release(worker *self, unsigned tags);
+void worker_release(worker *self, release_order asked);
 
 /* Closes the folder that an ORDER_OPEN opened, and forgets any parcel. */
 void worker_drop_parcel(worker *self);
@@ -59,7 +62,6 @@ order_kind worker_obey(worker *self);
 
 /* ---- draws.c ---- */
 
-draw *draws_create(const blueprint *design);
 berth_status obey_sample(worker *self, berth_error *error);
 
 #endif

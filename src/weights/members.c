@@ -5,12 +5,13 @@
 #include "base/floats.h"
 #include "base/sizes.h"
 
+enum { ANNEX_RUN = 256 }; /* values */
+
 /* Values are decoded a tile at a time, in the order in which the tensor holds them. Both sides are
  * multiples of GROUP_MULTIPLE, because either may run along the inputs. */
-enum { TILE_ROWS = 32, TILE_COLUMNS = 256 };
-
 typedef struct tile {
     size_t row, rows, column, columns; /* in the member's values */
+    size_t stride;
 } tile;
 
 static const char not_finite[] = "holds NaN or infinity";
@@ -60,18 +61,18 @@ static bool send_tile(const member_rows *given, tile at, const char *values, siz
     stored_part part = use == USE_CODES ? PART_CODES : use == USE_SCALES ? PART_SCALES : PART_ZEROS;
     if (stored->format->transposed)
         return sink->patch(sink->context,
-                           &(patch){part, at.column, at.columns, at.row, at.rows, 1, TILE_COLUMNS},
+                           &(patch){part, at.column, at.columns, at.row, at.rows, 1, at.stride},
                            values);
     if (use == USE_CODES || stored->group_rows == 1)
         return sink->patch(sink->context,
-                           &(patch){part, at.row, at.rows, at.column, at.columns, TILE_COLUMNS, 1},
+                           &(patch){part, at.row, at.rows, at.column, at.columns, at.stride, 1},
                            values);
     size_t outputs = given->place->rows, height = stored->group_rows ? stored->group_rows : outputs;
     bool finite = true;
     for (size_t i = 0; i < at.rows; i++) {
         size_t first = (at.row + i) * height;
         patch where = {part, first, size_min(height, outputs - first), at.column, at.columns, 0, 1};
-        finite &= sink->patch(sink->context, &where, values + i * TILE_COLUMNS * size);
+        finite &= sink->patch(sink->context, &where, values + i * at.stride * size);
     }
     return finite;
 }
@@ -93,10 +94,9 @@ static const char *decode_tile(const member_rows *given, size_t line_bytes, tile
     member_use use = given->member->use;
     size_t size = use == USE_SCALES ? dtype_size(place->format.dtype) : 1;
     size_t depth = given->member->packing == PACKED_DOWN ? WORD_VALUES : 1;
-    float room[TILE_ROWS * TILE_COLUMNS] = {0};
     for (size_t row = at.row; row < at.row + at.rows; row++) {
         const char *line = given->bytes + (row / depth - given->first_row) * line_bytes;
-        uint8_t *to = (uint8_t *)room + (row - at.row) * TILE_COLUMNS * size;
+        uint8_t *to = (uint8_t *)sink->room + (row - at.row) * at.stride * size;
         if (use == USE_SCALES)
             floats_convert(to, place->format.dtype, line + at.column * dtype_size(given->dtype),
                            given->dtype, at.columns);
@@ -107,7 +107,7 @@ static const char *decode_tile(const member_rows *given, size_t line_bytes, tile
     }
     if (use == USE_ZEROS && !place->stored->has_zeros)
         return NULL;
-    return send_tile(given, at, (const char *)room, size, sink) ? NULL : not_finite;
+    return send_tile(given, at, sink->room, size, sink) ? NULL : not_finite;
 }
 
 static const char *decode_grid(const member_rows *given, member_grid grid,
@@ -116,10 +116,13 @@ static const char *decode_grid(const member_rows *given, member_grid grid,
     size_t end = size_min((given->first_row + given->rows) * depth, grid.rows);
     size_t line_bytes = grid.stored_columns * element_size(given->dtype);
     const char *problem = NULL;
-    for (tile at = {.row = given->first_row * depth}; at.row < end; at.row += TILE_ROWS)
-        for (at.column = 0; at.column < grid.columns && !problem; at.column += TILE_COLUMNS) {
-            at.rows = size_min(TILE_ROWS, end - at.row);
-            at.columns = size_min(TILE_COLUMNS, grid.columns - at.column);
+    size_t height = sink->portion.patch_rows;
+    size_t width = size_min(sink->portion.patch_columns, round_up(grid.columns, GROUP_MULTIPLE));
+    for (tile at = {.row = given->first_row * depth, .stride = width}; at.row < end;
+         at.row += height)
+        for (at.column = 0; at.column < grid.columns && !problem; at.column += width) {
+            at.rows = size_min(height, end - at.row);
+            at.columns = size_min(width, grid.columns - at.column);
             problem = decode_tile(given, line_bytes, at, sink);
         }
     return problem;
@@ -133,9 +136,9 @@ static float value_at(const member_rows *given, size_t index) {
 
 static const char *fill_annex(const member_rows *given, size_t count, const member_sink *sink) {
     bool is_divisor = given->member->use == USE_DIVISOR;
-    for (size_t first = 0; first < count; first += TILE_COLUMNS) {
-        float values[TILE_COLUMNS];
-        size_t some = size_min(TILE_COLUMNS, count - first);
+    for (size_t first = 0; first < count; first += ANNEX_RUN) {
+        float values[ANNEX_RUN];
+        size_t some = size_min(ANNEX_RUN, count - first);
         for (size_t i = 0; i < some; i++) {
             values[i] = value_at(given, first + i);
             if (!isfinite(values[i]))
@@ -174,9 +177,9 @@ const char *member_decode(const member_rows *given, const member_sink *sink) {
 const char *member_derive_scales(const tensor_place *place, const float *annex,
                                  const member_sink *sink) {
     float divisor = annex[place->rows];
-    for (size_t first = 0; divisor != 0 && first < place->rows; first += TILE_COLUMNS) {
-        float scales[TILE_COLUMNS];
-        patch where = {PART_SCALES, first, size_min(TILE_COLUMNS, place->rows - first), 0, 1, 1, 1};
+    for (size_t first = 0; divisor != 0 && first < place->rows; first += ANNEX_RUN) {
+        float scales[ANNEX_RUN];
+        patch where = {PART_SCALES, first, size_min(ANNEX_RUN, place->rows - first), 0, 1, 1, 1};
         for (size_t i = 0; i < where.rows; i++)
             scales[i] = annex[first + i] / divisor;
         if (!sink->patch(sink->context, &where, scales))

@@ -19,7 +19,13 @@ typedef struct member_sink {
     /* To the place's annex. */
     void (*annex)(void *context, size_t first, size_t count, const float *values);
     void *context;
+    portions portion;
+    void *room; /* of member_room_bytes, for decoding */
 } member_sink;
+
+static inline size_t member_room_bytes(portions portion) {
+    return portion.patch_rows * portion.patch_columns * sizeof(float);
+}
 
 /* A member's rows may be cut only at multiples of this. */
 size_t member_row_step(const scheme *stored, const matrix_member *member);

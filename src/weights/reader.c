@@ -28,22 +28,30 @@ static const char *address_in(const weight_store *self, tensor_key unit, size_t 
 }
 
 void store_read(const weight_store *self, tensor_key unit, size_t first_row, size_t rows, void *to,
-                berth_dtype dtype) {
+                berth_dtype dtype, void *room) {
+    const backend *device = self->device;
     const tensor_place *place = layout_find(self->model, unit);
     matrix packed = place_matrix(place, address_in(self, unit, 0));
     if (place->is_vector)
-        floats_convert(to, dtype, self->device->view(packed.data, place->columns * sizeof(float)),
+        floats_convert(to, dtype,
+                       device->view(device, packed.data, place->columns * sizeof(float), room),
                        BERTH_FLOAT32, place->columns);
     else
-        self->device->unpack(&packed, first_row, rows, to, dtype);
+        device->unpack(device, &packed, first_row, rows, to, dtype);
 }
 
-static bool replicas_agree(const weight_store *self, tensor_key unit) {
-    size_t bytes = layout_find(self->model, unit)->bytes;
+static bool replicas_agree(const weight_store *self, tensor_key unit, char *room) {
+    const backend *device = self->device;
+    size_t all = layout_find(self->model, unit)->bytes, most = device->portion.staging_bytes / 2;
     for (size_t replica = 1; replica < own_slots(self, unit).count; replica++)
-        if (memcmp(self->device->view(address_in(self, unit, 0), bytes),
-                   self->device->view(address_in(self, unit, replica), bytes), bytes) != 0)
-            return false;
+        for (size_t at = 0; at < all; at += most) {
+            size_t bytes = size_min(most, all - at);
+            if (memcmp(
+                    device->view(device, address_in(self, unit, 0) + at, bytes, room),
+                    device->view(device, address_in(self, unit, replica) + at, bytes, room + most),
+                    bytes) != 0)
+                return false;
+        }
     return true;
 }
 
@@ -52,7 +60,7 @@ static berth_status digest_in(const weight_store *self, tensor_key unit, void *s
     *digest = 0;
     if (own_slots(self, unit).count == 0)
         return BERTH_OK;
-    if (!replicas_agree(self, unit))
+    if (!replicas_agree(self, unit, staging))
         return fail_replicas_differ(self->model, unit, error);
     XXH3_state_t *hash = XXH3_createState();
     if (!hash)
@@ -62,8 +70,8 @@ static berth_status digest_in(const weight_store *self, tensor_key unit, void *s
     berth_dtype dtype = place_dtype(place);
     size_t row_bytes = place->columns * dtype_size(dtype);
     for (size_t row = 0, rows; row < place->rows; row += rows) {
-        rows = size_min(piece_rows(row_bytes, PIECE_ROWS), place->rows - row);
-        store_read(self, unit, row, rows, staging, dtype);
+        rows = size_min(piece_rows(self->device, row_bytes, PIECE_ROWS), place->rows - row);
+        store_read(self, unit, row, rows, staging, dtype, (float *)staging + place->columns);
         XXH3_64bits_update(hash, staging, rows * row_bytes);
     }
     *digest = XXH3_64bits_digest(hash);

@@ -4,19 +4,20 @@
 
 #include "base/error.h"
 #include "base/floats.h"
+#include "weights/members.h"
 
-/* Large enough that a read's overhead vanishes, and small enough to stay in a core's cache. */
-static const size_t staging_bytes = 128 * KIB;
-
-size_t piece_rows(size_t row_bytes, size_t step) {
-    return size_max(staging_bytes / row_bytes / step, 1) * step;
+size_t piece_rows(const backend *device, size_t row_bytes, size_t step) {
+    return size_max(device->portion.staging_bytes / row_bytes / step, 1) * step;
 }
 
-size_t store_workspace_bytes(const layout *model) {
+size_t store_workspace_bytes(const layout *model, const backend *device) {
     size_t columns = round_up(model->most_columns, WIDTH_MULTIPLE);
+    /* An annex is smaller than this too. */
     size_t transposed_codes = round_up(model->most_stored_rows, WORD_VALUES) * GROUP_MULTIPLE / 2;
-    return size_max(size_max(staging_bytes, transposed_codes),
-                    PIECE_ROWS * columns * sizeof(float));
+    portions portion = device->portion;
+    size_t staged = size_max(size_max(portion.staging_bytes, transposed_codes),
+                             PIECE_ROWS * columns * sizeof(float));
+    return staged + (model->most_stored_rows ? member_room_bytes(portion) : 0);
 }
 
 berth_status store_create(weight_store *self, const layout *model, const backend *device,
@@ -33,27 +34,34 @@ berth_status store_create(weight_store *self, const layout *model, const backend
         .maps = calloc(config->layers * config->experts * map_stride + 1, sizeof *self->maps),
         .device_maps = device_maps,
         .map_stride = map_stride,
-        .transit = malloc(model->ranks > 1 ? TRANSIT_BYTES : 1)};
-    if (!self->placement || !self->maps || !self->transit)
+        .transit = {.name = "experts in transit", .bytes = TRANSIT_BYTES}};
+    if (!self->placement || !self->maps)
         return fail_memory(error, "the expert maps");
     for (size_t layer = 0; config->experts > 0 && layer < config->layers; layer++) {
         for (size_t slot = 0; slot < model->slots; slot++)
             self->placement[layer * model->slots + slot] = (int32_t)(slot % config->experts);
         TRY(store_move(self, layer, NULL, 0, error));
     }
-    return device->reserve(&self->memory, error);
+    if (model->ranks > 1) {
+        TRY(device->reserve(device, &self->transit, error));
+        TRY(device->commit(device, &self->transit, error));
+    }
+    return device->reserve(device, &self->memory, error);
 }
 
 void store_destroy(weight_store *self) {
-    if (self->device)
-        self->device->unreserve(&self->memory);
+    if (self->device) {
+        self->device->unreserve(self->device, &self->memory);
+        self->device->unreserve(self->device, &self->transit);
+    }
     free(self->placement);
     free(self->maps);
-    free(self->transit);
 }
 
 void store_drop(weight_store *self) {
-    self->device->release(&self->memory);
+    self->device->release(self->device, &self->memory);
+    if (self->memory.saved)
+        self->device->restore(self->device, &self->memory);
     self->written = false;
 }
 

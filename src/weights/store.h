@@ -25,7 +25,7 @@ typedef struct weight_store {
     uint16_t *maps;     /* [layers][experts][map_stride], the host's copy of `device_maps` */
     uint16_t *device_maps;
     size_t map_stride;
-    char *transit; /* with several ranks */
+    region transit; /* with several ranks */
     uint64_t read_bytes, sent_bytes;
 } weight_store;
 
@@ -36,9 +36,9 @@ berth_status store_create(weight_store *self, const layout *model, const backend
 void store_destroy(weight_store *self);
 
 /* The room that each thread needs for staging. */
-size_t store_workspace_bytes(const layout *model);
+size_t store_workspace_bytes(const layout *model, const backend *device);
 
-/* Releases the memory, and leaves the placement. */
+/* Releases the memory and any saved copy, and leaves the placement. */
 void store_drop(weight_store *self);
 
 typedef struct slot_list {
@@ -61,7 +61,7 @@ size_t store_next_items(const weight_store *self, size_t rank, parcel_cursor *cu
                         parcel_item *items, size_t most);
 
 /* The rows that are staged at a time: a multiple of `step`. */
-size_t piece_rows(size_t row_bytes, size_t step);
+size_t piece_rows(const backend *device, size_t row_bytes, size_t step);
 
 /* ---- writer.c ---- */
 
@@ -80,9 +80,9 @@ berth_status store_move(weight_store *self, size_t layer, const block_move *move
 /* The narrowest format that holds the tensor as its slots do. */
 berth_dtype tensor_dtype(const layout *model, tensor_key key);
 
-/* Unpacks rows of a unit that this rank holds. */
+/* Unpacks rows of a unit that this rank holds. A vector needs `room` for its values as float32. */
 void store_read(const weight_store *self, tensor_key unit, size_t first_row, size_t rows, void *to,
-                berth_dtype dtype);
+                berth_dtype dtype, void *room);
 
 /* The digests of consecutive units, or 0 for those that this rank does not hold. Fails if two of
  * its slots differ. */

@@ -34,9 +34,9 @@ static bool take_piece(delivery *work, piece *taken) {
         const tensor_place *place = layout_find(work->store->model, item->key);
         berth_dtype dtype = item->source ? item->source->dtype : BERTH_BFLOAT16;
         size_t row = item->first_row + work->rows_taken;
-        *taken =
-            (piece){item, place, dtype, row,
-                    size_min(piece_rows(item->row_bytes, item->row_step), item->end_row - row)};
+        *taken = (piece){item, place, dtype, row,
+                         size_min(piece_rows(work->store->device, item->row_bytes, item->row_step),
+                                  item->end_row - row)};
         work->rows_taken = row + taken->rows < item->end_row ? work->rows_taken + taken->rows : 0;
         work->next_item += work->rows_taken == 0;
     }
@@ -56,7 +56,7 @@ static bool write_vector(const backend *device, char *address, const piece *part
         room[i] = float_load(&narrowed, part->place->format.dtype, 0);
         finite &= isfinite(room[i]) != 0;
     }
-    device->upload(address, room, padded * sizeof *room);
+    device->upload(device, address, room, padded * sizeof *room);
     return finite;
 }
 
@@ -85,13 +85,13 @@ static home home_of(const weight_store *store, tensor_key unit, size_t slot) {
 static bool put_patch(void *context, const patch *where, const void *values) {
     const home *to = context;
     matrix shape = place_matrix(to->place, NULL);
-    return to->device->write_patch(to->address, &shape, where, values);
+    return to->device->write_patch(to->device, to->address, &shape, where, values);
 }
 
 static void put_in_annex(void *context, size_t first, size_t count, const float *values) {
     const home *to = context;
-    to->device->upload(to->address + to->place->annex_offset + first * sizeof *values, values,
-                       count * sizeof *values);
+    to->device->upload(to->device, to->address + to->place->annex_offset + first * sizeof *values,
+                       values, count * sizeof *values);
 }
 
 static berth_status write_values(const weight_store *store, home *to, const piece *part,
@@ -99,15 +99,17 @@ static berth_status write_values(const weight_store *store, home *to, const piec
     const tensor_place *place = part->place;
     const matrix_member *member = parcel_member(store->model, part->item);
     if (member) {
+        portions portion = to->device->portion;
+        char *end = (char *)staging + store_workspace_bytes(store->model, to->device);
         const char *problem = member_decode(
             &(member_rows){place, member, part->dtype, part->first_row, part->rows, values},
-            &(member_sink){put_patch, put_in_annex, to});
+            &(member_sink){put_patch, put_in_annex, to, portion, end - member_room_bytes(portion)});
         return problem ? fail_on_values(store->model, part->item, problem, error) : BERTH_OK;
     }
     matrix shape = place_matrix(place, NULL);
     if (place->is_vector
             ? write_vector(to->device, to->address, part, values, staging + place->columns)
-            : to->device->pack(to->address, &shape, part->first_row, part->rows, values,
+            : to->device->pack(to->device, to->address, &shape, part->first_row, part->rows, values,
                                part->dtype))
         return BERTH_OK;
     char problem[128];
@@ -147,12 +149,15 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
         return BERTH_OK;
     }
     size_t columns = part->place->columns;
+    size_t offset = item->offset + part->first_row * item->row_bytes;
     const void *values = staging;
     if (item->staged)
         values = item->staged + (part->first_row - item->first_row) * item->row_bytes;
+    else if (item->source && item->source->fetch && !item->member && !part->place->is_vector)
+        values = (const char *)item->source->data + offset; /* it stays on the device */
     else if (item->source)
-        TRY(source_read(item->source, item->offset + part->first_row * item->row_bytes,
-                        part->rows * item->row_bytes, staging, &values, error));
+        TRY(source_read(item->source, offset, part->rows * item->row_bytes, staging, &values,
+                        error));
     else
         dummy_values(store->model, item->key, part->first_row * columns, part->rows * columns,
                      (uint16_t *)staging);
@@ -174,10 +179,11 @@ static berth_status derive_scales(const weight_store *store, const parcel_item *
     slot_list homes = store_slots(store, item->key, store->link->table.rank);
     for (size_t i = 0; i < homes.count; i++) {
         home to = home_of(store, item->key, homes.slots[i]);
-        const float *annex = to.device->view(to.address + to.place->annex_offset,
-                                             (to.place->rows + 1) * sizeof *annex);
-        const char *problem =
-            member_derive_scales(to.place, annex, &(member_sink){put_patch, put_in_annex, &to});
+        const float *annex =
+            to.device->view(to.device, to.address + to.place->annex_offset,
+                            (to.place->rows + 1) * sizeof *annex, pool_workspace(store->threads));
+        const char *problem = member_derive_scales(
+            to.place, annex, &(member_sink){.patch = put_patch, .context = &to});
         if (problem)
             return fail_on_values(store->model, item, problem, error);
     }
@@ -218,7 +224,9 @@ berth_status store_write(weight_store *self, const parcel_item *items, size_t co
     return work.status;
 }
 
-static const size_t stretch_bytes = 64 * KIB;
+static size_t stretch_bytes(const backend *device) {
+    return device->portion.staging_bytes / 2;
+}
 
 typedef struct removal {
     const backend *device;
@@ -230,23 +238,25 @@ typedef struct removal {
 static void move_stretch(void *context, size_t index, void *workspace) {
     (void)workspace;
     const removal *work = context;
-    size_t at = index * stretch_bytes, bytes = size_min(stretch_bytes, work->bytes - at);
+    size_t most = stretch_bytes(work->device);
+    size_t at = index * most, bytes = size_min(most, work->bytes - at);
     if (work->swap)
-        work->device->swap(work->to + at, work->from + at, bytes);
+        work->device->swap(work->device, work->to + at, work->from + at, bytes);
     else
-        work->device->copy(work->to + at, work->from + at, bytes);
+        work->device->copy(work->device, work->to + at, work->from + at, bytes);
 }
 
 /* Each part has left before the one that takes its place is written. */
 static berth_status trade_block(weight_store *self, char *block, size_t block_bytes, size_t rank,
                                 bool gives, bool takes, berth_error *error) {
+    const backend *device = self->device;
     for (size_t at = 0; at < block_bytes; at += TRANSIT_BYTES) {
         size_t bytes = size_min(TRANSIT_BYTES, block_bytes - at);
-        berth_transfer leaving = {rank, (void *)self->device->view(block + at, bytes), bytes};
-        berth_transfer arriving = {rank, self->transit, bytes};
-        TRY(link_exchange(self->link, &leaving, gives, &arriving, takes, error));
+        berth_transfer leaving = {rank, block + at, bytes};
+        berth_transfer arriving = {rank, self->transit.base, bytes};
+        TRY(device->exchange(device, self->link, &leaving, gives, &arriving, takes, error));
         if (takes)
-            self->device->upload(block + at, self->transit, bytes);
+            device->copy(device, block + at, self->transit.base, bytes);
     }
     self->sent_bytes += gives ? block_bytes : 0;
     return BERTH_OK;
@@ -259,7 +269,7 @@ static berth_status move_block(weight_store *self, const layer_layout *layer, bl
     char *to = self->memory.base + layer->slots_offset + move.to % each * bytes;
     char *from = self->memory.base + layer->slots_offset + move.from % each * bytes;
     if (move.to / each == rank && move.from / each == rank)
-        pool_for(self->threads, divide_up(bytes, stretch_bytes), move_stretch,
+        pool_for(self->threads, divide_up(bytes, stretch_bytes(self->device)), move_stretch,
                  &(removal){self->device, to, from, bytes, move.swap});
     else if (move.to / each == rank)
         return trade_block(self, to, bytes, move.from / each, move.swap, true, error);
@@ -280,6 +290,7 @@ berth_status store_move(weight_store *self, size_t layer, const block_move *move
     size_t entries = experts * self->map_stride;
     uint16_t *map = self->maps + layer * entries;
     placement_invert(row, slots, experts, map, self->map_stride);
-    self->device->upload(self->device_maps + layer * entries, map, entries * sizeof *map);
+    self->device->upload(self->device, self->device_maps + layer * entries, map,
+                         entries * sizeof *map);
     return BERTH_OK;
 }

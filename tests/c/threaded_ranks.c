@@ -92,7 +92,7 @@ network *network_create(size_t count) {
     pthread_mutex_init(&self->lock, NULL);
     for (size_t rank = 0; rank < count; rank++) {
         node *at = &self->nodes[rank];
-        at->table = (berth_ranks){sizeof at->table, rank, count, count, count, exchange, at};
+        at->table = (berth_ranks){sizeof at->table, rank, count, count, count, exchange, at, rank};
         at->net = self;
         at->exchanges_left = SIZE_MAX;
         condition_init(&at->changed);

@@ -18,51 +18,61 @@ static size_t reserved_bytes(const region *self) {
     return round_up(size_add(self->bytes, 64 * KIB), huge_page);
 }
 
-static berth_status reserve(region *self, berth_error *error) {
-    size_t bytes = reserved_bytes(self);
+static size_t available_bytes(const backend *self) {
+    (void)self;
+    return available_memory();
+}
+
+static berth_status reserve(const backend *self, region *range, berth_error *error) {
+    (void)self;
+    size_t bytes = reserved_bytes(range);
     char *start =
         mmap(NULL, size_add(bytes, huge_page), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return fail(error, BERTH_NO_MEMORY, "can't reserve %zu MiB of addresses for %s",
-                    divide_up(self->bytes, MIB), self->name);
+                    divide_up(range->bytes, MIB), range->name);
     size_t before = round_up((uintptr_t)start, huge_page) - (uintptr_t)start;
-    self->base = start + before;
+    range->base = start + before;
     if (before > 0)
         munmap(start, before);
-    munmap(self->base + bytes, huge_page - before);
-    madvise(self->base, bytes, MADV_HUGEPAGE); /* first touch is several times faster */
+    munmap(range->base + bytes, huge_page - before);
+    madvise(range->base, bytes, MADV_HUGEPAGE); /* first touch is several times faster */
     return BERTH_OK;
 }
 
 /* The range is never unmapped, so nothing else can be given its addresses. */
-static void release(region *self) {
-    madvise(self->base, self->bytes, MADV_DONTNEED);
-    mprotect(self->base, self->bytes, PROT_NONE);
-    self->held = false;
+static void release(const backend *self, region *range) {
+    (void)self;
+    madvise(range->base, range->bytes, MADV_DONTNEED);
+    mprotect(range->base, range->bytes, PROT_NONE);
+    range->held = false;
 }
 
-static berth_status commit(region *self, berth_error *error) {
-    if (mprotect(self->base, self->bytes, PROT_READ | PROT_WRITE) != 0) {
-        release(self);
-        return fail(error, BERTH_NO_MEMORY, "out of memory for %s (%zu MiB)", self->name,
-                    divide_up(self->bytes, MIB));
+static berth_status commit(const backend *self, region *range, berth_error *error) {
+    if (mprotect(range->base, range->bytes, PROT_READ | PROT_WRITE) != 0) {
+        release(self, range);
+        return fail(error, BERTH_NO_MEMORY, "out of memory for %s (%zu MiB)", range->name,
+                    divide_up(range->bytes, MIB));
     }
-    self->held = true;
+    range->held = true;
     return BERTH_OK;
 }
 
-static void unreserve(region *self) {
-    if (self->base)
-        munmap(self->base, reserved_bytes(self));
-    self->base = NULL;
-    self->held = false;
+static void unreserve(const backend *self, region *range) {
+    (void)self;
+    if (range->base)
+        munmap(range->base, reserved_bytes(range));
+    range->base = NULL;
+    range->held = false;
 }
 
-static void copy(void *address, const void *from, size_t bytes) {
+static void copy(const backend *self, void *address, const void *from, size_t bytes) {
+    (void)self;
     memcpy(address, from, bytes);
 }
 
-static void swap(void *address, void *other, size_t bytes) {
+static void swap(const backend *self, void *address, void *other, size_t bytes) {
+    (void)self;
     char *restrict a = address, *restrict b = other;
     for (size_t i = 0; i < bytes; i++) {
         char kept = a[i];
@@ -71,9 +81,44 @@ static void swap(void *address, void *other, size_t bytes) {
     }
 }
 
-static const void *view(const void *address, size_t bytes) {
+static const void *view(const backend *self, const void *address, size_t bytes, void *room) {
+    (void)self;
     (void)bytes;
+    (void)room;
     return address;
+}
+
+static void gather(const backend *self, const char *const *addresses, size_t count, comb shape,
+                   char *to) {
+    (void)self;
+    for (size_t i = 0; i < count; i++, to += shape.room_bytes)
+        for (size_t run = 0; run < shape.runs; run++)
+            memcpy(to + run * shape.run_bytes, addresses[i] + run * shape.stride, shape.run_bytes);
+}
+
+static berth_status exchange(const backend *self, const rank_link *link,
+                             const berth_transfer *sends, size_t send_count,
+                             berth_transfer *receives, size_t receive_count, berth_error *error) {
+    (void)self;
+    return link_exchange(link, sends, send_count, receives, receive_count, error);
+}
+
+static bool pack(const backend *self, void *address, const matrix *shape, size_t first_row,
+                 size_t rows, const void *source, berth_dtype source_dtype) {
+    const kernel_set *set = self->kernel_set;
+    return set->pack(address, shape, first_row, rows, source, source_dtype);
+}
+
+static void unpack(const backend *self, const matrix *packed, size_t first_row, size_t rows,
+                   void *to, berth_dtype to_dtype) {
+    (void)self;
+    unpack_rows(packed, first_row, rows, to, to_dtype);
+}
+
+static bool put_patch(const backend *self, void *address, const matrix *shape, const patch *where,
+                      const void *source) {
+    (void)self;
+    return write_patch(address, shape, where, source);
 }
 
 static berth_status choose_kernels(const char *name, const kernel_set **chosen,
@@ -93,9 +138,11 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
     const kernel_set *set = NULL;
     TRY(choose_kernels(kernels, &set, error));
     *chosen = (backend){
+        .kind = BERTH_CPU,
         .kernels = set->name,
         .kernel_set = set,
-        .available_bytes = available_memory,
+        .portion = {128 * KIB, 32, 256}, /* they stay in a core's cache */
+        .available_bytes = available_bytes,
         .reserve = reserve,
         .commit = commit,
         .release = release,
@@ -104,14 +151,15 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .copy = copy,
         .swap = swap,
         .view = view,
+        .gather = gather,
+        .exchange = exchange,
         .quantized_format = quantized_format,
         .matrix_bytes = packed_matrix_bytes,
         .kv_layer_bytes = packed_kv_bytes,
         .workspace_bytes = kernels_workspace_bytes,
-        .pack = set->pack,
-        .unpack = unpack_rows,
-        .write_patch = write_patch,
-        .read_patch = read_patch,
+        .pack = pack,
+        .unpack = unpack,
+        .write_patch = put_patch,
         .capture = plan_capture,
         .replay = plan_replay,
         .discard = plan_discard,

@@ -172,13 +172,12 @@ static void run_op(plan *self, const op *step, size_t rows) {
     }
 }
 
-void plan_replay(plan *self, size_t index) {
+void plan_replay(plan *self, size_t index, batch_counts counts) {
     for (size_t i = self->segment_starts[index]; i < self->segment_starts[index + 1]; i++) {
         const op *step = &self->ops[i];
-        const batch_counts *counts = self->input.counts;
-        size_t rows = step->rows == ROWS_ALL      ? counts->rows
-                      : step->rows == ROWS_WANTED ? counts->wanted
-                                                  : counts->tray;
+        size_t rows = step->rows == ROWS_ALL      ? counts.rows
+                      : step->rows == ROWS_WANTED ? counts.wanted
+                                                  : counts.tray;
         if (rows > 0)
             run_op(self, step, rows);
     }

@@ -6,7 +6,7 @@
 
 berth_status plan_capture(const backend *device, const plan_source *source, pool *threads,
                           plan **captured, berth_error *error);
-void plan_replay(plan *self, size_t index);
+void plan_replay(plan *self, size_t index, batch_counts counts);
 void plan_discard(plan *self);
 
 #endif
