@@ -217,7 +217,8 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
     if (!reply) {
         printf("%s, ", info->family);
         if (info->ranks > 1)
-            printf("%zu ranks, each with ", info->ranks);
+            printf("%zu ranks%s, each with ", info->ranks,
+                   strcmp(info->transport, "nccl") == 0 ? " over NCCL" : "");
         printf("%s of %s%s weights on the %s, %s kernels, %zu thread%s\n",
                in_bytes(info->weights_bytes).text, self->options.dummy_weights ? "dummy " : "",
                weights_format(info), info->device == BERTH_CPU ? "CPU" : "GPU", info->kernels,
@@ -231,6 +232,7 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
     put_text(reply, "device", info->device == BERTH_CPU ? "cpu" : "cuda");
     put_text(reply, "kernels", info->kernels);
     put_size(reply, "ranks", info->ranks);
+    put_text(reply, "transport", info->transport);
     put_size(reply, "threads", info->threads);
     put_size(reply, "weights_bytes", info->weights_bytes);
     put_size(reply, "kv_bytes", info->kv_bytes);

@@ -253,6 +253,7 @@ typedef struct berth_info {
 
     berth_device device;      /* never BERTH_DEVICE_AUTO */
     berth_dtype stored_dtype; /* of float matrices that their slots round; AUTO if there are none */
+    const char *transport; /* of tokens and experts between ranks: "none", "exchange" or "nccl" */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats

@@ -100,6 +100,7 @@ class Info(Sized):
         (c_char_p, "quantization"),
         (c_size_t, "checkpoint_bytes"),
         (c_int, "device stored_dtype"),
+        (c_char_p, "transport"),
     )
 
 

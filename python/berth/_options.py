@@ -29,6 +29,7 @@ _SIZES = {
     "max_queued_requests": "max_requests",
 }
 _REALS = {"update_timeout": "update_idle_seconds"}
+_REALS |= dict.fromkeys(("gpu_memory_utilization", "mem_fraction_static"), "gpu_memory_utilization")
 _CHOICES: dict[str, tuple[str, Mapping[Any, int]]] = {
     "device": ("device", {device.name.lower(): device for device in _abi.Device}),
     "dtype": ("dtype", _FLOATS),

@@ -107,11 +107,11 @@ struct backend {
     /* For a device with memory of its own: which of the host's it is, and how much this rank may
      * take. */
     size_t ordinal, share_bytes;
-    device_state *state; /* while it is open */
+    device_state *state;   /* while it is open */
+    const char *transport; /* between ranks, if `connect` has found a better one than their own */
 
     /* ---- What can be asked of it before it is open, from any thread ---- */
 
-    size_t (*available_bytes)(const backend *self);
     /* The format that float weights are quantized to, for CODES_INT8 or CODES_UINT4. */
     weight_format (*quantized_format)(weight_codes codes);
     size_t (*matrix_bytes)(size_t rows, size_t columns, weight_format format);
@@ -121,6 +121,7 @@ struct backend {
 
     /* ---- Memory ---- */
 
+    size_t (*available_bytes)(const backend *self);
     berth_status (*reserve)(const backend *self, region *range, berth_error *error);
     /* New memory reads as zeros. A failure leaves the region released. */
     berth_status (*commit)(const backend *self, region *range, berth_error *error);
@@ -168,7 +169,7 @@ struct backend {
     berth_status (*open)(backend *self, pool *threads, const rank_link *link, berth_error *error);
     void (*close)(backend *self);
     /* All ranks make this call together, before their first exchange. */
-    berth_status (*connect)(const backend *self, berth_error *error);
+    berth_status (*connect)(backend *self, berth_error *error);
     /* Until all calls have taken effect. BERTH_RANK_LOST if any has ever failed. */
     berth_status (*wait)(const backend *self, berth_error *error);
 
@@ -184,9 +185,10 @@ struct backend {
     void (*restore)(const backend *self, region *range);
 
     /* Whether a caller's `data` is in a device's memory. If so this waits until it is ready; `pack`
-     * takes it as it is, and `fetch` brings it to the host. Neither needs an open device. */
-    bool (*holds)(const void *data);
-    berth_status (*fetch)(void *to, const void *data, size_t bytes, berth_error *error);
+     * takes it as it is, and `fetch` brings it to the host. Any thread may call these. */
+    bool (*holds)(const backend *self, const void *data);
+    berth_status (*fetch)(const void *self, void *to, const void *data, size_t bytes,
+                          berth_error *error);
 };
 
 static inline bool has_own_memory(const backend *self) {

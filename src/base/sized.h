@@ -14,7 +14,7 @@
                    #type " is padded")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
 ENDS_WITH(berth_options, gpu_memory_utilization);
-ENDS_WITH(berth_info, stored_dtype);
+ENDS_WITH(berth_info, transport);
 ENDS_WITH(berth_sampling, notify_context);
 ENDS_WITH(berth_reply, prompt_ranks);
 ENDS_WITH(berth_sample, mask_starts);

@@ -101,6 +101,20 @@ void *map_sparsely(size_t bytes) {
     return block;
 }
 
+void *map_huge(size_t bytes, int access) {
+    bytes = round_up(bytes, HUGE_PAGE_BYTES);
+    char *start =
+        mmap(NULL, size_add(bytes, HUGE_PAGE_BYTES), access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    size_t before = round_up((uintptr_t)start, HUGE_PAGE_BYTES) - (uintptr_t)start;
+    if (before > 0)
+        munmap(start, before);
+    munmap(start + before + bytes, HUGE_PAGE_BYTES - before);
+    madvise(start + before, bytes, MADV_HUGEPAGE);
+    return start + before;
+}
+
 void trim_heap(void) {
 #ifdef __GLIBC__
     malloc_trim(0);

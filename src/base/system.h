@@ -20,6 +20,10 @@ void process_memory(size_t *resident, size_t *peak);
 /* Addresses whose pages come as they are written, or NULL. Give them back with munmap. */
 void *map_sparsely(size_t bytes);
 
+/* The same, in whole huge pages, whose first touch is much faster. `access` is as for mmap. */
+#define HUGE_PAGE_BYTES ((size_t)2 << 20)
+void *map_huge(size_t bytes, int access);
+
 /* Returns the heap's free pages to the system, as after parsing a large file. */
 void trim_heap(void);
 

@@ -29,7 +29,8 @@ berth_status source_read(const tensor_source *source, size_t offset, size_t coun
     }
     *bytes = staging;
     if (source->fetch)
-        return source->fetch(staging, (const char *)source->data + offset, count, error);
+        return source->fetch(source->device, staging, (const char *)source->data + offset, count,
+                             error);
     return file_read_at(source->file->descriptor, source->file->path, source->offset + offset,
                         staging, count, error);
 }

@@ -25,7 +25,9 @@ typedef struct tensor_source {
     const source_file *file; /* in a file; with neither, in a stream that has not come yet */
     size_t offset;
     /* The only way for the host to read `data` that is in a device's memory; otherwise NULL. */
-    berth_status (*fetch)(void *to, const void *data, size_t bytes, berth_error *error);
+    berth_status (*fetch)(const void *device, void *to, const void *data, size_t bytes,
+                          berth_error *error);
+    const void *device;
 } tensor_source;
 
 size_t element_size(berth_dtype dtype);

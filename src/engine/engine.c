@@ -61,7 +61,10 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
     self->step = batch_in(self->step_memory, &design->scratch);
     TRY(ledger_create(&self->validity, &design->weights, error));
     TRY(balancer_create(self, error));
-    return team_create(&self->ranks, design, options, error);
+    TRY(team_create(&self->ranks, design, options, error));
+    if (self->ranks.own.device.transport)
+        design->info.transport = self->ranks.own.device.transport;
+    return BERTH_OK;
 }
 
 /* The first load is an update like any other. The first placement comes before it, and so changes

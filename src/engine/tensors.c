@@ -48,7 +48,7 @@ berth_status berth_update_folder(berth_engine *engine, const char *folder, const
 }
 
 static bool is_on(const backend *device, const void *data) {
-    return device->holds && device->holds(data);
+    return device->holds && device->holds(device, data);
 }
 
 static berth_status read_tensors(const backend *device, const berth_tensor *tensors, size_t count,
@@ -70,7 +70,8 @@ static berth_status read_tensors(const backend *device, const berth_tensor *tens
                                      .rank = given.rank,
                                      .bytes = given.bytes,
                                      .data = given.data,
-                                     .fetch = is_on(device, given.data) ? device->fetch : NULL};
+                                     .fetch = is_on(device, given.data) ? device->fetch : NULL,
+                                     .device = device};
         memcpy(sources[i].shape, given.shape, sizeof given.shape);
     }
     return BERTH_OK;
@@ -83,7 +84,7 @@ berth_status berth_update_tensors(berth_engine *engine, const berth_tensor *tens
     command order = {.write = {.version = version}};
     berth_status status = check_version(version, &order.error);
     if (status == BERTH_OK)
-        status = read_tensors(&engine->design.device, tensors, count, sources, &order.error);
+        status = read_tensors(&engine->ranks.own.device, tensors, count, sources, &order.error);
     if (status == BERTH_OK)
         status =
             parcel_check(&checked, &engine->design.weights, sources, count, false, &order.error);
@@ -156,7 +157,7 @@ berth_status berth_tensor_read(berth_engine *engine, const char *name, berth_dty
     if (!data || bytes != found.bytes)
         return fail(error, BERTH_INVALID, "%s is %zu bytes as %s, but the buffer has %zu", name,
                     found.bytes, dtype_name(found.dtype), data ? bytes : 0);
-    if (is_on(&engine->design.device, data))
+    if (is_on(&engine->ranks.own.device, data))
         return fail(error, BERTH_INVALID, "the buffer for %s must be in the host's memory", name);
     command order = {.kind = COMMAND_READ, .read = {&key, found.dtype, data}};
     return engine_post_command(engine, &order, error);

@@ -208,9 +208,8 @@ static berth_info describe(const blueprint *self) {
                        .weights_bytes = self->weights.bytes,
                        .kv_bytes = size_multiply(self->page_count, self->page.bytes),
                        .scratch_bytes = scratch_bytes(self),
-                       .available_bytes = has_own_memory(&self->device)
-                                              ? self->device.share_bytes
-                                              : self->device.available_bytes(&self->device),
+                       .available_bytes = has_own_memory(&self->device) ? self->device.share_bytes
+                                                                        : available_memory(),
                        .max_total_tokens = options->max_total_tokens,
                        .max_model_len = options->max_model_len,
                        .max_num_seqs = options->max_num_seqs,
@@ -226,6 +225,7 @@ static berth_info describe(const blueprint *self) {
                        .window_steps = options->window_steps,
                        .rebalance_steps = options->rebalance_steps,
                        .device = self->device.kind,
+                       .transport = self->peers.count > 1 ? "exchange" : "none",
                        .stored_dtype = self->weights.rounded_from};
     for (size_t layer = 0; layer < config->layers; layer++) {
         info.has_experts[layer] = config->layer[layer].sparse;

@@ -11,11 +11,9 @@
 #include "base/error.h"
 #include "base/system.h"
 
-static const size_t huge_page = 2 * MIB;
-
 /* Every region is followed by addresses that are never mapped, so an overrun faults. */
 static size_t reserved_bytes(const region *self) {
-    return round_up(size_add(self->bytes, 64 * KIB), huge_page);
+    return round_up(size_add(self->bytes, 64 * KIB), HUGE_PAGE_BYTES);
 }
 
 static size_t available_bytes(const backend *self) {
@@ -25,18 +23,10 @@ static size_t available_bytes(const backend *self) {
 
 static berth_status reserve(const backend *self, region *range, berth_error *error) {
     (void)self;
-    size_t bytes = reserved_bytes(range);
-    char *start =
-        mmap(NULL, size_add(bytes, huge_page), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED)
+    range->base = map_huge(reserved_bytes(range), PROT_NONE);
+    if (!range->base)
         return fail(error, BERTH_NO_MEMORY, "can't reserve %zu MiB of addresses for %s",
                     divide_up(range->bytes, MIB), range->name);
-    size_t before = round_up((uintptr_t)start, huge_page) - (uintptr_t)start;
-    range->base = start + before;
-    if (before > 0)
-        munmap(start, before);
-    munmap(range->base + bytes, huge_page - before);
-    madvise(range->base, bytes, MADV_HUGEPAGE); /* first touch is several times faster */
     return BERTH_OK;
 }
 
