@@ -103,7 +103,7 @@ int main(void) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) /* for its float kernels */
         self.sets[self.set_count++] = &emulated_avx2_vnni_kernels;
 #endif
-    for (size_t round = 0; round < 48; round++, self.used = 0)
+    for (size_t round = 0; round < 63; round++, self.used = 0)
         try_quantizing(&self, round);
     for (size_t round = 0; round < 240; round++, self.used = 0)
         try_product(&self, round, round < 224 ? 1 + round % 14 : pick(&self, 15, 50));

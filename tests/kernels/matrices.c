@@ -1,6 +1,7 @@
 /* Writing matrices in every format, and reading them back. */
 #include "backend/cpu/codes.h"
 #include "backend/cpu/pack.h"
+#include "backend/cpu/rounding.h"
 #include "trial.h"
 
 static size_t bytes_of(const matrix *shape) {
@@ -180,19 +181,51 @@ static void check_padding(trial *self, const matrix *packed) {
     require(self, memcmp(copy, packed->data, bytes_of(packed)) == 0, "pack", "left other padding");
 }
 
+/* Every set takes or refuses a value at the edge of what a float16 scale can reach. */
+static void check_largest(trial *self, const matrix *shape, float *plain) {
+    float reach = shape->format.codes == CODES_FP8 ? 448 : trial_reach(shape->format.codes, 0);
+    char *packed = room_for(self, bytes_of(shape)), *other = room_for(self, bytes_of(shape));
+    for (size_t over = 0; over < 2; over++) {
+        plain[0] = reach * (over ? 65521.0F : 65519.0F);
+        for (size_t set = 0; set < self->set_count; set++)
+            require(self,
+                    self->sets[set]->pack(set ? other : packed, shape, 0, shape->rows, plain,
+                                          BERTH_FLOAT32) == !over &&
+                        (over || set == 0 || memcmp(packed, other, bytes_of(shape)) == 0),
+                    self->sets[set]->name, "is wrong about the largest scale");
+    }
+}
+
+/* Rounds go through the kinds of codes, and then through the dtypes of scales. */
+static matrix quantized_shape(trial *self, size_t round) {
+    static const berth_dtype scales[] = {BERTH_BFLOAT16, BERTH_FLOAT16, BERTH_FLOAT32};
+    weight_codes codes = (weight_codes)(CODES_FP8 + round % 3);
+    matrix shape = {.rows = pick(self, 16, 70), .format = random_format(self, codes)};
+    shape.columns = round % 5 < 4 ? pick(self, 1, 6) * BLOCK : pick(self, 8, 200);
+    shape.format.dtype = scales[round / 3 % 3];
+    if (round / 9 == 0) { /* groups too long for the tuned code to hold */
+        shape.rows = PANEL;
+        shape.columns = pick(self, 18, 35) * BLOCK;
+        shape.format.group = round % 2 * 17 * BLOCK;
+    } else if (round / 9 >= 5 && codes != CODES_FP8) {
+        shape.format = quantized_format(codes);
+    }
+    return shape;
+}
+
 void try_quantizing(trial *self, size_t round) {
-    bool usual = round % 4 != 3;
-    matrix shape = {.rows = pick(self, 16, 70)};
-    shape.columns = round % 8 < 5 ? pick(self, 1, 4) * BLOCK : pick(self, 8, 200);
-    shape.format = usual ? quantized_format(round % 2 ? CODES_INT8 : CODES_UINT4)
-                         : random_format(self, (weight_codes)(CODES_FP8 + round / 4 % 3));
+    matrix shape = quantized_shape(self, round);
     berth_dtype dtype = pick_dtype(self);
+    bool narrow_scales = shape.format.dtype == BERTH_FLOAT16;
+    bool faint = narrow_scales && round % 2 == 0; /* so that its scales are subnormal */
     float *plain = random_floats(self, shape.rows * shape.columns, dtype);
     for (size_t row = 0; row < shape.rows; row++) {
-        float size = usual && dtype != BERTH_FLOAT16 ? ldexpf(1, (int)pick(self, 0, 200) - 100) : 1;
+        int power = faint                                     ? -(int)pick(self, 0, 24)
+                    : narrow_scales || dtype == BERTH_FLOAT16 ? 0
+                                                              : (int)pick(self, 0, 200) - 100;
         for (size_t i = row * shape.columns; i < (row + 1) * shape.columns; i++)
-            plain[i] =
-                row % 9 == 0 ? plain[i] * 0 : (row % 9 == 1 ? fabsf(plain[i]) : plain[i]) * size;
+            plain[i] = row % 9 == 0 ? plain[i] * 0
+                                    : ldexpf(row % 9 == 1 ? fabsf(plain[i]) : plain[i], power);
     }
     size_t spot = pick(self, 0, shape.rows * shape.columns - 1);
     for (size_t set = 0; set < self->set_count; set++) {
@@ -203,6 +236,9 @@ void try_quantizing(trial *self, size_t round) {
         for (size_t i = 0; i < bytes_of(&shape); i++)
             self->hashes[set] = random_at(self->hashes[set], packed[i]);
     }
-    check_error(self, &shape, plain);
+    if (!faint)
+        check_error(self, &shape, plain);
     check_padding(self, &shape);
+    if (narrow_scales && !faint)
+        check_largest(self, &shape, plain);
 }

@@ -81,13 +81,6 @@ static void store_lines(char *to, const void *from, size_t bytes) {
 #endif
 }
 
-/* At most a panel's rows of the source. */
-typedef struct strip {
-    const char *values;
-    berth_dtype dtype;
-    size_t rows, columns;
-} strip;
-
 /* Makes the square that starts at `column`, and says whether its values are finite. */
 static bool gather(square *block, berth_dtype dtype, const strip *from, size_t column) {
     size_t step = LINE_BYTES / dtype_size(dtype), stride = from->columns * dtype_size(from->dtype);
@@ -118,34 +111,26 @@ static bool pack_floats(char *to, berth_dtype dtype, const strip *from) {
     return finite;
 }
 
-static bool pack_blocks(block_quantizer *quantize, char *to, const matrix *shape,
-                        const strip *from) {
-    berth_dtype dtype = from->dtype == BERTH_BFLOAT16 ? BERTH_BFLOAT16 : BERTH_FLOAT32;
-    size_t bytes = group_bytes(shape);
+bool gather_blocks(void *to, berth_dtype dtype, const strip *from, size_t first, size_t count) {
+    size_t step = LINE_BYTES / dtype_size(dtype);
+    square *next = to;
     bool finite = true;
-    for (size_t column = 0; column < from->columns; column += BLOCK, to += bytes) {
-        square block[2];
-        finite &= gather(&block[0], dtype, from, column);
-        if (dtype == BERTH_FLOAT32)
-            finite &= gather(&block[1], dtype, from, column + BLOCK / 2);
-        quantize(to, shape->format.codes, (const char *)block, dtype);
-    }
+    for (size_t column = first * BLOCK; column < (first + count) * BLOCK; column += step)
+        finite &= gather(next++, dtype, from, column);
     return finite;
 }
 
-static bool pack_panel(block_quantizer *quantize, char *to, const matrix *shape,
+static bool pack_panel(strip_quantizer *quantize, char *to, const matrix *shape,
                        const strip *from) {
     weight_format format = shape->format;
     if (!format.codes)
         return pack_floats(to, format.dtype, from);
-    bool usual = codes_are_integers(format.codes) && format.dtype == BERTH_BFLOAT16 &&
-                 format.group == BLOCK && !format.has_zeros;
-    if (quantize && usual && from->rows == PANEL && from->columns % BLOCK == 0)
-        return pack_blocks(quantize, to, shape, from);
+    if (quantize && from->rows == PANEL && from->columns % BLOCK == 0)
+        return quantize(to, shape, from);
     return quantize_panel(to, shape, from->rows, from->values, from->dtype);
 }
 
-bool pack_rows_with(block_quantizer *quantize, void *address, const matrix *shape, size_t first_row,
+bool pack_rows_with(strip_quantizer *quantize, void *address, const matrix *shape, size_t first_row,
                     size_t rows, const void *source, berth_dtype source_dtype) {
     size_t stride = shape->columns * dtype_size(source_dtype);
     char *to = (char *)address + first_row / PANEL * panel_bytes(shape);

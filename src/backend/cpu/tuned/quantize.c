@@ -1,102 +1,269 @@
 /* Quantizing weights as `quantize_panel` does, with a row in each lane. */
 #include <float.h>
+#include <stdalign.h>
 
 #include "backend/cpu/pack.h"
 #include "backend/cpu/rounding.h"
 #include "backend/cpu/tuned/tile.h"
 
+/* A group is read three times: for its peaks, for the trials and for its codes. One that is longer
+ * than this is gathered each time, a run of blocks after another. */
+enum { RUN_BLOCKS = 16 };
+
+/* The code is made once for each of these. */
+typedef struct variant {
+    weight_codes codes;
+    berth_dtype dtype; /* of the run */
+    /* A subnormal float16 scale may be far under what a trial asked for. With any other, no weight
+     * rounds to less than the lowest code. */
+    bool coarse_scales;
+} variant;
+
+typedef struct group {
+    const strip *from;
+    size_t first_block, blocks;
+    char *run;
+    bool finite;
+} group;
+
+typedef uint8_t narrow_bytes __attribute__((vector_size(LANES)));
+
 INLINE vector choose(int_vector mask, vector yes, vector no) {
     return (vector)(((int_vector)yes & mask) | ((int_vector)no & ~mask));
 }
 
-INLINE vector round_to_bfloat16(vector values) {
+INLINE vector magnitude(vector values) {
+    return (vector)((int_vector)values & INT32_MAX);
+}
+
+INLINE vector rounded_to(berth_dtype dtype, vector values) {
     word_vector bits = (word_vector)values;
-    return (vector)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
+    if (dtype == BERTH_FLOAT32)
+        return values;
+    if (dtype == BERTH_BFLOAT16)
+        return (vector)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
+    /* Floats next to `rounder` are as far apart as halves next to the value. */
+    vector size = vector_min(magnitude(values), vector_splat(0x1p16F));
+    vector power = (vector)((word_vector)size & 0x7f800000);
+    vector rounder = vector_max(power, vector_splat(0x1p-14F)) * 0x1p13F;
+    size = (size + rounder) - rounder;
+    size = choose(size < 0x1p16F, size, vector_splat(INFINITY));
+    return (vector)((word_vector)size | (bits & 0x80000000U));
 }
 
 INLINE vector inverse_of(vector scale) {
-    return choose((vector)((int_vector)scale & INT32_MAX) >= FLT_MIN, 1 / scale, vector_splat(0));
+    return choose(magnitude(scale) >= FLT_MIN, 1 / scale, vector_splat(0));
 }
 
-/* The code, plus ROUNDER. No trial's reach rounds to less than the lowest code. */
-INLINE vector nearest(weight_codes codes, vector value, vector inverse) {
-    return vector_min(vector_fma(value, inverse, vector_splat(ROUNDER)),
-                      vector_splat(ROUNDER + (float)(middle_code(codes) - 1)));
+/* The code, less the middle one, plus ROUNDER. */
+INLINE vector nearest(variant kind, vector value, vector inverse) {
+    float middle = (float)middle_code(kind.codes);
+    vector step = vector_min(vector_fma(value, inverse, vector_splat(ROUNDER)),
+                             vector_splat(ROUNDER + (middle - 1)));
+    return kind.coarse_scales ? (vector)vector_max(step, vector_splat(ROUNDER - middle)) : step;
 }
 
-INLINE vector best_scale(weight_codes codes, const vector values[BLOCK], vector peak) {
-    vector scales[SCALE_TRIALS], inverses[SCALE_TRIALS], errors[SCALE_TRIALS];
-    UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
-        scales[trial] = round_to_bfloat16(peak * (-1 / trial_reach(codes, trial)));
-        inverses[trial] = inverse_of(scales[trial]);
-        errors[trial] = vector_splat(0);
-    }
-    for (size_t i = 0; i < BLOCK; i++) {
-        UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
-            vector miss = vector_fma(ROUNDER - nearest(codes, values[i], inverses[trial]),
-                                     scales[trial], values[i]);
-            errors[trial] = vector_fma(miss, miss, errors[trial]);
+INLINE word_vector nearest_fp8(vector value) {
+    vector size = vector_min(magnitude(value), vector_splat(448));
+    word_vector bits = (word_vector)size;
+    word_vector normal = (bits - (120U << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    word_vector subnormal = (word_vector)(size + 0x1p14F) & 15; /* floats there are 2^-9 apart */
+    return (word_vector)choose(size < 0x1p-6F, (vector)subnormal, (vector)normal) |
+           ((word_vector)value >> 24 & 0x80);
+}
+
+/* Has the run hold the group's blocks from `block` on, and returns its number of inputs. */
+INLINE size_t fill_run(variant kind, group *self, size_t block, bool again) {
+    size_t count = size_min(RUN_BLOCKS, self->blocks - block);
+    if (!again || self->blocks > RUN_BLOCKS)
+        self->finite &=
+            gather_blocks(self->run, kind.dtype, self->from, self->first_block + block, count);
+    return count * BLOCK;
+}
+
+/* `input` is even. */
+INLINE vector value_at(variant kind, const char *run, size_t input, size_t later, size_t index) {
+    return widen(kind.dtype, run + (input + later / 2 * 2) * PANEL * dtype_size(kind.dtype),
+                 later % 2, index);
+}
+
+INLINE void find_peaks(variant kind, group *self, vector peaks[PANEL_VECTORS]) {
+    vector highs[PANEL_VECTORS][2] = {0}, lows[PANEL_VECTORS][2] = {0};
+    for (size_t block = 0; block < self->blocks; block += RUN_BLOCKS) {
+        size_t inputs = fill_run(kind, self, block, false);
+        for (size_t i = 0; i < inputs; i += 2) {
+            UNROLL for (size_t at = 0; at < (size_t)2 * PANEL_VECTORS; at++) {
+                vector value = value_at(kind, self->run, i, at % 2, at / 2);
+                highs[at / 2][at % 2] = vector_max(highs[at / 2][at % 2], value);
+                lows[at / 2][at % 2] = vector_min(lows[at / 2][at % 2], value);
+            }
         }
     }
-    UNROLL for (size_t trial = 1; trial < SCALE_TRIALS; trial++) {
-        int_vector better = errors[trial] < errors[0];
-        errors[0] = choose(better, errors[trial], errors[0]);
-        scales[0] = choose(better, scales[trial], scales[0]);
+    UNROLL for (size_t index = 0; index < PANEL_VECTORS; index++) {
+        vector high = vector_max(highs[index][0], highs[index][1]);
+        vector low = vector_min(lows[index][0], lows[index][1]);
+        peaks[index] = choose(high > -low, high, low) + 0.0F; /* a zero loses its sign */
     }
-    return scales[0];
 }
 
-INLINE void store_codes(weight_codes codes, char *to, const vector values[BLOCK], vector inverse) {
-    size_t in_word = codes == CODES_UINT4 ? 8 : 4;
-    for (size_t first = 0; first < BLOCK; first += in_word) {
+typedef struct trials {
+    vector scales[SCALE_TRIALS], inverses[SCALE_TRIALS], errors[SCALE_TRIALS];
+} trials;
+
+INLINE void add_errors(variant kind, trials *tried, const char *run, size_t inputs, size_t index) {
+    vector errors[SCALE_TRIALS];
+    UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) errors[trial] =
+        tried->errors[trial];
+    for (size_t i = 0; i < inputs; i += 2) {
+        UNROLL for (size_t second = 0; second < 2; second++) {
+            vector value = value_at(kind, run, i, second, index);
+            UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
+                vector miss = vector_fma(ROUNDER - nearest(kind, value, tried->inverses[trial]),
+                                         tried->scales[trial], value);
+                errors[trial] = vector_fma(miss, miss, errors[trial]);
+            }
+        }
+    }
+    UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) tried->errors[trial] =
+        errors[trial];
+}
+
+INLINE vector best_scale(const trials *tried) {
+    vector best = tried->scales[0], least = tried->errors[0];
+    UNROLL for (size_t trial = 1; trial < SCALE_TRIALS; trial++) {
+        int_vector better = tried->errors[trial] < least;
+        least = choose(better, tried->errors[trial], least);
+        best = choose(better, tried->scales[trial], best);
+    }
+    return best;
+}
+
+INLINE void choose_scales(variant kind, group *self, berth_dtype dtype,
+                          vector scales[PANEL_VECTORS]) {
+    vector peaks[PANEL_VECTORS];
+    find_peaks(kind, self, peaks);
+    if (kind.codes == CODES_FP8) {
+        for (size_t index = 0; index < PANEL_VECTORS; index++)
+            scales[index] = rounded_to(dtype, magnitude(peaks[index]) / 448);
+        return;
+    }
+    trials tried[PANEL_VECTORS];
+    for (size_t index = 0; index < PANEL_VECTORS; index++) {
+        UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
+            vector scale = rounded_to(dtype, peaks[index] * (-1 / trial_reach(kind.codes, trial)));
+            tried[index].scales[trial] = scale;
+            tried[index].inverses[trial] = inverse_of(scale);
+            tried[index].errors[trial] = vector_splat(0);
+        }
+    }
+    for (size_t block = 0; block < self->blocks; block += RUN_BLOCKS) {
+        size_t inputs = fill_run(kind, self, block, true);
+        for (size_t index = 0; index < PANEL_VECTORS; index++)
+            add_errors(kind, &tried[index], self->run, inputs, index);
+    }
+    for (size_t index = 0; index < PANEL_VECTORS; index++)
+        scales[index] = best_scale(&tried[index]);
+}
+
+INLINE void store_integers(variant kind, char *to, const char *run, size_t inputs, size_t index,
+                           vector inverse) {
+    size_t in_word = kind.codes == CODES_UINT4 ? 8 : 4;
+    for (size_t first = 0; first < inputs; first += in_word) {
         /* Each code brings ROUNDER's bits along, and lacks the middle code. */
         word_vector word = {0};
         uint32_t surplus = 0;
         UNROLL for (size_t i = 0; i < in_word; i++) {
             size_t shift = i % 4 * 8 + (i & 4);
-            word += (word_vector)nearest(codes, values[first + i], inverse) << shift;
-            surplus += (float_bits(ROUNDER) - (uint32_t)middle_code(codes)) << shift;
+            word += (word_vector)nearest(kind, value_at(kind, run, first, i, index), inverse)
+                    << shift;
+            surplus += (float_bits(ROUNDER) - (uint32_t)middle_code(kind.codes)) << shift;
         }
-        vector_store(to + code_index(codes, 0, first), (vector)(word - surplus));
+        vector_store(to + code_index(kind.codes, index * LANES, first), (vector)(word - surplus));
     }
 }
 
-INLINE void quantize_lanes(weight_codes codes, char *to, const char *from, berth_dtype dtype,
-                           size_t index) {
-    vector values[BLOCK], highs[2] = {0}, lows[2] = {0};
-    for (size_t i = 0; i < BLOCK; i += 2) {
+INLINE void store_fp8(variant kind, char *to, const char *run, size_t inputs, size_t index,
+                      vector inverse) {
+    for (size_t i = 0; i < inputs; i += 2) {
         UNROLL for (size_t second = 0; second < 2; second++) {
-            values[i + second] = widen(dtype, from + i * PANEL * dtype_size(dtype), second, index);
-            highs[second] = vector_max(highs[second], values[i + second]);
-            lows[second] = vector_min(lows[second], values[i + second]);
+            word_vector codes = nearest_fp8(value_at(kind, run, i, second, index) * inverse);
+            narrow_bytes bytes =
+                __builtin_convertvector(__builtin_convertvector(codes, short_vector), narrow_bytes);
+            memcpy(to + code_index(CODES_FP8, index * LANES, i + second), &bytes, sizeof bytes);
         }
     }
-    vector high = vector_max(highs[0], highs[1]), low = vector_min(lows[0], lows[1]);
-    vector peak = choose(high > -low, high, low) + 0.0F; /* a zero loses its sign */
-    vector scale = best_scale(codes, values, peak);
-    short_vector narrow = __builtin_convertvector((word_vector)scale >> 16, short_vector);
-    memcpy(to + index * sizeof narrow, &narrow, sizeof narrow);
-    store_codes(codes, to + PANEL * sizeof(uint16_t) + index * sizeof(vector), values,
-                inverse_of(scale));
 }
 
-INLINE void quantize_from(berth_dtype dtype, char *to, weight_codes codes, const char *from) {
-    for (size_t index = 0; index < PANEL_VECTORS; index++) {
-        if (codes == CODES_INT8)
-            quantize_lanes(CODES_INT8, to, from, dtype, index);
-        else
-            quantize_lanes(CODES_UINT4, to, from, dtype, index);
+/* False if the format can't hold a scale. */
+INLINE bool store_header(char *to, weight_format format, const vector scales[PANEL_VECTORS]) {
+    if (format.has_zeros)
+        memset(to + scales_bytes(format), 0, PANEL * sizeof(int16_t));
+    if (format.dtype == BERTH_FLOAT32) {
+        memcpy(to, scales, PANEL * sizeof(float));
+        return true;
     }
+    bool finite = true;
+    for (size_t index = 0; index < PANEL_VECTORS; index++) {
+        word_vector halves = (word_vector)scales[index] >> 16;
+        if (format.dtype == BERTH_FLOAT16) { /* rounded already, so only the exponent moves */
+            vector size = magnitude(scales[index]);
+            word_vector normal = ((word_vector)size >> 13) - (112U << 10);
+            word_vector subnormal = (word_vector)(size + 0.5F) & 0x3ff;
+            halves = (halves & 0x8000) |
+                     (word_vector)choose(size < 0x1p-14F, (vector)subnormal, (vector)normal);
+            for (size_t lane = 0; lane < LANES; lane++)
+                finite &= size[lane] < INFINITY;
+        }
+        short_vector narrow = __builtin_convertvector(halves, short_vector);
+        memcpy(to + index * sizeof narrow, &narrow, sizeof narrow);
+    }
+    return finite;
 }
 
-static void quantize_block(char *to, weight_codes codes, const char *from, berth_dtype dtype) {
-    if (dtype == BERTH_BFLOAT16)
-        quantize_from(BERTH_BFLOAT16, to, codes, from);
-    else
-        quantize_from(BERTH_FLOAT32, to, codes, from);
+INLINE bool quantize_groups(variant kind, char *to, const matrix *shape, const strip *from,
+                            char *run) {
+    weight_format format = shape->format;
+    size_t blocks = from->columns / BLOCK, each = group_blocks(shape);
+    group next = {from, .run = run, .finite = true};
+    for (; next.first_block < blocks; next.first_block += each) {
+        next.blocks = size_min(each, blocks - next.first_block);
+        vector scales[PANEL_VECTORS];
+        choose_scales(kind, &next, format.dtype, scales);
+        next.finite &= store_header(to, format, scales);
+        to += header_bytes(format);
+        for (size_t block = 0; block < next.blocks; block += RUN_BLOCKS) {
+            size_t inputs = fill_run(kind, &next, block, true);
+            for (size_t index = 0; index < PANEL_VECTORS; index++) {
+                if (kind.codes == CODES_FP8)
+                    store_fp8(kind, to, run, inputs, index, inverse_of(scales[index]));
+                else
+                    store_integers(kind, to, run, inputs, index, inverse_of(scales[index]));
+            }
+            to += inputs / BLOCK * block_bytes(kind.codes);
+        }
+    }
+    return next.finite;
+}
+
+INLINE bool quantize_from(berth_dtype dtype, char *to, const matrix *shape, const strip *from,
+                          char *run) {
+    bool coarse = shape->format.dtype == BERTH_FLOAT16;
+    if (shape->format.codes == CODES_FP8)
+        return quantize_groups((variant){CODES_FP8, dtype, false}, to, shape, from, run);
+    if (shape->format.codes == CODES_INT8)
+        return coarse ? quantize_groups((variant){CODES_INT8, dtype, true}, to, shape, from, run)
+                      : quantize_groups((variant){CODES_INT8, dtype, false}, to, shape, from, run);
+    return coarse ? quantize_groups((variant){CODES_UINT4, dtype, true}, to, shape, from, run)
+                  : quantize_groups((variant){CODES_UINT4, dtype, false}, to, shape, from, run);
+}
+
+static bool quantize_strip(char *to, const matrix *shape, const strip *from) {
+    alignas(64) char run[sizeof(float) * RUN_BLOCKS * BLOCK * PANEL];
+    return from->dtype == BERTH_BFLOAT16 ? quantize_from(BERTH_BFLOAT16, to, shape, from, run)
+                                         : quantize_from(BERTH_FLOAT32, to, shape, from, run);
 }
 
 bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype) {
-    return pack_rows_with(quantize_block, address, shape, first_row, rows, source, source_dtype);
+    return pack_rows_with(quantize_strip, address, shape, first_row, rows, source, source_dtype);
 }
