@@ -49,9 +49,10 @@ static berth_status fill_snapshot(const hub_remote *remote, const hub_snapshot *
                                   json_object *listing, hub_files files, json_object *chosen,
                                   berth_error *error) {
     TRY(hub_listing_check(listing, files, error));
-    if (hub_select_needs_index(listing, files)) {
+    const char *index_name = hub_select_index(listing, files);
+    if (index_name) {
         json_object *index = json_object_new_object();
-        berth_status status = hub_listing_add(index, HUB_INDEX, error);
+        berth_status status = hub_listing_add(index, index_name, error);
         if (status == BERTH_OK)
             status = hub_download(remote, snapshot, index, error);
         json_object_put(index);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/model_files.h"
 #include "base/sizes.h"
 
 typedef struct side_file {
@@ -12,11 +13,10 @@ typedef struct side_file {
     bool is_last;
 } side_file;
 
-/* Downloads go in this order, and nearly every model has the last file of each group. So that file
- * in a snapshot shows, with no server to ask, that the optional ones before it were not skipped. */
+/* Downloads go in this order, after the quantization files, and nearly every model has the last
+ * file of each group. So that file in a snapshot shows, with no server to ask, that the optional
+ * ones before it were not skipped. */
 static const side_file side_files[] = {
-    {.name = "hf_quant_config.json", .group = HUB_CONFIG},
-    {.name = "quant_model_description.json", .group = HUB_CONFIG},
     {.name = "config.json", .group = HUB_CONFIG, .is_last = true},
     {.name = "generation_config.json", .group = HUB_WITHOUT_WEIGHTS},
     {.name = "chat_template.jinja", .group = HUB_WITHOUT_WEIGHTS},
@@ -37,21 +37,29 @@ berth_status hub_listing_add(json_object *listing, const char *name, berth_error
     return BERTH_OK;
 }
 
+static const weights_file *listed_weights(json_object *listing) {
+    for (size_t i = 0; i < COUNT_OF(weights_files); i++)
+        if (hub_listing_has(listing, weights_files[i].name))
+            return &weights_files[i];
+    return NULL;
+}
+
 berth_status hub_listing_check(json_object *listing, hub_files files, berth_error *error) {
     if (!hub_listing_has(listing, "config.json"))
         return fail(error, BERTH_UNSUPPORTED,
                     "the repository has no config.json; Berth reads models in the Transformers "
                     "layout, and not GGUF files or adapters");
-    if (files == HUB_EVERYTHING && !hub_listing_has(listing, HUB_WEIGHTS) &&
-        !hub_listing_has(listing, HUB_INDEX))
-        return fail(error, BERTH_UNSUPPORTED,
-                    "the repository has neither " HUB_WEIGHTS " nor " HUB_INDEX
-                    "; Berth reads weights only from safetensors");
+    if (files == HUB_EVERYTHING && !listed_weights(listing))
+        return fail(
+            error, BERTH_UNSUPPORTED,
+            "the repository has neither %s nor %s; Berth reads weights only from safetensors",
+            weights_files[0].name, weights_files[1].name);
     return BERTH_OK;
 }
 
-bool hub_select_needs_index(json_object *listing, hub_files files) {
-    return files == HUB_EVERYTHING && !hub_listing_has(listing, HUB_WEIGHTS);
+const char *hub_select_index(json_object *listing, hub_files files) {
+    const weights_file *weights = files == HUB_EVERYTHING ? listed_weights(listing) : NULL;
+    return weights && weights->is_index ? weights->name : NULL;
 }
 
 static berth_status choose(json_object *chosen, const char *name, const char *source,
@@ -74,33 +82,37 @@ static berth_status choose_side_file(json_object *listing, const char *pattern, 
     return BERTH_OK;
 }
 
-static berth_status choose_shards(json_object *index, json_object *chosen, berth_error *error) {
+static berth_status choose_shards(json_object *index, const char *name, json_object *chosen,
+                                  berth_error *error) {
     json_object *map = json_member(index, "weight_map");
     if (!json_object_is_type(map, json_type_object) || json_object_object_length(map) == 0)
-        return fail(error, BERTH_INVALID, HUB_INDEX " has no weight_map that names a shard");
-    json_reader reader = {.source = HUB_INDEX, .error = error};
+        return fail(error, BERTH_INVALID, "%s has no weight_map that names a shard", name);
+    json_reader reader = {.source = name, .error = error};
     json_object_iter entry;
     json_object_object_foreachC(map, entry) {
         reader_require(&reader, map, entry.key);
         const char *shard = reader_string(&reader, map, entry.key, "");
         TRY(reader.status);
-        TRY(choose(chosen, shard, HUB_INDEX, error));
+        TRY(choose(chosen, shard, name, error));
     }
     return BERTH_OK;
 }
 
 berth_status hub_select(const hub_snapshot *snapshot, json_object *listing, hub_files files,
                         json_object *chosen, berth_error *error) {
+    for (size_t i = 0; i < COUNT_OF(quantization_files); i++)
+        TRY(choose_side_file(listing, quantization_files[i].name, chosen, error));
     for (size_t i = 0; i < COUNT_OF(side_files) && side_files[i].group <= files; i++)
         TRY(choose_side_file(listing, side_files[i].name, chosen, error));
-    if (!hub_select_needs_index(listing, files))
-        return files == HUB_EVERYTHING ? hub_listing_add(chosen, HUB_WEIGHTS, error) : BERTH_OK;
+    const weights_file *weights = files == HUB_EVERYTHING ? listed_weights(listing) : NULL;
+    if (!weights || !weights->is_index)
+        return weights ? hub_listing_add(chosen, weights->name, error) : BERTH_OK;
 
     char path[PATH_MAX];
     json_object *index = NULL;
-    TRY(path_join(path, snapshot->folder, HUB_INDEX, error));
+    TRY(path_join(path, snapshot->folder, weights->name, error));
     TRY(json_load_file(path, 256 * MIB, &index, error));
-    berth_status status = choose_shards(index, chosen, error);
+    berth_status status = choose_shards(index, weights->name, chosen, error);
     json_object_put(index);
     return status;
 }
@@ -117,9 +129,10 @@ static berth_status infer_listing(const hub_snapshot *snapshot, json_object *lis
     for (size_t i = 0; i < COUNT_OF(side_files); i++)
         if (side_files[i].is_last && !hub_snapshot_is_marked_absent(snapshot, side_files[i].name))
             TRY(hub_listing_add(listing, side_files[i].name, error));
-    bool sharded =
-        !hub_snapshot_has(snapshot, HUB_WEIGHTS) && hub_snapshot_has(snapshot, HUB_INDEX);
-    return hub_listing_add(listing, sharded ? HUB_INDEX : HUB_WEIGHTS, error);
+    for (size_t i = 0; i < COUNT_OF(weights_files); i++)
+        if (hub_snapshot_has(snapshot, weights_files[i].name))
+            return hub_listing_add(listing, weights_files[i].name, error);
+    return hub_listing_add(listing, weights_files[0].name, error);
 }
 
 static berth_status check_listed(const hub_snapshot *snapshot, json_object *listing,

@@ -6,17 +6,14 @@
 #include "app/hub/cache.h"
 #include "app/hub/hub.h"
 
-#define HUB_WEIGHTS "model.safetensors"
-#define HUB_INDEX "model.safetensors.index.json"
-
 bool hub_listing_has(json_object *listing, const char *name);
 berth_status hub_listing_add(json_object *listing, const char *name, berth_error *error);
 
 /* Fails if the names alone show that the repository is not a model that Berth can read. */
 berth_status hub_listing_check(json_object *listing, hub_files files, berth_error *error);
 
-/* True if hub_select will read the index, which the snapshot must then hold. */
-bool hub_select_needs_index(json_object *listing, hub_files files);
+/* The index that hub_select will read, which the snapshot must then hold; or NULL. */
+const char *hub_select_index(json_object *listing, hub_files files);
 
 /* Adds the files to download to `chosen`, in the order in which to download them. */
 berth_status hub_select(const hub_snapshot *snapshot, json_object *listing, hub_files files,

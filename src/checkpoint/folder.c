@@ -1,6 +1,5 @@
 #include "checkpoint/folder.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -9,13 +8,11 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
+#include "base/model_files.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "checkpoint/safetensors.h"
 
-/* What the one file, or the index, may be called. All but the first are Ascend's. */
-static const char *const stems[] = {"model", "quant_model_weights", "quant_model_weight_w8a8",
-                                    "quant_model_weight_w8a8_dynamic"};
 enum { MAX_SHARDS = 4096 };
 
 static bool folder_has(const char *folder, const char *name) {
@@ -121,17 +118,15 @@ static berth_status open_files(checkpoint *self, const char *folder, berth_error
     struct stat about;
     if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode))
         return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
-    for (size_t i = 0; i < COUNT_OF(stems); i++) {
-        char name[NAME_MAX];
-        snprintf(name, sizeof name, "%s.safetensors", stems[i]);
-        if (folder_has(folder, name)) {
-            self->shards = calloc(1, sizeof *self->shards);
-            return self->shards ? add_shard(self, folder, name, NULL, error)
-                                : fail_memory(error, "the list of shards");
-        }
-        snprintf(name, sizeof name, "%s.safetensors.index.json", stems[i]);
-        if (folder_has(folder, name))
+    for (size_t i = 0; i < COUNT_OF(weights_files); i++) {
+        const char *name = weights_files[i].name;
+        if (!folder_has(folder, name))
+            continue;
+        if (weights_files[i].is_index)
             return open_indexed(self, folder, name, error);
+        self->shards = calloc(1, sizeof *self->shards);
+        return self->shards ? add_shard(self, folder, name, NULL, error)
+                            : fail_memory(error, "the list of shards");
     }
     return fail(error, BERTH_NOT_FOUND,
                 "%s has neither model.safetensors nor model.safetensors.index.json", folder);

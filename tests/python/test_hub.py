@@ -203,6 +203,29 @@ def test_a_single_weights_file_wins_over_an_index(user, hub):
     assert user.download(HF_HUB_OFFLINE=1) == user.download()
 
 
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ("quantize_config.json", "model.safetensors"),
+        ("quant_config.json", INDEX),
+        ("quant_model_description.json", "quant_model_weights.safetensors.index.json"),
+        ("quant_model_description_w8a8.json", "quant_model_weight_w8a8.safetensors"),
+        (
+            "quant_model_description_w8a8_dynamic.json",
+            "quant_model_weight_w8a8_dynamic.safetensors.index.json",
+        ),
+    ],
+)
+def test_a_quantized_models_own_files_are_downloaded(user, hub, settings, weights):
+    configs = stand_ins("config.json", settings)
+    shards = {SECOND: noise(100)} if weights.endswith(".json") else {}
+    needed = configs | TEXT | shards | {weights: index_of(SECOND)}
+    hub.publish(needed | UNUSED)
+    assert contents(user.download("--config-only")) == configs
+    assert contents(user.download()) == needed
+    assert user.download(HF_HUB_OFFLINE=1) == user.download()
+
+
 def test_a_repository_without_safetensors_gives_its_config_and_nothing_more(user, hub):
     hub.publish(CONFIGS | TEXT | UNUSED)
     assert "only from safetensors" in user.failure()
