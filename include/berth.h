@@ -202,7 +202,7 @@ typedef struct berth_options {
     size_t max_requests;      /* not yet ended, of 64 samples on average; default 4096 */
     size_t redundant_experts; /* extra slots in each layer; rounded up to fill every rank */
     bool no_prefix_cache;
-    bool dummy_weights;              /* seeded random weights; only config.json is read */
+    bool dummy_weights;              /* seeded random weights; config.json is enough */
     double update_idle_seconds;      /* an open update that idles this long fails; default 300 */
     berth_quantization quantization; /* of float matrices, as they are written */
 

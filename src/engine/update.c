@@ -55,7 +55,8 @@ static berth_status check_tied_head(berth_engine *engine, berth_error *error) {
 
 static berth_status finish_update(berth_engine *engine, berth_error *error) {
     engine->update.alone = true; /* whatever happens, it is over */
-    if (check_tied_head(engine, error) != BERTH_OK)
+    if (ledger_check_whole(&engine->validity, error) != BERTH_OK ||
+        check_tied_head(engine, error) != BERTH_OK)
         return fail_update(engine, error);
     ledger_finish(&engine->validity);
     set_version(engine->version, engine->update.version);
@@ -148,7 +149,18 @@ static void remember_source(berth_engine *engine, const command *order) {
     pthread_mutex_unlock(&engine->mail.lock);
 }
 
+/* Part of a matrix is of use only in an update that has been begun, and can bring the rest. */
+static berth_status refuse_split(const update *current, command *order) {
+    const parcel *tensors = order->write.tensors;
+    if (!tensors || tensors->split.status == BERTH_OK ||
+        (current->stage == UPDATE_OPEN && !current->alone))
+        return BERTH_OK;
+    order->error = tensors->split;
+    return order->error.status;
+}
+
 static berth_status write_and_settle(berth_engine *engine, command *order) {
+    TRY(refuse_split(&engine->update, order));
     open_update(engine, true);
     TRY(write_parcel(engine, order));
     remember_source(engine, order);
@@ -196,6 +208,7 @@ berth_status run_upload_join(berth_engine *engine, command *order) {
 berth_status run_upload_start(berth_engine *engine, command *order) {
     if (engine->update.stage == UPDATE_FAILED)
         return refuse_failed(&engine->update, &order->error);
+    TRY(refuse_split(&engine->update, order));
     open_update(engine, true);
     engine->update.uploads++;
     order->write.update = engine->update.number;

@@ -118,7 +118,7 @@ static berth_status take_header(berth_upload *self, berth_error *error) {
     TRY(parcel_check(&self->tensors, &self->engine->design.weights, self->sources,
                      self->source_count, false, error));
     if (self->update == 0)
-        TRY(post(self, COMMAND_UPLOAD_START, NULL, error));
+        TRY(post(self, COMMAND_UPLOAD_START, &self->tensors, error));
     self->started = true;
     return BERTH_OK;
 }

@@ -310,7 +310,7 @@ static berth_status check_same_schemes(const char *folder, const model_config *r
     return BERTH_OK;
 }
 
-berth_status config_check_same(const char *folder, const model_config *running,
+berth_status config_check_same(const char *folder, const model_config *running, bool *quantized,
                                berth_error *error) {
     model_config other = {0};
     berth_status status = read_file(folder, "config.json", read_model, &other, error);
@@ -319,6 +319,7 @@ berth_status config_check_same(const char *folder, const model_config *running,
         status = quantization_read(&other.stored, folder, NULL, running->family->names,
                                    running->layers, running->dtype, error);
     TRY(status);
+    *quantized = other.stored.count > 0;
     const char *key = has_config ? first_difference(running, &other) : NULL;
     if (key)
         return fail(error, BERTH_INVALID,

@@ -45,8 +45,10 @@ typedef struct model_config {
 berth_status config_read(const char *folder, model_config *config, berth_error *error);
 
 /* Refuses a folder whose config.json, if it has one, computes something else from its weights,
- * or whose codes mean something else than the running model's. */
-berth_status config_check_same(const char *folder, const model_config *running, berth_error *error);
+ * or whose codes mean something else than the running model's. Says whether it has a quantization
+ * config. */
+berth_status config_check_same(const char *folder, const model_config *running, bool *quantized,
+                               berth_error *error);
 
 /* Ignores a token that is already there, or that the model can't produce. */
 void config_add_end_token(model_config *config, int64_t token);

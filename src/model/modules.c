@@ -16,6 +16,7 @@ enum { SLOW_COMPARISON = 100, MOST_REGEX_STEPS = 100000 };
 
 typedef struct module {
     tensor_key key;
+    bool fused; /* it holds all of a layer's experts, and is no Linear */
     size_t length;
     char dotted[BERTH_NAME_BYTES]; /* the name, between two dots */
 } module;
@@ -23,8 +24,12 @@ typedef struct module {
 static void add_module(module_list *self, spelling style, tensor_key key) {
     module *added = &self->modules[self->count++];
     char name[BERTH_NAME_BYTES];
-    name_format(style, key, name);
-    *added = (module){key, .length = strlen(name) - strlen(".weight")};
+    tensor_key named = key;
+    named.fused = style == SPELLING_GRANITE && role_is_expert(key.part);
+    if (named.fused && key.part == ROLE_EXPERT_UP)
+        named.part = ROLE_EXPERT_GATE;
+    name_format(style, named, name);
+    *added = (module){key, named.fused, .length = strlen(name) - strlen(".weight")};
     added->dotted[0] = '.';
     memcpy(added->dotted + 1, name, added->length + 1);
 }
@@ -74,13 +79,20 @@ static void mark_by_regex(module_list *self, const char *text, uint8_t mark) {
     pcre2_code_free(code);
 }
 
+/* The class of fused experts has had several names. */
+static bool is_of_class(const module *one, const char *name) {
+    if (one->fused)
+        return strstr(name, "Experts") != NULL;
+    return strcmp(name, one->key.part == ROLE_EMBEDDING ? "Embedding" : "Linear") == 0;
+}
+
 static bool picks(pattern_kind kind, const char *text, const module *one) {
     role part = one->key.part;
     switch (kind) {
     case PATTERN_LAYERS:
-        return part != ROLE_EMBEDDING && part != ROLE_HEAD;
+        return part != ROLE_EMBEDDING && part != ROLE_HEAD && (!text[0] || is_of_class(one, text));
     case PATTERN_CLASS:
-        return strcmp(text, part == ROLE_EMBEDDING ? "Embedding" : "Linear") == 0;
+        return is_of_class(one, text);
     case PATTERN_EXACT:
         return strncmp(text, one->dotted + 1, one->length) == 0 && text[one->length] == '\0';
     default:
@@ -102,7 +114,10 @@ void modules_mark(module_list *self, pattern_kind kind, const char *text, uint8_
     }
     char piece[2 * BERTH_NAME_BYTES];
     if (kind == PATTERN_PIECE) {
-        snprintf(piece, sizeof piece, has_star ? "*.%.200s.*" : ".%.200s.", text);
+        text += text[0] == '.';
+        int length = (int)strnlen(text, 200);
+        length -= length > 0 && text[length - 1] == '.';
+        snprintf(piece, sizeof piece, has_star ? "*.%.*s.*" : ".%.*s.", length, text);
         text = piece;
     }
     for (const module *one = self->modules; one < self->modules + self->count; one++)

@@ -6,8 +6,8 @@
 #include "checkpoint/names.h"
 
 typedef enum pattern_kind {
-    PATTERN_LAYERS, /* no text: every matrix inside the layers */
-    PATTERN_CLASS,  /* "Linear" or "Embedding" */
+    PATTERN_LAYERS, /* inside the layers: the modules of a class, or for "" every matrix */
+    PATTERN_CLASS,  /* such as "Linear" or "Embedding" */
     PATTERN_REGEX,  /* matched from the start of the name */
     PATTERN_EXACT,
     PATTERN_PIECE /* whole components from anywhere in the name, with * for any text */

@@ -1,10 +1,12 @@
 #include "model/quantization.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/model_files.h"
 #include "base/sizes.h"
 
 typedef struct reading {
@@ -100,12 +102,13 @@ static const char *name_at(reading *self, json_object *names, const char *key, s
     return "";
 }
 
-static void mark_layers_except(reading *self, scheme chosen, json_object *settings,
-                               const char *key) {
-    modules_mark(&self->modules, PATTERN_LAYERS, "", add_scheme(self, chosen));
-    json_object *names = reader_array(&self->reader, settings, key);
+static void mark_pieces(reading *self, json_object *names, const char *key, uint8_t mark) {
     for (size_t i = 0; i < json_length(names); i++)
-        modules_mark(&self->modules, PATTERN_PIECE, name_at(self, names, key, i), 0);
+        modules_mark(&self->modules, PATTERN_PIECE, name_at(self, names, key, i), mark);
+}
+
+static void mark_exceptions(reading *self, json_object *settings, const char *key) {
+    mark_pieces(self, reader_array(&self->reader, settings, key), key, 0);
 }
 
 /* The first of two spellings, unless only the second is there. */
@@ -118,8 +121,8 @@ static void read_fp8(reading *self, json_object *settings) {
     allow_only(self, settings, "fmt", "e4m3");
     refuse_if_set(self, settings, "kv_cache_scheme");
     read_block(self, settings, "weight_block_size", &chosen);
-    mark_layers_except(self, chosen, settings,
-                       either(settings, "modules_to_not_convert", "ignored_layers"));
+    modules_mark(&self->modules, PATTERN_LAYERS, "", add_scheme(self, chosen));
+    mark_exceptions(self, settings, either(settings, "modules_to_not_convert", "ignored_layers"));
 }
 
 static void read_awq(reading *self, json_object *settings) {
@@ -134,10 +137,23 @@ static void read_awq(reading *self, json_object *settings) {
     scheme chosen = {format_at(FORMAT_AWQ),
                      read_group(self, settings, either(settings, "group_size", "q_group_size")), 1,
                      .has_zeros = true, .usual_scales = self->dtype};
-    mark_layers_except(self, chosen, settings, "modules_to_not_convert");
+    modules_mark(&self->modules, PATTERN_LAYERS, "Linear", add_scheme(self, chosen));
+    mark_exceptions(self, settings, "modules_to_not_convert");
 }
 
-static void read_gptq_exceptions(reading *self, json_object *settings) {
+static void mark_gptq_modules(reading *self, json_object *settings, uint8_t mark) {
+    static const char key[] = "modules_in_block_to_quantize";
+    json_object *stages = reader_array(&self->reader, settings, key);
+    if (json_length(stages) == 0)
+        modules_mark(&self->modules, PATTERN_LAYERS, "Linear", mark);
+    for (size_t i = 0; i < json_length(stages); i++) {
+        json_object *names = json_object_array_get_idx(stages, i);
+        if (!json_object_is_type(names, json_type_array))
+            reader_fail(&self->reader, BERTH_INVALID, "%s must be a list of lists", key);
+        mark_pieces(self, names, key, mark);
+    }
+    if (is_set(settings, "lm_head"))
+        modules_mark(&self->modules, PATTERN_EXACT, "lm_head", mark);
     json_object *rules = reader_object(&self->reader, settings, "dynamic");
     if (!rules)
         return;
@@ -151,6 +167,12 @@ static void read_gptq_exceptions(reading *self, json_object *settings) {
     }
 }
 
+/* meta.quantizer is "name:version", or a list of those. */
+static bool is_by_gptqmodel(json_object *settings) {
+    json_object *writers = json_member(json_member(settings, "meta"), "quantizer");
+    return writers && strcasestr(json_object_to_json_string(writers), "\"gptqmodel:");
+}
+
 static void read_gptq(reading *self, json_object *settings) {
     require_bits(self, settings, "bits", 4, "gptq");
     const char *layout_key = either(settings, "checkpoint_format", "format");
@@ -159,20 +181,17 @@ static void read_gptq(reading *self, json_object *settings) {
         allow_only(self, settings, layout_key, "gptq");
     refuse_if_set(self, settings, "is_marlin_format");
     refuse_if_set(self, settings, "rotation");
-    scheme chosen = {format_at(FORMAT_GPTQ),
-                     read_group(self, settings, "group_size"),
-                     1,
+    scheme chosen = {format_at(FORMAT_GPTQ), read_group(self, settings, "group_size"), 1,
                      .has_zeros = !reader_boolean(&self->reader, settings, "sym", true),
-                     .zeros_less_one = !second_layout,
                      .usual_scales = BERTH_FLOAT16};
     bool groups_in_order = chosen.group == 0 || is_set(settings, "static_groups") ||
                            is_set(json_member(settings, "meta"), "static_groups");
     if (!groups_in_order)
         refuse_if_set(self, settings, "desc_act");
-    uint8_t mark = add_scheme(self, chosen);
-    modules_mark(&self->modules, is_set(settings, "lm_head") ? PATTERN_CLASS : PATTERN_LAYERS,
-                 "Linear", mark);
-    read_gptq_exceptions(self, settings);
+    if (!second_layout)
+        chosen.zeros =
+            chosen.has_zeros && is_by_gptqmodel(settings) ? ZEROS_BORROWED : ZEROS_LESS_ONE;
+    mark_gptq_modules(self, settings, add_scheme(self, chosen));
 }
 
 static const stored_format *read_compressed_format(reading *self, const char *name,
@@ -230,18 +249,52 @@ static scheme read_config_group(reading *self, json_object *group, const char *f
     return chosen;
 }
 
-/* Takes only the entries of one kind. */
-static void mark_targets(reading *self, json_object *object, const char *key, pattern_kind kind,
-                         uint8_t mark) {
-    json_object *names = reader_array(&self->reader, object, key);
-    for (size_t i = 0; i < json_length(names); i++) {
-        const char *name = name_at(self, names, key, i);
-        pattern_kind found = strncmp(name, "re:", 3) == 0       ? PATTERN_REGEX
-                             : name[0] >= 'A' && name[0] <= 'Z' ? PATTERN_CLASS
-                                                                : PATTERN_EXACT;
-        if (found == kind)
-            modules_mark(&self->modules, kind, kind == PATTERN_REGEX ? name + 3 : name, mark);
+typedef struct target {
+    const char *text;
+    pattern_kind kind;
+    uint8_t mark;
+    size_t position;
+} target;
+
+static target target_at(reading *self, json_object *names, const char *key, size_t index) {
+    const char *name = name_at(self, names, key, index);
+    if (strncmp(name, "re:", 3) == 0)
+        return (target){name + 3, .kind = PATTERN_REGEX};
+    return (target){name, .kind = name[0] >= 'A' && name[0] <= 'Z' ? PATTERN_CLASS : PATTERN_EXACT};
+}
+
+/* Weakest first, as the library has it. A name overrules a pattern, and a pattern a class; then
+ * the text that sorts first wins; and if that is in two groups, the later. */
+static int compare_targets(const void *first, const void *second) {
+    const target *a = first, *b = second;
+    int order = a->kind != b->kind ? (int)a->kind - (int)b->kind : strcmp(b->text, a->text);
+    return order ? order : (a->position > b->position) - (a->position < b->position);
+}
+
+static void mark_targets(reading *self, json_object *groups, const char *format) {
+    size_t most = 0, count = 0;
+    json_object_iter group;
+    json_object_object_foreachC(groups, group) {
+        most += json_length(json_member(group.val, "targets"));
     }
+    target *targets = calloc(most + 1, sizeof *targets);
+    if (!targets) {
+        reader_fail(&self->reader, BERTH_NO_MEMORY, "out of memory for a list of targets");
+        return;
+    }
+    json_object_object_foreachC(groups, group) {
+        uint8_t mark = add_scheme(self, read_config_group(self, group.val, format));
+        json_object *names = reader_array(&self->reader, group.val, "targets");
+        for (size_t i = 0; i < json_length(names); i++, count++) {
+            targets[count] = target_at(self, names, "targets", i);
+            targets[count].mark = mark;
+            targets[count].position = count;
+        }
+    }
+    qsort(targets, count, sizeof *targets, compare_targets);
+    for (size_t i = 0; i < count; i++)
+        modules_mark(&self->modules, targets[i].kind, targets[i].text, targets[i].mark);
+    free(targets);
 }
 
 static void read_compressed_tensors(reading *self, json_object *settings) {
@@ -252,17 +305,13 @@ static void read_compressed_tensors(reading *self, json_object *settings) {
         refuse_if_set(self, settings, "sparsity_config");
     reader_require(&self->reader, settings, "config_groups");
     json_object *groups = reader_object(&self->reader, settings, "config_groups");
-    const char *format = text_of(self, settings, "format", "fakequant");
-    /* A name overrules a pattern, and a pattern a class. */
-    for (pattern_kind kind = PATTERN_CLASS; groups && kind <= PATTERN_EXACT; kind++) {
-        json_object_iter group;
-        json_object_object_foreachC(groups, group) {
-            mark_targets(self, group.val, "targets", kind,
-                         add_scheme(self, read_config_group(self, group.val, format)));
-        }
+    if (groups)
+        mark_targets(self, groups, text_of(self, settings, "format", "fakequant"));
+    json_object *ignored = reader_array(&self->reader, settings, "ignore");
+    for (size_t i = 0; i < json_length(ignored); i++) {
+        target one = target_at(self, ignored, "ignore", i);
+        modules_mark(&self->modules, one.kind, one.text, 0);
     }
-    for (pattern_kind kind = PATTERN_CLASS; kind <= PATTERN_EXACT; kind++)
-        mark_targets(self, settings, "ignore", kind, 0);
 }
 
 /* It gives the kind of every tensor. */
@@ -272,6 +321,8 @@ static void read_ascend(reading *self, json_object *settings) {
     refuse_if_set(self, settings, "fa_quant_type");
     json_object_iter entry;
     json_object_object_foreachC(settings, entry) {
+        if (strstr(entry.key, "norm.bias") || strstr(entry.key, "norm.module."))
+            refuse(self, "%.200s is of an anti-outlier norm, which is not supported", entry.key);
         tensor_key key;
         if (!name_parse(entry.key, &key) || key.layer >= BERTH_MAX_LAYERS ||
             says(self, settings, entry.key, "FLOAT"))
@@ -290,40 +341,28 @@ static void read_ascend(reading *self, json_object *settings) {
 }
 
 static void read_modelopt(reading *self, json_object *settings) {
-    refuse(self, "ModelOpt checkpoints are not supported; this one's quant_algo is \"%.100s\"",
-           text_of(self, json_member(settings, "quantization"), "quant_algo", ""));
+    json_object *inner = json_member(settings, "quantization");
+    refuse(self, "modelopt checkpoints are not supported; this one's quant_algo is \"%.100s\"",
+           text_of(self, inner ? inner : settings, "quant_algo", ""));
 }
 
-typedef void settings_reader(reading *self, json_object *settings);
-
-static void read_by_method(reading *self, json_object *settings) {
+static void read_by_method(reading *self, json_object *settings, const char *method) {
     static const struct {
         const char *name;
-        settings_reader *read;
-    } methods[] = {{"fp8", read_fp8},
-                   {"compressed-tensors", read_compressed_tensors},
-                   {"gptq", read_gptq},
-                   {"awq", read_awq},
-                   {"ascend", read_ascend}};
+        void (*read)(reading *self, json_object *settings);
+    } methods[] = {{"fp8", read_fp8},       {"compressed-tensors", read_compressed_tensors},
+                   {"gptq", read_gptq},     {"awq", read_awq},
+                   {"ascend", read_ascend}, {"modelopt", read_modelopt}};
     for (size_t i = 0; i < COUNT_OF(methods); i++)
-        if (says(self, settings, "quant_method", methods[i].name)) {
+        if (strcasecmp(method, methods[i].name) == 0) {
             methods[i].read(self, settings);
             return;
         }
     refuse(self,
            "quantization_config has quant_method \"%.100s\", but only fp8, compressed-tensors, "
            "gptq, awq and ascend are supported",
-           text_of(self, settings, "quant_method", ""));
+           method);
 }
-
-static const struct side_file {
-    const char *name;
-    settings_reader *read; /* unless it names its method */
-    bool yields;           /* to config.json */
-} side_files[] = {{"hf_quant_config.json", read_modelopt, false},
-                  {"quant_model_description.json", read_ascend, false},
-                  {"quantize_config.json", read_gptq, true},
-                  {"quant_config.json", read_awq, true}};
 
 berth_status quantization_read(quantization *self, const char *folder, json_object *config,
                                spelling style, size_t layers, berth_dtype dtype,
@@ -334,24 +373,27 @@ berth_status quantization_read(quantization *self, const char *folder, json_obje
     json_object *settings = reader_object(
         &state.reader, config, either(config, "quantization_config", "compression_config"));
     TRY(state.reader.status);
-    settings_reader *read = read_by_method;
+    const char *method = NULL;
     json_object *side = NULL;
-    for (size_t i = 0; i < COUNT_OF(side_files) && !side && !(settings && side_files[i].yields);
-         i++) {
+    for (size_t i = 0; i < COUNT_OF(quantization_files) && !side; i++) {
+        const quantization_file *file = &quantization_files[i];
+        if (settings && file->yields)
+            continue;
         char side_path[PATH_MAX];
-        TRY(path_join(side_path, folder, side_files[i].name, error));
+        TRY(path_join(side_path, folder, file->name, error));
         berth_status status = json_load_file(side_path, 128 * MIB, &side, error);
         if (status == BERTH_NOT_FOUND)
             continue;
         TRY(status);
         memcpy(path, side_path, sizeof path);
         settings = side;
-        if (!side_files[i].yields || !json_member(side, "quant_method"))
-            read = side_files[i].read;
+        if (!file->yields || !json_member(side, "quant_method"))
+            method = file->method;
     }
     if (settings) {
         modules_list(&state.modules, &state.reader, style, layers, self->chosen);
-        read(&state, settings);
+        read_by_method(&state, settings,
+                       method ? method : text_of(&state, settings, "quant_method", ""));
         modules_free(&state.modules);
     }
     json_object_put(side);

@@ -62,7 +62,7 @@ const stored_format *format_at(format_id id) {
 
 bool schemes_agree(const scheme *a, const scheme *b) {
     return a->format == b->format && a->group == b->group && a->group_rows == b->group_rows &&
-           a->has_zeros == b->has_zeros && a->zeros_less_one == b->zeros_less_one;
+           a->has_zeros == b->has_zeros && a->zeros == b->zeros;
 }
 
 const matrix_member *scheme_member(const scheme *self, const char *suffix) {

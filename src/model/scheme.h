@@ -52,12 +52,21 @@ typedef enum format_id {
 
 const stored_format *format_at(format_id id);
 
+/* GPTQ's first layout stores a zero point less one, and its writers part ways at a zero point of 0.
+ */
+typedef enum stored_zeros {
+    ZEROS_PLAIN,
+    ZEROS_BORROWED, /* GPTQModel subtracts from the whole word, so a 0 borrows from the next nibble
+                     */
+    ZEROS_LESS_ONE  /* AutoGPTQ overwrites the nibbles above a 0, and others leave them alone */
+} stored_zeros;
+
 /* A format, and what config.json chooses within it. */
 typedef struct scheme {
     const stored_format *format;
     uint32_t group, group_rows; /* the inputs and the outputs that share a scale; 0 for all */
     bool has_zeros;
-    bool zeros_less_one;
+    stored_zeros zeros;
     berth_dtype usual_scales; /* for when there are no files to tell */
 } scheme;
 

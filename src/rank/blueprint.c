@@ -274,11 +274,12 @@ berth_status blueprint_create(blueprint *self, const berth_options *options, che
                               berth_error *error) {
     TRY(read_config(self, options, error));
     checkpoint if_present = {0};
-    if (files && !options->dummy_weights)
+    bool loads = files && !options->dummy_weights;
+    if (loads)
         TRY(checkpoint_open(options->model, files, error));
-    else if (!options->dummy_weights)
+    else
         checkpoint_open(options->model, &if_present, NULL);
-    berth_status status = lay_out(self, files ? files : &if_present, error);
+    berth_status status = lay_out(self, loads ? files : &if_present, error);
     checkpoint_close(&if_present);
     return status;
 }

@@ -23,9 +23,9 @@ typedef struct blueprint {
     berth_info info;
 } blueprint;
 
-/* Opens the model's checkpoint into `files`, unless its weights are dummies. With no `files` it
- * makes do with the config if the checkpoint is not there. Destroy the blueprint and close the
- * files even if this fails. */
+/* Opens the model's checkpoint into `files`, unless its weights are dummies. For those, or with no
+ * `files`, it makes do with the config if the checkpoint is not there. Destroy the blueprint and
+ * close the files even if this fails. */
 berth_status blueprint_create(blueprint *self, const berth_options *options, checkpoint *files,
                               berth_error *error);
 void blueprint_destroy(blueprint *self);

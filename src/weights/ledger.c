@@ -38,14 +38,15 @@ static void set_held(ledger *self, tensor_key unit, uint8_t members) {
     self->missing -= is_present(self, unit);
 }
 
-/* A member that comes again starts a new matrix, so new codes never serve with old scales. Members
- * that this update brought before it are part of the new one. */
+/* Only members of one update make a matrix, and one that comes again starts a new one, so codes
+ * never serve with the scales of other weights. */
 static void touch_unit(ledger *self, const parcel_item *item) {
     size_t unit = layout_unit(self->model, item->key);
     uint8_t brought = item->first_row == 0 ? item->supplies : 0; /* not each piece of a stream */
-    uint8_t held = self->held[unit], recent = self->recent[unit] & (TOUCHED - 1);
+    uint8_t recent = self->recent[unit] & (TOUCHED - 1);
     recent = recent & brought ? brought : recent | brought;
-    set_held(self, item->key, held & brought ? recent : held | brought);
+    if (brought)
+        set_held(self, item->key, recent);
     self->touched += self->recent[unit] == 0;
     self->recent[unit] = recent | TOUCHED;
     if (item->key.part == ROLE_EMBEDDING && brought)
@@ -66,6 +67,14 @@ void ledger_touch(ledger *self, const parcel *tensors) {
 bool ledger_awaits_head(const ledger *self) {
     return self->head_unchecked &&
            ledger_require(self, &(tensor_key){.part = ROLE_EMBEDDING}, NULL) == BERTH_OK;
+}
+
+berth_status ledger_check_whole(const ledger *self, berth_error *error) {
+    for (size_t unit = 0; self->missing > 0 && unit < self->model->units; unit++)
+        if (self->recent[unit])
+            TRY(check_whole_unit(self->model, layout_key(self->model, unit), self->held[unit],
+                                 error));
+    return BERTH_OK;
 }
 
 static void end_update(ledger *self) {

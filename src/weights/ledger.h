@@ -29,6 +29,9 @@ void ledger_touch(ledger *self, const parcel *tensors);
  * is missing, the check waits for the update that brings it. */
 bool ledger_awaits_head(const ledger *self);
 
+/* Fails if the update has brought only part of a matrix. It must not finish then. */
+berth_status ledger_check_whole(const ledger *self, berth_error *error);
+
 /* Ends an update: what it wrote stays, or all that it touched becomes missing. */
 void ledger_finish(ledger *self);
 void ledger_abandon(ledger *self);

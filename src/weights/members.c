@@ -77,15 +77,23 @@ static bool send_tile(const member_rows *given, tile at, const char *values, siz
     return finite;
 }
 
-/* False if the scheme is symmetric, and a zero is not at the middle. */
-static bool settle_zeros(const scheme *stored, uint8_t *zeros, size_t count) {
-    bool sound = true;
-    for (size_t i = 0; i < count; i++) {
-        if (stored->zeros_less_one)
-            zeros[i] = (zeros[i] + 1) & 15;
-        sound &= stored->has_zeros || zeros[i] == (stored->format->codes == CODES_UINT4 ? 8 : 0);
+/* Makes stored zeros, from the start of a word, into zero points. Returns as member_decode does. */
+static const char *settle_zeros(const scheme *stored, uint8_t *zeros, size_t count) {
+    bool centred = true, carried = false;
+    for (size_t i = 0, sum = 0; stored->zeros != ZEROS_PLAIN && i < count; i++) {
+        size_t carry = i % WORD_VALUES ? sum >> 4 : 0;
+        sum = zeros[i] + 1 + carry;
+        zeros[i] = sum & 15;
+        carried |= carry != 0;
     }
-    return sound;
+    for (size_t i = 0; !stored->has_zeros && i < count; i++)
+        centred &= zeros[i] == (stored->format->codes == CODES_UINT4 ? 8 : 0);
+    if (!centred)
+        return "has zero points, but the config says that the codes are symmetric";
+    if (carried && stored->zeros != ZEROS_BORROWED)
+        return "has a zero point of 0, which writers of the format gptq pack in different ways, "
+               "and the config's meta.quantizer does not name gptqmodel";
+    return NULL;
 }
 
 static const char *decode_tile(const member_rows *given, size_t line_bytes, tile at,
@@ -102,10 +110,11 @@ static const char *decode_tile(const member_rows *given, size_t line_bytes, tile
                            given->dtype, at.columns);
         else
             unpack_line(given, line, row, at, to);
-        if (use == USE_ZEROS && !settle_zeros(place->stored, to, at.columns))
-            return "has zero points, but the config says that the codes are symmetric";
+        const char *problem = use == USE_ZEROS ? settle_zeros(place->stored, to, at.columns) : NULL;
+        if (problem)
+            return problem;
     }
-    if (use == USE_ZEROS && !place->stored->has_zeros)
+    if (!sink || (use == USE_ZEROS && !place->stored->has_zeros))
         return NULL;
     return send_tile(given, at, sink->room, size, sink) ? NULL : not_finite;
 }
@@ -172,6 +181,12 @@ const char *member_decode(const member_rows *given, const member_sink *sink) {
     default:
         return decode_grid(given, grid, sink);
     }
+}
+
+bool member_shows_scheme(const scheme *stored, const matrix_member *member) {
+    if (member->use == USE_ZEROS)
+        return !stored->has_zeros || stored->zeros == ZEROS_LESS_ONE;
+    return member->use == USE_GROUP_INDEX || member->use == USE_NAUGHTS;
 }
 
 const char *member_derive_scales(const tensor_place *place, const float *annex,

@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "weights/admission.h"
 #include "weights/members.h"
+#include "weights/store.h"
 
 void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[BERTH_NAME_BYTES]) {
     const tensor_place *place = layout_find(model, unit);
@@ -42,6 +43,29 @@ berth_status fail_on_unit(const layout *model, tensor_key unit, berth_status sta
     char name[BERTH_NAME_BYTES];
     name_format(model->config->family->names, unit, name);
     return fail(error, status, "%s %s", name, problem);
+}
+
+berth_status fail_on_item(const layout *model, const parcel_item *item, const char *problem,
+                          berth_error *error) {
+    if (!item->source)
+        return fail_on_unit(model, item->key, BERTH_INVALID, problem, error);
+    error_set(error, BERTH_INVALID, "%s %s", item->source->name, problem);
+    if (item->source->file)
+        error_prefix(error, "%s", item->source->file->path);
+    return BERTH_INVALID;
+}
+
+berth_status check_whole_unit(const layout *model, tensor_key unit, uint8_t members,
+                              berth_error *error) {
+    uint8_t needs = layout_find(model, unit)->needs;
+    if ((members & needs) == 0 || (members & needs) == needs)
+        return BERTH_OK;
+    char name[BERTH_NAME_BYTES];
+    name_lacking(model, unit, members, name);
+    return fail(error, BERTH_INVALID,
+                "%s is lacking: a quantized matrix's tensors must all come in one update, so start "
+                "an update before sending them in buckets",
+                name);
 }
 
 berth_status fail_head_differs(berth_error *error) {
@@ -81,6 +105,30 @@ typedef struct gathering {
     const tensor_source *embedding, *tied_head;
 } gathering;
 
+static bool is_streamed(const tensor_source *source) {
+    return !source->data && !source->file;
+}
+
+static berth_status check_values(const layout *model, const parcel_item *item, berth_error *error) {
+    size_t most = size_min(piece_rows(item->row_bytes, item->row_step), item->end_row);
+    void *staging = malloc(most * item->row_bytes);
+    berth_status status = staging ? BERTH_OK : fail_memory(error, "checking a tensor");
+    member_rows piece = {layout_find(model, item->key), parcel_member(model, item),
+                         .dtype = item->source->dtype};
+    for (; status == BERTH_OK && piece.first_row < item->end_row; piece.first_row += most) {
+        const void *bytes = NULL;
+        piece.rows = size_min(most, item->end_row - piece.first_row);
+        status = source_read(item->source, item->offset + piece.first_row * item->row_bytes,
+                             piece.rows * item->row_bytes, staging, &bytes, error);
+        piece.bytes = bytes;
+        const char *problem = status == BERTH_OK ? member_decode(&piece, NULL) : NULL;
+        if (problem)
+            status = fail_on_item(model, item, problem, error);
+    }
+    free(staging);
+    return status;
+}
+
 static berth_status add_units(gathering *self, const tensor_source *source, tensor_key key,
                               const matrix_member *member, berth_error *error) {
     const layout *model = self->model;
@@ -98,13 +146,15 @@ static berth_status add_units(gathering *self, const tensor_source *source, tens
             return fail(error, BERTH_INVALID, "%s is given twice, under this name or another",
                         source->name);
         *given |= bits;
+        if (member && !is_streamed(source) &&
+            member_shows_scheme(layout_find(model, unit)->stored, member)) {
+            TRY(check_values(model, &item, error));
+            if (!item.supplies)
+                continue;
+        }
         self->result->items[self->result->count++] = item;
     }
     return BERTH_OK;
-}
-
-static bool is_streamed(const tensor_source *source) {
-    return !source->data && !source->file;
 }
 
 static berth_status settle_tying(gathering *self, berth_error *error) {
@@ -160,6 +210,12 @@ static berth_status gather(gathering *self, const tensor_source *sources, size_t
     if (self->result->whole && name_absent_units(self->model, self->given, BERTH_INVALID,
                                                  "tensors are missing from the checkpoint", error))
         return BERTH_INVALID;
+    parcel *result = self->result;
+    for (size_t i = 0; i < result->count && result->split.status == BERTH_OK; i++) {
+        tensor_key unit = result->items[i].key;
+        check_whole_unit(self->model, unit, self->given[layout_unit(self->model, unit)],
+                         &result->split);
+    }
     return BERTH_OK;
 }
 
@@ -188,13 +244,32 @@ berth_status parcel_dummy(parcel *self, const layout *model, berth_error *error)
     return BERTH_OK;
 }
 
+/* A fresh start would keep a quantized checkpoint's floats as they are. */
+static berth_status refuse_rounding(const parcel *self, const layout *model, berth_error *error) {
+    for (const parcel_item *item = self->items; item < self->items + self->count; item++) {
+        const tensor_place *place = layout_find(model, item->key);
+        if (place->stored && !item->member)
+            return fail(error, BERTH_INVALID,
+                        "%s: %s is floats in a quantized checkpoint, but its slot holds %s. Start "
+                        "from this folder; or, to have it rounded, remove the folder's "
+                        "quantization config",
+                        item->source->file->path, item->source->name, place_format_name(place));
+    }
+    return BERTH_OK;
+}
+
 berth_status parcel_from_folder(parcel *self, const layout *model, const char *folder,
                                 checkpoint *files, berth_error *error) {
     if (!folder[0])
         return parcel_dummy(self, model, error);
+    bool quantized = false;
     TRY(checkpoint_open(folder, files, error));
-    TRY(config_check_same(folder, model->config, error));
-    return parcel_check(self, model, files->tensors, files->count, true, error);
+    TRY(config_check_same(folder, model->config, &quantized, error));
+    TRY(parcel_check(self, model, files->tensors, files->count, true, error));
+    berth_status status = quantized ? refuse_rounding(self, model, error) : BERTH_OK;
+    if (status != BERTH_OK)
+        parcel_free(self);
+    return status;
 }
 
 uint64_t parcel_identity(const parcel *self, const layout *model) {

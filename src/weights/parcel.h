@@ -20,7 +20,8 @@ typedef struct parcel_item {
 typedef struct parcel {
     parcel_item *items;
     size_t count;
-    bool whole; /* it covers the model */
+    bool whole;        /* it covers the model */
+    berth_error split; /* why it can't be an update by itself, if it has only part of a matrix */
     /* A tied model's head is never written. If it came without the embedding, this is what the
      * embedding's digest must turn out to be. */
     const tensor_source *lone_head;
@@ -32,8 +33,9 @@ typedef struct parcel {
     uint64_t embedding_digest;
 } parcel;
 
-/* Checks names, shapes, types and sizes, and with `whole` that no tensor is lacking. The parcel
- * borrows `sources`. After a failure it is empty. */
+/* Checks names, shapes, types and sizes; unless they are in a stream, the values that show a
+ * matrix's scheme; and with `whole`, that no tensor is lacking. The parcel borrows `sources`. After
+ * a failure it is empty. */
 berth_status parcel_check(parcel *self, const layout *model, const tensor_source *sources,
                           size_t count, bool whole, berth_error *error);
 
@@ -61,6 +63,12 @@ void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[
 size_t name_absent_units(const layout *model, const uint8_t *held, berth_status status,
                          const char *lead, berth_error *error);
 
+/* Fails if `members` are some of those that the unit needs, but not all. */
+berth_status check_whole_unit(const layout *model, tensor_key unit, uint8_t members,
+                              berth_error *error);
+
+berth_status fail_on_item(const layout *model, const parcel_item *item, const char *problem,
+                          berth_error *error);
 berth_status fail_on_unit(const layout *model, tensor_key unit, berth_status status,
                           const char *problem, berth_error *error);
 berth_status fail_head_differs(berth_error *error);

@@ -60,16 +60,6 @@ static bool write_vector(const backend *device, char *address, const piece *part
     return finite;
 }
 
-static berth_status fail_on_values(const layout *model, const parcel_item *item,
-                                   const char *problem, berth_error *error) {
-    if (!item->source)
-        return fail_on_unit(model, item->key, BERTH_INVALID, problem, error);
-    error_set(error, BERTH_INVALID, "%s %s", item->source->name, problem);
-    if (item->source->file)
-        error_prefix(error, "%s", item->source->file->path);
-    return BERTH_INVALID;
-}
-
 /* One slot's copy of a unit. */
 typedef struct home {
     const backend *device;
@@ -104,7 +94,7 @@ static berth_status write_values(const weight_store *store, home *to, const piec
         const char *problem = member_decode(
             &(member_rows){place, member, part->dtype, part->first_row, part->rows, values},
             &(member_sink){put_patch, put_in_annex, to, portion, end - member_room_bytes(portion)});
-        return problem ? fail_on_values(store->model, part->item, problem, error) : BERTH_OK;
+        return problem ? fail_on_item(store->model, part->item, problem, error) : BERTH_OK;
     }
     matrix shape = place_matrix(place, NULL);
     if (place->is_vector
@@ -115,7 +105,7 @@ static berth_status write_values(const weight_store *store, home *to, const piec
     char problem[128];
     snprintf(problem, sizeof problem, "holds NaN or infinity, or a value too large for %s",
              place_format_name(place));
-    return fail_on_values(store->model, part->item, problem, error);
+    return fail_on_item(store->model, part->item, problem, error);
 }
 
 static void write_dummy_codes(const weight_store *store, const piece *part, uint8_t *codes) {
@@ -185,7 +175,7 @@ static berth_status derive_scales(const weight_store *store, const parcel_item *
         const char *problem = member_derive_scales(
             to.place, annex, &(member_sink){.patch = put_patch, .context = &to});
         if (problem)
-            return fail_on_values(store->model, item, problem, error);
+            return fail_on_item(store->model, item, problem, error);
     }
     return BERTH_OK;
 }

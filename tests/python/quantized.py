@@ -113,11 +113,13 @@ def ascend_static(_, codes, scales, zeros, as_bits=False):
 
 
 def gptq(form, codes, scales, zeros):
-    inputs = codes.shape[1]
+    inputs, qzeros = codes.shape[1], packed(zeros.T, 1)
+    if form.config.get("checkpoint_format") != "gptq_v2":  # as GPTQModel does it
+        qzeros -= 0x11111111
     return {
         "qweight": packed(codes.T, 0),
         "scales": scales.T,
-        "qzeros": packed(zeros.T - (form.config.get("checkpoint_format") != "gptq_v2"), 1),
+        "qzeros": qzeros,
         "g_idx": np.arange(inputs, dtype=np.int32) // (form.block[1] or inputs),
     }
 
@@ -170,7 +172,7 @@ FORMATS = {
         "int8", functools.partial(ascend_static, as_bits=True), {"kind": "W8A8"}
     ),
     "gptq": gptq_format(32, True),
-    "gptq zeros": gptq_format(64, False),
+    "gptq zeros": gptq_format(64, False, meta={"quantizer": ["optimum:2.0", "gptqmodel:7.7.0"]}),
     "gptq v2 rows": gptq_format(None, False, checkpoint_format="gptq_v2", desc_act=True),
     "awq": Format("int4", awq, AWQ, (1, 32), np.uint16, True),
 }

@@ -21,7 +21,17 @@ from checkpoints import (
 from engine import Dtype, State, inspect
 from models import EXPERTS, VOCABULARY, Transformers, libraries, log_softmax
 from native import Status
-from quantized import AWQ, FORMATS, FP8, SHAPE, make_checkpoint, merged
+from quantized import (
+    AWQ,
+    FORMATS,
+    FP8,
+    PROJECTION,
+    SHAPE,
+    make_checkpoint,
+    merged,
+    narrowed,
+    packed,
+)
 from traffic import answers, condition, distributions, fresh, prompt_of, refused, send, submit
 
 QUERY = "model.layers.0.self_attn.q_proj."
@@ -69,6 +79,83 @@ def test_compressed_tensors_itself_reads_the_same_weights(start, quantized, name
         assert np.array_equal(engine.read(key), expected.numpy()), key
 
 
+def test_transformers_itself_reads_the_same_fp8_weights(start, quantized):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    torch, _ = libraries()
+    sizes = {"hidden_size": 192, "intermediate_size": 128, "shared_expert_intermediate_size": 64}
+    made = quantized("fp8 block", **sizes)  # the library takes only whole blocks
+    engine, keys = start(made.folder), [key for key in made.values if PROJECTION.fullmatch(key)]
+    assert len(keys) > 60
+    for key in keys:
+        state = {
+            "weight": torch.tensor(made.tensors[key]).view(torch.float8_e4m3fn),
+            "weight_scale_inv": torch.tensor(widened(made.tensors[key + "_scale_inv"])),
+        }
+        expected = Fp8Dequantize(None).convert(state)["weight"]
+        assert np.array_equal(engine.read(key), expected.numpy()), key
+
+
+# Eight outputs by eight inputs, and the words that each library packed them into.
+TILE_CODES = (np.arange(64).reshape(8, 8) ** 2 // 5 + np.arange(8)) % 16
+TILE_ZEROS = np.array([3, 0, 0, 1, 15, 0, 9, 0])
+GPTQ_WORDS = "0DA74210 4D60B61C 06D4B2A3 7AD049E3 766789AC 0DA74210 4D60B61C 06D4B2A3"
+LIBRARY_WORDS = {
+    "gptqmodel 7.7.0": ("gptq zeros", GPTQ_WORDS, "F7FDFEF2"),
+    "gptqmodel 7.7.0, v2": ("gptq v2 rows", GPTQ_WORDS, "090F1003"),
+    "autoawq 0.2.9": (
+        "awq",
+        "303CCC30 A1E11AA1 22966922 B44BB8B4 47000747 DAD666DA 6DADD66D 00744700",
+        "00109F03",
+    ),
+}
+
+
+@pytest.mark.parametrize("library", LIBRARY_WORDS)
+def test_words_that_a_library_packed_are_read_as_it_meant_them(start, quantized, library):
+    name, codes, zeros = LIBRARY_WORDS[library]
+    made = quantized(name)
+    words = np.uint32([int(word, 16) for word in [*codes.split(), zeros]]).view(np.int32)
+    members = made.modules[QUERY + "weight"]
+    qweight, qzeros, scales = (members[QUERY + end] for end in ("qweight", "qzeros", "scales"))
+    tiled = np.tile(words[:8, None], (12, 12)) if name == "awq" else np.tile(words[:8], (12, 12))
+    assert tiled.shape == qweight.shape
+    engine = start(made.folder)
+    engine.update(
+        members
+        | {
+            QUERY + "qweight": tiled,
+            QUERY + "qzeros": np.full_like(qzeros, words[8]),
+            QUERY + "scales": narrowed(np.ones(scales.shape), scales.dtype),
+        }
+    )
+    expected = np.tile(TILE_CODES - TILE_ZEROS[:, None], (12, 12))
+    assert np.array_equal(engine.read(QUERY + "weight"), expected)
+
+
+def test_zero_points_of_an_unknown_gptq_writer_are_taken_unless_ambiguous(
+    start, quantized, altered
+):
+    made, config = quantized("gptq zeros"), without(FORMATS["gptq zeros"].config, "meta")
+    with refused(Status.INVALID, "qzeros", "meta.quantizer"):
+        start(altered(made.folder, quantization_config=config))
+    zeros = np.array([1, 2, 15, 4, 5, 6, 7, 0])  # a word's last has no neighbour to spoil
+    word = packed(zeros[None] - 1, 1)[0, 0]
+    tensors = made.tensors | {
+        key: np.full_like(array, word if "qzeros" in key else 0 if "qweight" in key else 1)
+        for key, array in made.tensors.items()
+        if key.endswith(("qzeros", "qweight", "scales"))
+    }
+    engine = start(altered(made.folder, tensors, quantization_config=config))
+    assert np.array_equal(engine.read(QUERY + "weight"), np.tile(-zeros[:, None], (12, 96)))
+    digest = engine.digest()
+    with refused(Status.INVALID, QUERY + "qzeros", "meta.quantizer"):
+        engine.update(made.modules[QUERY + "weight"])
+    with refused(Status.INVALID, "zero points"):
+        engine.update_folder(made.folder)
+    assert engine.digest() == digest
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_logprobs_are_those_of_the_dequantized_model(start, models, altered, quantized, name):
     """Every expert runs, so that no near-tie in the router can hide or mimic a fault."""
@@ -100,6 +187,55 @@ def test_the_config_alone_gives_the_slots_that_the_files_do(start, quantized, tm
     engine.update_folder()
     assert engine.digest() == digest
     engine.update_folder(made.folder)
+    assert (engine.digest(), answers(engine)) == (loaded.digest(), answers(loaded))
+
+
+LATER_LAYERS = r"model\.layers\.[^0]\..*_proj\.weight"
+IN_BLOCK = [["self_attn.o_proj"], [f"mlp.experts.{index}.up_proj" for index in range(EXPERTS)]]
+EXCEPTIONS = {
+    "a trailing dot": ("awq", LATER_LAYERS, {"modules_to_not_convert": ["model.layers.0."]}),
+    "two dots": ("fp8 block", LATER_LAYERS, {"modules_to_not_convert": [".layers.0."]}),
+    "modules in a block": (
+        "gptq",
+        r".*(o_proj|experts\.\d+\.up_proj)\.weight",
+        {"modules_in_block_to_quantize": IN_BLOCK},
+    ),
+    "granite, by class": ("ct w4a16", PROJECTION, {"ignore": ["lm_head"]}),
+    "granite, by gptq's class": ("gptq", PROJECTION, {}),
+    "granite, by name": ("fp8 block", PROJECTION, {"ignored_layers": ["block_sparse_moe"]}),
+}
+
+
+@pytest.mark.parametrize("case", EXCEPTIONS)
+def test_the_config_alone_tells_which_matrices_are_floats(start, models, altered, tmp_path, case):
+    name, chosen, settings = EXCEPTIONS[case]
+    source = models("granitemoe", dtype="bfloat16") if "granite" in case else models(**SHAPE)
+    made = make_checkpoint(source, tmp_path / "made", name, re.compile(chosen))
+    folder = altered(made.folder, quantization_config=FORMATS[name].config | settings)
+    (bare := altered(folder)).joinpath(WEIGHTS_FILE).unlink()
+    engine = start(bare, dummy_weights=True)
+    engine.update_folder(folder)
+    assert engine.digest() == start(folder).digest()
+
+
+def test_a_quantized_folders_floats_are_never_rounded(start, models, altered, tmp_path):
+    made = make_checkpoint(models(**SHAPE), tmp_path / "made", "awq", re.compile(LATER_LAYERS))
+    (bare := altered(made.folder)).joinpath(WEIGHTS_FILE).unlink()
+    engine = start(bare, dummy_weights=True)  # the config does not tell of layer 0
+    digest = engine.digest()
+    with refused(Status.INVALID, "model.layers.0.", "floats", "AWQ"):
+        engine.update_folder(made.folder)
+    assert engine.digest() == digest
+
+
+def test_dummy_weights_take_the_formats_of_files_that_are_there(start, models, altered, tmp_path):
+    made = make_checkpoint(models(**SHAPE), tmp_path / "made", "awq", re.compile(LATER_LAYERS))
+    scales = {key: array for key, array in made.tensors.items() if key.endswith("scales")}
+    halves = {key: widened(array).astype(np.float16) for key, array in scales.items()}
+    folder = altered(made.folder, made.tensors | halves)
+    engine, loaded = start(folder, dummy_weights=True, ranks=2), start(folder)
+    assert engine.digest() != loaded.digest()
+    engine.update_folder(folder)
     assert (engine.digest(), answers(engine)) == (loaded.digest(), answers(loaded))
 
 
@@ -150,6 +286,36 @@ def test_config_groups_may_mix_schemes(start, quantized, altered, tmp_path):
     assert_holds(engine, {key: made.values[key] for key, made in side.items()})
 
 
+@pytest.mark.parametrize(
+    "targets",
+    [
+        (["re:.*down_proj$"], ["re:.*proj$"]),
+        (["re:.*proj$"], ["re:.*down_proj$"]),
+        (["re:.*_proj$", "re:.*q_proj$"], ["re:.*q_proj$", "re:.*.k_proj$", QUERY[:-1]]),
+        (["Linear", "re:.*up_proj"], ["re:.*up_proj"]),
+    ],
+)
+def test_overlapping_targets_are_settled_as_compressed_tensors_does(
+    start, quantized, altered, targets
+):
+    from compressed_tensors.utils import match_targets
+
+    names, linear = ("ct w8a8", "ct w4a16"), libraries()[0].nn.Linear(1, 1)
+    groups, owners = {}, {}
+    for name, listed in zip(names, targets, strict=True):
+        config = FORMATS[name].config
+        groups[name] = config["config_groups"]["group_0"] | {"targets": listed}
+        groups[name]["format"] = config["format"]
+        owners |= dict.fromkeys(listed, quantized(name))
+    first = quantized(names[0])
+    side = dict.fromkeys(first.values, first)
+    for key in filter(PROJECTION.fullmatch, first.values):
+        side[key] = owners[match_targets(key.removesuffix(".weight"), linear, owners)[0]]
+    tensors = merged(made.modules[key] for key, made in side.items())
+    folder = altered(first.folder, tensors, quantization_config=config | {"config_groups": groups})
+    assert_holds(start(folder), {key: made.values[key] for key, made in side.items()})
+
+
 def test_fused_fp8_experts_are_taken_as_transformers_names_them(start, quantized):
     engine, made = start(quantized("fp8 block").folder, ranks=3), quantized("fp8 block", 1)
     scales = {
@@ -162,12 +328,32 @@ def test_fused_fp8_experts_are_taken_as_transformers_names_them(start, quantized
     assert_holds(engine, made.values)
 
 
-def test_side_files_and_ascends_shards_are_found(start, quantized, altered):
+@pytest.mark.parametrize(
+    ("description", "weights"),
+    [("", "weights"), ("_w8a8", "weight_w8a8"), ("_w8a8_dynamic", "weight_w8a8_dynamic")],
+)
+def test_ascends_files_are_found(start, quantized, altered, description, weights):
     made = quantized("ascend static")
     folder = altered(made.folder)
-    write_shards(folder, shuffled(made.tensors, 0))
-    (folder / INDEX_FILE).rename(folder / "quant_model_weights.safetensors.index.json")
+    (folder / "quant_model_description.json").rename(
+        folder / f"quant_model_description{description}.json"
+    )
+    single = (folder / WEIGHTS_FILE).rename(folder / f"quant_model_{weights}.safetensors")
     assert_holds(start(folder), made.values)
+    single.unlink()
+    write_shards(folder, shuffled(made.tensors, 0))
+    (folder / INDEX_FILE).rename(f"{single}.index.json")
+    assert_holds(start(folder), made.values)
+
+
+def test_a_bias_that_ascend_folded_in_must_be_one_of_the_models(start, quantized, altered):
+    made = quantized("ascend static")
+    for name in (EXPERT + "bias", "model.layers.0.input_layernorm.bias"):
+        with refused(Status.INVALID, name):
+            start(altered(made.folder, made.tensors | {name: np.ones(96, np.float32)}))
+
+
+def test_side_files_are_found(start, quantized, altered):
     old_awq = {"w_bit": 4, "q_group_size": 32.0, "zero_point": True}
     for name, file, settings in [
         ("gptq", "quantize_config.json", without(FORMATS["gptq"].config, "quant_method")),
@@ -211,6 +397,8 @@ VARIANTS = {
     "transform_config": W4A16 | {"transform_config": {"config_groups": {"R1": {}}}},
     "too many patterns": W4A16 | {"ignore": ["re:x"] * 30000},
     "W4A8_DYNAMIC": {"quant_method": "ascend", QUERY + "weight": "W4A8_DYNAMIC"},
+    "anti-outlier": {"quant_method": "ascend", "model.layers.0.input_layernorm.bias": "FLOAT"},
+    "norm.module.weight": {"quant_method": "ascend", "model.norm.module.weight": "W8A8"},
     "kv_cache_type": {"quant_method": "ascend", "kv_cache_type": "C8"},
 }
 
@@ -229,6 +417,7 @@ def test_a_variant_that_is_not_supported_is_refused_by_name(altered, model_a, wo
         W4A16 | {"ignore": [None]},
         without(W4A16, "config_groups"),
         without(GPTQ, "group_size"),
+        GPTQ | {"modules_in_block_to_quantize": ["self_attn.q_proj"]},
         "gptq",
     ],
 )
@@ -257,6 +446,10 @@ def test_a_folder_that_lacks_a_member_or_mixes_experts_is_refused(start, quantiz
         ("gptq", "awq", ["q_proj.qweight", "shape"]),
         ("gptq", "gptq zeros", ["q_proj.scales", "shape"]),
         ("awq", "ct w4a16", ["holds AWQ"]),
+        ("ascend static", "ct w8a8", ["q_proj.deq_scale is lacking"]),
+        ("ct w8a8 zeros", "ct w8a8", ["q_proj.weight_zero_point is lacking"]),
+        ("ct w8a8", "ct w8a8 zeros", ["q_proj.weight_zero_point", "symmetric"]),
+        ("ct w4a16", "ct w4a16 zeros", ["q_proj.weight_zero_point", "symmetric"]),
     ],
 )
 def test_codes_of_another_format_are_refused_before_anything_is_written(
@@ -292,26 +485,44 @@ def test_what_would_change_the_meaning_of_codes_is_refused(start, quantized, alt
     assert_holds(engine, made.values)
 
 
-BAD_VALUES = [
-    ("fp8 block", "weight", lambda codes: codes | 0x7F, "NaN"),
-    ("fp8 block", "weight_scale_inv", spoiled, "NaN"),
+OTHER_SCHEMES = [
     ("gptq", "g_idx", lambda groups: groups[::-1].copy(), "desc_act"),
     ("gptq", "qzeros", lambda zeros: zeros + 1, "symmetric"),
     ("gptq", "bias", lambda _: np.ones(96, np.float16), "zeros"),
     ("ascend dynamic", "weight_offset", lambda offsets: offsets + 1, "zeros"),
+]
+BAD_VALUES = [
+    ("fp8 block", "weight", lambda codes: codes | 0x7F, "NaN"),
+    ("fp8 block", "weight_scale_inv", spoiled, "NaN"),
     ("ascend static", "input_scale", lambda scale: scale * 0, "is 0"),
     ("ascend static", "deq_scale", spoiled, "NaN"),
 ]
 
 
-@pytest.mark.parametrize(("name", "suffix", "spoil", "word"), BAD_VALUES)
-def test_a_member_with_bad_values_leaves_its_matrix_missing(
+@pytest.mark.parametrize(("name", "suffix", "spoil", "word"), OTHER_SCHEMES)
+def test_values_that_show_another_scheme_are_refused_before_anything_is_written(
+    start, quantized, altered, name, suffix, spoil, word
+):
+    made, other = quantized(name), quantized(name, 1)
+    engine = start(made.folder, ranks=2)
+    tensors = other.tensors | {EXPERT + suffix: spoil(other.tensors.get(EXPERT + suffix))}
+    with refused(Status.INVALID, EXPERT + suffix, word):
+        engine.update(tensors)
+    with refused(Status.INVALID, EXPERT + suffix, word):
+        engine.update_folder(altered(other.folder, tensors))
+    assert condition(engine) == (State.SERVING, "default", 0)
+    assert_holds(engine, made.values)
+
+
+@pytest.mark.parametrize(("name", "suffix", "spoil", "word"), OTHER_SCHEMES + BAD_VALUES)
+def test_an_upload_with_bad_values_leaves_their_matrix_missing(
     start, quantized, name, suffix, spoil, word
 ):
     made = quantized(name)
     engine = start(made.folder, ranks=3)
+    bad = {EXPERT + suffix: spoil(made.tensors.get(EXPERT + suffix))}
     with refused(Status.INVALID, EXPERT + suffix, word):
-        engine.update({EXPERT + suffix: spoil(made.tensors.get(EXPERT + suffix))})
+        send(engine, serialized(made.modules[EXPERT + "weight"] | bad))
     assert condition(engine) == (State.INCOMPLETE, "default", 1)
     engine.update(made.modules[EXPERT + "weight"])
     assert_holds(engine, made.values)

@@ -87,29 +87,36 @@ def test_batches_threads_ranks_and_moves_at_every_step_change_no_bit(start, quan
 
 
 @pytest.mark.parametrize("name", ["awq", "ascend static"])
-def test_new_codes_never_serve_with_old_scales(start, quantized, name):
+def test_codes_never_serve_with_the_scales_of_another_update(start, quantized, name):
     a, b, key = quantized(name, 0), quantized(name, 1), EXPERT + "weight"
     engine, needed = start(a.folder), list(a.modules[key])[:3]
     for order, made in zip(itertools.permutations(needed), itertools.cycle([b, a])):
-        for index, member in enumerate(order):
-            if index > 0:
-                assert condition(engine) == (State.INCOMPLETE, "default", 1)
-                with refused(Status.INCOMPLETE, member if index == 2 else EXPERT):
-                    submit(engine, [1])
-                with refused(Status.INCOMPLETE, EXPERT):
-                    engine.read(key)
-            engine.update({member: made.tensors[member]})
+        update_in_buckets(engine, {member: made.tensors[member] for member in order})
         assert np.array_equal(engine.read(key), made.values[key])
 
-    # A member that comes twice starts again, but what its own update brought stays.
-    engine.update({needed[0]: a.tensors[needed[0]]})
-    update_in_buckets(engine, dict(reversed(b.modules[key].items())))
-    assert np.array_equal(engine.read(key), b.values[key])
+    # By itself, part of a matrix is refused before it is written.
+    part = {member: b.tensors[member] for member in needed[:2]}
+    for write in (engine.update, lambda tensors: send(engine, serialized(tensors))):
+        with refused(Status.INVALID, needed[2], "one update"):
+            write(part)
+        assert np.array_equal(engine.read(key), a.values[key])
+
+    # An update that ends without the rest fails, and no later one can complete it.
+    for tensors, lacking in [(part, needed[2]), ({needed[2]: a.tensors[needed[2]]}, needed[0])]:
+        with refused(Status.INVALID, lacking, "one update"):
+            update_in_buckets(engine, tensors)
+        assert condition(engine) == (State.INCOMPLETE, "default", 1)
+        with refused(Status.INCOMPLETE, EXPERT):
+            submit(engine, [1])
+
+    # A member that comes twice in an update starts the matrix again.
     engine.begin()
     engine.update(a.modules[key])
-    engine.update({needed[0]: b.tensors[needed[0]]})
-    engine.finish()
-    assert condition(engine) == (State.INCOMPLETE, "default", 1)
+    send(engine, serialized(part))
+    with refused(Status.INVALID, needed[2]):
+        engine.finish()
+    update_in_buckets(engine, b.modules[key])
+    assert np.array_equal(engine.read(key), b.values[key])
 
 
 @pytest.mark.parametrize("name", SLOT_FORMATS)
