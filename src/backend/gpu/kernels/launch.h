@@ -1,0 +1,109 @@
+/* What the GPU runtime asks of the kernels: layouts, and the launches that carry out its work.
+ *
+ * Nothing here calls the driver or allocates. A function describes its launches to a queue, in the
+ * order in which they must run on one stream. Every address is one that the device can reach. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_LAUNCH_H
+#define BERTH_BACKEND_GPU_KERNELS_LAUNCH_H
+
+#include "backend/backend.h"
+
+/* The entry points of kernels.cu, numbered from 0. The name is NULL past the last. */
+const char *gpu_kernel_name(size_t kernel);
+
+/* No launch asks for more dynamic shared memory. Every kernel must be allowed this much. */
+enum { GPU_SHARED_BYTES = 163 * 1024 };
+
+/* Every kernel takes one struct by value. It lives only as long as the call to the queue. */
+typedef struct gpu_launch {
+    size_t kernel;
+    uint32_t blocks, threads, shared_bytes; /* in one dimension each */
+    const void *argument;
+    size_t argument_bytes;
+    /* It may start before the launch ahead of it ends (programmatic dependent launch, from sm_90),
+     * and waits by itself. Never set on a call's first launch. Ignoring it is always right. */
+    bool overlaps;
+} gpu_launch;
+
+typedef struct gpu_queue {
+    void (*launch)(void *context, const gpu_launch *launch);
+    void *context;
+    uint32_t processors; /* the device's multiprocessors: this sizes grids, and changes no bits */
+} gpu_queue;
+
+/* Layouts, as in backend.h. A matrix of floats is always BERTH_BFLOAT16. Matrices, rows of
+ * activations, KV pages and workspaces must start at multiples of 16 bytes. */
+weight_format gpu_quantized_format(weight_codes codes);
+size_t gpu_matrix_bytes(size_t rows, size_t columns, weight_format format);
+size_t gpu_kv_layer_bytes(size_t heads, size_t head_size, berth_dtype dtype);
+
+/* Plans. */
+
+/* Refuses, by name, what the kernels can't run: float weights other than BF16, a float32 KV cache,
+ * heads wider than 128. */
+berth_status gpu_check_plan(const plan_source *source, berth_error *error);
+
+/* Memory that all of a plan's launches share, in any bucket. It must be zeros before the first
+ * step, and may be released and zeroed again between any two steps. */
+size_t gpu_plan_workspace_bytes(const plan_source *source);
+
+/* The most that the batch's counts will be when the launches run. Any counts from 0 up to these
+ * are right, and give the same bits in every bucket. Kernels are chosen by the bucket, so powers of
+ * two from 1 up serve best. `wanted` is at most `rows`, and at most the rows that logits have. */
+typedef struct gpu_bucket {
+    uint32_t rows, wanted, tray;
+} gpu_bucket;
+
+/* The launches depend on these arguments alone, so they can be captured. */
+void gpu_launch_segment(const gpu_queue *queue, const plan_source *source, size_t segment_index,
+                        gpu_bucket bucket, void *workspace);
+
+/* Weights, as in backend.h. `source` and `to` are aligned to their element. Where those calls
+ * return false, these set `*unsound` to 1; otherwise they leave it alone. */
+void gpu_launch_pack(const gpu_queue *queue, void *address, const matrix *shape, size_t first_row,
+                     size_t rows, const void *source, berth_dtype source_dtype, uint32_t *unsound);
+void gpu_launch_unpack(const gpu_queue *queue, const matrix *packed, size_t first_row, size_t rows,
+                       void *to, berth_dtype to_dtype);
+void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
+                            const patch *where, const void *source, uint32_t *unsound);
+void gpu_launch_read_patch(const gpu_queue *queue, const matrix *packed, const patch *where,
+                           void *to);
+/* Both addresses and `bytes` are multiples of 16. */
+void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes);
+
+/* Sampling, as in rank/sampler.h. */
+
+typedef struct gpu_verdict {
+    int32_t token;
+    float logprob;
+    uint32_t rank; /* of a given token */
+    uint32_t mask_count;
+    bool sound; /* the logits gave a distribution; if not, the rest means nothing */
+} gpu_verdict;
+
+typedef struct gpu_draw {
+    berth_sampling rules; /* of its pointers, logit_bias and stop_tokens are followed */
+    const float *logits;
+    const int32_t *history; /* `length` tokens, read only for rules with penalties */
+    size_t prompt_length, length, sample_index;
+    int32_t given; /* the token to score, or -1 to choose one */
+    gpu_verdict *verdict;
+    berth_token_value *top; /* room for rules.top_logprobs */
+    int32_t *mask;          /* or NULL */
+} gpu_draw;
+
+enum { GPU_MAX_VOCABULARY = 1 << 21 };
+
+/* Its contents don't matter, and don't last. */
+size_t gpu_draws_workspace_bytes(size_t most_draws, size_t vocabulary);
+void gpu_launch_draws(const gpu_queue *queue, const gpu_draw *draws, size_t count,
+                      size_t vocabulary, void *workspace);
+
+/* The device's limits, for a benchmark to time. `sink` is 4 bytes that may be written. */
+
+/* Reads `bytes`, a multiple of 16, once. */
+void gpu_launch_read_loop(const gpu_queue *queue, const void *address, size_t bytes, void *sink);
+/* Runs the fastest BF16 matrix instruction that the kernels use, and returns the number of
+ * floating-point operations: about 4 million for each round and multiprocessor. */
+double gpu_launch_matrix_loop(const gpu_queue *queue, uint32_t rounds, void *sink);
+
+#endif
