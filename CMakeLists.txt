@@ -33,6 +33,7 @@ target_link_libraries(core PUBLIC PkgConfig::LIBRARIES Threads::Threads m)
 
 include(cmake/kernels.cmake)
 target_link_libraries(core PUBLIC kernels)
+include(cmake/gpu_kernels.cmake)
 
 add_library(berth SHARED)
 target_link_libraries(berth PRIVATE core)
@@ -79,4 +80,5 @@ if(BERTH_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
   add_subdirectory(tests/kernels)
+  add_subdirectory(tests/gpu)
 endif()

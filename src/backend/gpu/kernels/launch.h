@@ -39,7 +39,7 @@ size_t gpu_kv_layer_bytes(size_t heads, size_t head_size, berth_dtype dtype);
 /* Plans. */
 
 /* Refuses, by name, what the kernels can't run: float weights other than BF16, a float32 KV cache,
- * heads wider than 128. */
+ * heads wider than 128, a vocabulary of more than 2^21. */
 berth_status gpu_check_plan(const plan_source *source, berth_error *error);
 
 /* Memory that all of a plan's launches share, in any bucket. It must be zeros before the first
@@ -65,37 +65,18 @@ void gpu_launch_unpack(const gpu_queue *queue, const matrix *packed, size_t firs
                        void *to, berth_dtype to_dtype);
 void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
                             const patch *where, const void *source, uint32_t *unsound);
-void gpu_launch_read_patch(const gpu_queue *queue, const matrix *packed, const patch *where,
-                           void *to);
 /* Both addresses and `bytes` are multiples of 16. */
 void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes);
+/* The addresses, and all the sizes of the comb, are even. */
+void gpu_launch_gather(const gpu_queue *queue, const char *const *addresses, size_t count,
+                       comb shape, char *to);
 
-/* Sampling, as in rank/sampler.h. */
-
-typedef struct gpu_verdict {
-    int32_t token;
-    float logprob;
-    uint32_t rank; /* of a given token */
-    uint32_t mask_count;
-    bool sound; /* the logits gave a distribution; if not, the rest means nothing */
-} gpu_verdict;
-
-typedef struct gpu_draw {
-    berth_sampling rules; /* of its pointers, logit_bias and stop_tokens are followed */
-    const float *logits;
-    const int32_t *history; /* `length` tokens, read only for rules with penalties */
-    size_t prompt_length, length, sample_index;
-    int32_t given; /* the token to score, or -1 to choose one */
-    gpu_verdict *verdict;
-    berth_token_value *top; /* room for rules.top_logprobs */
-    int32_t *mask;          /* or NULL */
-} gpu_draw;
-
-enum { GPU_MAX_VOCABULARY = 1 << 21 };
+/* Sampling, as in rank/sampler.h, with the same bits but for two things. A logarithm may differ in
+ * its last bit, and top-p adds probabilities in steps of 2^-40. */
 
 /* Its contents don't matter, and don't last. */
 size_t gpu_draws_workspace_bytes(size_t most_draws, size_t vocabulary);
-void gpu_launch_draws(const gpu_queue *queue, const gpu_draw *draws, size_t count,
+void gpu_launch_draws(const gpu_queue *queue, const draw *draws, size_t count,
                       size_t vocabulary, void *workspace);
 
 /* The device's limits, for a benchmark to time. `sink` is 4 bytes that may be written. */

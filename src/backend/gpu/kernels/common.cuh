@@ -1,0 +1,139 @@
+/* Small things that all the kernels use. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_COMMON_CUH
+#define BERTH_BACKEND_GPU_KERNELS_COMMON_CUH
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "backend/gpu/kernels/jobs.h"
+
+/* The host's own arithmetic, compiled for the device, so that both get the same bits. */
+#define restrict __restrict__
+#define inline ON_DEVICE inline
+#include "base/arithmetic.h"
+#include "base/random.h"
+#undef inline
+
+#define LOG2_E 1.44269504F
+
+struct alignas(8) two_floats {
+    float value[2];
+};
+
+struct alignas(16) four_floats {
+    float value[4];
+};
+
+template <typename T> DEVICE T least(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <typename T> DEVICE T most(T a, T b) {
+    return a > b ? a : b;
+}
+
+DEVICE uint32_t parts_of(uint32_t count, uint32_t each) {
+    return (count + each - 1) / each;
+}
+
+DEVICE uint32_t lane_index() {
+    return thread_index() % WARP;
+}
+
+DEVICE uint32_t warp_index() {
+    return thread_index() / WARP;
+}
+
+DEVICE uint32_t block_warps() {
+    return block_threads() / WARP;
+}
+
+/* A lane's `row` and `place` in a fragment. */
+DEVICE uint32_t lane_row() {
+    return lane_index() / QUAD;
+}
+
+DEVICE uint32_t lane_place() {
+    return lane_index() % QUAD;
+}
+
+DEVICE size_t grid_thread() {
+    return (size_t)block_index() * block_threads() + thread_index();
+}
+
+DEVICE size_t grid_threads() {
+    return (size_t)grid_blocks() * block_threads();
+}
+
+DEVICE float *row_of(activations rows, size_t row) {
+    return rows.data + row * rows.stride;
+}
+
+DEVICE uint32_t from_partner(uint32_t value, uint32_t distance) {
+    return shuffle(value, lane_index() ^ distance);
+}
+
+DEVICE float from_partner(float value, uint32_t distance) {
+    return float_from_bits(from_partner(float_bits(value), distance));
+}
+
+DEVICE uint64_t from_partner(uint64_t value, uint32_t distance) {
+    uint64_t high = from_partner((uint32_t)(value >> 32), distance);
+    return high << 32 | from_partner((uint32_t)value, distance);
+}
+
+/* Over each run of LANES lanes, in a fixed tree. All of them get the same bits. */
+template <uint32_t LANES = WARP, typename T> DEVICE T lanes_sum(T value) {
+    UNROLL for (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
+        value += from_partner(value, distance);
+    return value;
+}
+
+template <uint32_t LANES, typename T> DEVICE T lanes_max(T value) {
+    UNROLL for (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
+        value = most(value, from_partner(value, distance));
+    return value;
+}
+
+DEVICE uint64_t warp_max(uint64_t value) {
+    uint32_t high = warp_max((uint32_t)(value >> 32));
+    return (uint64_t)high << 32 | warp_max(value >> 32 == high ? (uint32_t)value : 0U);
+}
+
+/* A rank is greater for a greater value, and then for a lower index. NaN is above all, and no rank
+ * is 0. */
+DEVICE uint64_t rank_of(float value, uint32_t index) {
+    uint32_t bits = float_bits(value);
+    return (uint64_t)(value < 0 ? ~bits : bits | 0x80000000) << 32 | ~index;
+}
+
+DEVICE uint32_t ranked_index(uint64_t rank) {
+    return ~(uint32_t)rank;
+}
+
+DEVICE float ranked_value(uint64_t rank) {
+    uint32_t bits = (uint32_t)(rank >> 32);
+    return float_from_bits(bits >> 31 ? bits & 0x7fffffff : ~bits);
+}
+
+/* NaN becomes the limit too. */
+DEVICE float clamp(float value, float limit) {
+    return most(least(value, limit), -limit);
+}
+
+DEVICE float largest_of(berth_dtype dtype) {
+    return dtype == BERTH_FLOAT16 ? 65504.0F : 0x1.fep127F;
+}
+
+DEVICE float norm_factor(float squares, uint32_t count, float epsilon) {
+    return 1.0F / sqrtf(squares / (float)count + epsilon);
+}
+
+/* A warp asks for a run of bytes. */
+DEVICE void prefetch_bytes(const void *start, size_t bytes) {
+    for (size_t at = lane_index() * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
+        prefetch((const char *)start + at);
+}
+
+#endif

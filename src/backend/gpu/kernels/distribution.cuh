@@ -1,0 +1,307 @@
+/* The distribution that a row of logits gives, worked on by a whole block: all of its threads make
+ * each call. Totals and draws have the bits of rank/distribution.c.
+ *
+ * A temperature and the filters are applied as a logit is read, so the row is never rewritten. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_DISTRIBUTION_CUH
+#define BERTH_BACKEND_GPU_KERNELS_DISTRIBUTION_CUH
+
+#include "backend/gpu/kernels/common.cuh"
+
+/* Not inlined, to keep the kernel small: a call costs nothing beside a pass over the row. */
+#define PASS static ON_DEVICE __attribute__((noinline))
+
+struct distribution {
+    const float *values;
+    uint32_t count;
+    uint64_t best;     /* the highest rank among the values as they lie */
+    float temperature; /* 0 to leave them so; otherwise the peak comes off first */
+    uint64_t floor;    /* the lowest rank that is possible */
+    double total;      /* 0 until it is needed */
+};
+
+/* The parts of shared memory. */
+DEVICE uint64_t *bin_totals() {
+    return (uint64_t *)shared_memory();
+}
+
+DEVICE uint64_t *warp_results() {
+    return bin_totals() + DRAW_BINS;
+}
+
+DEVICE uint64_t *thread_bins() {
+    return (uint64_t *)(shared_memory() + DRAW_COMMON_BYTES);
+}
+
+struct stretch {
+    float peak; /* of the values as they lie */
+    union {
+        float total;
+        uint32_t possible;
+    };
+};
+
+DEVICE stretch *stretches() {
+    return (stretch *)(shared_memory() + DRAW_COMMON_BYTES + DRAW_BINS_BYTES(block_threads()));
+}
+
+DEVICE uint32_t stretch_count(const distribution &self) {
+    return parts_of(self.count, DRAW_STRETCH);
+}
+
+/* Also a barrier. */
+template <typename Join> DEVICE uint64_t join_warps(uint64_t value, Join join) {
+    if (lane_index() == 0)
+        warp_results()[warp_index()] = value;
+    block_barrier();
+    value = warp_results()[0];
+    for (uint32_t warp = 1; warp < block_warps(); warp++)
+        value = join(value, warp_results()[warp]);
+    block_barrier();
+    return value;
+}
+
+DEVICE uint64_t block_max(uint64_t value) {
+    return join_warps(warp_max(value), [](uint64_t a, uint64_t b) { return most(a, b); });
+}
+
+DEVICE uint64_t block_sum(uint64_t value) {
+    return join_warps(lanes_sum(value), [](uint64_t a, uint64_t b) { return a + b; });
+}
+
+DEVICE float tempered(const distribution &self, float value) {
+    return self.temperature > 0 ? (value - ranked_value(self.best)) / self.temperature : value;
+}
+
+DEVICE float peak_of(const distribution &self) {
+    return self.temperature > 0 ? 0 : ranked_value(self.best);
+}
+
+/* No token of the stretch ranks higher. */
+DEVICE uint64_t stretch_ceiling(const distribution &self, uint32_t index) {
+    return rank_of(tempered(self, stretches()[index].peak), 0);
+}
+
+/* What the token's logit has become. */
+DEVICE float logit_of(const distribution &self, float value, uint32_t token) {
+    value = tempered(self, value);
+    return rank_of(value, token) >= self.floor ? value : -INFINITY;
+}
+
+/* SUM_LANES threads take each stretch. They give `visit` its values and tokens, with minus infinity
+ * past the row's end, unless no rank can reach `floor`; then they call `close`, as a whole warp,
+ * with a stretch that may be past the last. */
+template <typename Visit, typename Close>
+DEVICE void walk(const distribution &self, uint64_t floor, Visit visit, Close close) {
+    constexpr uint32_t each = DRAW_STRETCH / SUM_LANES;
+    for (uint32_t first = 0; first < stretch_count(self); first += block_threads() / SUM_LANES) {
+        uint32_t index = first + thread_index() / SUM_LANES;
+        uint32_t token = index * DRAW_STRETCH + thread_index() % SUM_LANES;
+        if (index < stretch_count(self) && (!floor || stretch_ceiling(self, index) >= floor)) {
+            float values[each];
+            UNROLL for (uint32_t i = 0; i < each; i++)
+                values[i] = token + i * SUM_LANES < self.count ? self.values[token + i * SUM_LANES]
+                                                               : -INFINITY;
+            UNROLL for (uint32_t i = 0; i < each; i++)
+                visit(values[i], token + i * SUM_LANES);
+        }
+        close(index, index < stretch_count(self) && thread_index() % SUM_LANES == 0);
+    }
+}
+
+template <typename Visit> DEVICE void walk(const distribution &self, uint64_t floor, Visit visit) {
+    walk(self, floor, visit, [](uint32_t, bool) {});
+}
+
+/* The rest need a finite peak, and serve only the latest survey. */
+PASS distribution survey(const float *values, uint32_t count) {
+    distribution self = {values, count, 0, 0, rank_of(-FLT_MAX, UINT32_MAX), 0};
+    uint64_t best = 0, here = 0;
+    block_barrier();
+    walk(
+        self, 0, [&](float value, uint32_t token) { here = most(here, rank_of(value, token)); },
+        [&](uint32_t index, bool writes) {
+            float peak = ranked_value((uint64_t)lanes_max<SUM_LANES>((uint32_t)(here >> 32)) << 32);
+            if (writes)
+                stretches()[index].peak = peak;
+            best = most(best, here);
+            here = 0;
+        });
+    self.best = block_max(best);
+    return self;
+}
+
+PASS double add_up(distribution self) {
+    float sum = 0, peak = peak_of(self);
+    block_barrier();
+    walk(
+        self, self.floor,
+        [&](float value, uint32_t token) {
+            sum += exponential(logit_of(self, value, token) - peak);
+        },
+        [&](uint32_t index, bool writes) {
+            sum = lanes_sum<SUM_LANES>(sum);
+            if (writes)
+                stretches()[index].total = sum;
+            sum = 0;
+        });
+    block_barrier();
+    double total = 0;
+    if (thread_index() == 0) {
+        UNROLL_BY_8 for (uint32_t i = 0; i < stretch_count(self); i++)
+            total += stretches()[i].total;
+        *(double *)bin_totals() = total;
+    }
+    block_barrier();
+    total = *(double *)bin_totals();
+    block_barrier();
+    return total;
+}
+
+DEVICE double total_of(distribution &self) {
+    if (self.total == 0)
+        self.total = add_up(self);
+    return self.total;
+}
+
+/* One thread may ask, once the total is known. */
+DEVICE float logprob_of(const distribution &self, uint32_t token) {
+    return (float)((double)(logit_of(self, self.values[token], token) - peak_of(self)) -
+                   log(self.total));
+}
+
+DEVICE void drop_below(distribution &self, uint64_t rank) {
+    self.floor = most(self.floor, rank);
+    self.total = 0;
+}
+
+/* Probabilities are added as integers, in these units, so that the order can't matter. */
+#define MASS_UNITS 0x1p40F
+
+/* Counts or weighs the possible tokens from the best down, and returns the rank at which the sum
+ * reaches `goal`, or failing that the last. Each pass narrows the range of ranks to one bin. */
+PASS uint64_t rank_reaching(distribution self, bool by_mass, uint64_t goal) {
+    uint64_t low = self.floor, high = rank_of(peak_of(self), 0);
+    for (;;) {
+        uint32_t shift = 0;
+        while ((high - low) >> shift >= DRAW_BINS)
+            shift++;
+        uint64_t *bins = thread_bins() + thread_index(), lowest = high, highest = low;
+        for (uint32_t bin = 0; bin < DRAW_BINS; bin++)
+            bins[bin * block_threads()] = 0;
+        walk(self, low, [&](float value, uint32_t token) {
+            value = tempered(self, value);
+            uint64_t rank = rank_of(value, token);
+            if (rank < low || rank > high)
+                return;
+            bins[(uint32_t)((rank - low) >> shift) * block_threads()] +=
+                by_mass ? (uint64_t)(exponential(value) * MASS_UNITS) : 1;
+            lowest = least(lowest, rank);
+            highest = most(highest, rank);
+        });
+        lowest = ~block_max(~lowest);
+        highest = block_max(highest);
+        if (lowest == highest)
+            return lowest;
+        for (uint32_t bin = warp_index(); bin < DRAW_BINS; bin += block_warps()) {
+            uint64_t sum = 0;
+            for (uint32_t i = lane_index(); i < block_threads(); i += WARP)
+                sum += thread_bins()[bin * block_threads() + i];
+            sum = lanes_sum(sum);
+            if (lane_index() == 0)
+                bin_totals()[bin] = sum;
+        }
+        block_barrier();
+        uint32_t bin = DRAW_BINS;
+        while (bin > 0 && bin_totals()[bin - 1] < goal)
+            goal -= bin_totals()[--bin];
+        block_barrier();
+        if (bin == 0)
+            return lowest;
+        low += (uint64_t)(bin - 1) << shift;
+        high = least(highest, low + (((uint64_t)1 << shift) - 1));
+        low = most(low, lowest);
+    }
+}
+
+/* Only the first thread gets the token. Rounding can leave the target past the sum; the last token
+ * that is possible takes that share. The stretches have the present totals. */
+PASS uint32_t draw_token(distribution self, double fraction) {
+    double target = fraction * self.total, before = 0, sum = 0;
+    uint32_t start = 0, token = 0;
+    if (thread_index() == 0)
+        UNROLL_BY_8 for (uint32_t i = 0; i < stretch_count(self); i++) {
+            float total = stretches()[i].total;
+            if (total > 0 && sum <= target)
+                start = i * DRAW_STRETCH, before = sum;
+            sum += total;
+        }
+    start = (uint32_t)block_max(start);
+    float *weights = (float *)thread_bins();
+    for (uint32_t i = thread_index(); i < DRAW_STRETCH; i += block_threads())
+        weights[i] = start + i < self.count
+                         ? exponential(logit_of(self, self.values[start + i], start + i) -
+                                       peak_of(self))
+                         : 0;
+    block_barrier();
+    if (thread_index() == 0)
+        UNROLL_BY_8 for (uint32_t i = 0; i < DRAW_STRETCH; i++) {
+            token = weights[i] > 0 && before <= target ? start + i : token;
+            before += weights[i];
+        }
+    block_barrier();
+    return token;
+}
+
+/* Lists the likeliest tokens, once the total is known. */
+PASS void list_top(distribution self, berth_token_value *top, uint32_t room) {
+    uint64_t last = rank_reaching(self, false, room), *ranks = thread_bins();
+    uint32_t *found = (uint32_t *)bin_totals();
+    if (thread_index() == 0)
+        *found = 0;
+    block_barrier();
+    walk(self, last, [&](float value, uint32_t token) {
+        if (uint64_t rank = rank_of(tempered(self, value), token); rank >= last)
+            ranks[atomic_add(found, 1U)] = rank;
+    });
+    block_barrier();
+    for (uint32_t i = thread_index(); i < room; i += block_threads()) {
+        if (i >= *found) {
+            top[i] = {-1, -INFINITY};
+            continue;
+        }
+        uint32_t better = 0, token = ranked_index(ranks[i]);
+        for (uint32_t j = 0; j < *found; j++)
+            better += ranks[j] > ranks[i];
+        top[better] = {(int32_t)token, logprob_of(self, token)};
+    }
+    block_barrier();
+}
+
+/* Lists the possible tokens in order, and returns their number. It spoils the stretches' totals. */
+PASS uint32_t list_possible(distribution self, int32_t *tokens) {
+    uint32_t here = 0, count = 0;
+    walk(
+        self, self.floor,
+        [&](float value, uint32_t token) { here += logit_of(self, value, token) > -INFINITY; },
+        [&](uint32_t index, bool writes) {
+            here = lanes_sum<SUM_LANES>(here);
+            if (writes)
+                stretches()[index].possible = here;
+            here = 0;
+        });
+    block_barrier();
+    for (uint32_t first = 0; first < stretch_count(self); first += block_threads()) {
+        uint32_t index = first + thread_index(), place = 0, left = 0;
+        for (uint32_t i = first; i < least(first + block_threads(), stretch_count(self)); i++) {
+            if (i == index)
+                place = count, left = stretches()[i].possible;
+            count += stretches()[i].possible;
+        }
+        for (uint32_t token = index * DRAW_STRETCH; left > 0; token++)
+            if (logit_of(self, self.values[token], token) > -INFINITY)
+                tokens[place++] = (int32_t)token, left--;
+    }
+    return count;
+}
+
+#endif

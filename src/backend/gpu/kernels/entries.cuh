@@ -1,0 +1,16 @@
+/* Every kernel, over whichever device header came first. */
+#include "backend/gpu/kernels/bytes.cuh"
+#include "backend/gpu/kernels/decode.cuh"
+#include "backend/gpu/kernels/draws.cuh"
+#include "backend/gpu/kernels/pack.cuh"
+#include "backend/gpu/kernels/prefill.cuh"
+#include "backend/gpu/kernels/rows.cuh"
+#include "backend/gpu/kernels/stream.cuh"
+#include "backend/gpu/kernels/tile.cuh"
+
+#define DEFINE_KERNEL(name, arguments, threads, blocks, ...)                                       \
+    KERNEL(berth_##name, arguments, threads, blocks) {                                             \
+        __VA_ARGS__(job);                                                                          \
+    }
+
+GPU_KERNELS(DEFINE_KERNEL)

@@ -1,0 +1,253 @@
+/* What the launches and the kernels agree on: the kernels' names, arguments and shapes. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_JOBS_H
+#define BERTH_BACKEND_GPU_KERNELS_JOBS_H
+
+#include "backend/backend.h"
+#include "backend/gpu/vendor/warp.h"
+
+/* ---- Weights ----
+ *
+ * A matrix is a run of panels of 8 rows. A panel is its chunks of 64 inputs, then its scales as
+ * [group][row], then its zeros likewise, a signed byte each. A chunk holds each lane's share of the
+ * A fragments of four steps, so that one load brings a lane its own. layout.cuh has the details.
+ *
+ * The order of every product: each piece of 256 inputs is summed from zero, step by step, by the
+ * matrix instruction, and the pieces are added in order. So warps may share the pieces out. */
+enum { PANEL_ROWS = WARP / QUAD, CHUNK = LINE_BYTES / 2, PIECE_CHUNKS = 4 };
+enum { PIECE = PIECE_CHUNKS * CHUNK };
+
+#define CODE_BITS(codes) ((codes) == CODES_NONE ? 16U : (codes) == CODES_UINT4 ? 4U : 8U)
+#define CHUNK_BYTES(codes) (CODE_BITS(codes) * PANEL_ROWS * CHUNK / 8)
+
+typedef struct panels {
+    char *data;
+    const float *bias;
+    uint32_t rows, columns, chunks;
+    uint32_t groups, group_columns;
+    uint32_t bytes;                       /* of a panel */
+    uint32_t scales_offset, zeros_offset; /* in a panel; 0 if there are none */
+    weight_codes codes;
+    berth_dtype dtype;
+} panels;
+
+typedef struct transfer_job {
+    panels weights;
+    uint32_t first_row, rows;
+    void *values; /* row-major */
+    berth_dtype dtype;
+    uint32_t *unsound;
+} transfer_job;
+
+typedef struct patch_job {
+    panels weights;
+    patch where;
+    const void *source;
+    uint32_t *unsound;
+} patch_job;
+
+typedef struct bytes_job {
+    void *address, *other;
+    size_t count;
+} bytes_job;
+
+typedef struct gather_job {
+    const char *const *addresses;
+    comb shape;
+    char *to;
+} gather_job;
+
+/* ---- Products ---- */
+
+/* Inputs times the norm's weights, in bfloat16, with zeros to the end of the last chunk. */
+typedef struct narrow_rows {
+    uint16_t *data;
+    size_t stride;
+    float *factors; /* the norm's other factor, which multiplies the sums; or NULL */
+} narrow_rows;
+
+typedef struct narrow_job {
+    const uint32_t *rows;
+    activations input;
+    rms_norm norm;
+    uint32_t columns;
+    narrow_rows output;
+} narrow_job;
+
+/* Some of the sorted choices, all of one slot. */
+typedef struct token_tile {
+    uint32_t slot, first, tokens;
+} token_tile;
+
+typedef struct grouping {
+    uint32_t *tile_count;
+    token_tile *tiles;
+    uint32_t *sorted;
+} grouping;
+
+typedef struct group_job {
+    const uint32_t *rows;
+    const choice *choices;
+    uint32_t per_token, slots, tile_tokens;
+    grouping groups;
+} group_job;
+
+/* A token is a row, or for experts a choice. Each warp multiplies two panels: neighbours, or the
+ * same rows of a gate and an up matrix. */
+typedef struct product_job {
+    const uint32_t *rows;
+    panels parts[3];
+    activations outputs[3];
+    uint32_t part_ends[3]; /* in blocks */
+    uint32_t blocks;       /* for the same tokens */
+    linear_finish finish;
+    float scale;
+
+    const choice *choices; /* NULL but for experts */
+    size_t block_bytes;
+    uint32_t per_token;
+    uint32_t input_share; /* the tokens that have the same row of input */
+
+    /* For the stream kernel. */
+    activations input;
+    rms_norm norm;
+    uint32_t most_tokens; /* in a block */
+    bool chosen_last;     /* the kernel ahead may be writing the choices */
+
+    /* For the tile kernels. */
+    narrow_rows narrow;
+    grouping groups;
+} product_job;
+
+enum { STREAM_WARPS = 16, STREAM_TOKENS = STEP_COLUMNS };
+/* A token's piece is padded, so that eight of them start in different banks. */
+enum { STREAM_LINE_BYTES = PIECE * 2 + UNIT_BYTES };
+/* For each warp: its sums, its tokens' sums of squares, and their pieces. */
+#define STREAM_WARP_BYTES(tokens)                                                                  \
+    (WARP * UNIT_BYTES + STREAM_TOKENS * 4 + STREAM_LINE_BYTES * (tokens))
+
+enum { TILE_WARPS = 8, TILE_THREADS = TILE_WARPS * WARP, SLIM_TOKENS = 32 };
+/* A stage is a chunk of each token and each panel. Smaller ones need more to be on their way. */
+#define TILE_STAGES(codes, tokens) ((codes) != CODES_NONE && (int)(tokens) == SLIM_TOKENS ? 8U : 5U)
+#define TILE_STAGE_BYTES(codes, tokens)                                                            \
+    (LINE_BYTES * (tokens) + 2 * TILE_WARPS * CHUNK_BYTES(codes))
+/* After the stages: each token's number, then each one's factor. */
+#define TILE_BYTES(codes, tokens)                                                                  \
+    (TILE_STAGES(codes, tokens) * TILE_STAGE_BYTES(codes, tokens) + 8 * (tokens))
+
+/* ---- Attention ----
+ *
+ * A head's share of a page is its keys, then its values, as B fragments. Heads are padded with
+ * zeros to 64 or 128.
+ *
+ * The order: each leg of 64 absolute positions has a softmax of its own. The legs of a section are
+ * folded in order, and so are the sections. So warps may share out legs, and blocks sections. */
+enum { LEG_PAGES = 4, LEG = LEG_PAGES * PAGE_TOKENS, SECTION_LEGS = 16 };
+enum { SECTION = SECTION_LEGS * LEG, WIDEST_HEAD = 128 };
+
+#define PADDED_HEAD(size) ((size) <= WIDEST_HEAD / 2 ? WIDEST_HEAD / 2U : WIDEST_HEAD * 1U)
+#define HEAD_PAGE_BYTES(padded) ((padded)*2 * PAGE_TOKENS * 2)
+
+/* The rows of a short span are taken one by one, DECODE_QUERIES heads at a time. */
+enum { LONGEST_SHORT_SPAN = 8, DECODE_QUERIES = WARP / QUAD, DECODE_WARPS = SECTION_LEGS };
+enum { PREFILL_WARPS = 4, PREFILL_QUERIES = PREFILL_WARPS * 2 * DECODE_QUERIES };
+
+/* For each of DECODE_QUERIES: a head's sums, then a peak and a total. Rows are padded so that they
+ * start in different banks. */
+#define SHARE_FLOATS(padded) (DECODE_QUERIES * ((padded) + 8))
+
+typedef struct lone_row {
+    uint32_t row, position, first_page;
+} lone_row;
+
+/* PREFILL_QUERIES of one KV head, numbered by row, then by head within the group. */
+typedef struct query_tile {
+    span rows;
+    uint32_t first_query;
+} query_tile;
+
+typedef struct span_index {
+    uint32_t *lone_count, *tile_count;
+    lone_row *lones;
+    query_tile *tiles;
+} span_index;
+
+typedef struct attend_job {
+    attend_op op;
+    batch input;
+    span_index index;
+    uint32_t group;
+    /* With more than one way, blocks leave their sections' shares for the last to fold. */
+    uint32_t ways, most_sections;
+    uint32_t *arrivals;
+    float *shares;
+    bool prefetches;
+} attend_job;
+
+/* ---- The rest ---- */
+
+enum { ROW_THREADS = 256, GROUP_THREADS = 1024 };
+
+typedef struct row_job {
+    op step;
+    batch input;
+    const uint32_t *rows;
+    uint32_t blocks; /* for each row */
+    panels table;    /* of an embedding */
+} row_job;
+
+enum { DRAW_THREADS = 512, DRAW_STRETCH = 256, DRAW_BINS = 16 };
+/* Totals that the block shares; then bins for each thread, which also hold a list of the likeliest
+ * tokens; then two numbers for each stretch. */
+enum { DRAW_COMMON_BYTES = 8 * (DRAW_BINS + DRAW_THREADS / WARP) };
+#define DRAW_BINS_BYTES(threads) (8U * (DRAW_BINS * (threads) + BERTH_MAX_TOP_LOGPROBS))
+
+typedef struct draws_job {
+    const draw *draws;
+    uint32_t count, vocabulary;
+    float *logits;    /* [blocks][vocabulary] */
+    uint32_t *counts; /* likewise */
+} draws_job;
+
+/* clang-format off */
+#define PRODUCT_KERNELS(X, name, codes)                                                            \
+    X(stream_##name, product_job, STREAM_WARPS * WARP, 1, stream_product<codes>)                   \
+    X(slim_##name, product_job, TILE_THREADS, 2, tile_product<codes, SLIM_TOKENS>)                 \
+    X(wide_##name, product_job, TILE_THREADS, 1, tile_product<codes, WIDE_TOKENS>)
+
+#define ATTENTION_KERNELS(X, name, dtype, size)                                                    \
+    X(decode_##name, attend_job, DECODE_WARPS * WARP, 1, attend_lone_rows<dtype, size>)            \
+    X(prefill_##name, attend_job, PREFILL_WARPS * WARP, 2, attend_tile<dtype, size>)
+
+/* Name, argument, most threads, blocks that must fit on a multiprocessor, and body. */
+#define GPU_KERNELS(X)                                                                             \
+    PRODUCT_KERNELS(X, bf16, CODES_NONE)                                                           \
+    PRODUCT_KERNELS(X, fp8, CODES_FP8)                                                             \
+    PRODUCT_KERNELS(X, int8, CODES_INT8)                                                           \
+    PRODUCT_KERNELS(X, int4, CODES_UINT4)                                                          \
+    ATTENTION_KERNELS(X, bf16_64, BERTH_BFLOAT16, 64)                                              \
+    ATTENTION_KERNELS(X, bf16_128, BERTH_BFLOAT16, 128)                                            \
+    ATTENTION_KERNELS(X, f16_64, BERTH_FLOAT16, 64)                                                \
+    ATTENTION_KERNELS(X, f16_128, BERTH_FLOAT16, 128)                                              \
+    X(narrow, narrow_job, STREAM_WARPS * WARP, 2, narrow_row)                                      \
+    X(group, group_job, GROUP_THREADS, 1, group_choices)                                           \
+    X(index, attend_job, ROW_THREADS, 1, index_spans)                                              \
+    X(embed, row_job, ROW_THREADS, 1, embed_row)                                                   \
+    X(rotate, row_job, ROW_THREADS, 4, rotate_heads)                                               \
+    X(route, row_job, ROW_THREADS, 1, route_rows)                                                  \
+    X(deal, row_job, ROW_THREADS, 4, deal_row)                                                     \
+    X(combine, row_job, ROW_THREADS, 3, combine_row)                                               \
+    X(draws, draws_job, DRAW_THREADS, 1, make_draws)                                               \
+    X(scales, transfer_job, ROW_THREADS, 1, choose_scales)                                         \
+    X(pack, transfer_job, ROW_THREADS, 1, pack_rows)                                               \
+    X(unpack, transfer_job, ROW_THREADS, 1, unpack_rows)                                           \
+    X(patch, patch_job, ROW_THREADS, 1, write_patch)                                               \
+    X(swap, bytes_job, ROW_THREADS, 1, swap_units)                                                 \
+    X(gather, gather_job, ROW_THREADS, 1, gather_comb)                                             \
+    X(read_loop, bytes_job, ROW_THREADS, 4, read_units)                                            \
+    X(matrix_loop, bytes_job, TILE_THREADS, 2, multiply_rounds)
+
+#define KERNEL_NUMBER(name, ...) KERNEL_##name,
+typedef enum kernel_number { GPU_KERNELS(KERNEL_NUMBER) KERNEL_COUNT } kernel_number;
+/* clang-format on */
+
+#endif

@@ -1,0 +1,145 @@
+/* Layouts, and the launches that are not part of a plan. */
+#include "backend/gpu/kernels/queue.h"
+
+#include "base/floats.h"
+
+#define KERNEL_NAME(name, ...) "berth_" #name,
+
+const char *gpu_kernel_name(size_t kernel) {
+    static const char *const names[] = {GPU_KERNELS(KERNEL_NAME)};
+    return kernel < KERNEL_COUNT ? names[kernel] : NULL;
+}
+
+void launch_kernel(launcher *self, kernel_number kernel, grid shape, const void *job,
+                   size_t bytes) {
+    if (shape.blocks == 0)
+        return;
+    /* The driver refuses a grid that is too large, but would take one that had wrapped around. */
+    gpu_launch launch = {.kernel = kernel,
+                         .blocks = (uint32_t)size_min(shape.blocks, UINT32_MAX),
+                         .threads = (uint32_t)shape.threads,
+                         .shared_bytes = (uint32_t)shape.shared_bytes,
+                         .argument = job,
+                         .argument_bytes = bytes,
+                         .overlaps = self->overlaps};
+    self->queue->launch(self->queue->context, &launch);
+    self->overlaps = true;
+}
+
+weight_format gpu_quantized_format(weight_codes codes) {
+    return (weight_format){.codes = codes, .dtype = BERTH_BFLOAT16, .group = GROUP_MULTIPLE};
+}
+
+panels panels_of(const matrix *weights) {
+    weight_format format = weights->format;
+    size_t group = format.group ? format.group : round_up(weights->columns, GROUP_MULTIPLE);
+    panels made = {.data = (char *)weights->data,
+                   .bias = weights->bias,
+                   .rows = (uint32_t)weights->rows,
+                   .columns = (uint32_t)weights->columns,
+                   .chunks = (uint32_t)divide_up(weights->columns, CHUNK),
+                   .group_columns = (uint32_t)group,
+                   .codes = format.codes,
+                   .dtype = format.dtype};
+    size_t bytes = (size_t)made.chunks * CHUNK_BYTES(format.codes);
+    if (format.codes) {
+        made.groups = (uint32_t)divide_up(weights->columns, group);
+        made.scales_offset = (uint32_t)carve(
+            &bytes, (size_t)made.groups * PANEL_ROWS * dtype_size(format.dtype));
+    }
+    if (format.has_zeros)
+        made.zeros_offset = (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS);
+    made.bytes = (uint32_t)bytes;
+    return made;
+}
+
+size_t gpu_matrix_bytes(size_t rows, size_t columns, weight_format format) {
+    return size_multiply(divide_up(rows, PANEL_ROWS),
+                         panels_of(&(matrix){.columns = columns, .format = format}).bytes);
+}
+
+size_t gpu_kv_layer_bytes(size_t heads, size_t head_size, berth_dtype dtype) {
+    (void)dtype; /* both that the kernels take have two bytes */
+    return heads * HEAD_PAGE_BYTES(PADDED_HEAD(head_size));
+}
+
+static grid thread_for_each(size_t count) {
+    return (grid){divide_up(count, ROW_THREADS), size_min(round_up(count, WARP), ROW_THREADS), 0};
+}
+
+static size_t code_shares(size_t rows, size_t columns) {
+    return rows * divide_up(columns, GROUP_MULTIPLE) * QUAD;
+}
+
+void gpu_launch_pack(const gpu_queue *queue, void *address, const matrix *shape, size_t first_row,
+                     size_t rows, const void *source, berth_dtype source_dtype, uint32_t *unsound) {
+    transfer_job job = {panels_of(shape), (uint32_t)first_row, (uint32_t)rows,
+                        (void *)source,   source_dtype,        unsound};
+    job.weights.data = address;
+    launcher self = {.queue = queue};
+    launch_kernel(&self, KERNEL_scales, thread_for_each(rows * job.weights.groups), &job,
+                  sizeof job);
+    launch_kernel(&self, KERNEL_pack,
+                  thread_for_each(code_shares(rows, round_up(shape->columns, CHUNK))), &job,
+                  sizeof job);
+}
+
+void gpu_launch_unpack(const gpu_queue *queue, const matrix *packed, size_t first_row, size_t rows,
+                       void *to, berth_dtype to_dtype) {
+    transfer_job job = {panels_of(packed), (uint32_t)first_row, (uint32_t)rows, to, to_dtype, NULL};
+    launch_kernel(&(launcher){.queue = queue}, KERNEL_unpack,
+                  thread_for_each(rows * packed->columns), &job, sizeof job);
+}
+
+void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
+                            const patch *where, const void *source, uint32_t *unsound) {
+    patch_job job = {panels_of(shape), *where, source, unsound};
+    job.weights.data = address;
+    size_t count = where->part == PART_CODES ? code_shares(where->rows, where->columns)
+                                             : where->rows * where->columns;
+    launch_kernel(&(launcher){.queue = queue}, KERNEL_patch, thread_for_each(count), &job,
+                  sizeof job);
+}
+
+void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes) {
+    bytes_job job = {address, other, bytes / UNIT_BYTES};
+    launch_kernel(&(launcher){.queue = queue}, KERNEL_swap, thread_for_each(job.count), &job,
+                  sizeof job);
+}
+
+void gpu_launch_gather(const gpu_queue *queue, const char *const *addresses, size_t count,
+                       comb shape, char *to) {
+    gather_job job = {addresses, shape, to};
+    LAUNCH(&(launcher){.queue = queue}, KERNEL_gather, job, count, WARP, 0);
+}
+
+enum { MOST_DRAW_BLOCKS = 128 };
+
+size_t gpu_draws_workspace_bytes(size_t most_draws, size_t vocabulary) {
+    return size_min(most_draws, MOST_DRAW_BLOCKS) * vocabulary * (sizeof(float) + sizeof(uint32_t));
+}
+
+void gpu_launch_draws(const gpu_queue *queue, const draw *draws, size_t count, size_t vocabulary,
+                      void *workspace) {
+    size_t blocks = size_min(count, MOST_DRAW_BLOCKS);
+    size_t stretches = divide_up(vocabulary, DRAW_STRETCH);
+    size_t threads = size_min(divide_up(stretches, 2) * WARP, DRAW_THREADS);
+    draws_job job = {draws, (uint32_t)count, (uint32_t)vocabulary, workspace,
+                     (uint32_t *)workspace + blocks * vocabulary};
+    LAUNCH(&(launcher){.queue = queue}, KERNEL_draws, job, blocks, threads,
+           DRAW_COMMON_BYTES + DRAW_BINS_BYTES(threads) + 2 * sizeof(float) * stretches);
+}
+
+void gpu_launch_read_loop(const gpu_queue *queue, const void *address, size_t bytes, void *sink) {
+    bytes_job job = {(void *)address, sink, bytes / UNIT_BYTES};
+    LAUNCH(&(launcher){.queue = queue}, KERNEL_read_loop, job, (size_t)queue->processors * 16,
+           ROW_THREADS, 0);
+}
+
+double gpu_launch_matrix_loop(const gpu_queue *queue, uint32_t rounds, void *sink) {
+    bytes_job job = {NULL, sink, rounds};
+    size_t blocks = (size_t)queue->processors * 2;
+    LAUNCH(&(launcher){.queue = queue}, KERNEL_matrix_loop, job, blocks, TILE_THREADS,
+           (size_t)WIDE_TOKENS * LINE_BYTES);
+    return 2.0 * (double)blocks * TILE_WARPS * 2 * PANEL_ROWS * WIDE_TOKENS * CHUNK * rounds;
+}

@@ -1,0 +1,50 @@
+/* A bucket doesn't say whether its rows are prompts or decoding, so both kernels are launched, and
+ * each takes its own kind of span from an index. */
+#include "backend/gpu/kernels/queue.h"
+
+static size_t group_of(const attend_op *job) {
+    return job->heads / job->cache.heads;
+}
+
+size_t most_query_tiles(const attend_op *job, size_t rows) {
+    size_t spans = rows / (LONGEST_SHORT_SPAN + 1);
+    return spans > 0 ? spans + rows * group_of(job) / PREFILL_QUERIES : 0;
+}
+
+size_t most_chains(const attend_op *job, size_t rows) {
+    return rows * job->cache.heads * divide_up(group_of(job), DECODE_QUERIES);
+}
+
+void launch_attend(segment_launcher *self, const attend_op *job, size_t rows) {
+    size_t processors = self->launches.queue->processors, chains = most_chains(job, rows);
+    size_t ways = chains <= MOST_SPLIT_CHAINS ? size_max(processors / chains, 1) : 1;
+    attend_job attend = {.op = *job,
+                         .input = *self->input,
+                         .index = self->room.index,
+                         .group = (uint32_t)group_of(job),
+                         .ways = (uint32_t)size_min(ways, self->room.most_sections),
+                         .most_sections = (uint32_t)self->room.most_sections,
+                         .arrivals = self->room.arrivals,
+                         .shares = self->room.shares,
+                         /* Any more would push each other's pages out of the cache. */
+                         .prefetches = chains <= MOST_SPLIT_CHAINS};
+    if (self->indexed_group != attend.group) {
+        LAUNCH(&self->launches, KERNEL_index, attend, 1,
+               size_min(round_up(rows, WARP), ROW_THREADS), 2 * sizeof(uint32_t));
+        self->indexed_group = attend.group;
+        self->launches.overlaps = false; /* the decode kernel reads the index before it waits */
+    }
+    size_t head = PADDED_HEAD(job->cache.head_size);
+    bool is_half = job->cache.dtype == BERTH_FLOAT16;
+    kernel_number decode = head == WIDEST_HEAD
+                               ? (is_half ? KERNEL_decode_f16_128 : KERNEL_decode_bf16_128)
+                               : (is_half ? KERNEL_decode_f16_64 : KERNEL_decode_bf16_64);
+    kernel_number prefill = (kernel_number)(decode + 1); /* the order of ATTENTION_KERNELS */
+    LAUNCH(&self->launches, prefill, attend, most_query_tiles(job, rows) * job->cache.heads,
+           (size_t)PREFILL_WARPS * WARP, HEAD_PAGE_BYTES(head) * 2 * LEG_PAGES);
+
+    /* Where blocks must share multiprocessors, they have only the warps that a fold needs. */
+    size_t warps = chains <= processors ? DECODE_WARPS : DECODE_QUERIES * head / 4 / WARP;
+    LAUNCH(&self->launches, decode, attend, size_min(chains * attend.ways, 8 * processors),
+           warps * WARP, warps * SHARE_FLOATS(head) * sizeof(float));
+}

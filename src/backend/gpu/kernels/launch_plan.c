@@ -1,0 +1,206 @@
+/* From a plan's operations to launches. */
+#include "backend/gpu/kernels/queue.h"
+
+#include "base/error.h"
+#include "base/floats.h"
+
+/* What shared memory has room for. */
+enum { MOST_SLOTS = 1 << 15, MOST_VOCABULARY = 1 << 21 };
+
+_Static_assert(DRAW_COMMON_BYTES + DRAW_BINS_BYTES(DRAW_THREADS) +
+                       MOST_VOCABULARY / DRAW_STRETCH * 8 <=
+                   GPU_SHARED_BYTES,
+               "a draw's stretches fit");
+
+static berth_status check_matrices(const matrix *parts, size_t count, bool gated,
+                                   berth_error *error) {
+    for (const matrix *part = parts; part < parts + count; part++)
+        if (!part->format.codes && part->format.dtype != BERTH_BFLOAT16)
+            return fail(error, BERTH_UNSUPPORTED,
+                        "a GPU serves float weights as bfloat16, and not as %s",
+                        dtype_name(part->format.dtype));
+    if (gated && parts[0].format.codes != parts[1].format.codes)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "on a GPU, a gate and its up projection must be quantized alike");
+    return BERTH_OK;
+}
+
+static berth_status check_cache(const kv_layer *cache, berth_error *error) {
+    if (cache->dtype == BERTH_FLOAT32)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "kv_dtype is float32, but a GPU keeps keys and values as float16 or bfloat16");
+    if (cache->head_size > WIDEST_HEAD)
+        return fail(error, BERTH_UNSUPPORTED, "head_dim is %zu, but on a GPU it can be at most %d",
+                    cache->head_size, WIDEST_HEAD);
+    return BERTH_OK;
+}
+
+static berth_status check_op(const op *step, berth_error *error) {
+    const experts_op *experts = &step->experts;
+    switch (step->kind) {
+    case OP_EMBED:
+        return check_matrices(&step->embed.table, 1, false, error);
+    case OP_LINEAR:
+        return check_matrices(step->linear.parts, step->linear.part_count,
+                              step->linear.finish == FINISH_GATE, error);
+    case OP_ROTATE:
+        return check_cache(&step->rotate.cache, error);
+    case OP_ATTEND:
+        return check_cache(&step->attend.cache, error);
+    case OP_EXPERTS:
+        if (experts->slots > MOST_SLOTS)
+            return fail(error, BERTH_UNSUPPORTED,
+                        "a layer has %zu expert slots, but one GPU can hold at most %d",
+                        experts->slots, MOST_SLOTS);
+        return check_matrices((matrix[]){experts->gate, experts->up, experts->down}, 3, true,
+                              error);
+    default:
+        return BERTH_OK;
+    }
+}
+
+berth_status gpu_check_plan(const plan_source *source, berth_error *error) {
+    if (source->vocabulary > MOST_VOCABULARY)
+        return fail(error, BERTH_UNSUPPORTED, "vocab_size is %zu, but on a GPU it can be at most %d",
+                    source->vocabulary, MOST_VOCABULARY);
+    for (size_t i = 0; i < source->segment_count; i++)
+        for (size_t j = 0; j < source->segments[i].count; j++)
+            TRY(check_op(&source->segments[i].ops[j], error));
+    return BERTH_OK;
+}
+
+/* The most that any operation needs, in any bucket. */
+typedef struct needs {
+    size_t narrow_rows, narrow_values, choices, token_tiles, query_tiles, split_chains;
+} needs;
+
+static void raise_to(size_t *most, size_t value) {
+    *most = size_max(*most, value);
+}
+
+static void add_needs(needs *most, const op *step, size_t rows) {
+    if (step->kind == OP_LINEAR || step->kind == OP_EXPERTS) {
+        const matrix *first = step->kind == OP_LINEAR ? step->linear.parts : &step->experts.gate;
+        raise_to(&most->narrow_rows, rows);
+        raise_to(&most->narrow_values, rows * round_up(first->columns, CHUNK));
+    }
+    if (step->kind == OP_EXPERTS) {
+        size_t choices = rows * step->experts.per_token;
+        raise_to(&most->choices, choices);
+        raise_to(&most->token_tiles, most_token_tiles(choices, step->experts.slots, SLIM_TOKENS));
+    }
+    if (step->kind == OP_ATTEND) {
+        raise_to(&most->query_tiles, most_query_tiles(&step->attend, rows));
+        raise_to(&most->split_chains,
+                 size_min(most_chains(&step->attend, rows), MOST_SPLIT_CHAINS));
+    }
+}
+
+/* `base` is NULL when only the bytes are wanted. */
+static void *take(char *base, size_t *used, size_t count, size_t size) {
+    size_t offset = carve(used, size_multiply(count, size));
+    return base ? base + offset : NULL;
+}
+
+static plan_room lay_out_room(const plan_source *source, char *base, size_t *used) {
+    needs most = {0};
+    for (size_t i = 0; i < source->segment_count; i++)
+        for (size_t j = 0; j < source->segments[i].count; j++) {
+            const op *step = &source->segments[i].ops[j];
+            add_needs(&most, step,
+                      step->rows == ROWS_TRAY ? source->max_tray_rows : source->max_rows);
+        }
+    plan_room room = {.most_sections = divide_up(source->max_positions, SECTION)};
+    room.index.lone_count = take(base, used, 1, sizeof(uint32_t));
+    room.index.tile_count = take(base, used, 1, sizeof(uint32_t));
+    room.index.lones = take(base, used, source->max_rows, sizeof(lone_row));
+    room.index.tiles = take(base, used, most.query_tiles, sizeof(query_tile));
+    room.arrivals = take(base, used, most.split_chains, sizeof(uint32_t));
+    room.shares = take(base, used, room.most_sections > 1 ? most.split_chains : 0,
+                       room.most_sections * SHARE_FLOATS(WIDEST_HEAD) * sizeof(float));
+    room.groups.tile_count = take(base, used, 1, sizeof(uint32_t));
+    room.groups.tiles = take(base, used, most.token_tiles, sizeof(token_tile));
+    room.groups.sorted = take(base, used, most.choices, sizeof(uint32_t));
+    room.narrow.factors = take(base, used, most.narrow_rows, sizeof(float));
+    room.narrow.data = take(base, used, most.narrow_values, sizeof(uint16_t));
+    return room;
+}
+
+size_t gpu_plan_workspace_bytes(const plan_source *source) {
+    size_t bytes = 0;
+    lay_out_room(source, NULL, &bytes);
+    return bytes;
+}
+
+/* Gives each row `threads`, in as many blocks as that takes, or in `most_blocks`. */
+static void launch_rows(segment_launcher *self, kernel_number kernel, row_job job, size_t rows,
+                        size_t threads, size_t most_blocks) {
+    job.blocks = (uint32_t)size_min(divide_up(threads, ROW_THREADS), most_blocks);
+    LAUNCH(&self->launches, kernel, job, rows * job.blocks,
+           size_min(round_up(threads, WARP), ROW_THREADS), 0);
+}
+
+static void launch_op(segment_launcher *self, const op *step, row_count rows) {
+    row_job job = {.step = *step, .input = *self->input, .rows = rows.actual};
+    const rotate_op *rotate = &step->rotate;
+    switch (step->kind) {
+    case OP_EMBED:
+        job.table = panels_of(&step->embed.table);
+        launch_rows(self, KERNEL_embed, job, rows.most, job.table.columns, SIZE_MAX);
+        break;
+    case OP_LINEAR:
+        launch_linear(self, &step->linear, rows);
+        break;
+    case OP_ROTATE: {
+        bool has_norm = rotate->query_norm.weight || rotate->key_norm.weight;
+        launch_rows(self, KERNEL_rotate, job, rows.most,
+                    (rotate->heads + rotate->cache.heads) * WARP,
+                    has_norm && !rotate->norm_per_head ? 1 : SIZE_MAX);
+        break;
+    }
+    case OP_ATTEND:
+        launch_attend(self, &step->attend, rows.most);
+        break;
+    case OP_ROUTE:
+        LAUNCH(&self->launches, KERNEL_route, job, divide_up(rows.most * WARP, ROW_THREADS),
+               size_min(rows.most * WARP, ROW_THREADS), 0);
+        break;
+    case OP_DEAL:
+        launch_rows(self, KERNEL_deal, job, rows.most, divide_up(step->deal.width, 4), SIZE_MAX);
+        break;
+    case OP_EXPERTS:
+        launch_experts(self, &step->experts, rows);
+        break;
+    case OP_COMBINE:
+        launch_rows(self, KERNEL_combine, job, rows.most, divide_up(step->combine.width, 4),
+                    SIZE_MAX);
+        break;
+    }
+}
+
+static bool may_change(const op *step, const float *rows) {
+    if (step->kind != OP_LINEAR)
+        return step->kind != OP_ROUTE;
+    for (size_t i = 0; i < step->linear.part_count; i++)
+        if (step->linear.outputs[i].data == rows)
+            return true;
+    return false;
+}
+
+void gpu_launch_segment(const gpu_queue *queue, const plan_source *source, size_t segment_index,
+                        gpu_bucket bucket, void *workspace) {
+    segment_launcher self = {.launches = {.queue = queue},
+                             .input = &source->input,
+                             .room = lay_out_room(source, workspace, &(size_t){0})};
+    const batch_counts *counts = source->input.counts;
+    const row_count rows[] = {[ROWS_ALL] = {&counts->rows, bucket.rows},
+                              [ROWS_WANTED] = {&counts->wanted, bucket.wanted},
+                              [ROWS_TRAY] = {&counts->tray, bucket.tray}};
+    const segment *part = &source->segments[segment_index];
+    for (const op *step = part->ops; step < part->ops + part->count; step++) {
+        if (rows[step->rows].most > 0)
+            launch_op(&self, step, rows[step->rows]);
+        if (may_change(step, self.narrowed.input.data))
+            self.narrowed.rows = NULL;
+    }
+}

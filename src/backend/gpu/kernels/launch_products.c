@@ -1,0 +1,147 @@
+/* Chooses among the stream, slim and wide kernels. All three give the same bits. */
+#include "backend/gpu/kernels/queue.h"
+
+_Static_assert(TILE_BYTES(CODES_NONE, WIDE_TOKENS) <= GPU_SHARED_BYTES, "the largest ring fits");
+
+/* In the order of PRODUCT_KERNELS. */
+typedef enum product_kind { STREAM, SLIM, WIDE } product_kind;
+
+static kernel_number kernel_for(weight_codes codes, product_kind kind) {
+    static const kernel_number streams[] = {[CODES_NONE] = KERNEL_stream_bf16,
+                                            [CODES_FP8] = KERNEL_stream_fp8,
+                                            [CODES_INT8] = KERNEL_stream_int8,
+                                            [CODES_UINT4] = KERNEL_stream_int4};
+    return (kernel_number)(streams[codes] + kind);
+}
+
+static size_t tokens_in_tile(product_kind kind) {
+    return kind == WIDE ? WIDE_TOKENS : SLIM_TOKENS;
+}
+
+static size_t piece_warps(size_t columns) {
+    return size_min(divide_up(columns, PIECE), STREAM_WARPS);
+}
+
+static size_t part_blocks(size_t rows, linear_finish finish, product_kind kind) {
+    size_t pairs = divide_up(rows, finish == FINISH_GATE ? PANEL_ROWS : 2 * PANEL_ROWS);
+    return kind == STREAM ? pairs : divide_up(pairs, TILE_WARPS);
+}
+
+/* The parts have the same codes. `tiles` is how many sets of tokens there may be. */
+static void launch_product(segment_launcher *self, product_job job, const matrix *parts,
+                           size_t count, product_kind kind, size_t tiles) {
+    for (size_t i = 0; i < COUNT_OF(job.parts); i++) {
+        if (i < count)
+            job.parts[i] = panels_of(&parts[i]);
+        if (i < (job.finish == FINISH_GATE ? 1 : count))
+            job.blocks += (uint32_t)part_blocks(parts[i].rows, job.finish, kind);
+        job.part_ends[i] = job.blocks;
+    }
+    weight_codes codes = parts[0].format.codes;
+    size_t warps = kind == STREAM ? piece_warps(parts[0].columns) : TILE_WARPS;
+    LAUNCH(&self->launches, kernel_for(codes, kind), job, job.blocks * tiles, warps * WARP,
+           kind == STREAM ? warps * STREAM_WARP_BYTES(job.most_tokens)
+                          : TILE_BYTES(codes, tokens_in_tile(kind)));
+}
+
+/* The router and the experts read the same rows, which are narrowed once. */
+static narrow_rows narrowed(segment_launcher *self, activations input, rms_norm norm,
+                            size_t columns, row_count rows) {
+    const narrow_job *last = &self->narrowed;
+    if (last->rows == rows.actual && last->input.data == input.data &&
+        last->input.stride == input.stride && last->columns == columns &&
+        last->norm.weight == norm.weight && last->norm.epsilon == norm.epsilon)
+        return last->output;
+    narrow_rows output = {self->room.narrow.data, round_up(columns, CHUNK),
+                          norm.weight ? self->room.narrow.factors : NULL};
+    self->narrowed = (narrow_job){rows.actual, input, norm, (uint32_t)columns, output};
+    LAUNCH(&self->launches, KERNEL_narrow, self->narrowed, rows.most, piece_warps(columns) * WARP,
+           divide_up(columns, PIECE) * sizeof(float));
+    return output;
+}
+
+/* Wide tiles do more with each byte, if there are enough of them to go around. */
+static product_kind linear_kind(const segment_launcher *self, const linear_op *job, size_t rows) {
+    size_t blocks = 0;
+    for (size_t i = 0; i < (job->finish == FINISH_GATE ? 1 : job->part_count); i++)
+        blocks += part_blocks(job->parts[i].rows, job->finish, WIDE) * divide_up(rows, WIDE_TOKENS);
+    if (rows <= STREAM_TOKENS)
+        return STREAM;
+    return rows > SLIM_TOKENS && 2 * blocks >= self->launches.queue->processors ? WIDE : SLIM;
+}
+
+void launch_linear(segment_launcher *self, const linear_op *job, row_count rows) {
+    product_kind kind = linear_kind(self, job, rows.most);
+    product_job product = {.rows = rows.actual,
+                           .finish = job->finish,
+                           .scale = job->scale,
+                           .per_token = 1,
+                           .input_share = 1,
+                           .input = job->input,
+                           .norm = job->norm,
+                           .most_tokens = (uint32_t)rows.most};
+    if (kind != STREAM)
+        product.narrow = narrowed(self, job->input, job->norm, job->parts[0].columns, rows);
+    for (size_t first = 0, end; first < job->part_count; first = end) {
+        weight_codes codes = job->parts[first].format.codes;
+        for (end = first; end < job->part_count && job->parts[end].format.codes == codes; end++)
+            product.outputs[end - first] = job->outputs[end];
+        launch_product(self, product, job->parts + first, end - first, kind,
+                       divide_up(rows.most, tokens_in_tile(kind)));
+    }
+}
+
+size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens) {
+    size_t used = size_min(choices, slots);
+    return used + (choices - used) / tile_tokens;
+}
+
+/* The stream kernel reads an expert once for each choice, so it serves while few choices meet. */
+static product_kind experts_kind(const experts_op *job, size_t rows) {
+    size_t choices = rows * job->per_token;
+    if (rows == 1 || 4 * choices <= job->slots)
+        return STREAM;
+    return choices > job->slots * SLIM_TOKENS ? WIDE : SLIM;
+}
+
+void launch_experts(segment_launcher *self, const experts_op *job, row_count rows) {
+    product_kind kind = experts_kind(job, rows.most);
+    size_t tiles = rows.most * job->per_token;
+    product_job up = {.rows = rows.actual,
+                      .outputs = {job->inner},
+                      .finish = FINISH_GATE,
+                      .choices = job->choices,
+                      .block_bytes = job->block_bytes,
+                      .per_token = (uint32_t)job->per_token,
+                      .input_share = (uint32_t)job->per_token,
+                      .input = job->input,
+                      .norm = job->norm,
+                      .most_tokens = 1,
+                      .chosen_last = true,
+                      .groups = self->room.groups};
+    if (kind != STREAM) {
+        up.narrow = narrowed(self, job->input, job->norm, job->gate.columns, rows);
+        group_job group = {.rows = rows.actual,
+                           .choices = job->choices,
+                           .per_token = up.per_token,
+                           .slots = (uint32_t)job->slots,
+                           .tile_tokens = (uint32_t)tokens_in_tile(kind),
+                           .groups = up.groups};
+        LAUNCH(&self->launches, KERNEL_group, group, 1,
+               size_min(round_up(size_max(tiles, job->slots), WARP), GROUP_THREADS),
+               (job->slots + 2) * sizeof(uint32_t));
+        tiles = most_token_tiles(tiles, job->slots, group.tile_tokens);
+    }
+    launch_product(self, up, (matrix[]){job->gate, job->up}, 2, kind, tiles);
+
+    product_job down = up;
+    down.outputs[0] = job->outputs;
+    down.finish = FINISH_STORE;
+    down.scale = 1;
+    down.input_share = 1;
+    down.input = job->inner;
+    down.norm = (rms_norm){0};
+    down.chosen_last = false;
+    down.narrow = (narrow_rows){(uint16_t *)job->inner.data, 2 * job->inner.stride, NULL};
+    launch_product(self, down, &job->down, 1, kind, tiles);
+}

@@ -1,0 +1,102 @@
+/* Where each weight, key and value lies. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_LAYOUT_CUH
+#define BERTH_BACKEND_GPU_KERNELS_LAYOUT_CUH
+
+#include "backend/gpu/kernels/common.cuh"
+
+/* Of a row's chunk, the lane in place p holds eight pairs: inputs 8 * i + 2 * p and the next. A word
+ * has the first inputs of its pairs in its low half, from the bottom up, and the second in its high
+ * half, so a shift and a mask give one pair. A lane's words lie together, up to a unit. */
+enum { CHUNK_PAIRS = CHUNK / 2 / QUAD };
+
+/* In bits, from the start of the panel. */
+DEVICE size_t code_place(weight_codes codes, uint32_t row, uint32_t column) {
+    uint32_t bits = CODE_BITS(codes), pairs_in_word = 16 / bits;
+    uint32_t lane = row % PANEL_ROWS * QUAD + column % 8 / 2, pair = column % CHUNK / 8;
+    uint32_t together = least(CHUNK_PAIRS / pairs_in_word, 4U), word = pair / pairs_in_word;
+    uint32_t index = (word / together * WARP + lane) * together + word % together;
+    return ((size_t)(column / CHUNK) * CHUNK_BYTES(codes) + index * 4) * 8 + column % 2 * 16 +
+           pair % pairs_in_word * bits;
+}
+
+DEVICE char *panel_of(const panels &weights, uint32_t row) {
+    return weights.data + (size_t)(row / PANEL_ROWS) * weights.bytes;
+}
+
+/* Of a scale or a zero, among its panel's. */
+DEVICE uint32_t group_index(uint32_t row, uint32_t group) {
+    return group * PANEL_ROWS + row % PANEL_ROWS;
+}
+
+/* Elements of aligned arrays, as they are stored. */
+DEVICE uint32_t load_bits(const void *array, berth_dtype dtype, size_t index) {
+    return dtype == BERTH_FLOAT32 ? ((const uint32_t *)array)[index]
+                                  : ((const uint16_t *)array)[index];
+}
+
+DEVICE void store_bits(void *array, berth_dtype dtype, size_t index, uint32_t bits) {
+    if (dtype == BERTH_FLOAT32)
+        ((uint32_t *)array)[index] = bits;
+    else
+        ((uint16_t *)array)[index] = (uint16_t)bits;
+}
+
+DEVICE float widened(uint32_t bits, berth_dtype dtype) {
+    return dtype == BERTH_FLOAT16 ? float16_widen((uint16_t)bits)
+                                  : float_from_bits(dtype == BERTH_FLOAT32 ? bits : bits << 16);
+}
+
+DEVICE uint32_t narrowed(float value, berth_dtype dtype) {
+    return dtype == BERTH_FLOAT32    ? float_bits(value)
+           : dtype == BERTH_BFLOAT16 ? bfloat16_narrow(value)
+                                     : float16_narrow(value);
+}
+
+DEVICE int usual_zero(weight_codes codes) {
+    return codes == CODES_UINT4 ? 8 : 0;
+}
+
+DEVICE int zero_at(const panels &weights, const char *panel, uint32_t index) {
+    return weights.zeros_offset ? ((const int8_t *)panel)[weights.zeros_offset + index]
+                                : usual_zero(weights.codes);
+}
+
+DEVICE float scale_at(const panels &weights, uint32_t row, uint32_t column) {
+    return widened(load_bits(panel_of(weights, row) + weights.scales_offset, weights.dtype,
+                             group_index(row, column / weights.group_columns)),
+                   weights.dtype);
+}
+
+DEVICE float weight_at(const panels &weights, uint32_t row, uint32_t column) {
+    const char *panel = panel_of(weights, row);
+    size_t place = code_place(weights.codes, row, column);
+    uint32_t code = ((const uint32_t *)panel)[place / 32] >> place % 32;
+    if (!weights.codes)
+        return bfloat16_widen((uint16_t)code);
+    float scale = scale_at(weights, row, column);
+    if (weights.codes == CODES_FP8)
+        return float_from_bits((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F * scale;
+    int zero = zero_at(weights, panel, group_index(row, column / weights.group_columns));
+    return (float)((weights.codes == CODES_INT8 ? (int8_t)code : (int)(code & 15)) - zero) * scale;
+}
+
+/* A unit of keys is a lane's b for two steps along the dimensions; the units run through the lanes,
+ * then the dimensions, then the page's two halves. These two count halves of words. */
+DEVICE uint32_t key_index(uint32_t padded, uint32_t offset, uint32_t dimension) {
+    uint32_t lane = offset % 8 * QUAD + dimension % 8 / 2;
+    return ((offset / 8 * (padded / 32) + dimension / 32) * WARP + lane) * 8 +
+           dimension % 32 / 8 * 2 + dimension % 2;
+}
+
+/* A unit of values is a lane's b for the page's one step, at two runs of 8 dimensions. */
+DEVICE uint32_t value_index(uint32_t padded, uint32_t offset, uint32_t dimension) {
+    uint32_t lane = dimension % 8 * QUAD + offset % 8 / 2;
+    return PAGE_TOKENS * padded + (dimension / 16 * WARP + lane) * 8 + dimension % 16 / 8 * 4 +
+           offset / 8 * 2 + offset % 2;
+}
+
+DEVICE char *head_page(const kv_layer &cache, uint32_t padded, uint32_t page, uint32_t head) {
+    return cache.data + page * cache.page_bytes + head * HEAD_PAGE_BYTES(padded);
+}
+
+#endif

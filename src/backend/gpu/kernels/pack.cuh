@@ -1,0 +1,186 @@
+/* Between row-major tensors and panels. Floats are quantized by the rules of cpu/rounding.c, to the
+ * bit, so that a model's digests don't depend on its device. */
+#include "backend/gpu/kernels/layout.cuh"
+
+DEVICE bool is_finite(float value) {
+    return fabsf(value) <= FLT_MAX;
+}
+
+/* `row` counts from the job's first. */
+DEVICE float source_at(const transfer_job &job, uint32_t row, uint32_t column) {
+    return widened(load_bits(job.values, job.dtype, (size_t)row * job.weights.columns + column),
+                   job.dtype);
+}
+
+DEVICE float inverse_scale(float scale) {
+    return fabsf(scale) >= FLT_MIN ? 1 / scale : 0;
+}
+
+/* Counted from the code of zero. Adding the constant rounds to an integer. */
+DEVICE float steps_of(weight_codes codes, float value, float inverse) {
+    float limit = codes == CODES_UINT4 ? 8 : 128;
+    return fmaxf(fminf(fmaf(value, inverse, 0x1.8p23F) - 0x1.8p23F, limit - 1), -limit);
+}
+
+DEVICE uint32_t code_of(weight_codes codes, float value, float inverse) {
+    if (codes != CODES_FP8)
+        return (uint32_t)((int)steps_of(codes, value, inverse) + usual_zero(codes));
+    /* Floats beside `rounder` are as far apart as E4M3's are beside `size`. */
+    float size = fminf(fabsf(value * inverse), 448);
+    float rounder = float_from_bits(float_bits(fmaxf(size, 0x1p-6F)) & 0x7f800000) * 0x1p20F;
+    return float_bits((size + rounder - rounder) * 0x1p-120F) >> 20 |
+           float_bits(value * inverse) >> 31 << 7;
+}
+
+/* As stored. Integer codes try three scales, and keep the one with the least squared error. */
+DEVICE uint32_t best_scale(const transfer_job &job, uint32_t row, uint32_t first, uint32_t end) {
+    const panels &weights = job.weights;
+    float high = 0, low = 0;
+    for (uint32_t i = first; i < end; i++) {
+        high = fmaxf(source_at(job, row, i), high) + 0.0F;
+        low = source_at(job, row, i) < low ? source_at(job, row, i) : low;
+    }
+    float peak = high > -low ? high : low, least_error = 0;
+    if (weights.codes == CODES_FP8)
+        return narrowed(fabsf(peak) / 448, weights.dtype);
+    uint32_t best = 0;
+    for (int trial = 0; trial < 3; trial++) {
+        float reach =
+            weights.codes == CODES_UINT4 ? 8.45F - 0.6F * (float)trial : 127.9F - (float)trial;
+        uint32_t stored = narrowed(peak * (-1 / reach), weights.dtype);
+        float scale = widened(stored, weights.dtype), inverse = inverse_scale(scale), error = 0;
+        for (uint32_t i = first; i < end; i++) {
+            float value = source_at(job, row, i);
+            float miss = fmaf(-steps_of(weights.codes, value, inverse), scale, value);
+            error = fmaf(miss, miss, error);
+        }
+        if (trial == 0 || error < least_error)
+            best = stored, least_error = error;
+    }
+    return best;
+}
+
+DEVICE void store_scale(const panels &weights, uint32_t row, uint32_t group, uint32_t bits,
+                        uint32_t *unsound) {
+    store_bits(panel_of(weights, row) + weights.scales_offset, weights.dtype,
+               group_index(row, group), bits);
+    if (!is_finite(widened(bits, weights.dtype)))
+        *unsound = 1;
+}
+
+DEVICE void store_zero(const panels &weights, uint32_t row, uint32_t group, int zero) {
+    ((int8_t *)panel_of(weights, row))[weights.zeros_offset + group_index(row, group)] =
+        (int8_t)zero;
+}
+
+/* A thread for each group of each row. */
+DEVICE void choose_scales(const transfer_job &job) {
+    await_inputs();
+    const panels &weights = job.weights;
+    if (grid_thread() >= (size_t)job.rows * weights.groups)
+        return;
+    uint32_t row = (uint32_t)(grid_thread() / weights.groups);
+    uint32_t group = (uint32_t)(grid_thread() % weights.groups);
+    uint32_t first = group * weights.group_columns;
+    store_scale(weights, job.first_row + row, group,
+                best_scale(job, row, first, least(first + weights.group_columns, weights.columns)),
+                job.unsound);
+    if (weights.zeros_offset)
+        store_zero(weights, job.first_row + row, group, usual_zero(weights.codes));
+}
+
+/* A thread's part of some rows' codes: one lane's share of GROUP_MULTIPLE inputs. It is whole words,
+ * so no two threads write the same one. */
+struct code_share {
+    uint32_t row, column; /* the first of its inputs; both count from the start of the rectangle */
+};
+
+DEVICE code_share find_code_share(uint32_t columns) {
+    uint32_t in_row = parts_of(columns, GROUP_MULTIPLE) * QUAD;
+    uint32_t index = (uint32_t)(grid_thread() % in_row);
+    return {(uint32_t)(grid_thread() / in_row), index / QUAD * GROUP_MULTIPLE + index % QUAD * 2};
+}
+
+/* `code(i)` is that of the input `i` places after `column`. */
+template <typename Code>
+DEVICE void store_share(const panels &weights, uint32_t row, uint32_t column, Code code) {
+    uint32_t bits = CODE_BITS(weights.codes), word = 0;
+    uint32_t *to = (uint32_t *)panel_of(weights, row) + code_place(weights.codes, row, column) / 32;
+    UNROLL for (uint32_t pair = 0; pair < GROUP_MULTIPLE / 8; pair++) {
+        uint32_t mask = (1U << bits) - 1;
+        word |= ((code(8 * pair) & mask) | (code(8 * pair + 1) & mask) << 16) << pair * bits % 16;
+        if ((pair + 1) * bits % 16 == 0) {
+            *to++ = word;
+            word = 0;
+        }
+    }
+}
+
+/* The scales have been chosen. */
+DEVICE void pack_rows(const transfer_job &job) {
+    await_inputs();
+    const panels &weights = job.weights;
+    code_share share = find_code_share(weights.chunks * CHUNK);
+    if (share.row >= job.rows)
+        return;
+    uint32_t row = job.first_row + share.row;
+    float inverse = weights.codes && share.column < weights.columns
+                        ? inverse_scale(scale_at(weights, row, share.column))
+                        : 0;
+    bool sound = true;
+    store_share(weights, row, share.column, [&](uint32_t i) -> uint32_t {
+        if (share.column + i >= weights.columns)
+            return 0;
+        float value = source_at(job, share.row, share.column + i);
+        uint16_t half = bfloat16_narrow(value);
+        sound &= is_finite(weights.codes ? value : bfloat16_widen(half));
+        return weights.codes ? code_of(weights.codes, value, inverse) : half;
+    });
+    if (!sound)
+        *job.unsound = 1;
+}
+
+/* A thread for each weight. */
+DEVICE void unpack_rows(const transfer_job &job) {
+    await_inputs();
+    uint32_t row = (uint32_t)(grid_thread() / job.weights.columns);
+    uint32_t column = (uint32_t)(grid_thread() % job.weights.columns);
+    if (row < job.rows)
+        store_bits(job.values, job.dtype, grid_thread(),
+                   narrowed(weight_at(job.weights, job.first_row + row, column), job.dtype));
+}
+
+DEVICE void patch_codes(const patch_job &job) {
+    const patch &where = job.where;
+    code_share share = find_code_share((uint32_t)where.columns);
+    if (share.row >= where.rows)
+        return;
+    const uint8_t *codes = (const uint8_t *)job.source + share.row * where.row_stride;
+    store_share(job.weights, (uint32_t)where.first_row + share.row,
+                (uint32_t)where.first_column + share.column, [&](uint32_t i) -> uint32_t {
+                    if (share.column + i >= where.columns)
+                        return 0;
+                    uint8_t code = codes[(share.column + i) * where.column_stride];
+                    if (job.weights.codes == CODES_FP8 && (code & 0x7f) == 0x7f)
+                        *job.unsound = 1;
+                    return code;
+                });
+}
+
+DEVICE void write_patch(const patch_job &job) {
+    await_inputs();
+    const patch &where = job.where;
+    if (where.part == PART_CODES)
+        return patch_codes(job);
+    size_t down = grid_thread() / where.columns, across = grid_thread() % where.columns;
+    if (down >= where.rows)
+        return;
+    size_t index = down * where.row_stride + across * where.column_stride;
+    uint32_t row = (uint32_t)(where.first_row + down);
+    uint32_t group = (uint32_t)(where.first_column + across);
+    if (where.part == PART_SCALES)
+        store_scale(job.weights, row, group, load_bits(job.source, job.weights.dtype, index),
+                    job.unsound);
+    else
+        store_zero(job.weights, row, group, ((const int8_t *)job.source)[index]);
+}

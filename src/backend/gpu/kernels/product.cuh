@@ -1,0 +1,236 @@
+/* What the stream and tile kernels share, which is all that decides a product's bits: how inputs
+ * and weights become bfloat16, and how sums become outputs. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_PRODUCT_CUH
+#define BERTH_BACKEND_GPU_KERNELS_PRODUCT_CUH
+
+#include "backend/gpu/kernels/layout.cuh"
+
+/* ---- Inputs. A warp takes a piece, and a lane eight of its values ---- */
+
+struct eight_floats {
+    four_floats half[2];
+};
+
+DEVICE uint32_t lane_column(uint32_t piece) {
+    return piece * PIECE + lane_index() * 8;
+}
+
+/* Those past the row's end may be anything. */
+DEVICE eight_floats load_eight(const float *row, uint32_t piece, uint32_t columns) {
+    uint32_t column = lane_column(piece);
+    return *(const eight_floats *)(row + (column < columns ? column : 0));
+}
+
+DEVICE eight_floats load_norm(rms_norm norm, uint32_t piece, uint32_t columns) {
+    return norm.weight ? load_eight(norm.weight, piece, columns)
+                       : eight_floats{{{{1, 1, 1, 1}}, {{1, 1, 1, 1}}}};
+}
+
+/* With a norm, also gives the whole piece's sum of squares. */
+DEVICE unit narrow_eight(eight_floats values, const eight_floats &weights, rms_norm norm,
+                         uint32_t piece, uint32_t columns, float &squares) {
+    float products[8];
+    squares = 0;
+    UNROLL for (uint32_t i = 0; i < 8; i++) {
+        bool present = lane_column(piece) + i < columns;
+        float value = present ? values.half[i / 4].value[i % 4] : 0;
+        squares = fmaf(value, value, squares);
+        products[i] = present ? value * weights.half[i / 4].value[i % 4] : 0;
+    }
+    if (norm.weight)
+        squares = lanes_sum(squares);
+    unit pairs;
+    UNROLL for (uint32_t i = 0; i < 4; i++)
+        pairs.word[i] = pair_of<BERTH_BFLOAT16>(products[2 * i], products[2 * i + 1]);
+    return pairs;
+}
+
+/* ---- Weights ---- */
+
+/* A warp's two panels, which are the upper and the lower half of its A. */
+struct panel_pair {
+    uint32_t part[2];
+    const char *data[2];
+    uint32_t row[2]; /* this lane's; past the matrix's end, the last panel is read again */
+};
+
+/* `block` is one of job.blocks, and has `pairs` pairs. */
+DEVICE panel_pair find_pair(const product_job &job, uint32_t block, uint32_t pairs, uint32_t index,
+                            uint32_t slot) {
+    uint32_t part = (block >= job.part_ends[0]) + (block >= job.part_ends[1]);
+    index += (block - (part ? job.part_ends[part - 1] : 0)) * pairs;
+    bool gated = job.finish == FINISH_GATE;
+    panel_pair found;
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        found.part[half] = gated ? half : part;
+        const panels &weights = job.parts[found.part[half]];
+        uint32_t first = (gated ? index : 2 * index + half) * PANEL_ROWS;
+        found.data[half] =
+            panel_of(weights, least(first, weights.rows - 1)) + slot * job.block_bytes;
+        found.row[half] = first + lane_row();
+    }
+    return found;
+}
+
+/* A lane's share of one chunk of both panels. */
+template <weight_codes CODES> struct chunk_codes {
+    static constexpr uint32_t WORDS = CHUNK_BYTES(CODES) / WARP / 4;
+    static constexpr uint32_t TOGETHER = WORDS < 4 ? WORDS : 4, LOADS = WORDS / TOGETHER;
+    struct alignas(TOGETHER * 4) run {
+        uint32_t word[TOGETHER];
+    } runs[2][LOADS];
+};
+
+/* The scales and zeros of a piece, by panel and by half of a chunk. The lane in place p holds those
+ * of chunk p. They are loaded as stored, and converted only when needed, so that nothing waits. */
+struct piece_scales {
+    uint32_t scale[2][2], zero[2][2];
+};
+
+template <weight_codes CODES>
+DEVICE piece_scales load_scales(const product_job &job, const panel_pair &pair, uint32_t piece) {
+    piece_scales stored = {};
+    if constexpr (CODES != CODES_NONE) {
+        UNROLL for (uint32_t half = 0; half < 2; half++) {
+            const panels &weights = job.parts[pair.part[half]];
+            UNROLL for (uint32_t i = 0; i < 2; i++) {
+                uint32_t column = piece * PIECE + lane_place() * CHUNK + i * GROUP_MULTIPLE;
+                uint32_t index = group_index(
+                    lane_row(), least(column / weights.group_columns, weights.groups - 1));
+                stored.scale[half][i] =
+                    load_bits(pair.data[half] + weights.scales_offset, weights.dtype, index);
+                stored.zero[half][i] = (uint32_t)zero_at(weights, pair.data[half], index);
+            }
+        }
+    }
+    return stored;
+}
+
+/* A scale becomes two bfloat16 that add up to it, within 2^-16. A zero becomes what is added to a
+ * code as `weight_pair` has it, and both of a chunk's share the first word. */
+template <weight_codes CODES>
+DEVICE piece_scales convert_scales(const product_job &job, const panel_pair &pair,
+                                   piece_scales scales) {
+    if constexpr (CODES != CODES_NONE) {
+        UNROLL for (uint32_t half = 0; half < 2; half++) {
+            UNROLL for (uint32_t &word : scales.scale[half]) {
+                float scale = widened(word, job.parts[pair.part[half]].dtype);
+                float upper = float_from_bits(float_bits(scale) & 0xffff0000);
+                word = pair_of<BERTH_BFLOAT16>(upper, scale - upper);
+            }
+            int bias = CODES == CODES_UINT4 ? 128 : 0;
+            uint32_t(&zero)[2] = scales.zero[half];
+            zero[0] = pair_of<BERTH_BFLOAT16>((float)(-bias - (int)zero[0]),
+                                              (float)(-bias - (int)zero[1]));
+        }
+    }
+    return scales;
+}
+
+DEVICE uint32_t twice(uint32_t pair, uint32_t half) {
+    return half ? (pair & 0xffff0000) | pair >> 16 : pair << 16 | (pair & 0xffff);
+}
+
+/* (code - zero) * scale, where only the product rounds. Seven bits under the exponent of 128 make
+ * 128 plus those bits. E4M3's bits, moved to bfloat16's places, make 2^-120 of its value. */
+template <weight_codes CODES>
+DEVICE uint32_t weight_pair(uint32_t codes, uint32_t scale, uint32_t zero) {
+    const uint32_t ones = 0x3f803f80, minus_nothing = 0x80008000, with_128 = 0x43004300;
+    uint32_t steps;
+    if constexpr (CODES == CODES_UINT4) {
+        steps = pair_fma(mask_and_set(codes, 0x000f000f, with_128), ones, zero);
+    } else if constexpr (CODES == CODES_INT8) {
+        /* The sign bit turns the -128 that is added into -256. */
+        steps = pair_fma(mask_and_set(codes, 0x007f007f, with_128), ones,
+                         mask_and_set(codes, 0x00800080, with_128 | minus_nothing));
+        steps = pair_fma(steps, ones, zero);
+    } else {
+        steps = pair_fma(mask_and_set(codes << 4, 0x07f007f0, codes << 8 & minus_nothing),
+                         0x7b807b80, minus_nothing);
+    }
+    return pair_fma(steps, twice(scale, 0), pair_fma(steps, twice(scale, 1), minus_nothing));
+}
+
+template <weight_codes CODES>
+DEVICE void make_fragments(line_fragments &a, const chunk_codes<CODES> &codes,
+                           const piece_scales &scales, uint32_t chunk) {
+    constexpr uint32_t bits = CODE_BITS(CODES), in_word = 16 / bits;
+    constexpr uint32_t together = chunk_codes<CODES>::TOGETHER;
+    uint32_t holder = lane_row() * QUAD + chunk % PIECE_CHUNKS;
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        uint32_t scale[2] = {}, zeros = 0;
+        if constexpr (CODES != CODES_NONE) {
+            scale[0] = shuffle(scales.scale[half][0], holder);
+            scale[1] = shuffle(scales.scale[half][1], holder);
+        }
+        if constexpr (CODES == CODES_INT8 || CODES == CODES_UINT4)
+            zeros = shuffle(scales.zero[half][0], holder);
+        UNROLL for (uint32_t pair = 0; pair < CHUNK_PAIRS; pair++) {
+            uint32_t index = pair / in_word, block = pair / (CHUNK_PAIRS / 2);
+            uint32_t word = codes.runs[half][index / together].word[index % together];
+            if constexpr (CODES != CODES_NONE)
+                word = weight_pair<CODES>(word >> pair % in_word * bits, scale[block],
+                                          twice(zeros, block));
+            a[pair / 2][pair % 2 * 2 + half] = word;
+        }
+    }
+}
+
+/* Adds a chunk for RUNS runs of 8 tokens. `place(run, index)` is where this lane's token of a run
+ * has a unit of the chunk. */
+template <uint32_t RUNS, uint32_t ROOM, typename Place>
+DEVICE void multiply_chunk(float (&sums)[ROOM][4], const line_fragments &a, Place place) {
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        unit b[RUNS];
+        UNROLL for (uint32_t run = 0; run < RUNS; run++)
+            b[run] = load_fragments(place(run, half * 4 + lane_index() / 8));
+        UNROLL for (uint32_t step = 0; step < 2; step++)
+            UNROLL for (uint32_t run = 0; run < RUNS; run++)
+                multiply<BERTH_BFLOAT16>(sums[run], a[2 * half + step], b[run].word + 2 * step);
+    }
+}
+
+/* ---- Outputs. A lane has two of each of its tokens, or one after a gate ---- */
+
+struct finisher {
+    activations output;
+    uint32_t row[2];
+    bool present[2];
+    float bias[2];
+};
+
+DEVICE finisher make_finisher(const product_job &job, const panel_pair &pair) {
+    finisher self;
+    self.output = job.outputs[pair.part[0]];
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        const panels &weights = job.parts[pair.part[half]];
+        self.row[half] = pair.row[half];
+        self.present[half] = pair.row[half] < weights.rows;
+        self.bias[half] = weights.bias && self.present[half] ? weights.bias[pair.row[half]] : 0;
+    }
+    return self;
+}
+
+/* What the token's outputs are added to. */
+DEVICE two_floats load_earlier(const product_job &job, const finisher &self, uint32_t token) {
+    two_floats earlier = {};
+    UNROLL for (uint32_t half = 0; half < 2; half++)
+        if (job.finish == FINISH_ADD && self.present[half])
+            earlier.value[half] = row_of(self.output, token)[self.row[half]];
+    return earlier;
+}
+
+DEVICE float gated_output(const finisher &self, two_floats sums, float factor) {
+    float gate = sums.value[0] * factor + self.bias[0], up = sums.value[1] * factor + self.bias[1];
+    return self.present[0] ? gate * reciprocal(1 + power_of_two(gate * -LOG2_E)) * up : 0;
+}
+
+DEVICE void store_outputs(const product_job &job, const finisher &self, uint32_t token,
+                          two_floats sums, float factor, two_floats earlier) {
+    UNROLL for (uint32_t half = 0; half < 2; half++)
+        if (self.present[half])
+            row_of(self.output, token)[self.row[half]] =
+                earlier.value[half] + (sums.value[half] * factor + self.bias[half]) * job.scale;
+}
+
+#endif

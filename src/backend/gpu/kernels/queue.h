@@ -1,0 +1,61 @@
+/* What the files that describe launches share. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_QUEUE_H
+#define BERTH_BACKEND_GPU_KERNELS_QUEUE_H
+
+#include "backend/gpu/kernels/jobs.h"
+#include "backend/gpu/kernels/launch.h"
+
+/* The launches of one call. */
+typedef struct launcher {
+    const gpu_queue *queue;
+    bool overlaps; /* whether the next may start early */
+} launcher;
+
+typedef struct grid {
+    size_t blocks, threads, shared_bytes;
+} grid;
+
+/* Does nothing if there are no blocks. */
+void launch_kernel(launcher *self, kernel_number kernel, grid shape, const void *job, size_t bytes);
+
+#define LAUNCH(self, kernel, job, ...)                                                             \
+    launch_kernel(self, kernel, (grid){__VA_ARGS__}, &(job), sizeof(job))
+
+panels panels_of(const matrix *weights);
+
+/* A plan's workspace. */
+typedef struct plan_room {
+    span_index index;
+    uint32_t *arrivals;
+    float *shares;
+    size_t most_sections;
+    narrow_rows narrow;
+    grouping groups;
+} plan_room;
+
+typedef struct segment_launcher {
+    launcher launches;
+    const batch *input;
+    plan_room room;
+    size_t indexed_group; /* the queries to a KV head that the span index is for, or 0 */
+    narrow_job narrowed;  /* what the narrow rows hold, if it has rows */
+} segment_launcher;
+
+/* The rows of an operation. */
+typedef struct row_count {
+    const uint32_t *actual;
+    size_t most;
+} row_count;
+
+/* Attention splits its sections among blocks only for this few chains. */
+enum { MOST_SPLIT_CHAINS = 64 };
+
+size_t most_query_tiles(const attend_op *job, size_t rows);
+size_t most_chains(const attend_op *job, size_t rows);
+void launch_attend(segment_launcher *self, const attend_op *job, size_t rows);
+
+size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens);
+void launch_linear(segment_launcher *self, const linear_op *job, row_count rows);
+void launch_experts(segment_launcher *self, const experts_op *job, row_count rows);
+
+#endif

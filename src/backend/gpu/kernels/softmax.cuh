@@ -1,0 +1,143 @@
+/* What prefill and decode share, which is all that decides attention's bits: one leg, and a fold.
+ *
+ * A warp's queries are the rows of its A. A lane has a share of HALVES of them: with one, the lower
+ * eight rows are zeros. Scores are kept in powers of two. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_SOFTMAX_CUH
+#define BERTH_BACKEND_GPU_KERNELS_SOFTMAX_CUH
+
+#include "backend/gpu/kernels/layout.cuh"
+
+struct softmax {
+    float peak;  /* the highest score */
+    float total; /* of 2^(score - peak) */
+};
+
+/* Its peak is finite, so that folding it in changes nothing, even in another that is empty. */
+DEVICE softmax empty_softmax() {
+    return {-FLT_MAX, 0};
+}
+
+struct blend {
+    float before, now;
+};
+
+DEVICE float blended(blend weights, float sum, float addition) {
+    return fmaf(addition, weights.now, sum * weights.before);
+}
+
+DEVICE blend fold(softmax &all, softmax part) {
+    float peak = fmaxf(all.peak, part.peak);
+    blend weights = {power_of_two(all.peak - peak), power_of_two(part.peak - peak)};
+    all = {peak, blended(weights, all.total, part.total)};
+    return weights;
+}
+
+/* An empty fold can change the sign of a zero, so none is left negative. */
+DEVICE float attended(float sum, softmax all) {
+    return sum * reciprocal(all.total) + 0.0F;
+}
+
+/* The positions that a query sees. */
+struct sight {
+    uint32_t first, last;
+};
+
+DEVICE sight sight_from(const attend_op &job, uint32_t position) {
+    bool is_cut = job.window > 0 && position >= job.window;
+    return {is_cut ? position + 1 - (uint32_t)job.window : 0, position};
+}
+
+/* For a page that is not seen, one that is stands in: all that the cache holds is finite. */
+template <uint32_t HEAD>
+DEVICE const unit *find_page(const attend_job &job, uint32_t first_page, uint32_t head, sight seen,
+                             uint32_t page) {
+    page = most(least(page, seen.last / PAGE_TOKENS), seen.first / PAGE_TOKENS);
+    return (const unit *)head_page(job.op.cache, HEAD, job.input.pages[first_page + page], head) +
+           lane_index();
+}
+
+/* A lane has these dimensions of a query or its sums, and the next, in each run of eight. */
+DEVICE uint32_t lane_dimension(uint32_t run) {
+    return run * 8 + 2 * lane_place();
+}
+
+template <berth_dtype DTYPE, uint32_t STEPS>
+DEVICE void load_query(uint32_t (&queries)[STEPS][4], uint32_t half, const float *query,
+                       uint32_t size) {
+    UNROLL for (uint32_t run = 0; run < 2 * STEPS; run++) {
+        two_floats pair = {};
+        if (lane_dimension(run) < size)
+            pair = *(const two_floats *)(query + lane_dimension(run));
+        /* NaN is kept, so that it reaches the logits. */
+        UNROLL for (float &value : pair.value)
+            if (DTYPE == BERTH_FLOAT16 && fabsf(value) > largest_of(DTYPE))
+                value = copysignf(largest_of(DTYPE), value);
+        queries[run / 2][run % 2 * 2 + half] = pair_of<DTYPE>(pair.value[0], pair.value[1]);
+    }
+}
+
+/* Turns one query's scores into weights. */
+DEVICE softmax weigh_scores(float (&scores)[LEG / 8][4], uint32_t half, uint32_t start, sight seen,
+                            float scale) {
+    UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+        scores[i / 2][2 * half + i % 2] *= scale;
+    if (start < seen.first || start + LEG - 1 > seen.last) {
+        uint32_t distance = start + 2 * lane_place() - seen.first;
+        UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+            if (distance + i / 2 * 8 + i % 2 > seen.last - seen.first)
+                scores[i / 2][2 * half + i % 2] = -INFINITY;
+    }
+    softmax leg = empty_softmax();
+    UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+        leg.peak = fmaxf(leg.peak, scores[i / 2][2 * half + i % 2]);
+    leg.peak = lanes_max<QUAD>(leg.peak);
+    UNROLL for (uint32_t i = 0; i < LEG / 4; i++) {
+        float &score = scores[i / 2][2 * half + i % 2];
+        score = power_of_two(score - leg.peak);
+        leg.total += score;
+    }
+    leg.total = lanes_sum<QUAD>(leg.total);
+    return leg;
+}
+
+/* `pages` point to this lane's first unit of each page. The weights come out as an A for each. */
+template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES>
+DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES],
+                      const uint32_t (&queries)[STEPS][4], const unit *(&pages)[LEG_PAGES],
+                      uint32_t leg, const sight (&seen)[HALVES], float scale) {
+    float scores[LEG / 8][4] = {};
+    UNROLL for (uint32_t i = 0; i < STEPS / 2; i++) {
+        unit keys[LEG / 8];
+        UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+            keys[run] = pages[run / 2][(run % 2 * STEPS / 2 + i) * WARP];
+        UNROLL for (uint32_t step = 0; step < 2; step++)
+            UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+                multiply<DTYPE>(scores[run], queries[2 * i + step], keys[run].word + 2 * step);
+    }
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        if (half < HALVES)
+            legs[half] = weigh_scores(scores, half, leg * LEG, seen[half], scale * LOG2_E);
+        UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+            weights[run / 2][run % 2 * 2 + half] =
+                half < HALVES ? pair_of<DTYPE>(scores[run][2 * half], scores[run][2 * half + 1]) : 0;
+    }
+}
+
+/* Gives `take` the leg's weighted values, for each run of eight dimensions. */
+template <berth_dtype DTYPE, uint32_t STEPS, typename Take>
+DEVICE void sum_leg(const uint32_t (&weights)[LEG_PAGES][4], const unit *(&pages)[LEG_PAGES],
+                    Take take) {
+    UNROLL for (uint32_t first = 0; first < STEPS; first += 4) {
+        float sums[8][4] = {};
+        UNROLL for (uint32_t page = 0; page < LEG_PAGES; page++)
+            UNROLL for (uint32_t i = 0; i < 4; i++) {
+                unit values = pages[page][(STEPS + first + i) * WARP];
+                multiply<DTYPE>(sums[2 * i], weights[page], values.word);
+                multiply<DTYPE>(sums[2 * i + 1], weights[page], values.word + 2);
+            }
+        UNROLL for (uint32_t i = 0; i < 8; i++)
+            take(2 * first + i, sums[i]);
+    }
+}
+
+#endif

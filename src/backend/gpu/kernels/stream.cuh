@@ -1,0 +1,128 @@
+/* Products for a few tokens, where only the speed of memory counts. A block has two panels, and each
+ * of its warps loads a piece of them straight into registers, before the inputs are even ready. */
+#include "backend/gpu/kernels/product.cuh"
+
+struct stream_tokens {
+    uint32_t first, count, slot;
+};
+
+/* Choices are not grouped: each has blocks of its own. */
+DEVICE stream_tokens find_stream_tokens(const product_job &job) {
+    uint32_t first = block_index() / job.blocks * job.most_tokens;
+    uint32_t end = *job.rows * job.per_token;
+    if (job.chosen_last)
+        await_inputs();
+    if (first >= end)
+        return {};
+    uint32_t slot = job.choices ? load_fresh(&job.choices[first].slot) : 0;
+    return {first, slot == NO_SLOT ? 0 : least(end - first, job.most_tokens), slot};
+}
+
+struct stream_room {
+    four_floats *sums;
+    float *squares;
+    char *lines;
+};
+
+DEVICE stream_room room_of_warp(const product_job &job, uint32_t warp) {
+    four_floats *sums = (four_floats *)(shared_memory() + warp * STREAM_WARP_BYTES(job.most_tokens));
+    float *squares = (float *)(sums + WARP);
+    return {sums, squares, (char *)(squares + STREAM_TOKENS)};
+}
+
+DEVICE void narrow_tokens(const product_job &job, stream_tokens tokens, uint32_t piece,
+                          const eight_floats &weights, stream_room room) {
+    uint32_t columns = job.parts[0].columns;
+    const float *row = row_of(job.input, tokens.first / job.input_share);
+    eight_floats next = load_eight(row, piece, columns);
+    for (uint32_t token = 0; token < tokens.count; token++) {
+        eight_floats values = next;
+        if (token + 1 < tokens.count)
+            next = load_eight(row += job.input.stride, piece, columns);
+        float squares;
+        ((unit *)(room.lines + token * STREAM_LINE_BYTES))[lane_index()] =
+            narrow_eight(values, weights, job.norm, piece, columns, squares);
+        if (lane_index() == 0)
+            room.squares[token] = squares;
+    }
+    warp_barrier();
+}
+
+template <weight_codes CODES>
+DEVICE void stream_piece(const product_job &job, const panel_pair &pair, stream_tokens tokens,
+                         uint32_t piece) {
+    uint32_t chunks = job.parts[0].chunks, first = piece * PIECE_CHUNKS;
+    chunk_codes<CODES> codes[PIECE_CHUNKS];
+    UNROLL for (uint32_t i = 0; i < PIECE_CHUNKS; i++)
+        UNROLL for (uint32_t half = 0; half < 2; half++)
+            UNROLL for (uint32_t load = 0; load < chunk_codes<CODES>::LOADS; load++) {
+                auto &run = codes[i].runs[half][load];
+                load_once(run.word, pair.data[half] +
+                                        least(first + i, chunks - 1) * CHUNK_BYTES(CODES) +
+                                        (load * WARP + lane_index()) * sizeof run);
+            }
+    piece_scales scales = load_scales<CODES>(job, pair, piece);
+    eight_floats weights = load_norm(job.norm, piece, job.parts[0].columns);
+    await_inputs();
+
+    stream_room room = room_of_warp(job, warp_index());
+    narrow_tokens(job, tokens, piece, weights, room);
+    scales = convert_scales<CODES>(job, pair, scales);
+    const char *line = room.lines + least(lane_index() % 8, tokens.count - 1) * STREAM_LINE_BYTES;
+    float sums[1][4] = {};
+    UNROLL for (uint32_t i = 0; i < PIECE_CHUNKS; i++) {
+        if (first + i >= chunks)
+            break;
+        line_fragments a;
+        make_fragments(a, codes[i], scales, i);
+        multiply_chunk<1>(sums, a, [=](uint32_t, uint32_t index) {
+            return line + i * LINE_BYTES + index * UNIT_BYTES;
+        });
+    }
+    room.sums[lane_index()] = {{sums[0][0], sums[0][1], sums[0][2], sums[0][3]}};
+}
+
+/* The launch has no more warps than there are pieces. */
+template <weight_codes CODES> DEVICE void stream_product(const product_job &job) {
+    stream_tokens tokens = find_stream_tokens(job);
+    if (tokens.count == 0) {
+        await_inputs();
+        return;
+    }
+    panel_pair pair = find_pair(job, block_index() % job.blocks, 1, 0, tokens.slot);
+    uint32_t pieces = parts_of(job.parts[0].chunks, PIECE_CHUNKS);
+    /* The first warp adds up the pieces. A lane has this token and the next. */
+    uint32_t token = 2 * lane_place();
+    two_floats totals[2] = {};
+    float squares[2] = {};
+    for (uint32_t first = 0; first < pieces; first += block_warps()) {
+        if (first > 0)
+            block_barrier();
+        if (first + warp_index() < pieces)
+            stream_piece<CODES>(job, pair, tokens, first + warp_index());
+        block_barrier();
+        for (uint32_t i = 0; warp_index() == 0 && i < least(block_warps(), pieces - first); i++) {
+            stream_room room = room_of_warp(job, i);
+            four_floats sums = room.sums[lane_index()];
+            UNROLL for (uint32_t j = 0; j < 2; j++) {
+                totals[j].value[0] += sums.value[j];
+                totals[j].value[1] += sums.value[2 + j];
+                squares[j] += room.squares[least(token + j, tokens.count - 1)];
+            }
+        }
+    }
+    if (warp_index() > 0)
+        return;
+    finisher last = make_finisher(job, pair);
+    UNROLL for (uint32_t j = 0; j < 2; j++) {
+        if (token + j >= tokens.count)
+            break;
+        uint32_t number = tokens.first + token + j;
+        float factor =
+            job.norm.weight ? norm_factor(squares[j], job.parts[0].columns, job.norm.epsilon) : 1;
+        if (job.finish != FINISH_GATE)
+            store_outputs(job, last, number, totals[j], factor, load_earlier(job, last, number));
+        else if (last.present[0])
+            row_of(last.output, number)[last.row[0]] = gated_output(last, totals[j], factor);
+    }
+}

@@ -1,0 +1,144 @@
+/* Keys and values reach each side's cache through its own rotate, and attention reads them back. */
+#include <stdio.h>
+
+#include "trial.h"
+
+typedef struct attention_shape {
+    size_t heads, kv_heads, head_size, window;
+    berth_dtype dtype;
+    enum { NO_NORM, EACH_HEAD, ALL_HEADS } norm;
+    float clip;
+    uint32_t length;
+} attention_shape;
+
+static kv_layer empty_cache(trial *self, attention_shape shape, size_t layer_bytes) {
+    size_t page_bytes = layer_bytes + 64, pages = divide_up(shape.length, PAGE_TOKENS);
+    return (kv_layer){zeros(self, pages * page_bytes), page_bytes, shape.kv_heads, shape.head_size,
+                      shape.dtype};
+}
+
+static rms_norm head_norm(trial *self, attention_shape shape, size_t heads) {
+    size_t width = shape.head_size * (shape.norm == ALL_HEADS ? heads : 1);
+    return (rms_norm){shape.norm ? random_rows(self, 1, width, BERTH_FLOAT32).data : NULL, 1e-3F};
+}
+
+/* Fills both caches with one sequence, whose pages are scattered. */
+static void rotate_both(trial *self, attention_shape shape, kv_layer cpu_cache, kv_layer cache) {
+    size_t rows = shape.length, width = shape.heads * shape.head_size;
+    size_t kv_width = shape.kv_heads * shape.head_size, pages = divide_up(rows, PAGE_TOKENS);
+    uint32_t *order = random_order(self, pages);
+    self->input.pages = zeros(self, (3 + pages) * sizeof *order);
+    memcpy(self->input.pages + 3, order, pages * sizeof *order);
+    for (size_t i = 0; i < rows; i++)
+        self->input.cells[i] = order[i / PAGE_TOKENS] * PAGE_TOKENS + i % PAGE_TOKENS;
+    op card = {.kind = OP_ROTATE,
+               .rotate = {.queries = random_rows(self, rows, width, BERTH_FLOAT32),
+                          .keys = random_rows(self, rows, kv_width, BERTH_FLOAT32),
+                          .values = random_rows(self, rows, kv_width, BERTH_FLOAT32),
+                          .rotations = random_rows(self, rows, shape.head_size, BERTH_FLOAT32),
+                          .heads = shape.heads,
+                          .query_norm = head_norm(self, shape, shape.heads),
+                          .key_norm = head_norm(self, shape, shape.kv_heads),
+                          .norm_per_head = shape.norm == EACH_HEAD,
+                          .clip = shape.clip,
+                          .cache = cache}};
+    /* The last position is seen by no query, though it shares a page with some that are. */
+    from_row(card.rotate.values, rows - 1).data[0] = NAN;
+    from_row(card.rotate.values, rows - 1).data[1] = -INFINITY;
+    from_row(card.rotate.keys, rows - 1).data[0] = INFINITY;
+    op cpu = card;
+    cpu.rotate.cache = cpu_cache;
+    cpu.rotate.queries = copy_rows(self, card.rotate.queries, rows);
+    cpu.rotate.keys = copy_rows(self, card.rotate.keys, rows);
+    cpu.rotate.values = copy_rows(self, card.rotate.values, rows);
+    run_on_cpu(self, &cpu, 1);
+    run_on_card(self, &card, 1, (setting){shape.length + 3, 0});
+    expect_close(self, card.rotate.queries, cpu.rotate.queries, rows, width, 1e-5,
+                 "rotated queries");
+}
+
+static void add_span(trial *self, uint32_t first_position, uint32_t rows) {
+    batch_counts *counts = self->input.counts;
+    self->input.spans[counts->spans++] = (span){counts->rows, rows, first_position, 3};
+    for (uint32_t i = 0; i < rows; i++)
+        self->input.positions[counts->rows++] = first_position + i;
+}
+
+/* Runs `count` of the batch's rows from `first` as one span, which must not change their bits. */
+static void try_alone(trial *self, op whole, const uint32_t *positions, uint32_t first,
+                      uint32_t count, setting how) {
+    size_t width = whole.attend.heads * whole.attend.cache.head_size;
+    op some = whole;
+    some.attend.queries = from_row(whole.attend.queries, first);
+    some.attend.output = blank_rows(self, count, width);
+    *self->input.counts = (batch_counts){0};
+    add_span(self, positions[first], count);
+    run_on_card(self, &some, 1, how);
+    char name[100];
+    snprintf(name, sizeof name, "%u rows from position %u, in a bucket of %u, on %u processors",
+             count, positions[first], how.bucket, how.processors);
+    expect_same(self, some.attend.output, from_row(whole.attend.output, first), count, width, name);
+}
+
+static void try_one_attention(trial *self, attention_shape shape) {
+    begin(self, shape.length, "attention, %zu and %zu heads of %zu, window %zu, %s", shape.heads,
+          shape.kv_heads, shape.head_size, shape.window, dtype_name(shape.dtype));
+    kv_layer cpu_cache = empty_cache(
+        self, shape, self->cpu.kv_layer_bytes(shape.kv_heads, shape.head_size, shape.dtype));
+    kv_layer cache =
+        empty_cache(self, shape, gpu_kv_layer_bytes(shape.kv_heads, shape.head_size, shape.dtype));
+    rotate_both(self, shape, cpu_cache, cache);
+
+    /* A prompt's start, a chunk that ends the sequence, and two short spans. */
+    const uint32_t start = self->large ? 200 : 70, chunk = self->large ? 100 : 22;
+    *self->input.counts = (batch_counts){0};
+    add_span(self, 0, start);
+    add_span(self, shape.length - 1 - chunk, chunk);
+    add_span(self, shape.length / 2, 1);
+    add_span(self, 126, 3);
+    size_t rows = self->input.counts->rows, width = shape.heads * shape.head_size;
+    op card = {.kind = OP_ATTEND,
+               .attend = {.queries = random_rows(self, rows, width, shape.dtype),
+                          .output = blank_rows(self, rows + 1, width),
+                          .heads = shape.heads,
+                          .window = shape.window,
+                          /* So steep that a few positions matter, and a wrong one shows. */
+                          .scale = 8 / sqrtf((float)shape.head_size),
+                          .cache = cache}};
+    op cpu = card;
+    cpu.attend.cache = cpu_cache;
+    cpu.attend.output = blank_rows(self, rows + 1, width);
+    run_on_cpu(self, &cpu, 1);
+    run_on_card(self, &card, 1, (setting){(uint32_t)round_up(rows, 128), 0});
+    /* The card rounds each position's weight to the cache's format. */
+    expect_close(self, card.attend.output, cpu.attend.output, rows + 1, width,
+                 shape.dtype == BERTH_FLOAT16 ? 0x1p-8 : 0x1p-5, "against the CPU");
+
+    const uint32_t *positions = copy_of(self, self->input.positions, rows * sizeof *positions);
+    uint32_t last = start + chunk - 1;
+    try_alone(self, card, positions, 0, 1, (setting){1, 0});
+    try_alone(self, card, positions, 62, 4, (setting){4, 1});
+    try_alone(self, card, positions, 57, 11, (setting){16, 0});
+    try_alone(self, card, positions, start, 1, (setting){1, 1});
+    try_alone(self, card, positions, last, 1, (setting){1, 9999});
+    try_alone(self, card, positions, last - 2, 2, (setting){2, 9999});
+    try_alone(self, card, positions, last - 1, 1, (setting){1, 2 * (uint32_t)shape.kv_heads});
+    try_alone(self, card, positions, last - 8, 9, (setting){9, 0});
+}
+
+void try_attention(trial *self) {
+    static const attention_shape small[] = {
+        {2, 1, 128, 0, BERTH_FLOAT16, EACH_HEAD, 0, 1035},
+        {2, 1, 16, 0, BERTH_BFLOAT16, NO_NORM, 0, 2060},
+        {6, 2, 24, 100, BERTH_FLOAT16, ALL_HEADS, 0.7F, 1035},
+        {10, 1, 66, 5, BERTH_BFLOAT16, ALL_HEADS, 0, 300},
+        {3, 3, 64, 70, BERTH_FLOAT16, NO_NORM, 0, 1100},
+    };
+    static const attention_shape large[] = {{32, 4, 128, 0, BERTH_FLOAT16, EACH_HEAD, 0, 5130},
+                                            {64, 4, 128, 0, BERTH_BFLOAT16, EACH_HEAD, 0, 2100},
+                                            {16, 8, 64, 2000, BERTH_FLOAT16, NO_NORM, 0, 4100}};
+    for (size_t i = 0; i < COUNT_OF(small); i++)
+        try_one_attention(self, small[i]);
+    for (size_t i = 0; self->large && i < COUNT_OF(large); i++)
+        try_one_attention(self, large[i]);
+}

@@ -1,0 +1,131 @@
+/* Sampling on the card against rank/sampler.c, over random rules. */
+#include "rank/sampler.h"
+#include "trial.h"
+
+static bool one_in(trial *self, size_t odds) {
+    return pick(self, 1, odds) == 1;
+}
+
+static int32_t *random_tokens(trial *self, size_t count, size_t vocabulary) {
+    int32_t *tokens = zeros(self, count * sizeof *tokens);
+    for (size_t i = 0; i < count; i++)
+        tokens[i] = (int32_t)pick(self, 0, one_in(self, 2) ? vocabulary - 1 : 4);
+    return tokens;
+}
+
+/* Flat or steep, with the first tokens among the likeliest; sometimes full of ties, or unsound. */
+static float *random_logits(trial *self, size_t vocabulary) {
+    float *logits = zeros(self, vocabulary * sizeof *logits);
+    float spread = (const float[]){0.1F, 3, 12, 60}[pick(self, 0, 3)];
+    bool ties = one_in(self, 4), sparse = one_in(self, 8);
+    for (size_t i = 0; i < vocabulary; i++) {
+        float value = spread * (i < 3 ? 1 : random_value(self, BERTH_FLOAT32));
+        logits[i] = sparse && i % 97 != 1 ? -INFINITY : ties ? roundf(value) : value;
+    }
+    if (one_in(self, 30))
+        logits[pick(self, 0, vocabulary - 1)] = one_in(self, 2) ? -NAN : INFINITY;
+    return logits;
+}
+
+static berth_sampling random_rules(trial *self, size_t vocabulary) {
+    berth_sampling rules = {
+        .temperature = (const double[]){0, 1, 1, 0.6, 1.7, 1e-40}[pick(self, 0, 5)],
+        .min_p = one_in(self, 4) ? 0.05 : 0,
+        .top_k = one_in(self, 3) ? pick(self, 1, one_in(self, 3) ? vocabulary + 1 : 40) : 0,
+        .top_p = one_in(self, 3) ? (double)pick(self, 1, 99) / 100 + 1e-3 : (double)pick(self, 0, 1),
+        .seed = pick(self, 0, UINT32_MAX),
+        .logprobs_mode = (berth_logprobs_mode)pick(self, 0, 2),
+        .top_logprobs = one_in(self, 2) ? pick(self, 1, one_in(self, 8) ? 1024 : 8) : 0,
+        .sampling_mask = one_in(self, 2),
+        .min_tokens = one_in(self, 5) ? 20 : 0,
+        .stop_tokens = random_tokens(self, 3, vocabulary),
+        .stop_token_count = 3};
+    if (one_in(self, 4)) {
+        const int32_t *tokens = random_tokens(self, rules.logit_bias_count = 8, vocabulary);
+        berth_token_value *biases = zeros(self, 8 * sizeof *biases);
+        for (size_t i = 0; i < 8; i++)
+            biases[i] =
+                (berth_token_value){tokens[i], i ? 5 * random_value(self, BERTH_FLOAT32) : -INFINITY};
+        rules.logit_bias = biases;
+    }
+    if (one_in(self, 4)) {
+        rules.repetition_penalty = one_in(self, 2) ? 1.3 : 0;
+        rules.presence_penalty = 0.4;
+        rules.frequency_penalty = one_in(self, 2) ? -0.2 : 0;
+    }
+    return rules;
+}
+
+static draw random_draw(trial *self, size_t vocabulary) {
+    draw made = {.rules = random_rules(self, vocabulary),
+                 .logits = random_logits(self, vocabulary),
+                 .prompt_length = pick(self, 1, 40),
+                 .sample_index = pick(self, 0, 3),
+                 .given = one_in(self, 6) ? *random_tokens(self, 1, vocabulary) : -1,
+                 .answer = zeros(self, sizeof(draw_answer))};
+    made.length = made.prompt_length + pick(self, 0, 40);
+    if (has_penalties(&made.rules))
+        made.history = random_tokens(self, made.length, vocabulary);
+    made.top = zeros(self, made.rules.top_logprobs * sizeof *made.top);
+    if (made.rules.sampling_mask)
+        made.mask = zeros(self, mask_room(&made.rules, vocabulary) * sizeof *made.mask);
+    return made;
+}
+
+/* Only a double's logarithm may differ, in its last bit. */
+static bool same_logprob(float found, float expected) {
+    return found == expected || fabsf(found - expected) <= 2e-7F * fabsf(expected);
+}
+
+static void check_draw(trial *self, const draw *made, size_t index, logits_row row) {
+    verdict expected = {.token = made->given,
+                        .top = zeros(self, made->rules.top_logprobs * sizeof *expected.top),
+                        .top_count = made->rules.top_logprobs,
+                        .mask = made->mask ? zeros(self, row.count * sizeof(int32_t)) : NULL};
+    token_history history = {made->history, made->prompt_length, made->length};
+    bool sound = made->given >= 0
+                     ? score_token(row, &expected)
+                     : sample_token(row, &made->rules, &history, made->sample_index, &expected);
+    const draw_answer *found = made->answer;
+    if (!expect(self, found->sound == sound, "draw %zu: only one side finds it sound", index) ||
+        !sound)
+        return;
+    expect(self, found->token == expected.token && same_logprob(found->logprob, expected.logprob),
+           "draw %zu: token %d at %.9g, and not %d at %.9g", index, found->token, found->logprob,
+           expected.token, expected.logprob);
+    expect(self, found->rank == (made->given >= 0 ? token_rank(row, made->given) : 0),
+           "draw %zu: the rank differs", index);
+    size_t same = 0;
+    while (same < expected.top_count && made->top[same].token == expected.top[same].token &&
+           same_logprob(made->top[same].value, expected.top[same].value))
+        same++;
+    expect(self, same == expected.top_count, "draw %zu: top token %zu differs", index, same);
+    expect(self,
+           found->mask_count == expected.mask_count &&
+               (!made->mask ||
+                memcmp(made->mask, expected.mask, expected.mask_count * sizeof(int32_t)) == 0),
+           "draw %zu: the masks differ, with %u and %zu tokens", index, found->mask_count,
+           expected.mask_count);
+}
+
+static void try_some_draws(trial *self, size_t vocabulary, size_t count) {
+    begin(self, 1, "%zu draws among %zu", count, vocabulary);
+    draw *draws = zeros(self, count * sizeof *draws);
+    for (size_t i = 0; i < count; i++)
+        draws[i] = random_draw(self, vocabulary);
+    size_t bytes = gpu_draws_workspace_bytes(count, vocabulary);
+    gpu_launch_draws(&self->queue, draws, count, vocabulary, memset(zeros(self, bytes), 0xff, bytes));
+    card_wait();
+    void *workspace = zeros(self, sampler_workspace_bytes(vocabulary));
+    for (size_t i = 0; i < count; i++)
+        check_draw(self, &draws[i], i, (logits_row){draws[i].logits, vocabulary, workspace});
+}
+
+void try_draws(trial *self) {
+    try_some_draws(self, 5, 60);
+    try_some_draws(self, 300, 200); /* more than there are blocks */
+    try_some_draws(self, 1300, 100);
+    try_some_draws(self, 9001, 24);
+    if (self->large)
+        try_some_draws(self, 151936, 200);
+}

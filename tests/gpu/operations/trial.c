@@ -1,0 +1,159 @@
+#include "trial.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+
+void end_case(trial *self) {
+    while (self->block_count > 0)
+        card_free(self->blocks[--self->block_count]);
+    self->workspace_bytes = 0;
+}
+
+void begin(trial *self, size_t rows, const char *name, ...) {
+    end_case(self);
+    va_list arguments;
+    va_start(arguments, name);
+    vsnprintf(self->name, sizeof self->name, name, arguments);
+    va_end(arguments);
+    for (const char *letter = self->name; *letter; letter++)
+        self->draws = random_at(letter == self->name ? 0 : self->draws, (uint64_t)*letter);
+    self->input = (batch){.counts = zeros(self, sizeof(batch_counts)),
+                          .tokens = zeros(self, rows * sizeof(int32_t)),
+                          .positions = zeros(self, rows * sizeof(uint32_t)),
+                          .cells = zeros(self, rows * sizeof(uint32_t)),
+                          .spans = zeros(self, rows * sizeof(span))};
+    self->input.counts->rows = (uint32_t)rows;
+}
+
+bool expect(trial *self, bool holds, const char *what, ...) {
+    self->checks++;
+    if (holds)
+        return true;
+    self->failures++;
+    va_list arguments;
+    va_start(arguments, what);
+    printf("FAILED %s: ", self->name);
+    vprintf(what, arguments);
+    printf("\n");
+    va_end(arguments);
+    return false;
+}
+
+size_t pick(trial *self, size_t least, size_t most) {
+    return least + random_at(1, self->draws++) % size_max(most - least + 1, 1);
+}
+
+float random_value(trial *self, berth_dtype dtype) {
+    float rounded = 0;
+    float_store(&rounded, dtype, 0, (float)(2 * random_fraction(random_at(1, self->draws++)) - 1));
+    return float_load(&rounded, dtype, 0);
+}
+
+uint32_t *random_order(trial *self, size_t count) {
+    uint32_t *order = zeros(self, count * sizeof *order);
+    for (size_t i = 0; i < count; i++) {
+        size_t other = pick(self, 0, i);
+        order[i] = order[other];
+        order[other] = (uint32_t)i;
+    }
+    return order;
+}
+
+void *zeros(trial *self, size_t bytes) {
+    if (!expect(self, self->block_count < MOST_BLOCKS, "the case has too many blocks of memory"))
+        exit(1);
+    self->checks--;
+    return memset(self->blocks[self->block_count++] = card_allocate(size_max(bytes, 1)), 0, bytes);
+}
+
+void *copy_of(trial *self, const void *data, size_t bytes) {
+    return memcpy(zeros(self, bytes), data, bytes);
+}
+
+activations blank_rows(trial *self, size_t rows, size_t width) {
+    size_t stride = round_up(width, WIDTH_MULTIPLE), bytes = rows * stride * sizeof(float);
+    return (activations){memset(zeros(self, bytes), 0xff, bytes), stride};
+}
+
+activations random_rows(trial *self, size_t rows, size_t width, berth_dtype dtype) {
+    activations made = blank_rows(self, rows, width);
+    for (size_t row = 0; row < rows; row++)
+        for (size_t i = 0; i < width; i++)
+            from_row(made, row).data[i] = random_value(self, dtype);
+    return made;
+}
+
+activations copy_rows(trial *self, activations from, size_t rows) {
+    return (activations){copy_of(self, from.data, rows * from.stride * sizeof(float)), from.stride};
+}
+
+/* A tolerance of 0 asks for the same bits. Where nothing was to be written, both are NaN. */
+void expect_close(trial *self, activations found, activations expected, size_t rows, size_t width,
+                  double tolerance, const char *what) {
+    for (size_t row = 0; row < rows; row++) {
+        const float *ours = from_row(found, row).data, *theirs = from_row(expected, row).data;
+        double squares = 0;
+        for (size_t i = 0; i < width; i++)
+            squares += (double)theirs[i] * theirs[i];
+        double usual = sqrt(squares / (double)width);
+        for (size_t i = 0; i < width; i++) {
+            double miss = fabs((double)ours[i] - theirs[i]);
+            if (float_bits(ours[i]) == float_bits(theirs[i]) ||
+                (tolerance > 0 && miss <= tolerance * (usual + fabsf(theirs[i]))))
+                continue;
+            expect(self, false, "%s: row %zu has %.9g at %zu, and not %.9g", what, row, ours[i], i,
+                   theirs[i]);
+            return;
+        }
+    }
+    self->checks++;
+}
+
+void expect_same(trial *self, activations found, activations expected, size_t rows, size_t width,
+                 const char *what) {
+    expect_close(self, found, expected, rows, width, 0, what);
+}
+
+static plan_source source_of(const trial *self, const segment *only, size_t rows) {
+    return (plan_source){.segments = only,
+                         .segment_count = 1,
+                         .input = self->input,
+                         .max_rows = rows,
+                         .max_tray_rows = rows,
+                         .max_wanted = rows,
+                         .max_positions = MOST_POSITIONS};
+}
+
+void run_on_cpu(trial *self, const op *ops, size_t count) {
+    batch_counts counts = *self->input.counts;
+    segment only = {ops, count};
+    plan_source source = source_of(self, &only, size_max(counts.rows, counts.tray));
+    plan *captured = NULL;
+    berth_error error;
+    if (!expect(self,
+                self->cpu.capture(&self->cpu, &source, self->threads, &captured, &error) == BERTH_OK,
+                "%s", error.message))
+        return;
+    self->cpu.replay(captured, 0, counts);
+    self->cpu.discard(captured);
+}
+
+/* A plan's workspace is kept from one step to the next, so what a launch leaves there is tested. */
+void run_on_card(trial *self, const op *ops, size_t count, setting how) {
+    segment only = {ops, count};
+    plan_source source = source_of(self, &only, how.bucket);
+    berth_error error;
+    if (!expect(self, gpu_check_plan(&source, &error) == BERTH_OK, "%s", error.message))
+        return;
+    size_t bytes = gpu_plan_workspace_bytes(&source);
+    if (bytes != self->workspace_bytes)
+        self->workspace = zeros(self, self->workspace_bytes = bytes);
+    gpu_queue queue = self->queue;
+    queue.processors = how.processors ? how.processors : queue.processors;
+    gpu_launch_segment(&queue, &source, 0, (gpu_bucket){how.bucket, how.bucket, how.bucket},
+                       self->workspace);
+    card_wait();
+}
