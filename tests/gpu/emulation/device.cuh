@@ -11,8 +11,7 @@
 #define ON_DEVICE
 #define DEVICE static inline
 #define UNROLL
-#define UNROLL_BY_8
-#define NO_UNROLL
+#define UNROLL_BY(count)
 #define KERNEL(name, arguments, threads, blocks) static void name(const arguments &job)
 #define HAS_WIDE_MULTIPLY 1
 
@@ -124,6 +123,10 @@ template <berth_dtype DTYPE> DEVICE uint32_t pair_of(float low, float high) {
     return (uint32_t)narrow(high) << 16 | narrow(low);
 }
 
+DEVICE float from_half(uint16_t half) {
+    return float16_widen(half);
+}
+
 DEVICE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
     return emulated_pair_fma(a, b, c);
 }
@@ -154,6 +157,9 @@ DEVICE void multiply(float (&sums)[4], const uint32_t (&a)[4], const uint32_t *b
 
 typedef float wide_sums[WIDE_TOKENS / STEP_COLUMNS][4];
 typedef uint32_t line_fragments[LINE_BYTES / 2 / STEP_INPUTS][4];
+
+DEVICE void pin(line_fragments &) {
+}
 
 DEVICE void wide_publish() {
 }

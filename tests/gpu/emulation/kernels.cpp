@@ -4,6 +4,6 @@
 #include "backend/gpu/kernels/entries.cuh"
 
 #define DESCRIBE_KERNEL(name, arguments, threads, ...)                                             \
-    {[](const void *job) { berth_##name(*(const arguments *)job); }, sizeof(arguments), threads},
+    {[](const void *job) { kernel_##name(*(const arguments *)job); }, sizeof(arguments), threads},
 
 const emulated_kernel emulated_kernels[] = {GPU_KERNELS(DESCRIBE_KERNEL)};

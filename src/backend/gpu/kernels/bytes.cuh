@@ -27,7 +27,7 @@ enum { RARE_BITS = 0x5eed1e55 };
 DEVICE void read_units(const bytes_job &job) {
     await_inputs();
     uint32_t mixed = 0;
-    UNROLL_BY_8 for (size_t i = grid_thread(); i < job.count; i += grid_threads()) {
+    UNROLL_BY(8) for (size_t i = grid_thread(); i < job.count; i += grid_threads()) {
         uint32_t words[4];
         load_once(words, (const unit *)job.address + i);
         mixed ^= words[0] ^ words[1] ^ words[2] ^ words[3];
@@ -52,7 +52,7 @@ DEVICE void multiply_rounds(const bytes_job &job) {
     UNROLL for (uint32_t i = 0; i < 16; i++)
         a[i / 4][i % 4] = lines[i * TILE_THREADS + thread_index()];
     wide_sums sums = {};
-    NO_UNROLL for (size_t round = 0; round < job.count; round++) {
+    UNROLL_BY(1) for (size_t round = 0; round < job.count; round++) {
         if constexpr (HAS_WIDE_MULTIPLY) {
             wide_start(sums, a, lines);
             wide_finish(sums);

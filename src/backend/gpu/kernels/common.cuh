@@ -132,7 +132,7 @@ DEVICE float norm_factor(float squares, uint32_t count, float epsilon) {
 
 /* A warp asks for a run of bytes. */
 DEVICE void prefetch_bytes(const void *start, size_t bytes) {
-    for (size_t at = lane_index() * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
+    UNROLL_BY(1) for (size_t at = lane_index() * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
         prefetch((const char *)start + at);
 }
 

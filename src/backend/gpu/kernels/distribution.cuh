@@ -147,7 +147,7 @@ PASS double add_up(distribution self) {
     block_barrier();
     double total = 0;
     if (thread_index() == 0) {
-        UNROLL_BY_8 for (uint32_t i = 0; i < stretch_count(self); i++)
+        UNROLL_BY(8) for (uint32_t i = 0; i < stretch_count(self); i++)
             total += stretches()[i].total;
         *(double *)bin_totals() = total;
     }
@@ -229,7 +229,7 @@ PASS uint32_t draw_token(distribution self, double fraction) {
     double target = fraction * self.total, before = 0, sum = 0;
     uint32_t start = 0, token = 0;
     if (thread_index() == 0)
-        UNROLL_BY_8 for (uint32_t i = 0; i < stretch_count(self); i++) {
+        UNROLL_BY(8) for (uint32_t i = 0; i < stretch_count(self); i++) {
             float total = stretches()[i].total;
             if (total > 0 && sum <= target)
                 start = i * DRAW_STRETCH, before = sum;
@@ -244,7 +244,7 @@ PASS uint32_t draw_token(distribution self, double fraction) {
                          : 0;
     block_barrier();
     if (thread_index() == 0)
-        UNROLL_BY_8 for (uint32_t i = 0; i < DRAW_STRETCH; i++) {
+        UNROLL_BY(8) for (uint32_t i = 0; i < DRAW_STRETCH; i++) {
             token = weights[i] > 0 && before <= target ? start + i : token;
             before += weights[i];
         }

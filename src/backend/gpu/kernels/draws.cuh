@@ -33,7 +33,7 @@ PASS const float *edit_logits(const draws_job &job, const draw &work) {
     float *logits = job.logits + (size_t)block_index() * job.vocabulary;
     auto is_mine = [](int32_t token) { return (uint32_t)token % block_threads() == thread_index(); };
     const float *__restrict__ from = work.logits;
-    UNROLL_BY_8 for (uint32_t i = thread_index(); i < job.vocabulary; i += block_threads())
+    UNROLL_BY(8) for (uint32_t i = thread_index(); i < job.vocabulary; i += block_threads())
         logits[i] = from[i];
     for (size_t i = 0; i < rules.logit_bias_count; i++)
         if (berth_token_value bias = rules.logit_bias[i]; is_mine(bias.token))

@@ -24,6 +24,7 @@ typedef struct panels {
     const float *bias;
     uint32_t rows, columns, chunks;
     uint32_t groups, group_columns;
+    uint32_t group_inverse; /* just over 2^31 / (group_columns / GROUP_MULTIPLE) */
     uint32_t bytes;                       /* of a panel */
     uint32_t scales_offset, zeros_offset; /* in a panel; 0 if there are none */
     weight_codes codes;
@@ -130,9 +131,7 @@ enum { TILE_WARPS = 8, TILE_THREADS = TILE_WARPS * WARP, SLIM_TOKENS = 32 };
 #define TILE_STAGES(codes, tokens) ((codes) != CODES_NONE && (int)(tokens) == SLIM_TOKENS ? 8U : 5U)
 #define TILE_STAGE_BYTES(codes, tokens)                                                            \
     (LINE_BYTES * (tokens) + 2 * TILE_WARPS * CHUNK_BYTES(codes))
-/* After the stages: each token's number, then each one's factor. */
-#define TILE_BYTES(codes, tokens)                                                                  \
-    (TILE_STAGES(codes, tokens) * TILE_STAGE_BYTES(codes, tokens) + 8 * (tokens))
+#define TILE_BYTES(codes, tokens) (TILE_STAGES(codes, tokens) * TILE_STAGE_BYTES(codes, tokens))
 
 /* ---- Attention ----
  *
@@ -155,6 +154,10 @@ enum { PREFILL_WARPS = 4, PREFILL_QUERIES = PREFILL_WARPS * 2 * DECODE_QUERIES }
  * start in different banks. */
 #define SHARE_FLOATS(padded) (DECODE_QUERIES * ((padded) + 8))
 
+enum { CHAIN_BYTES = 64 };
+#define DECODE_BYTES(padded, warps) \
+    (CHAIN_BYTES + DECODE_QUERIES * (padded)*2 + (2 + (warps)) * SHARE_FLOATS(padded) * 4)
+
 typedef struct lone_row {
     uint32_t row, position, first_page;
 } lone_row;
@@ -175,9 +178,9 @@ typedef struct attend_job {
     attend_op op;
     batch input;
     span_index index;
-    uint32_t group;
+    uint32_t group, bundles; /* for each KV head: queries, and sets of DECODE_QUERIES */
     /* With more than one way, blocks leave their sections' shares for the last to fold. */
-    uint32_t ways, most_sections;
+    uint32_t ways, most_sections, most_tasks;
     uint32_t *arrivals;
     float *shares;
     bool prefetches;

@@ -3,7 +3,7 @@
 
 #include "base/floats.h"
 
-#define KERNEL_NAME(name, ...) "berth_" #name,
+#define KERNEL_NAME(name, ...) "kernel_" #name,
 
 const char *gpu_kernel_name(size_t kernel) {
     static const char *const names[] = {GPU_KERNELS(KERNEL_NAME)};
@@ -44,6 +44,7 @@ panels panels_of(const matrix *weights) {
     size_t bytes = (size_t)made.chunks * CHUNK_BYTES(format.codes);
     if (format.codes) {
         made.groups = (uint32_t)divide_up(weights->columns, group);
+        made.group_inverse = (uint32_t)(((size_t)1 << 31) / (group / GROUP_MULTIPLE) + 1);
         made.scales_offset = (uint32_t)carve(
             &bytes, (size_t)made.groups * PANEL_ROWS * dtype_size(format.dtype));
     }

@@ -22,12 +22,14 @@ void launch_attend(segment_launcher *self, const attend_op *job, size_t rows) {
                          .input = *self->input,
                          .index = self->room.index,
                          .group = (uint32_t)group_of(job),
+.bundles = (uint32_t)divide_up(group_of(job), DECODE_QUERIES),
                          .ways = (uint32_t)size_min(ways, self->room.most_sections),
                          .most_sections = (uint32_t)self->room.most_sections,
                          .arrivals = self->room.arrivals,
                          .shares = self->room.shares,
                          /* Any more would push each other's pages out of the cache. */
                          .prefetches = chains <= MOST_SPLIT_CHAINS};
+    attend.most_tasks = (uint32_t)(chains * attend.ways);
     if (self->indexed_group != attend.group) {
         LAUNCH(&self->launches, KERNEL_index, attend, 1,
                size_min(round_up(rows, WARP), ROW_THREADS), 2 * sizeof(uint32_t));
@@ -45,6 +47,6 @@ void launch_attend(segment_launcher *self, const attend_op *job, size_t rows) {
 
     /* Where blocks must share multiprocessors, they have only the warps that a fold needs. */
     size_t warps = chains <= processors ? DECODE_WARPS : DECODE_QUERIES * head / 4 / WARP;
-    LAUNCH(&self->launches, decode, attend, size_min(chains * attend.ways, 8 * processors),
-           warps * WARP, warps * SHARE_FLOATS(head) * sizeof(float));
+    LAUNCH(&self->launches, decode, attend, size_min(attend.most_tasks, 8 * processors),
+           warps * WARP, DECODE_BYTES(head, warps));
 }

@@ -23,6 +23,12 @@ DEVICE char *panel_of(const panels &weights, uint32_t row) {
     return weights.data + (size_t)(row / PANEL_ROWS) * weights.bytes;
 }
 
+/* Past the row's end, the last. */
+DEVICE uint32_t group_of(const panels &weights, uint32_t column) {
+    uint64_t product = (uint64_t)(column / GROUP_MULTIPLE * 2) * weights.group_inverse;
+    return least((uint32_t)(product >> 32), weights.groups - 1);
+}
+
 /* Of a scale or a zero, among its panel's. */
 DEVICE uint32_t group_index(uint32_t row, uint32_t group) {
     return group * PANEL_ROWS + row % PANEL_ROWS;
@@ -42,8 +48,8 @@ DEVICE void store_bits(void *array, berth_dtype dtype, size_t index, uint32_t bi
 }
 
 DEVICE float widened(uint32_t bits, berth_dtype dtype) {
-    return dtype == BERTH_FLOAT16 ? float16_widen((uint16_t)bits)
-                                  : float_from_bits(dtype == BERTH_FLOAT32 ? bits : bits << 16);
+    float half = from_half((uint16_t)bits);
+    return dtype == BERTH_FLOAT16 ? half : float_from_bits(bits << (dtype == BERTH_FLOAT32 ? 0 : 16));
 }
 
 DEVICE uint32_t narrowed(float value, berth_dtype dtype) {
@@ -63,7 +69,7 @@ DEVICE int zero_at(const panels &weights, const char *panel, uint32_t index) {
 
 DEVICE float scale_at(const panels &weights, uint32_t row, uint32_t column) {
     return widened(load_bits(panel_of(weights, row) + weights.scales_offset, weights.dtype,
-                             group_index(row, column / weights.group_columns)),
+                             group_index(row, group_of(weights, column))),
                    weights.dtype);
 }
 
@@ -76,7 +82,7 @@ DEVICE float weight_at(const panels &weights, uint32_t row, uint32_t column) {
     float scale = scale_at(weights, row, column);
     if (weights.codes == CODES_FP8)
         return float_from_bits((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F * scale;
-    int zero = zero_at(weights, panel, group_index(row, column / weights.group_columns));
+    int zero = zero_at(weights, panel, group_index(row, group_of(weights, column)));
     return (float)((weights.codes == CODES_INT8 ? (int8_t)code : (int)(code & 15)) - zero) * scale;
 }
 

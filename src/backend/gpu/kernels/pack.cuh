@@ -103,7 +103,7 @@ DEVICE code_share find_code_share(uint32_t columns) {
 
 /* `code(i)` is that of the input `i` places after `column`. */
 template <typename Code>
-DEVICE void store_share(const panels &weights, uint32_t row, uint32_t column, Code code) {
+DEVICE void store_codes(const panels &weights, uint32_t row, uint32_t column, Code code) {
     uint32_t bits = CODE_BITS(weights.codes), word = 0;
     uint32_t *to = (uint32_t *)panel_of(weights, row) + code_place(weights.codes, row, column) / 32;
     UNROLL for (uint32_t pair = 0; pair < GROUP_MULTIPLE / 8; pair++) {
@@ -128,7 +128,7 @@ DEVICE void pack_rows(const transfer_job &job) {
                         ? inverse_scale(scale_at(weights, row, share.column))
                         : 0;
     bool sound = true;
-    store_share(weights, row, share.column, [&](uint32_t i) -> uint32_t {
+    store_codes(weights, row, share.column, [&](uint32_t i) -> uint32_t {
         if (share.column + i >= weights.columns)
             return 0;
         float value = source_at(job, share.row, share.column + i);
@@ -156,7 +156,7 @@ DEVICE void patch_codes(const patch_job &job) {
     if (share.row >= where.rows)
         return;
     const uint8_t *codes = (const uint8_t *)job.source + share.row * where.row_stride;
-    store_share(job.weights, (uint32_t)where.first_row + share.row,
+    store_codes(job.weights, (uint32_t)where.first_row + share.row,
                 (uint32_t)where.first_column + share.column, [&](uint32_t i) -> uint32_t {
                     if (share.column + i >= where.columns)
                         return 0;

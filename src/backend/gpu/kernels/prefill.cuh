@@ -81,7 +81,8 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
     fetch_page<HEAD>(page_of(first_leg), first_leg);
     const unit *coming = page_of(first_leg + 1);
 
-    uint32_t queries[steps][4], sizes[2];
+    unit queries[2][steps / 2];
+    uint32_t sizes[2];
     sight seen[2];
     float *outputs[2];
     UNROLL for (uint32_t half = 0; half < 2; half++) {
@@ -92,7 +93,9 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
         size_t offset = (kv_head * job.group + query % job.group) * job.op.cache.head_size;
         seen[half] = sight_from(job.op, tile.rows.first_position + token);
         outputs[half] = row_of(job.op.output, row) + offset;
-        load_query<DTYPE>(queries, half, row_of(job.op.queries, row) + offset, sizes[half]);
+        UNROLL for (uint32_t run = 0; run < 2 * steps; run++)
+            queries[half][run / 4].word[run % 4] = query_pair<DTYPE>(
+                row_of(job.op.queries, row) + offset, lane_dimension(run), sizes[half]);
     }
 
     float sums[2 * steps][4] = {};
@@ -109,9 +112,9 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
             pages[page] = staged_page<HEAD>(leg, page);
         uint32_t weights[LEG_PAGES][4];
         softmax legs[2];
-        weigh_leg<DTYPE>(weights, legs, queries, pages, leg, seen, job.op.scale);
+        weigh_leg<DTYPE, steps>(weights, legs, [&](uint32_t half, uint32_t i) { return queries[half][i]; }, pages, leg, seen, job.op.scale);
         blend blends[2] = {fold(section[0], legs[0]), fold(section[1], legs[1])};
-        sum_leg<DTYPE, steps>(weights, pages, [&](uint32_t run, const float(&values)[4]) {
+        sum_leg<DTYPE, steps, 2>(weights, pages, [&](uint32_t run, const float(&values)[4]) {
             UNROLL for (uint32_t i = 0; i < 4; i++)
                 sums[run][i] = blended(blends[i / 2], sums[run][i], values[i]);
         });

@@ -51,7 +51,7 @@ DEVICE unit narrow_eight(eight_floats values, const eight_floats &weights, rms_n
 struct panel_pair {
     uint32_t part[2];
     const char *data[2];
-    uint32_t row[2]; /* this lane's; past the matrix's end, the last panel is read again */
+    uint32_t first_row[2]; /* past the matrix's end, the last panel is read again */
 };
 
 /* `block` is one of job.blocks, and has `pairs` pairs. */
@@ -59,15 +59,15 @@ DEVICE panel_pair find_pair(const product_job &job, uint32_t block, uint32_t pai
                             uint32_t slot) {
     uint32_t part = (block >= job.part_ends[0]) + (block >= job.part_ends[1]);
     index += (block - (part ? job.part_ends[part - 1] : 0)) * pairs;
-    bool gated = job.finish == FINISH_GATE;
+    bool has_gate = job.finish == FINISH_GATE;
     panel_pair found;
     UNROLL for (uint32_t half = 0; half < 2; half++) {
-        found.part[half] = gated ? half : part;
+        found.part[half] = has_gate ? half : part;
         const panels &weights = job.parts[found.part[half]];
-        uint32_t first = (gated ? index : 2 * index + half) * PANEL_ROWS;
+        uint32_t first = (has_gate ? index : 2 * index + half) * PANEL_ROWS;
         found.data[half] =
             panel_of(weights, least(first, weights.rows - 1)) + slot * job.block_bytes;
-        found.row[half] = first + lane_row();
+        found.first_row[half] = first;
     }
     return found;
 }
@@ -82,7 +82,8 @@ template <weight_codes CODES> struct chunk_codes {
 };
 
 /* The scales and zeros of a piece, by panel and by half of a chunk. The lane in place p holds those
- * of chunk p. They are loaded as stored, and converted only when needed, so that nothing waits. */
+ * of chunk p. They are loaded as stored, a scale with the rest of its word, and converted only when
+ * needed, so that nothing waits. */
 struct piece_scales {
     uint32_t scale[2][2], zero[2][2];
 };
@@ -95,10 +96,9 @@ DEVICE piece_scales load_scales(const product_job &job, const panel_pair &pair, 
             const panels &weights = job.parts[pair.part[half]];
             UNROLL for (uint32_t i = 0; i < 2; i++) {
                 uint32_t column = piece * PIECE + lane_place() * CHUNK + i * GROUP_MULTIPLE;
-                uint32_t index = group_index(
-                    lane_row(), least(column / weights.group_columns, weights.groups - 1));
-                stored.scale[half][i] =
-                    load_bits(pair.data[half] + weights.scales_offset, weights.dtype, index);
+                uint32_t index = group_index(lane_row(), group_of(weights, column));
+                stored.scale[half][i] = ((const uint32_t *)(pair.data[half] + weights.scales_offset))
+                    [index >> (weights.dtype == BERTH_FLOAT32 ? 0 : 1)];
                 stored.zero[half][i] = (uint32_t)zero_at(weights, pair.data[half], index);
             }
         }
@@ -114,7 +114,8 @@ DEVICE piece_scales convert_scales(const product_job &job, const panel_pair &pai
     if constexpr (CODES != CODES_NONE) {
         UNROLL for (uint32_t half = 0; half < 2; half++) {
             UNROLL for (uint32_t &word : scales.scale[half]) {
-                float scale = widened(word, job.parts[pair.part[half]].dtype);
+                berth_dtype dtype = job.parts[pair.part[half]].dtype;
+                float scale = widened(word >> (dtype == BERTH_FLOAT32 ? 0 : lane_row() % 2 * 16), dtype);
                 float upper = float_from_bits(float_bits(scale) & 0xffff0000);
                 word = pair_of<BERTH_BFLOAT16>(upper, scale - upper);
             }
@@ -190,47 +191,19 @@ DEVICE void multiply_chunk(float (&sums)[ROOM][4], const line_fragments &a, Plac
     }
 }
 
-/* ---- Outputs. A lane has two of each of its tokens, or one after a gate ---- */
+/* ---- Outputs ---- */
 
-struct finisher {
-    activations output;
-    uint32_t row[2];
-    bool present[2];
-    float bias[2];
-};
-
-DEVICE finisher make_finisher(const product_job &job, const panel_pair &pair) {
-    finisher self;
-    self.output = job.outputs[pair.part[0]];
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
-        const panels &weights = job.parts[pair.part[half]];
-        self.row[half] = pair.row[half];
-        self.present[half] = pair.row[half] < weights.rows;
-        self.bias[half] = weights.bias && self.present[half] ? weights.bias[pair.row[half]] : 0;
-    }
-    return self;
+DEVICE float biased(float sum, float factor, float bias) {
+    return sum * factor + bias;
 }
 
-/* What the token's outputs are added to. */
-DEVICE two_floats load_earlier(const product_job &job, const finisher &self, uint32_t token) {
-    two_floats earlier = {};
-    UNROLL for (uint32_t half = 0; half < 2; half++)
-        if (job.finish == FINISH_ADD && self.present[half])
-            earlier.value[half] = row_of(self.output, token)[self.row[half]];
-    return earlier;
+DEVICE float gated(float gate, float up) {
+    return gate * reciprocal(1 + power_of_two(gate * -LOG2_E)) * up;
 }
 
-DEVICE float gated_output(const finisher &self, two_floats sums, float factor) {
-    float gate = sums.value[0] * factor + self.bias[0], up = sums.value[1] * factor + self.bias[1];
-    return self.present[0] ? gate * reciprocal(1 + power_of_two(gate * -LOG2_E)) * up : 0;
-}
-
-DEVICE void store_outputs(const product_job &job, const finisher &self, uint32_t token,
-                          two_floats sums, float factor, two_floats earlier) {
-    UNROLL for (uint32_t half = 0; half < 2; half++)
-        if (self.present[half])
-            row_of(self.output, token)[self.row[half]] =
-                earlier.value[half] + (sums.value[half] * factor + self.bias[half]) * job.scale;
+/* `earlier` is 0 unless the product is added to its output. */
+DEVICE float finished(const product_job &job, float value, float earlier) {
+    return earlier + value * job.scale;
 }
 
 #endif

@@ -224,7 +224,7 @@ DEVICE void combine_row(const row_job &job) {
     };
     four_floats sums = {}, hidden = four_of(step.hidden, share.row);
     /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
-    UNROLL_BY_8 for (uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
+    UNROLL_BY(8) for (uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
         size_t at = share.row * step.per_token + i;
         add_weighted(sums, four_of(step.outputs, step.places ? step.places[at] : at),
                      step.choices[at].weight);

@@ -1,7 +1,8 @@
 /* What prefill and decode share, which is all that decides attention's bits: one leg, and a fold.
  *
  * A warp's queries are the rows of its A. A lane has a share of HALVES of them: with one, the lower
- * eight rows are zeros. Scores are kept in powers of two. */
+ * eight rows are zeros. That is decode, whose loops stay rolled: otherwise the compiler starts more
+ * loads than it has registers for. Scores are kept in powers of two. */
 #ifndef BERTH_BACKEND_GPU_KERNELS_SOFTMAX_CUH
 #define BERTH_BACKEND_GPU_KERNELS_SOFTMAX_CUH
 
@@ -61,19 +62,16 @@ DEVICE uint32_t lane_dimension(uint32_t run) {
     return run * 8 + 2 * lane_place();
 }
 
-template <berth_dtype DTYPE, uint32_t STEPS>
-DEVICE void load_query(uint32_t (&queries)[STEPS][4], uint32_t half, const float *query,
-                       uint32_t size) {
-    UNROLL for (uint32_t run = 0; run < 2 * STEPS; run++) {
-        two_floats pair = {};
-        if (lane_dimension(run) < size)
-            pair = *(const two_floats *)(query + lane_dimension(run));
-        /* NaN is kept, so that it reaches the logits. */
-        UNROLL for (float &value : pair.value)
-            if (DTYPE == BERTH_FLOAT16 && fabsf(value) > largest_of(DTYPE))
-                value = copysignf(largest_of(DTYPE), value);
-        queries[run / 2][run % 2 * 2 + half] = pair_of<DTYPE>(pair.value[0], pair.value[1]);
-    }
+/* Two dimensions, or zeros past the head's `size`. NaN is kept, so that it reaches the logits. */
+template <berth_dtype DTYPE>
+DEVICE uint32_t query_pair(const float *query, uint32_t dimension, uint32_t size) {
+    two_floats pair = {};
+    if (dimension < size)
+        pair = *(const two_floats *)(query + dimension);
+    UNROLL for (float &value : pair.value)
+        if (DTYPE == BERTH_FLOAT16 && fabsf(value) > largest_of(DTYPE))
+            value = copysignf(largest_of(DTYPE), value);
+    return pair_of<DTYPE>(pair.value[0], pair.value[1]);
 }
 
 /* Turns one query's scores into weights. */
@@ -100,19 +98,23 @@ DEVICE softmax weigh_scores(float (&scores)[LEG / 8][4], uint32_t half, uint32_t
     return leg;
 }
 
-/* `pages` point to this lane's first unit of each page. The weights come out as an A for each. */
-template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES>
+/* `queries(half, i)` is a query's pairs for steps 2i and 2i + 1, laid out as a unit of keys. `pages`
+ * point to this lane's first unit of each page. The weights come out as an A for each page. */
+template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES, typename Queries>
 DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES],
-                      const uint32_t (&queries)[STEPS][4], const unit *(&pages)[LEG_PAGES],
+                      Queries queries, const unit *(&pages)[LEG_PAGES],
                       uint32_t leg, const sight (&seen)[HALVES], float scale) {
     float scores[LEG / 8][4] = {};
-    UNROLL for (uint32_t i = 0; i < STEPS / 2; i++) {
+    UNROLL_BY(HALVES > 1 ? STEPS : 1) for (uint32_t i = 0; i < STEPS / 2; i++) {
         unit keys[LEG / 8];
         UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
             keys[run] = pages[run / 2][(run % 2 * STEPS / 2 + i) * WARP];
-        UNROLL for (uint32_t step = 0; step < 2; step++)
+        unit upper = queries(0, i), lower = HALVES > 1 ? queries(1, i) : unit{};
+        UNROLL for (uint32_t at = 0; at < 4; at += 2) {
+            uint32_t a[4] = {upper.word[at], lower.word[at], upper.word[at + 1], lower.word[at + 1]};
             UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
-                multiply<DTYPE>(scores[run], queries[2 * i + step], keys[run].word + 2 * step);
+                multiply<DTYPE>(scores[run], a, keys[run].word + at);
+        }
     }
     UNROLL for (uint32_t half = 0; half < 2; half++) {
         if (half < HALVES)
@@ -124,18 +126,18 @@ DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES]
 }
 
 /* Gives `take` the leg's weighted values, for each run of eight dimensions. */
-template <berth_dtype DTYPE, uint32_t STEPS, typename Take>
+template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES, typename Take>
 DEVICE void sum_leg(const uint32_t (&weights)[LEG_PAGES][4], const unit *(&pages)[LEG_PAGES],
                     Take take) {
-    UNROLL for (uint32_t first = 0; first < STEPS; first += 4) {
-        float sums[8][4] = {};
+    UNROLL_BY(HALVES > 1 ? STEPS : 1) for (uint32_t first = 0; first < STEPS; first += 2) {
+        unit values[LEG_PAGES][2];
+        UNROLL for (uint32_t i = 0; i < 2 * LEG_PAGES; i++)
+            values[i / 2][i % 2] = pages[i / 2][(STEPS + first + i % 2) * WARP];
+        float sums[4][4] = {};
         UNROLL for (uint32_t page = 0; page < LEG_PAGES; page++)
-            UNROLL for (uint32_t i = 0; i < 4; i++) {
-                unit values = pages[page][(STEPS + first + i) * WARP];
-                multiply<DTYPE>(sums[2 * i], weights[page], values.word);
-                multiply<DTYPE>(sums[2 * i + 1], weights[page], values.word + 2);
-            }
-        UNROLL for (uint32_t i = 0; i < 8; i++)
+            UNROLL for (uint32_t i = 0; i < 4; i++)
+                multiply<DTYPE>(sums[i], weights[page], values[page][i / 2].word + i % 2 * 2);
+        UNROLL for (uint32_t i = 0; i < 4; i++)
             take(2 * first + i, sums[i]);
     }
 }

@@ -82,6 +82,39 @@ DEVICE void stream_piece(const product_job &job, const panel_pair &pair, stream_
     room.sums[lane_index()] = {{sums[0][0], sums[0][1], sums[0][2], sums[0][3]}};
 }
 
+/* The first warp adds up the pieces. A lane has two rows of two tokens. */
+struct stream_sums {
+    four_floats totals;
+    float squares[2];
+};
+
+DEVICE void finish_stream(const product_job &job, const panel_pair &pair, stream_tokens tokens,
+                          const stream_sums &sums) {
+    float values[2][2] = {}, earlier[2][2] = {}, *outputs[2][2] = {};
+    UNROLL for (uint32_t j = 0; j < 2; j++) {
+        uint32_t token = 2 * lane_place() + j;
+        float factor = job.norm.weight && token < tokens.count
+                           ? norm_factor(sums.squares[j], job.parts[0].columns, job.norm.epsilon)
+                           : 1;
+        UNROLL for (uint32_t half = 0; half < 2; half++) {
+            const panels &weights = job.parts[pair.part[half]];
+            uint32_t row = pair.first_row[half] + lane_row();
+            if (token >= tokens.count || row >= weights.rows)
+                continue;
+            outputs[j][half] = row_of(job.outputs[pair.part[0]], tokens.first + token) + row;
+            earlier[j][half] = job.finish == FINISH_ADD ? *outputs[j][half] : 0;
+            values[j][half] =
+                biased(sums.totals.value[2 * half + j], factor, weights.bias ? weights.bias[row] : 0);
+        }
+    }
+    UNROLL for (uint32_t j = 0; j < 2; j++)
+        UNROLL for (uint32_t half = 0; half < 2; half++)
+            if (outputs[j][half])
+                *outputs[j][half] = job.finish == FINISH_GATE
+                                        ? gated(values[j][0], values[j][1])
+                                        : finished(job, values[j][half], earlier[j][half]);
+}
+
 /* The launch has no more warps than there are pieces. */
 template <weight_codes CODES> DEVICE void stream_product(const product_job &job) {
     stream_tokens tokens = find_stream_tokens(job);
@@ -91,10 +124,7 @@ template <weight_codes CODES> DEVICE void stream_product(const product_job &job)
     }
     panel_pair pair = find_pair(job, block_index() % job.blocks, 1, 0, tokens.slot);
     uint32_t pieces = parts_of(job.parts[0].chunks, PIECE_CHUNKS);
-    /* The first warp adds up the pieces. A lane has this token and the next. */
-    uint32_t token = 2 * lane_place();
-    two_floats totals[2] = {};
-    float squares[2] = {};
+    stream_sums sums = {};
     for (uint32_t first = 0; first < pieces; first += block_warps()) {
         if (first > 0)
             block_barrier();
@@ -103,26 +133,13 @@ template <weight_codes CODES> DEVICE void stream_product(const product_job &job)
         block_barrier();
         for (uint32_t i = 0; warp_index() == 0 && i < least(block_warps(), pieces - first); i++) {
             stream_room room = room_of_warp(job, i);
-            four_floats sums = room.sums[lane_index()];
-            UNROLL for (uint32_t j = 0; j < 2; j++) {
-                totals[j].value[0] += sums.value[j];
-                totals[j].value[1] += sums.value[2 + j];
-                squares[j] += room.squares[least(token + j, tokens.count - 1)];
-            }
+            four_floats piece = room.sums[lane_index()];
+            UNROLL for (uint32_t j = 0; j < 4; j++)
+                sums.totals.value[j] += piece.value[j];
+            UNROLL for (uint32_t j = 0; j < 2; j++)
+                sums.squares[j] += room.squares[least(2 * lane_place() + j, tokens.count - 1)];
         }
     }
-    if (warp_index() > 0)
-        return;
-    finisher last = make_finisher(job, pair);
-    UNROLL for (uint32_t j = 0; j < 2; j++) {
-        if (token + j >= tokens.count)
-            break;
-        uint32_t number = tokens.first + token + j;
-        float factor =
-            job.norm.weight ? norm_factor(squares[j], job.parts[0].columns, job.norm.epsilon) : 1;
-        if (job.finish != FINISH_GATE)
-            store_outputs(job, last, number, totals[j], factor, load_earlier(job, last, number));
-        else if (last.present[0])
-            row_of(last.output, number)[last.row[0]] = gated_output(last, totals[j], factor);
-    }
+    if (warp_index() == 0)
+        finish_stream(job, pair, tokens, sums);
 }

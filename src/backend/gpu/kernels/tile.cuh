@@ -40,7 +40,7 @@ DEVICE void group_choices(const group_job &job) {
     await_inputs();
     block_barrier();
     uint32_t count = *job.rows * job.per_token;
-    UNROLL_BY_8 for (uint32_t i = thread_index(); i < count; i += block_threads())
+    UNROLL_BY(8) for (uint32_t i = thread_index(); i < count; i += block_threads())
         if (uint32_t slot = job.choices[i].slot; slot != NO_SLOT)
             atomic_add(&places[slot], 1U);
     block_barrier();
@@ -51,7 +51,7 @@ DEVICE void group_choices(const group_job &job) {
             *tile++ = {slot, first + at, least(job.tile_tokens, tokens - at)};
     }
     block_barrier();
-    UNROLL_BY_8 for (uint32_t i = thread_index(); i < count; i += block_threads())
+    UNROLL_BY(8) for (uint32_t i = thread_index(); i < count; i += block_threads())
         if (uint32_t slot = job.choices[i].slot; slot != NO_SLOT)
             job.groups.sorted[atomic_add(&places[slot], 1U)] = i;
     if (thread_index() == 0)
@@ -108,10 +108,10 @@ struct scale_queue {
     piece_scales present, next;
 };
 
+/* The chunk's copies have landed. */
 template <weight_codes CODES, uint32_t TOKENS>
 DEVICE void take_chunk(line_fragments &a, const product_job &job, const panel_pair &pair,
                        scale_queue &scales, uint32_t chunk) {
-    await_copies<TILE_STAGES(CODES, TOKENS) - 2>();
     warp_barrier();
     if (chunk % PIECE_CHUNKS == 0) {
         scales.present = convert_scales<CODES>(job, pair, scales.next);
@@ -137,23 +137,31 @@ DEVICE void sum_tile(float (&totals)[TOKENS / STEP_COLUMNS][4], const product_jo
         prefetch_bytes(pair.data[half] + weights.scales_offset,
                        weights.bytes - weights.scales_offset);
     }
-    for (uint32_t chunk = 0; chunk < ahead; chunk++)
+    UNROLL_BY(1) for (uint32_t chunk = 0; chunk < ahead; chunk++)
         fetch_chunk<CODES>(from, pair, chunk, chunks);
+    await_copies<ahead - 1>();
+    if constexpr (is_wide)
+        wide_publish();
     line_fragments even, odd;
     take_chunk<CODES, TOKENS>(even, job, pair, scales, 0);
 
     /* Adds a chunk, and makes the next one's fragments, which after the last nothing uses. */
     auto add_chunk = [&](float(&sums)[runs][4], line_fragments &a, line_fragments &next,
                          uint32_t chunk) {
-        if constexpr (is_wide)
-            wide_publish();
         /* All have brought their part of this chunk, and are done with the one before. */
         block_barrier();
         const char *lines = stage_of<CODES, TOKENS>(chunk);
-        if constexpr (is_wide)
+        if constexpr (is_wide) {
+            /* The copies start last, because publishing may wait for those on their way. */
             wide_start(sums, a, lines);
-        fetch_chunk<CODES>(from, pair, chunk + ahead, chunks);
-        if constexpr (!is_wide) {
+            await_copies<ahead - 2>();
+            wide_publish();
+            take_chunk<CODES, TOKENS>(next, job, pair, scales, chunk + 1);
+            pin(next);
+            fetch_chunk<CODES>(from, pair, chunk + ahead, chunks);
+            wide_finish(sums);
+        } else {
+            fetch_chunk<CODES>(from, pair, chunk + ahead, chunks);
             auto place = [=](uint32_t run, uint32_t index) {
                 return lines + run * 8 * LINE_BYTES + unit_offset(lane_index() % 8, index);
             };
@@ -161,16 +169,15 @@ DEVICE void sum_tile(float (&totals)[TOKENS / STEP_COLUMNS][4], const product_jo
                 multiply_chunk<1>(sums, a, place);
             else
                 multiply_chunk<runs>(sums, a, place);
+            await_copies<ahead - 1>();
+            take_chunk<CODES, TOKENS>(next, job, pair, scales, chunk + 1);
         }
-        take_chunk<CODES, TOKENS>(next, job, pair, scales, chunk + 1);
-        if constexpr (is_wide)
-            wide_finish(sums);
     };
     for (uint32_t chunk = 0; chunk < chunks;) {
         float sums[runs][4] = {};
         uint32_t end = least(chunk + PIECE_CHUNKS, chunks);
         /* The wide instruction is still reading one set of fragments while the other is made. */
-        NO_UNROLL do {
+        UNROLL_BY(1) do {
             add_chunk(sums, even, is_wide ? odd : even, chunk++);
             if (is_wide && chunk < end)
                 add_chunk(sums, odd, even, chunk++);
@@ -180,6 +187,14 @@ DEVICE void sum_tile(float (&totals)[TOKENS / STEP_COLUMNS][4], const product_jo
     }
 }
 
+/* A token's sums. The size puts those that a warp writes at once in different banks. */
+struct alignas(UNIT_BYTES) tile_row {
+    float sums[2 * TILE_WARPS * PANEL_ROWS];
+    uint32_t number;
+    float factor;
+};
+
+/* Leaves a tile_row for each token in shared memory. */
 template <weight_codes CODES, uint32_t TOKENS>
 DEVICE void multiply_tile(const product_job &job, token_tile tile, uint32_t block) {
     constexpr uint32_t held = 2 * TOKENS / STEP_COLUMNS; /* the tokens that a lane has sums of */
@@ -198,39 +213,82 @@ DEVICE void multiply_tile(const product_job &job, token_tile tile, uint32_t bloc
     float totals[held / 2][4] = {};
     sum_tile<CODES>(totals, job, pair, from, tile.tokens);
 
-    uint32_t *numbers = (uint32_t *)(shared_memory() + TILE_BYTES(CODES, TOKENS)) - 2 * TOKENS;
-    float *factors = (float *)(numbers + TOKENS);
-    if (thread_index() < TOKENS) {
-        numbers[thread_index()] = number;
-        factors[thread_index()] = factor;
-    }
-    finisher last = make_finisher(job, pair);
+    /* The sums turn around in shared memory, so that a warp stores a token's side by side. */
+    static_assert(TOKENS * sizeof(tile_row) <= TILE_BYTES(CODES, TOKENS));
+    tile_row *rows = (tile_row *)shared_memory();
     block_barrier();
-    /* All loads come before the first store, so that they are on their way together. */
-    auto token_at = [](uint32_t i) { return i / 2 * STEP_COLUMNS + 2 * lane_place() + i % 2; };
-    auto sums_at = [&](uint32_t i) {
-        return two_floats{{totals[i / 2][i % 2], totals[i / 2][2 + i % 2]}};
-    };
-    if (job.finish != FINISH_GATE) {
-        two_floats earlier[held];
-        UNROLL for (uint32_t i = 0; i < held; i++)
-            earlier[i] = token_at(i) < tile.tokens ? load_earlier(job, last, numbers[token_at(i)])
-                                                   : two_floats{};
-        UNROLL for (uint32_t i = 0; i < held; i++)
-            if (token_at(i) < tile.tokens)
-                store_outputs(job, last, numbers[token_at(i)], sums_at(i), factors[token_at(i)],
-                              earlier[i]);
-        return;
+    if (thread_index() < TOKENS) {
+        rows[thread_index()].number = number;
+        rows[thread_index()].factor = factor;
     }
-    /* Only a tile kernel will read an expert's inner row, so it is stored narrow. The block's rows
-     * are one chunk of it, which is how its padding gets its zeros. */
-    UNROLL for (uint32_t i = 0; i < held; i++) {
-        float value = gated_output(last, sums_at(i), factors[token_at(i)]);
-        float *row = row_of(last.output, numbers[token_at(i)]);
-        if (token_at(i) < tile.tokens && job.choices)
-            ((uint16_t *)row)[last.row[0]] = (uint16_t)pair_of<BERTH_BFLOAT16>(value, 0);
-        else if (token_at(i) < tile.tokens && last.present[0])
-            row[last.row[0]] = value;
+    UNROLL for (uint32_t half = 0; half < 2; half++) {
+        uint32_t panel = job.finish == FINISH_GATE ? half * TILE_WARPS + warp_index()
+                                                   : 2 * warp_index() + half;
+        UNROLL for (uint32_t i = 0; i < held; i++)
+            rows[i / 2 * STEP_COLUMNS + 2 * lane_place() + i % 2]
+                .sums[panel * PANEL_ROWS + lane_row()] = totals[i / 2][2 * half + i % 2];
+    }
+    block_barrier();
+}
+
+DEVICE four_floats load_bias(const panels &weights, uint32_t row) {
+    return weights.bias && row < weights.rows ? *(const four_floats *)(weights.bias + row)
+                                              : four_floats{};
+}
+
+DEVICE four_floats biased_four(const tile_row &from, uint32_t column, four_floats bias) {
+    four_floats values = *(const four_floats *)(from.sums + column);
+    UNROLL for (uint32_t i = 0; i < 4; i++)
+        values.value[i] = biased(values.value[i], from.factor, bias.value[i]);
+    return values;
+}
+
+/* In these two a lane has four outputs, which may reach into the row's padding. */
+DEVICE void store_tile(const product_job &job, const panel_pair &first, uint32_t tokens) {
+    const tile_row *rows = (const tile_row *)shared_memory();
+    uint32_t column = lane_index() * 4, row = first.first_row[0] + column;
+    if (row >= job.parts[first.part[0]].rows)
+        return;
+    four_floats bias = load_bias(job.parts[first.part[0]], row);
+    constexpr uint32_t together = SLIM_TOKENS / TILE_WARPS; /* loads that are on their way at once */
+    for (uint32_t start = warp_index(); start < tokens; start += SLIM_TOKENS) {
+        four_floats *outputs[together], earlier[together] = {};
+        UNROLL for (uint32_t i = 0; i < together; i++) {
+            uint32_t token = start + i * TILE_WARPS;
+            outputs[i] = (four_floats *)(row_of(job.outputs[first.part[0]], rows[token].number) + row);
+            if (job.finish == FINISH_ADD && token < tokens)
+                earlier[i] = *outputs[i];
+        }
+        UNROLL for (uint32_t i = 0; i < together; i++) {
+            four_floats values = biased_four(rows[start + i * TILE_WARPS], column, bias);
+            UNROLL for (uint32_t j = 0; j < 4; j++)
+                values.value[j] = finished(job, values.value[j], earlier[i].value[j]);
+            if (start + i * TILE_WARPS < tokens)
+                *outputs[i] = values;
+        }
+    }
+}
+
+/* Only a tile kernel will read an expert's inner row, so it is stored narrow. The block's rows are
+ * one chunk of it, which is how its padding gets its zeros. */
+DEVICE void store_gated_tile(const product_job &job, const panel_pair &first, uint32_t tokens) {
+    static_assert(TILE_WARPS * PANEL_ROWS == CHUNK);
+    const tile_row *rows = (const tile_row *)shared_memory();
+    uint32_t column = thread_index() * 4 % CHUNK, row = first.first_row[0] + column;
+    four_floats biases[2] = {load_bias(job.parts[0], row), load_bias(job.parts[1], row)};
+    for (uint32_t token = thread_index() * 4 / CHUNK; token < tokens;
+         token += TILE_THREADS * 4 / CHUNK) {
+        four_floats values = biased_four(rows[token], column, biases[0]);
+        four_floats up = biased_four(rows[token], CHUNK + column, biases[1]);
+        UNROLL for (uint32_t i = 0; i < 4; i++)
+            values.value[i] = row + i < job.parts[0].rows ? gated(values.value[i], up.value[i]) : 0;
+        float *output = row_of(job.outputs[0], rows[token].number);
+        if (job.choices)
+            *(uint64_t *)((uint16_t *)output + row) =
+                (uint64_t)pair_of<BERTH_BFLOAT16>(values.value[2], values.value[3]) << 32 |
+                pair_of<BERTH_BFLOAT16>(values.value[0], values.value[1]);
+        else
+            *(four_floats *)(output + row) = values;
     }
 }
 
@@ -258,4 +316,9 @@ template <weight_codes CODES, uint32_t TOKENS> DEVICE void tile_product(const pr
         multiply_tile<CODES, SLIM_TOKENS>(job, tile, block);
     else
         multiply_tile<CODES, TOKENS>(job, tile, block);
+    panel_pair first = find_pair(job, block, TILE_WARPS, 0, 0);
+    if (job.finish == FINISH_GATE)
+        store_gated_tile(job, first, tile.tokens);
+    else
+        store_tile(job, first, tile.tokens);
 }
