@@ -33,7 +33,9 @@ def may_include(source: Path, header: Path) -> bool:
 
 
 def problems() -> Iterator[str]:
-    for path in sorted([*ROOT.glob("src/**/*.[ch]"), *ROOT.glob("app/**/*.[ch]")]):
+    for path in sorted(
+        [*ROOT.glob("src/**/*.[ch]"), *ROOT.glob("src/**/*.cu*"), *ROOT.glob("app/**/*.[ch]")]
+    ):
         source, text = path.relative_to(ROOT), path.read_text()
         for header in INCLUDE.findall(text):
             if not may_include(source, Path(header)):

@@ -10,8 +10,7 @@
 
 #define ON_DEVICE
 #define DEVICE static inline
-#define UNROLL
-#define UNROLL_BY(count)
+#define LOOP_HINT(words)
 #define KERNEL(name, arguments, threads, blocks) static void name(const arguments &job)
 #define HAS_WIDE_MULTIPLY 1
 

@@ -1,4 +1,5 @@
-/* This reaches the card by NVIDIA's own runtime, so that a fault in Berth's can't hide the kernels'. */
+/* This reaches the card by NVIDIA's own runtime, so that a fault in Berth's can't hide the
+ * kernels'. */
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,7 +46,8 @@ static void launch(void *context, const gpu_launch *work) {
 
 gpu_queue card_open(void) {
     require(cudaSetDevice(0), "opening the card");
-    require(cudaLibraryLoadFromFile(&library, GPU_FATBIN, NULL, NULL, 0, NULL, NULL, 0), GPU_FATBIN);
+    require(cudaLibraryLoadFromFile(&library, GPU_FATBIN, NULL, NULL, 0, NULL, NULL, 0),
+            GPU_FATBIN);
     for (size_t i = 0; gpu_kernel_name(i); i++)
         require(cudaKernelSetAttributeForDevice(kernel_named(gpu_kernel_name(i)),
                                                 cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -32,7 +32,8 @@ static berth_sampling random_rules(trial *self, size_t vocabulary) {
         .temperature = (const double[]){0, 1, 1, 0.6, 1.7, 1e-40}[pick(self, 0, 5)],
         .min_p = one_in(self, 4) ? 0.05 : 0,
         .top_k = one_in(self, 3) ? pick(self, 1, one_in(self, 3) ? vocabulary + 1 : 40) : 0,
-        .top_p = one_in(self, 3) ? (double)pick(self, 1, 99) / 100 + 1e-3 : (double)pick(self, 0, 1),
+        .top_p =
+            one_in(self, 3) ? (double)pick(self, 1, 99) / 100 + 1e-3 : (double)pick(self, 0, 1),
         .seed = pick(self, 0, UINT32_MAX),
         .logprobs_mode = (berth_logprobs_mode)pick(self, 0, 2),
         .top_logprobs = one_in(self, 2) ? pick(self, 1, one_in(self, 8) ? 1024 : 8) : 0,
@@ -44,8 +45,8 @@ static berth_sampling random_rules(trial *self, size_t vocabulary) {
         const int32_t *tokens = random_tokens(self, rules.logit_bias_count = 8, vocabulary);
         berth_token_value *biases = zeros(self, 8 * sizeof *biases);
         for (size_t i = 0; i < 8; i++)
-            biases[i] =
-                (berth_token_value){tokens[i], i ? 5 * random_value(self, BERTH_FLOAT32) : -INFINITY};
+            biases[i] = (berth_token_value){tokens[i],
+                                            i ? 5 * random_value(self, BERTH_FLOAT32) : -INFINITY};
         rules.logit_bias = biases;
     }
     if (one_in(self, 4)) {
@@ -114,7 +115,8 @@ static void try_some_draws(trial *self, size_t vocabulary, size_t count) {
     for (size_t i = 0; i < count; i++)
         draws[i] = random_draw(self, vocabulary);
     size_t bytes = gpu_draws_workspace_bytes(count, vocabulary);
-    gpu_launch_draws(&self->queue, draws, count, vocabulary, memset(zeros(self, bytes), 0xff, bytes));
+    gpu_launch_draws(&self->queue, draws, count, vocabulary,
+                     memset(zeros(self, bytes), 0xff, bytes));
     card_wait();
     void *workspace = zeros(self, sampler_workspace_bytes(vocabulary));
     for (size_t i = 0; i < count; i++)

@@ -14,8 +14,8 @@
 static const struct part {
     const char *name;
     void (*run)(trial *self);
-} parts[] = {{"weights", try_weights}, {"linear", try_linear}, {"experts", try_experts},
-             {"attention", try_attention}, {"rows", try_rows}, {"draws", try_draws},
+} parts[] = {{"weights", try_weights},     {"linear", try_linear}, {"experts", try_experts},
+             {"attention", try_attention}, {"rows", try_rows},     {"draws", try_draws},
              {"plans", try_plans}};
 
 enum { WIDEST_MATRIX = 8192 };

@@ -18,26 +18,29 @@ static void make_layer(trial *self, op steps[STEPS], activations hidden, size_t 
     size_t page_bytes = (size_t)PAGE_TOKENS * PER_TOKEN * sizeof(uint16_t);
     for (uint32_t row = 0; row < rows; row++)
         self->input.cells[row] = row;
-    op widen = {.kind = OP_LINEAR,
-                .linear = {hidden, norm, 1, {weights_of(self, WIDTH, HIDDEN, 1)}, {inner}, .scale = 1}};
-    steps[0] = (op){.kind = OP_LINEAR,
-                    .linear = {hidden, norm, 1, {weights_of(self, EXPERTS, HIDDEN, 1)}, {scores}, .scale = 1}};
+    op widen = {
+        .kind = OP_LINEAR,
+        .linear = {hidden, norm, 1, {weights_of(self, WIDTH, HIDDEN, 1)}, {inner}, .scale = 1}};
+    steps[0] = (op){
+        .kind = OP_LINEAR,
+        .linear = {hidden, norm, 1, {weights_of(self, EXPERTS, HIDDEN, 1)}, {scores}, .scale = 1}};
     steps[1] = (op){.kind = OP_ROUTE,
                     .route = {scores, EXPERTS, PER_TOKEN, .choices = choices,
                               .record = zeros(self, divide_up(rows, PAGE_TOKENS) * page_bytes),
                               .page_bytes = page_bytes}};
-    steps[2] = (op){.kind = OP_EXPERTS,
-                    .experts = {hidden, norm, choices, PER_TOKEN, EXPERTS,
-                                weights_of(self, WIDTH, HIDDEN, EXPERTS),
-                                weights_of(self, WIDTH, HIDDEN, EXPERTS),
-                                weights_of(self, HIDDEN, WIDTH, EXPERTS),
-                                slot_stride(self, HIDDEN, HIDDEN),
-                                blank_rows(self, rows * PER_TOKEN, WIDTH), outputs}};
+    steps[2] = (op){
+        .kind = OP_EXPERTS,
+        .experts = {
+            hidden, norm, choices, PER_TOKEN, EXPERTS, weights_of(self, WIDTH, HIDDEN, EXPERTS),
+            weights_of(self, WIDTH, HIDDEN, EXPERTS), weights_of(self, HIDDEN, WIDTH, EXPERTS),
+            slot_stride(self, HIDDEN, HIDDEN), blank_rows(self, rows * PER_TOKEN, WIDTH), outputs}};
     steps[3] = steps[5] = widen;
-    steps[4] = (op){.kind = OP_COMBINE,
-                    .combine = {outputs, NULL, choices, PER_TOKEN, HIDDEN, .scale = 1, .hidden = hidden}};
-    steps[6] = (op){.kind = OP_LINEAR,
-                    .linear = {inner, {0}, 1, {weights_of(self, HIDDEN, WIDTH, 1)}, {hidden}, FINISH_ADD, 1}};
+    steps[4] =
+        (op){.kind = OP_COMBINE,
+             .combine = {outputs, NULL, choices, PER_TOKEN, HIDDEN, .scale = 1, .hidden = hidden}};
+    steps[6] = (op){
+        .kind = OP_LINEAR,
+        .linear = {inner, {0}, 1, {weights_of(self, HIDDEN, WIDTH, 1)}, {hidden}, FINISH_ADD, 1}};
     steps[7] = widen;
 }
 
@@ -62,7 +65,8 @@ static void try_together(trial *self, uint32_t rows) {
 static void expect_refusal(trial *self, op step, size_t vocabulary, const char *words) {
     plan_source source = {&(segment){&step, 1}, 1, .vocabulary = vocabulary};
     berth_error error;
-    expect(self, gpu_check_plan(&source, &error) == BERTH_UNSUPPORTED && strstr(error.message, words),
+    expect(self,
+           gpu_check_plan(&source, &error) == BERTH_UNSUPPORTED && strstr(error.message, words),
            "there is no refusal that says \"%s\"", words);
 }
 
@@ -73,8 +77,8 @@ static void try_refusals(trial *self) {
     expect_refusal(self, (op){OP_EMBED, .embed.table = half}, 1, "not as float16");
     expect_refusal(self, (op){OP_LINEAR, .linear = {.part_count = 2, .parts = {plain, half}}}, 1,
                    "not as float16");
-    expect_refusal(self, (op){OP_EXPERTS, .experts = {.gate = plain, .up = coded, .down = coded}}, 1,
-                   "quantized alike");
+    expect_refusal(self, (op){OP_EXPERTS, .experts = {.gate = plain, .up = coded, .down = coded}},
+                   1, "quantized alike");
     expect_refusal(self, (op){OP_EXPERTS, .experts.slots = 40000}, 1, "40000 expert slots");
     expect_refusal(self, (op){OP_ATTEND, .attend.cache.dtype = BERTH_FLOAT32}, 1, "kv_dtype");
     expect_refusal(self, (op){OP_ROTATE, .rotate.cache.head_size = 130}, 1, "head_dim is 130");

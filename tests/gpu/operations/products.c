@@ -11,9 +11,9 @@ static const double exact = 5e-5, rounded = 0x1p-6;
 static const struct slice {
     uint32_t first, rows;
     setting how;
-} slices[] = {{0, 1, {1, 0}},     {5, 2, {2, 0}},    {40, 3, {4, 0}},    {17, 8, {8, 0}},
-              {3, 7, {16, 0}},    {21, 29, {32, 0}}, {1, 70, {256, 1}},  {2, 45, {64, 9999}},
-              {0, 0, {4, 0}},     {0, 0, {64, 1}}};
+} slices[] = {{0, 1, {1, 0}},  {5, 2, {2, 0}},    {40, 3, {4, 0}},   {17, 8, {8, 0}},
+              {3, 7, {16, 0}}, {21, 29, {32, 0}}, {1, 70, {256, 1}}, {2, 45, {64, 9999}},
+              {0, 0, {4, 0}},  {0, 0, {64, 1}}};
 
 enum { ROWS = 150 };
 
@@ -82,8 +82,7 @@ static void try_one_linear(trial *self, linear_shape shape, const named_format *
     run_on_card(self, &whole, 1, (setting){(uint32_t)round_up(rows, 256), 1});
     for (size_t i = 0; i < output_count(&cpu.linear); i++)
         expect_close(self, whole.linear.outputs[i], cpu.linear.outputs[i], rows + 1,
-                     shape.outputs[i], exact,
-                     "against the CPU");
+                     shape.outputs[i], exact, "against the CPU");
 
     for (const struct slice *part = slices; part < slices + COUNT_OF(slices); part++) {
         op some = linear_from(self, card, part->first, part->rows);
@@ -158,9 +157,9 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
                              slot_stride(self, shape.hidden, shape.width));
     twin_matrix parts[3];
     for (size_t i = 0; i < 3; i++)
-        parts[i] = random_matrix(self, i < 2 ? shape.width : shape.hidden,
-                                 i < 2 ? shape.hidden : shape.width, kind->format, shape.slots,
-                                 stride);
+        parts[i] =
+            random_matrix(self, i < 2 ? shape.width : shape.hidden,
+                          i < 2 ? shape.hidden : shape.width, kind->format, shape.slots, stride);
     op card = {.kind = OP_EXPERTS,
                .experts = {.input = random_rows(self, rows + 1, shape.hidden, BERTH_BFLOAT16),
                            .norm = random_norm(self, shape.hidden),

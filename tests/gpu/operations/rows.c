@@ -44,7 +44,8 @@ static uint16_t *random_map(trial *self, size_t experts, size_t stride) {
     return map;
 }
 
-static void try_route(trial *self, size_t experts, size_t per_token, bool renormalise, bool mapped) {
+static void try_route(trial *self, size_t experts, size_t per_token, bool renormalise,
+                      bool mapped) {
     begin(self, ROWS, "route, %zu of %zu", per_token, experts);
     enum { PAGES = 3, MAP_STRIDE = 4 };
     size_t page_bytes = PAGE_TOKENS * per_token * sizeof(uint16_t) + 32, count = ROWS * per_token;
@@ -95,8 +96,9 @@ static void try_deal_and_combine(trial *self, size_t width, size_t per_token, bo
     activations hidden = random_rows(self, ROWS + 1, width, BERTH_FLOAT32);
     op steps[2];
     for (size_t side = 0; side < 2; side++)
-        steps[side] = (op){.kind = OP_DEAL,
-                           .deal = {hidden, blank_rows(self, count, width), places, per_token, width}};
+        steps[side] =
+            (op){.kind = OP_DEAL,
+                 .deal = {hidden, blank_rows(self, count, width), places, per_token, width}};
     run_both(self, steps[0], steps[1]);
     expect_same(self, steps[1].deal.output, steps[0].deal.output, count, width, "dealt rows");
 

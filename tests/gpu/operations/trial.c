@@ -134,7 +134,8 @@ void run_on_cpu(trial *self, const op *ops, size_t count) {
     plan *captured = NULL;
     berth_error error;
     if (!expect(self,
-                self->cpu.capture(&self->cpu, &source, self->threads, &captured, &error) == BERTH_OK,
+                self->cpu.capture(&self->cpu, &source, self->threads, &captured, &error) ==
+                    BERTH_OK,
                 "%s", error.message))
         return;
     self->cpu.replay(captured, 0, counts);

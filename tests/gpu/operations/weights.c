@@ -213,7 +213,8 @@ static void try_moving(trial *self) {
 void try_weights(trial *self) {
     for (const named_format *kind = formats; kind < formats + FORMAT_COUNT; kind++) {
         for (berth_dtype dtype = BERTH_BFLOAT16; dtype <= BERTH_FLOAT32; dtype++) {
-            size_t rows = 14 + 7 * (size_t)dtype, columns = dtype == BERTH_BFLOAT16 ? 256 : 70U * dtype + 1;
+            size_t rows = 14 + 7 * (size_t)dtype,
+                   columns = dtype == BERTH_BFLOAT16 ? 256 : 70U * dtype + 1;
             begin(self, 1, "%s, %zu by %zu, from %s", kind->name, rows, columns, dtype_name(dtype));
             twin_matrix twins = empty_twins(self, rows, columns, kind->format);
             write_random(self, &twins, 1);

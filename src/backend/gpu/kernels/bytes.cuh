@@ -27,7 +27,7 @@ enum { RARE_BITS = 0x5eed1e55 };
 DEVICE void read_units(const bytes_job &job) {
     await_inputs();
     uint32_t mixed = 0;
-    UNROLL_BY(8) for (size_t i = grid_thread(); i < job.count; i += grid_threads()) {
+    UNROLLED_BY (8, size_t i = grid_thread(); i < job.count; i += grid_threads()) {
         uint32_t words[4];
         load_once(words, (const unit *)job.address + i);
         mixed ^= words[0] ^ words[1] ^ words[2] ^ words[3];
@@ -36,7 +36,8 @@ DEVICE void read_units(const bytes_job &job) {
         *(uint32_t *)job.other = mixed;
 }
 
-/* Values between 1 and 2, of either sign: a card that multiplies zeros draws less, and runs faster. */
+/* Values between 1 and 2, of either sign: a card that multiplies zeros draws less, and runs faster.
+ */
 DEVICE uint32_t random_pair(uint32_t index) {
     return ((uint32_t)random_at(0, index) & 0x807f807f) | 0x3f803f80;
 }
@@ -49,21 +50,21 @@ DEVICE void multiply_rounds(const bytes_job &job) {
     wide_publish();
     block_barrier();
     line_fragments a;
-    UNROLL for (uint32_t i = 0; i < 16; i++)
+    UNROLLED (uint32_t i = 0; i < 16; i++)
         a[i / 4][i % 4] = lines[i * TILE_THREADS + thread_index()];
     wide_sums sums = {};
-    UNROLL_BY(1) for (size_t round = 0; round < job.count; round++) {
+    ROLLED (size_t round = 0; round < job.count; round++) {
         if constexpr (HAS_WIDE_MULTIPLY) {
             wide_start(sums, a, lines);
             wide_finish(sums);
         } else {
-            UNROLL for (auto &step : a)
-                UNROLL for (uint32_t run = 0; run < WIDE_TOKENS / STEP_COLUMNS; run++)
+            UNROLLED (auto &step : a)
+                UNROLLED (uint32_t run = 0; run < WIDE_TOKENS / STEP_COLUMNS; run++)
                     multiply<BERTH_BFLOAT16>(sums[run], step, a[run % 4] + run / 4 % 2 * 2);
         }
     }
     uint32_t mixed = 0;
-    UNROLL for (uint32_t i = 0; i < WIDE_TOKENS / 2; i++)
+    UNROLLED (uint32_t i = 0; i < WIDE_TOKENS / 2; i++)
         mixed += float_bits(sums[i / 4][i % 4]);
     if (mixed == RARE_BITS)
         *(uint32_t *)job.other = mixed;

@@ -15,6 +15,11 @@
 #include "base/random.h"
 #undef inline
 
+/* Kinds of `for`. An array stays in registers only if every loop over it is unrolled. */
+#define UNROLLED(...) LOOP_HINT(unroll) for (__VA_ARGS__)
+#define UNROLLED_BY(count, ...) LOOP_HINT(unroll(count)) for (__VA_ARGS__)
+#define ROLLED(...) UNROLLED_BY (1, __VA_ARGS__)
+
 #define LOG2_E 1.44269504F
 
 struct alignas(8) two_floats {
@@ -85,13 +90,13 @@ DEVICE uint64_t from_partner(uint64_t value, uint32_t distance) {
 
 /* Over each run of LANES lanes, in a fixed tree. All of them get the same bits. */
 template <uint32_t LANES = WARP, typename T> DEVICE T lanes_sum(T value) {
-    UNROLL for (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
+    UNROLLED (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
         value += from_partner(value, distance);
     return value;
 }
 
 template <uint32_t LANES, typename T> DEVICE T lanes_max(T value) {
-    UNROLL for (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
+    UNROLLED (uint32_t distance = LANES / 2; distance > 0; distance /= 2)
         value = most(value, from_partner(value, distance));
     return value;
 }
@@ -132,7 +137,7 @@ DEVICE float norm_factor(float squares, uint32_t count, float epsilon) {
 
 /* A warp asks for a run of bytes. */
 DEVICE void prefetch_bytes(const void *start, size_t bytes) {
-    UNROLL_BY(1) for (size_t at = lane_index() * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
+    ROLLED (size_t at = lane_index() * LINE_BYTES; at < bytes; at += WARP * LINE_BYTES)
         prefetch((const char *)start + at);
 }
 

@@ -1,7 +1,8 @@
 /* Attention for lone rows. A chain is up to eight queries of one row and one KV head. Each of a
  * block's warps takes a leg, straight from memory, and each of its first threads folds four sums.
  *
- * Registers are for keys and values on their way, so whatever outlasts a leg is in shared memory. */
+ * Registers are for keys and values on their way, so whatever outlasts a leg is in shared memory.
+ */
 #include "backend/gpu/kernels/softmax.cuh"
 
 struct chain {
@@ -69,7 +70,7 @@ template <uint32_t HEAD> DEVICE void store_share(float *share, const folder &sel
 
 DEVICE void fold_in(folder &self, const folder &part) {
     blend weights = fold(self.all, part.all);
-    UNROLL for (uint32_t i = 0; i < 4; i++)
+    UNROLLED (uint32_t i = 0; i < 4; i++)
         self.sums.value[i] = blended(weights, self.sums.value[i], part.sums.value[i]);
 }
 
@@ -85,7 +86,7 @@ DEVICE void fold_shares(uint32_t into, bool is_new, uint32_t first, uint32_t cou
 template <uint32_t HEAD>
 DEVICE void find_pages(const unit *(&pages)[LEG_PAGES], const attend_job &job, uint32_t leg) {
     const chain &line = this_chain();
-    UNROLL for (uint32_t page = 0; page < LEG_PAGES; page++)
+    UNROLLED (uint32_t page = 0; page < LEG_PAGES; page++)
         pages[page] =
             find_page<HEAD>(job, line.first_page, line.kv_head, line.seen, leg * LEG_PAGES + page);
 }
@@ -94,7 +95,7 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void stage_queries(const atte
     const chain &line = this_chain();
     uint32_t query = folded_query<HEAD>(), size = (uint32_t)job.op.cache.head_size;
     const float *values = row_of(job.op.queries, line.row) + (line.first_head + query) * size;
-    UNROLL for (uint32_t i = 0; i < 4; i += 2) {
+    UNROLLED (uint32_t i = 0; i < 4; i += 2) {
         uint32_t dimension = folded_dimension<HEAD>() + i;
         ((uint32_t *)staged_queries())[key_index(HEAD, query, dimension) / 2] =
             query_pair<DTYPE>(values, dimension, query < line.queries ? size : 0);
@@ -128,7 +129,7 @@ DEVICE void attend_section(const attend_job &job, uint32_t section) {
     if (job.prefetches && start + warp_index() < end) {
         const unit *pages[LEG_PAGES];
         find_pages<HEAD>(pages, job, start + warp_index());
-        UNROLL for (const unit *page : pages)
+        UNROLLED (const unit *page : pages)
             prefetch_bytes(page - lane_index(), HEAD_PAGE_BYTES(HEAD));
     }
     await_inputs();
@@ -146,7 +147,8 @@ DEVICE void attend_section(const attend_job &job, uint32_t section) {
 }
 
 template <uint32_t HEAD> DEVICE float *left_share(const attend_job &job, uint32_t section) {
-    return job.shares + ((size_t)this_chain().number * job.most_sections + section) * SHARE_FLOATS(HEAD);
+    return job.shares +
+           ((size_t)this_chain().number * job.most_sections + section) * SHARE_FLOATS(HEAD);
 }
 
 /* Whether all the other blocks of the chain have left their shares. It leaves the count at 0. */
@@ -168,9 +170,9 @@ template <uint32_t HEAD> DEVICE folder fold_left_shares(const attend_job &job) {
     folder whole = {empty_softmax(), {}};
     uint32_t sections = this_chain().sections;
     const float *row = share_row<HEAD>(left_share<HEAD>(job, 0), folded_query<HEAD>());
-    UNROLL_BY(8) for (uint32_t i = 0; i < sections; i++, row += SHARE_FLOATS(HEAD)) {
+    UNROLLED_BY (8, uint32_t i = 0; i < sections; i++, row += SHARE_FLOATS(HEAD)) {
         folder section = {{load_fresh(row + HEAD), load_fresh(row + HEAD + 1)}, {}};
-        UNROLL for (uint32_t j = 0; j < 4; j++)
+        UNROLLED (uint32_t j = 0; j < 4; j++)
             section.sums.value[j] = load_fresh(row + folded_dimension<HEAD>() + j);
         fold_in(whole, section);
     }
@@ -194,7 +196,7 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_chain(const atten
                                  : load_share<HEAD>(block_share<HEAD>(WHOLE_SHARE));
     size_t size = job.op.cache.head_size;
     float *output = row_of(job.op.output, line.row) + (line.first_head + query) * size;
-    UNROLL for (uint32_t j = 0; j < 4; j++)
+    UNROLLED (uint32_t j = 0; j < 4; j++)
         if (dimension + j < size)
             output[dimension + j] = attended(whole.sums.value[j], whole.all);
 }

@@ -98,10 +98,10 @@ DEVICE void walk(const distribution &self, uint64_t floor, Visit visit, Close cl
         uint32_t token = index * DRAW_STRETCH + thread_index() % SUM_LANES;
         if (index < stretch_count(self) && (!floor || stretch_ceiling(self, index) >= floor)) {
             float values[each];
-            UNROLL for (uint32_t i = 0; i < each; i++)
+            UNROLLED (uint32_t i = 0; i < each; i++)
                 values[i] = token + i * SUM_LANES < self.count ? self.values[token + i * SUM_LANES]
                                                                : -INFINITY;
-            UNROLL for (uint32_t i = 0; i < each; i++)
+            UNROLLED (uint32_t i = 0; i < each; i++)
                 visit(values[i], token + i * SUM_LANES);
         }
         close(index, index < stretch_count(self) && thread_index() % SUM_LANES == 0);
@@ -147,7 +147,7 @@ PASS double add_up(distribution self) {
     block_barrier();
     double total = 0;
     if (thread_index() == 0) {
-        UNROLL_BY(8) for (uint32_t i = 0; i < stretch_count(self); i++)
+        UNROLLED_BY (8, uint32_t i = 0; i < stretch_count(self); i++)
             total += stretches()[i].total;
         *(double *)bin_totals() = total;
     }
@@ -229,7 +229,7 @@ PASS uint32_t draw_token(distribution self, double fraction) {
     double target = fraction * self.total, before = 0, sum = 0;
     uint32_t start = 0, token = 0;
     if (thread_index() == 0)
-        UNROLL_BY(8) for (uint32_t i = 0; i < stretch_count(self); i++) {
+        UNROLLED_BY (8, uint32_t i = 0; i < stretch_count(self); i++) {
             float total = stretches()[i].total;
             if (total > 0 && sum <= target)
                 start = i * DRAW_STRETCH, before = sum;
@@ -238,13 +238,13 @@ PASS uint32_t draw_token(distribution self, double fraction) {
     start = (uint32_t)block_max(start);
     float *weights = (float *)thread_bins();
     for (uint32_t i = thread_index(); i < DRAW_STRETCH; i += block_threads())
-        weights[i] = start + i < self.count
-                         ? exponential(logit_of(self, self.values[start + i], start + i) -
-                                       peak_of(self))
-                         : 0;
+        weights[i] =
+            start + i < self.count
+                ? exponential(logit_of(self, self.values[start + i], start + i) - peak_of(self))
+                : 0;
     block_barrier();
     if (thread_index() == 0)
-        UNROLL_BY(8) for (uint32_t i = 0; i < DRAW_STRETCH; i++) {
+        UNROLLED_BY (8, uint32_t i = 0; i < DRAW_STRETCH; i++) {
             token = weights[i] > 0 && before <= target ? start + i : token;
             before += weights[i];
         }

@@ -26,14 +26,16 @@ DEVICE void penalise(const draw &work, float *logits, uint32_t *counts) {
     }
 }
 
-/* The block's own copy of the row, with biases, bans and penalties. A thread changes only the tokens
- * that it copied, so a token that is listed twice gets both of its biases, in order. */
+/* The block's own copy of the row, with biases, bans and penalties. A thread changes only the
+ * tokens that it copied, so a token that is listed twice gets both of its biases, in order. */
 PASS const float *edit_logits(const draws_job &job, const draw &work) {
     const berth_sampling &rules = work.rules;
     float *logits = job.logits + (size_t)block_index() * job.vocabulary;
-    auto is_mine = [](int32_t token) { return (uint32_t)token % block_threads() == thread_index(); };
+    auto is_mine = [](int32_t token) {
+        return (uint32_t)token % block_threads() == thread_index();
+    };
     const float *__restrict__ from = work.logits;
-    UNROLL_BY(8) for (uint32_t i = thread_index(); i < job.vocabulary; i += block_threads())
+    UNROLLED_BY (8, uint32_t i = thread_index(); i < job.vocabulary; i += block_threads())
         logits[i] = from[i];
     for (size_t i = 0; i < rules.logit_bias_count; i++)
         if (berth_token_value bias = rules.logit_bias[i]; is_mine(bias.token))
@@ -102,7 +104,8 @@ DEVICE draw_answer choose(const draws_job &job, const draw &work) {
     if (rules.temperature > 0) {
         filter(from, rules);
         total_of(from);
-        uint64_t bits = random_at(random_at(random_mix(rules.seed), work.sample_index), work.length);
+        uint64_t bits =
+            random_at(random_at(random_mix(rules.seed), work.sample_index), work.length);
         answer.token = (int32_t)draw_token(from, random_fraction(bits));
         if (work.mask)
             answer.mask_count = list_possible(from, work.mask);
@@ -123,8 +126,9 @@ DEVICE void make_draws(const draws_job &job) {
     await_inputs();
     for (uint32_t i = block_index(); i < job.count; i += grid_blocks()) {
         const draw &work = job.draws[i];
-        draw_answer answer = work.given >= 0 ? score_given(work, survey(work.logits, job.vocabulary))
-                                             : choose(job, work);
+        draw_answer answer = work.given >= 0
+                                 ? score_given(work, survey(work.logits, job.vocabulary))
+                                 : choose(job, work);
         if (thread_index() == 0)
             *work.answer = answer;
         block_barrier();

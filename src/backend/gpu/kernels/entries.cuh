@@ -9,7 +9,7 @@
 #include "backend/gpu/kernels/tile.cuh"
 
 #define DEFINE_KERNEL(name, arguments, threads, blocks, ...)                                       \
-    KERNEL(kernel_##name, arguments, threads, blocks) {                                             \
+    KERNEL(kernel_##name, arguments, threads, blocks) {                                            \
         __VA_ARGS__(job);                                                                          \
     }
 

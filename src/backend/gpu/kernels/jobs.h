@@ -24,7 +24,7 @@ typedef struct panels {
     const float *bias;
     uint32_t rows, columns, chunks;
     uint32_t groups, group_columns;
-    uint32_t group_inverse; /* just over 2^31 / (group_columns / GROUP_MULTIPLE) */
+    uint32_t group_inverse;               /* just over 2^31 / (group_columns / GROUP_MULTIPLE) */
     uint32_t bytes;                       /* of a panel */
     uint32_t scales_offset, zeros_offset; /* in a panel; 0 if there are none */
     weight_codes codes;
@@ -155,7 +155,7 @@ enum { PREFILL_WARPS = 4, PREFILL_QUERIES = PREFILL_WARPS * 2 * DECODE_QUERIES }
 #define SHARE_FLOATS(padded) (DECODE_QUERIES * ((padded) + 8))
 
 enum { CHAIN_BYTES = 64 };
-#define DECODE_BYTES(padded, warps) \
+#define DECODE_BYTES(padded, warps)                                                                \
     (CHAIN_BYTES + DECODE_QUERIES * (padded)*2 + (2 + (warps)) * SHARE_FLOATS(padded) * 4)
 
 typedef struct lone_row {

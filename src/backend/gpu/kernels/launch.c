@@ -45,8 +45,8 @@ panels panels_of(const matrix *weights) {
     if (format.codes) {
         made.groups = (uint32_t)divide_up(weights->columns, group);
         made.group_inverse = (uint32_t)(((size_t)1 << 31) / (group / GROUP_MULTIPLE) + 1);
-        made.scales_offset = (uint32_t)carve(
-            &bytes, (size_t)made.groups * PANEL_ROWS * dtype_size(format.dtype));
+        made.scales_offset =
+            (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS * dtype_size(format.dtype));
     }
     if (format.has_zeros)
         made.zeros_offset = (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS);

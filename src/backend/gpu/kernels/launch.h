@@ -76,8 +76,8 @@ void gpu_launch_gather(const gpu_queue *queue, const char *const *addresses, siz
 
 /* Its contents don't matter, and don't last. */
 size_t gpu_draws_workspace_bytes(size_t most_draws, size_t vocabulary);
-void gpu_launch_draws(const gpu_queue *queue, const draw *draws, size_t count,
-                      size_t vocabulary, void *workspace);
+void gpu_launch_draws(const gpu_queue *queue, const draw *draws, size_t count, size_t vocabulary,
+                      void *workspace);
 
 /* The device's limits, for a benchmark to time. `sink` is 4 bytes that may be written. */
 

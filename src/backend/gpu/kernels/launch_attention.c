@@ -22,7 +22,7 @@ void launch_attend(segment_launcher *self, const attend_op *job, size_t rows) {
                          .input = *self->input,
                          .index = self->room.index,
                          .group = (uint32_t)group_of(job),
-.bundles = (uint32_t)divide_up(group_of(job), DECODE_QUERIES),
+                         .bundles = (uint32_t)divide_up(group_of(job), DECODE_QUERIES),
                          .ways = (uint32_t)size_min(ways, self->room.most_sections),
                          .most_sections = (uint32_t)self->room.most_sections,
                          .arrivals = self->room.arrivals,

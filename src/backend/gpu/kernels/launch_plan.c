@@ -61,8 +61,9 @@ static berth_status check_op(const op *step, berth_error *error) {
 
 berth_status gpu_check_plan(const plan_source *source, berth_error *error) {
     if (source->vocabulary > MOST_VOCABULARY)
-        return fail(error, BERTH_UNSUPPORTED, "vocab_size is %zu, but on a GPU it can be at most %d",
-                    source->vocabulary, MOST_VOCABULARY);
+        return fail(error, BERTH_UNSUPPORTED,
+                    "vocab_size is %zu, but on a GPU it can be at most %d", source->vocabulary,
+                    MOST_VOCABULARY);
     for (size_t i = 0; i < source->segment_count; i++)
         for (size_t j = 0; j < source->segments[i].count; j++)
             TRY(check_op(&source->segments[i].ops[j], error));

@@ -4,9 +4,9 @@
 
 #include "backend/gpu/kernels/common.cuh"
 
-/* Of a row's chunk, the lane in place p holds eight pairs: inputs 8 * i + 2 * p and the next. A word
- * has the first inputs of its pairs in its low half, from the bottom up, and the second in its high
- * half, so a shift and a mask give one pair. A lane's words lie together, up to a unit. */
+/* Of a row's chunk, the lane in place p holds eight pairs: inputs 8 * i + 2 * p and the next. A
+ * word has the first inputs of its pairs in its low half, from the bottom up, and the second in its
+ * high half, so a shift and a mask give one pair. A lane's words lie together, up to a unit. */
 enum { CHUNK_PAIRS = CHUNK / 2 / QUAD };
 
 /* In bits, from the start of the panel. */
@@ -49,7 +49,8 @@ DEVICE void store_bits(void *array, berth_dtype dtype, size_t index, uint32_t bi
 
 DEVICE float widened(uint32_t bits, berth_dtype dtype) {
     float half = from_half((uint16_t)bits);
-    return dtype == BERTH_FLOAT16 ? half : float_from_bits(bits << (dtype == BERTH_FLOAT32 ? 0 : 16));
+    return dtype == BERTH_FLOAT16 ? half
+                                  : float_from_bits(bits << (dtype == BERTH_FLOAT32 ? 0 : 16));
 }
 
 DEVICE uint32_t narrowed(float value, berth_dtype dtype) {

@@ -89,8 +89,8 @@ DEVICE void choose_scales(const transfer_job &job) {
         store_zero(weights, job.first_row + row, group, usual_zero(weights.codes));
 }
 
-/* A thread's part of some rows' codes: one lane's share of GROUP_MULTIPLE inputs. It is whole words,
- * so no two threads write the same one. */
+/* A thread's part of some rows' codes: one lane's share of GROUP_MULTIPLE inputs. It is whole
+ * words, so no two threads write the same one. */
 struct code_share {
     uint32_t row, column; /* the first of its inputs; both count from the start of the rectangle */
 };
@@ -106,7 +106,7 @@ template <typename Code>
 DEVICE void store_codes(const panels &weights, uint32_t row, uint32_t column, Code code) {
     uint32_t bits = CODE_BITS(weights.codes), word = 0;
     uint32_t *to = (uint32_t *)panel_of(weights, row) + code_place(weights.codes, row, column) / 32;
-    UNROLL for (uint32_t pair = 0; pair < GROUP_MULTIPLE / 8; pair++) {
+    UNROLLED (uint32_t pair = 0; pair < GROUP_MULTIPLE / 8; pair++) {
         uint32_t mask = (1U << bits) - 1;
         word |= ((code(8 * pair) & mask) | (code(8 * pair + 1) & mask) << 16) << pair * bits % 16;
         if ((pair + 1) * bits % 16 == 0) {

@@ -38,7 +38,7 @@ template <uint32_t HEAD> DEVICE unit *staged_page(uint32_t leg, uint32_t page) {
 /* Each warp brings one page. */
 template <uint32_t HEAD> DEVICE void fetch_page(const unit *from, uint32_t leg) {
     static_assert((int)PREFILL_WARPS == (int)LEG_PAGES);
-    UNROLL for (uint32_t at = 0; at < HEAD_PAGE_BYTES(HEAD) / UNIT_BYTES; at += WARP)
+    UNROLLED (uint32_t at = 0; at < HEAD_PAGE_BYTES(HEAD) / UNIT_BYTES; at += WARP)
         copy_async(staged_page<HEAD>(leg, warp_index()) + at, from + at);
     commit_copies();
 }
@@ -49,11 +49,11 @@ DEVICE void close_section(float (&sums)[RUNS][4], uint32_t half, softmax &all, s
                           float *output, uint32_t size, bool is_first, bool is_last) {
     blend weights = fold(all, section);
     two_floats earlier[RUNS] = {};
-    UNROLL for (uint32_t run = 0; run < RUNS; run++)
+    UNROLLED (uint32_t run = 0; run < RUNS; run++)
         if (!is_first && lane_dimension(run) < size)
             earlier[run] = *(two_floats *)(output + lane_dimension(run));
-    UNROLL for (uint32_t run = 0; run < RUNS; run++) {
-        UNROLL for (uint32_t i = 0; i < 2; i++) {
+    UNROLLED (uint32_t run = 0; run < RUNS; run++) {
+        UNROLLED (uint32_t i = 0; i < 2; i++) {
             float sum = blended(weights, earlier[run].value[i], sums[run][2 * half + i]);
             earlier[run].value[i] = is_last ? attended(sum, all) : sum;
             sums[run][2 * half + i] = 0;
@@ -85,7 +85,7 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
     uint32_t sizes[2];
     sight seen[2];
     float *outputs[2];
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
         /* A query past the last has no dimensions. */
         uint32_t query = tile.first_query + (2 * warp_index() + half) * 8 + lane_row();
         sizes[half] = query <= last_query ? (uint32_t)job.op.cache.head_size : 0;
@@ -93,7 +93,7 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
         size_t offset = (kv_head * job.group + query % job.group) * job.op.cache.head_size;
         seen[half] = sight_from(job.op, tile.rows.first_position + token);
         outputs[half] = row_of(job.op.output, row) + offset;
-        UNROLL for (uint32_t run = 0; run < 2 * steps; run++)
+        UNROLLED (uint32_t run = 0; run < 2 * steps; run++)
             queries[half][run / 4].word[run % 4] = query_pair<DTYPE>(
                 row_of(job.op.queries, row) + offset, lane_dimension(run), sizes[half]);
     }
@@ -108,20 +108,22 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attend
         coming = page_of(leg + 2);
 
         const unit *pages[LEG_PAGES];
-        UNROLL for (uint32_t page = 0; page < LEG_PAGES; page++)
+        UNROLLED (uint32_t page = 0; page < LEG_PAGES; page++)
             pages[page] = staged_page<HEAD>(leg, page);
         uint32_t weights[LEG_PAGES][4];
         softmax legs[2];
-        weigh_leg<DTYPE, steps>(weights, legs, [&](uint32_t half, uint32_t i) { return queries[half][i]; }, pages, leg, seen, job.op.scale);
+        weigh_leg<DTYPE, steps>(
+            weights, legs, [&](uint32_t half, uint32_t i) { return queries[half][i]; }, pages, leg,
+            seen, job.op.scale);
         blend blends[2] = {fold(section[0], legs[0]), fold(section[1], legs[1])};
         sum_leg<DTYPE, steps, 2>(weights, pages, [&](uint32_t run, const float(&values)[4]) {
-            UNROLL for (uint32_t i = 0; i < 4; i++)
+            UNROLLED (uint32_t i = 0; i < 4; i++)
                 sums[run][i] = blended(blends[i / 2], sums[run][i], values[i]);
         });
 
         if (leg < last_leg && (leg + 1) % SECTION_LEGS != 0)
             continue;
-        UNROLL for (uint32_t half = 0; half < 2; half++) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
             close_section(sums, half, all[half], section[half], outputs[half], sizes[half],
                           leg / SECTION_LEGS == first_leg / SECTION_LEGS, leg == last_leg);
             section[half] = empty_softmax();

@@ -31,7 +31,7 @@ DEVICE unit narrow_eight(eight_floats values, const eight_floats &weights, rms_n
                          uint32_t piece, uint32_t columns, float &squares) {
     float products[8];
     squares = 0;
-    UNROLL for (uint32_t i = 0; i < 8; i++) {
+    UNROLLED (uint32_t i = 0; i < 8; i++) {
         bool present = lane_column(piece) + i < columns;
         float value = present ? values.half[i / 4].value[i % 4] : 0;
         squares = fmaf(value, value, squares);
@@ -40,7 +40,7 @@ DEVICE unit narrow_eight(eight_floats values, const eight_floats &weights, rms_n
     if (norm.weight)
         squares = lanes_sum(squares);
     unit pairs;
-    UNROLL for (uint32_t i = 0; i < 4; i++)
+    UNROLLED (uint32_t i = 0; i < 4; i++)
         pairs.word[i] = pair_of<BERTH_BFLOAT16>(products[2 * i], products[2 * i + 1]);
     return pairs;
 }
@@ -61,7 +61,7 @@ DEVICE panel_pair find_pair(const product_job &job, uint32_t block, uint32_t pai
     index += (block - (part ? job.part_ends[part - 1] : 0)) * pairs;
     bool has_gate = job.finish == FINISH_GATE;
     panel_pair found;
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
         found.part[half] = has_gate ? half : part;
         const panels &weights = job.parts[found.part[half]];
         uint32_t first = (has_gate ? index : 2 * index + half) * PANEL_ROWS;
@@ -92,13 +92,14 @@ template <weight_codes CODES>
 DEVICE piece_scales load_scales(const product_job &job, const panel_pair &pair, uint32_t piece) {
     piece_scales stored = {};
     if constexpr (CODES != CODES_NONE) {
-        UNROLL for (uint32_t half = 0; half < 2; half++) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
             const panels &weights = job.parts[pair.part[half]];
-            UNROLL for (uint32_t i = 0; i < 2; i++) {
+            UNROLLED (uint32_t i = 0; i < 2; i++) {
                 uint32_t column = piece * PIECE + lane_place() * CHUNK + i * GROUP_MULTIPLE;
                 uint32_t index = group_index(lane_row(), group_of(weights, column));
-                stored.scale[half][i] = ((const uint32_t *)(pair.data[half] + weights.scales_offset))
-                    [index >> (weights.dtype == BERTH_FLOAT32 ? 0 : 1)];
+                stored.scale[half][i] =
+                    ((const uint32_t *)(pair.data[half] + weights.scales_offset))
+                        [index >> (weights.dtype == BERTH_FLOAT32 ? 0 : 1)];
                 stored.zero[half][i] = (uint32_t)zero_at(weights, pair.data[half], index);
             }
         }
@@ -112,10 +113,11 @@ template <weight_codes CODES>
 DEVICE piece_scales convert_scales(const product_job &job, const panel_pair &pair,
                                    piece_scales scales) {
     if constexpr (CODES != CODES_NONE) {
-        UNROLL for (uint32_t half = 0; half < 2; half++) {
-            UNROLL for (uint32_t &word : scales.scale[half]) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
+            UNROLLED (uint32_t &word : scales.scale[half]) {
                 berth_dtype dtype = job.parts[pair.part[half]].dtype;
-                float scale = widened(word >> (dtype == BERTH_FLOAT32 ? 0 : lane_row() % 2 * 16), dtype);
+                float scale =
+                    widened(word >> (dtype == BERTH_FLOAT32 ? 0 : lane_row() % 2 * 16), dtype);
                 float upper = float_from_bits(float_bits(scale) & 0xffff0000);
                 word = pair_of<BERTH_BFLOAT16>(upper, scale - upper);
             }
@@ -158,7 +160,7 @@ DEVICE void make_fragments(line_fragments &a, const chunk_codes<CODES> &codes,
     constexpr uint32_t bits = CODE_BITS(CODES), in_word = 16 / bits;
     constexpr uint32_t together = chunk_codes<CODES>::TOGETHER;
     uint32_t holder = lane_row() * QUAD + chunk % PIECE_CHUNKS;
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
         uint32_t scale[2] = {}, zeros = 0;
         if constexpr (CODES != CODES_NONE) {
             scale[0] = shuffle(scales.scale[half][0], holder);
@@ -166,7 +168,7 @@ DEVICE void make_fragments(line_fragments &a, const chunk_codes<CODES> &codes,
         }
         if constexpr (CODES == CODES_INT8 || CODES == CODES_UINT4)
             zeros = shuffle(scales.zero[half][0], holder);
-        UNROLL for (uint32_t pair = 0; pair < CHUNK_PAIRS; pair++) {
+        UNROLLED (uint32_t pair = 0; pair < CHUNK_PAIRS; pair++) {
             uint32_t index = pair / in_word, block = pair / (CHUNK_PAIRS / 2);
             uint32_t word = codes.runs[half][index / together].word[index % together];
             if constexpr (CODES != CODES_NONE)
@@ -181,12 +183,12 @@ DEVICE void make_fragments(line_fragments &a, const chunk_codes<CODES> &codes,
  * has a unit of the chunk. */
 template <uint32_t RUNS, uint32_t ROOM, typename Place>
 DEVICE void multiply_chunk(float (&sums)[ROOM][4], const line_fragments &a, Place place) {
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
         unit b[RUNS];
-        UNROLL for (uint32_t run = 0; run < RUNS; run++)
+        UNROLLED (uint32_t run = 0; run < RUNS; run++)
             b[run] = load_fragments(place(run, half * 4 + lane_index() / 8));
-        UNROLL for (uint32_t step = 0; step < 2; step++)
-            UNROLL for (uint32_t run = 0; run < RUNS; run++)
+        UNROLLED (uint32_t step = 0; step < 2; step++)
+            UNROLLED (uint32_t run = 0; run < RUNS; run++)
                 multiply<BERTH_BFLOAT16>(sums[run], a[2 * half + step], b[run].word + 2 * step);
     }
 }

@@ -39,8 +39,8 @@ struct head_share {
 
 /* Calls `visit(i, half, dimension)` for each value of the lane's share. */
 template <typename Visit> DEVICE void for_each_dimension(uint32_t size, Visit visit) {
-    UNROLL for (uint32_t i = 0; i < LANE_PAIRS; i++)
-        UNROLL for (uint32_t half = 0; half < 2; half++)
+    UNROLLED (uint32_t i = 0; i < LANE_PAIRS; i++)
+        UNROLLED (uint32_t half = 0; half < 2; half++)
             if (uint32_t pair = i * WARP + lane_index(); pair < size / 2)
                 visit(i, half, half * (size / 2) + pair);
 }
@@ -69,12 +69,12 @@ DEVICE head_share turned_head(const rotate_op &step, uint32_t row, const float *
         weights = load_head(norm.weight + (step.norm_per_head ? 0 : head * size), size);
     if (norm.weight && step.norm_per_head) {
         float squares = 0;
-        UNROLL for (auto &pair : self.value)
+        UNROLLED (auto &pair : self.value)
             squares = fmaf(pair[0], pair[0], fmaf(pair[1], pair[1], squares));
         factor = norm_factor(lanes_sum(squares), size, norm.epsilon);
     }
-    UNROLL for (uint32_t i = 0; i < LANE_PAIRS; i++) {
-        UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t i = 0; i < LANE_PAIRS; i++) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
             float &value = self.value[i][half];
             value = norm.weight ? weights.value[i][half] * (value * factor) : value;
             value = step.clip > 0 ? clamp(value, step.clip) : value;
@@ -153,26 +153,28 @@ DEVICE void route_rows(const row_job &job) {
     const float *scores = row_of(step.scores, row);
     enum { HELD = 4, KEPT = MAX_EXPERTS_PER_TOKEN / WARP };
     uint64_t held[HELD], kept[KEPT] = {}, last = UINT64_MAX;
-    UNROLL for (uint32_t i = 0; i < HELD; i++) {
+    UNROLLED (uint32_t i = 0; i < HELD; i++) {
         uint32_t expert = i * WARP + lane_index();
         held[i] = expert < experts ? rank_of(scores[expert], expert) : 0;
     }
     float peak = 0;
     for (uint32_t round = 0; round < per_token; round++) {
         uint64_t best = 0;
-        auto consider = [&](uint64_t rank) { best = !round || rank < last ? most(best, rank) : best; };
-        UNROLL for (uint64_t rank : held)
+        auto consider = [&](uint64_t rank) {
+            best = !round || rank < last ? most(best, rank) : best;
+        };
+        UNROLLED (uint64_t rank : held)
             consider(rank);
         for (uint32_t expert = HELD * WARP + lane_index(); expert < experts; expert += WARP)
             consider(rank_of(scores[expert], expert));
         last = warp_max(best);
         peak = round == 0 ? ranked_value(last) : peak;
-        UNROLL for (uint32_t i = 0; i < KEPT; i++)
+        UNROLLED (uint32_t i = 0; i < KEPT; i++)
             kept[i] = round == i * WARP + lane_index() ? last : kept[i];
     }
 
     float total = 0;
-    UNROLL for (uint64_t rank : kept)
+    UNROLLED (uint64_t rank : kept)
         total += step.renormalise && rank ? exponential(ranked_value(rank) - peak) : 0;
     for (uint32_t expert = lane_index(); !step.renormalise && expert < experts; expert += WARP)
         total += exponential(scores[expert] - peak);
@@ -180,7 +182,7 @@ DEVICE void route_rows(const row_job &job) {
 
     uint16_t *record = (uint16_t *)(step.record + cell / PAGE_TOKENS * step.page_bytes) +
                        cell % PAGE_TOKENS * per_token;
-    UNROLL for (uint32_t i = 0; i < KEPT; i++) {
+    UNROLLED (uint32_t i = 0; i < KEPT; i++) {
         if (!kept[i])
             continue;
         uint32_t round = i * WARP + lane_index(), expert = ranked_index(kept[i]), slot = expert;
@@ -208,7 +210,7 @@ DEVICE void deal_row(const row_job &job) {
 }
 
 DEVICE void add_weighted(four_floats &sums, four_floats values, float weight) {
-    UNROLL for (uint32_t i = 0; i < 4; i++)
+    UNROLLED (uint32_t i = 0; i < 4; i++)
         sums.value[i] += values.value[i] * weight;
 }
 
@@ -224,7 +226,7 @@ DEVICE void combine_row(const row_job &job) {
     };
     four_floats sums = {}, hidden = four_of(step.hidden, share.row);
     /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
-    UNROLL_BY(8) for (uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
+    UNROLLED_BY (8, uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
         size_t at = share.row * step.per_token + i;
         add_weighted(sums, four_of(step.outputs, step.places ? step.places[at] : at),
                      step.choices[at].weight);

@@ -68,7 +68,7 @@ DEVICE uint32_t query_pair(const float *query, uint32_t dimension, uint32_t size
     two_floats pair = {};
     if (dimension < size)
         pair = *(const two_floats *)(query + dimension);
-    UNROLL for (float &value : pair.value)
+    UNROLLED (float &value : pair.value)
         if (DTYPE == BERTH_FLOAT16 && fabsf(value) > largest_of(DTYPE))
             value = copysignf(largest_of(DTYPE), value);
     return pair_of<DTYPE>(pair.value[0], pair.value[1]);
@@ -77,19 +77,19 @@ DEVICE uint32_t query_pair(const float *query, uint32_t dimension, uint32_t size
 /* Turns one query's scores into weights. */
 DEVICE softmax weigh_scores(float (&scores)[LEG / 8][4], uint32_t half, uint32_t start, sight seen,
                             float scale) {
-    UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+    UNROLLED (uint32_t i = 0; i < LEG / 4; i++)
         scores[i / 2][2 * half + i % 2] *= scale;
     if (start < seen.first || start + LEG - 1 > seen.last) {
         uint32_t distance = start + 2 * lane_place() - seen.first;
-        UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+        UNROLLED (uint32_t i = 0; i < LEG / 4; i++)
             if (distance + i / 2 * 8 + i % 2 > seen.last - seen.first)
                 scores[i / 2][2 * half + i % 2] = -INFINITY;
     }
     softmax leg = empty_softmax();
-    UNROLL for (uint32_t i = 0; i < LEG / 4; i++)
+    UNROLLED (uint32_t i = 0; i < LEG / 4; i++)
         leg.peak = fmaxf(leg.peak, scores[i / 2][2 * half + i % 2]);
     leg.peak = lanes_max<QUAD>(leg.peak);
-    UNROLL for (uint32_t i = 0; i < LEG / 4; i++) {
+    UNROLLED (uint32_t i = 0; i < LEG / 4; i++) {
         float &score = scores[i / 2][2 * half + i % 2];
         score = power_of_two(score - leg.peak);
         leg.total += score;
@@ -98,30 +98,33 @@ DEVICE softmax weigh_scores(float (&scores)[LEG / 8][4], uint32_t half, uint32_t
     return leg;
 }
 
-/* `queries(half, i)` is a query's pairs for steps 2i and 2i + 1, laid out as a unit of keys. `pages`
- * point to this lane's first unit of each page. The weights come out as an A for each page. */
+/* `queries(half, i)` is a query's pairs for steps 2i and 2i + 1, laid out as a unit of keys.
+ * `pages` point to this lane's first unit of each page. The weights come out as an A for each page.
+ */
 template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES, typename Queries>
-DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES],
-                      Queries queries, const unit *(&pages)[LEG_PAGES],
-                      uint32_t leg, const sight (&seen)[HALVES], float scale) {
+DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES], Queries queries,
+                      const unit *(&pages)[LEG_PAGES], uint32_t leg, const sight (&seen)[HALVES],
+                      float scale) {
     float scores[LEG / 8][4] = {};
-    UNROLL_BY(HALVES > 1 ? STEPS : 1) for (uint32_t i = 0; i < STEPS / 2; i++) {
+    UNROLLED_BY (HALVES > 1 ? STEPS : 1, uint32_t i = 0; i < STEPS / 2; i++) {
         unit keys[LEG / 8];
-        UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+        UNROLLED (uint32_t run = 0; run < LEG / 8; run++)
             keys[run] = pages[run / 2][(run % 2 * STEPS / 2 + i) * WARP];
         unit upper = queries(0, i), lower = HALVES > 1 ? queries(1, i) : unit{};
-        UNROLL for (uint32_t at = 0; at < 4; at += 2) {
-            uint32_t a[4] = {upper.word[at], lower.word[at], upper.word[at + 1], lower.word[at + 1]};
-            UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+        UNROLLED (uint32_t at = 0; at < 4; at += 2) {
+            uint32_t a[4] = {upper.word[at], lower.word[at], upper.word[at + 1],
+                             lower.word[at + 1]};
+            UNROLLED (uint32_t run = 0; run < LEG / 8; run++)
                 multiply<DTYPE>(scores[run], a, keys[run].word + at);
         }
     }
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
         if (half < HALVES)
             legs[half] = weigh_scores(scores, half, leg * LEG, seen[half], scale * LOG2_E);
-        UNROLL for (uint32_t run = 0; run < LEG / 8; run++)
+        UNROLLED (uint32_t run = 0; run < LEG / 8; run++)
             weights[run / 2][run % 2 * 2 + half] =
-                half < HALVES ? pair_of<DTYPE>(scores[run][2 * half], scores[run][2 * half + 1]) : 0;
+                half < HALVES ? pair_of<DTYPE>(scores[run][2 * half], scores[run][2 * half + 1])
+                              : 0;
     }
 }
 
@@ -129,15 +132,15 @@ DEVICE void weigh_leg(uint32_t (&weights)[LEG_PAGES][4], softmax (&legs)[HALVES]
 template <berth_dtype DTYPE, uint32_t STEPS, uint32_t HALVES, typename Take>
 DEVICE void sum_leg(const uint32_t (&weights)[LEG_PAGES][4], const unit *(&pages)[LEG_PAGES],
                     Take take) {
-    UNROLL_BY(HALVES > 1 ? STEPS : 1) for (uint32_t first = 0; first < STEPS; first += 2) {
+    UNROLLED_BY (HALVES > 1 ? STEPS : 1, uint32_t first = 0; first < STEPS; first += 2) {
         unit values[LEG_PAGES][2];
-        UNROLL for (uint32_t i = 0; i < 2 * LEG_PAGES; i++)
+        UNROLLED (uint32_t i = 0; i < 2 * LEG_PAGES; i++)
             values[i / 2][i % 2] = pages[i / 2][(STEPS + first + i % 2) * WARP];
         float sums[4][4] = {};
-        UNROLL for (uint32_t page = 0; page < LEG_PAGES; page++)
-            UNROLL for (uint32_t i = 0; i < 4; i++)
+        UNROLLED (uint32_t page = 0; page < LEG_PAGES; page++)
+            UNROLLED (uint32_t i = 0; i < 4; i++)
                 multiply<DTYPE>(sums[i], weights[page], values[page][i / 2].word + i % 2 * 2);
-        UNROLL for (uint32_t i = 0; i < 4; i++)
+        UNROLLED (uint32_t i = 0; i < 4; i++)
             take(2 * first + i, sums[i]);
     }
 }

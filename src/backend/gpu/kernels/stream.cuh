@@ -1,5 +1,6 @@
-/* Products for a few tokens, where only the speed of memory counts. A block has two panels, and each
- * of its warps loads a piece of them straight into registers, before the inputs are even ready. */
+/* Products for a few tokens, where only the speed of memory counts. A block has two panels, and
+ * each of its warps loads a piece of them straight into registers, before the inputs are even
+ * ready. */
 #include "backend/gpu/kernels/product.cuh"
 
 struct stream_tokens {
@@ -25,7 +26,8 @@ struct stream_room {
 };
 
 DEVICE stream_room room_of_warp(const product_job &job, uint32_t warp) {
-    four_floats *sums = (four_floats *)(shared_memory() + warp * STREAM_WARP_BYTES(job.most_tokens));
+    four_floats *sums =
+        (four_floats *)(shared_memory() + warp * STREAM_WARP_BYTES(job.most_tokens));
     float *squares = (float *)(sums + WARP);
     return {sums, squares, (char *)(squares + STREAM_TOKENS)};
 }
@@ -53,9 +55,9 @@ DEVICE void stream_piece(const product_job &job, const panel_pair &pair, stream_
                          uint32_t piece) {
     uint32_t chunks = job.parts[0].chunks, first = piece * PIECE_CHUNKS;
     chunk_codes<CODES> codes[PIECE_CHUNKS];
-    UNROLL for (uint32_t i = 0; i < PIECE_CHUNKS; i++)
-        UNROLL for (uint32_t half = 0; half < 2; half++)
-            UNROLL for (uint32_t load = 0; load < chunk_codes<CODES>::LOADS; load++) {
+    UNROLLED (uint32_t i = 0; i < PIECE_CHUNKS; i++)
+        UNROLLED (uint32_t half = 0; half < 2; half++)
+            UNROLLED (uint32_t load = 0; load < chunk_codes<CODES>::LOADS; load++) {
                 auto &run = codes[i].runs[half][load];
                 load_once(run.word, pair.data[half] +
                                         least(first + i, chunks - 1) * CHUNK_BYTES(CODES) +
@@ -70,7 +72,7 @@ DEVICE void stream_piece(const product_job &job, const panel_pair &pair, stream_
     scales = convert_scales<CODES>(job, pair, scales);
     const char *line = room.lines + least(lane_index() % 8, tokens.count - 1) * STREAM_LINE_BYTES;
     float sums[1][4] = {};
-    UNROLL for (uint32_t i = 0; i < PIECE_CHUNKS; i++) {
+    UNROLLED (uint32_t i = 0; i < PIECE_CHUNKS; i++) {
         if (first + i >= chunks)
             break;
         line_fragments a;
@@ -91,24 +93,24 @@ struct stream_sums {
 DEVICE void finish_stream(const product_job &job, const panel_pair &pair, stream_tokens tokens,
                           const stream_sums &sums) {
     float values[2][2] = {}, earlier[2][2] = {}, *outputs[2][2] = {};
-    UNROLL for (uint32_t j = 0; j < 2; j++) {
+    UNROLLED (uint32_t j = 0; j < 2; j++) {
         uint32_t token = 2 * lane_place() + j;
         float factor = job.norm.weight && token < tokens.count
                            ? norm_factor(sums.squares[j], job.parts[0].columns, job.norm.epsilon)
                            : 1;
-        UNROLL for (uint32_t half = 0; half < 2; half++) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
             const panels &weights = job.parts[pair.part[half]];
             uint32_t row = pair.first_row[half] + lane_row();
             if (token >= tokens.count || row >= weights.rows)
                 continue;
             outputs[j][half] = row_of(job.outputs[pair.part[0]], tokens.first + token) + row;
             earlier[j][half] = job.finish == FINISH_ADD ? *outputs[j][half] : 0;
-            values[j][half] =
-                biased(sums.totals.value[2 * half + j], factor, weights.bias ? weights.bias[row] : 0);
+            values[j][half] = biased(sums.totals.value[2 * half + j], factor,
+                                     weights.bias ? weights.bias[row] : 0);
         }
     }
-    UNROLL for (uint32_t j = 0; j < 2; j++)
-        UNROLL for (uint32_t half = 0; half < 2; half++)
+    UNROLLED (uint32_t j = 0; j < 2; j++)
+        UNROLLED (uint32_t half = 0; half < 2; half++)
             if (outputs[j][half])
                 *outputs[j][half] = job.finish == FINISH_GATE
                                         ? gated(values[j][0], values[j][1])
@@ -134,9 +136,9 @@ template <weight_codes CODES> DEVICE void stream_product(const product_job &job)
         for (uint32_t i = 0; warp_index() == 0 && i < least(block_warps(), pieces - first); i++) {
             stream_room room = room_of_warp(job, i);
             four_floats piece = room.sums[lane_index()];
-            UNROLL for (uint32_t j = 0; j < 4; j++)
+            UNROLLED (uint32_t j = 0; j < 4; j++)
                 sums.totals.value[j] += piece.value[j];
-            UNROLL for (uint32_t j = 0; j < 2; j++)
+            UNROLLED (uint32_t j = 0; j < 2; j++)
                 sums.squares[j] += room.squares[least(2 * lane_place() + j, tokens.count - 1)];
         }
     }

@@ -1,5 +1,6 @@
 /* Products for many tokens. A block has 16 panels and a tile of tokens, whose chunks pass through a
- * ring of stages in shared memory. Its inputs were narrowed, and its choices grouped, beforehand. */
+ * ring of stages in shared memory. Its inputs were narrowed, and its choices grouped, beforehand.
+ */
 #include "backend/gpu/kernels/product.cuh"
 
 /* A block for each row. */
@@ -11,9 +12,9 @@ DEVICE void narrow_row(const narrow_job &job) {
     float *squares = (float *)shared_memory();
     for (uint32_t piece = warp_index(); piece < pieces; piece += block_warps()) {
         float sum;
-        unit pairs =
-            narrow_eight(load_eight(row_of(job.input, row), piece, job.columns),
-                         load_norm(job.norm, piece, job.columns), job.norm, piece, job.columns, sum);
+        unit pairs = narrow_eight(load_eight(row_of(job.input, row), piece, job.columns),
+                                  load_norm(job.norm, piece, job.columns), job.norm, piece,
+                                  job.columns, sum);
         if (lane_column(piece) < job.output.stride)
             *(unit *)(job.output.data + row * job.output.stride + lane_column(piece)) = pairs;
         if (lane_index() == 0)
@@ -40,7 +41,7 @@ DEVICE void group_choices(const group_job &job) {
     await_inputs();
     block_barrier();
     uint32_t count = *job.rows * job.per_token;
-    UNROLL_BY(8) for (uint32_t i = thread_index(); i < count; i += block_threads())
+    UNROLLED_BY (8, uint32_t i = thread_index(); i < count; i += block_threads())
         if (uint32_t slot = job.choices[i].slot; slot != NO_SLOT)
             atomic_add(&places[slot], 1U);
     block_barrier();
@@ -51,7 +52,7 @@ DEVICE void group_choices(const group_job &job) {
             *tile++ = {slot, first + at, least(job.tile_tokens, tokens - at)};
     }
     block_barrier();
-    UNROLL_BY(8) for (uint32_t i = thread_index(); i < count; i += block_threads())
+    UNROLLED_BY (8, uint32_t i = thread_index(); i < count; i += block_threads())
         if (uint32_t slot = job.choices[i].slot; slot != NO_SLOT)
             job.groups.sorted[atomic_add(&places[slot], 1U)] = i;
     if (thread_index() == 0)
@@ -89,14 +90,14 @@ DEVICE void fetch_chunk(const tile_sources<TOKENS> &from, const panel_pair &pair
                         uint32_t chunks) {
     constexpr uint32_t bytes = CHUNK_BYTES(CODES);
     if (chunk < chunks) {
-        UNROLL for (uint32_t i = 0; i < 2 * bytes / (WARP * UNIT_BYTES); i++) {
+        UNROLLED (uint32_t i = 0; i < 2 * bytes / (WARP * UNIT_BYTES); i++) {
             uint32_t at = (i * WARP + lane_index()) * UNIT_BYTES;
             copy_async(staged_panels<CODES, TOKENS>(chunk) + at,
                        (at < bytes ? pair.data[0] : pair.data[1]) + chunk * bytes + at % bytes);
         }
         char *to = stage_of<CODES, TOKENS>(chunk) +
                    unit_offset(thread_index() / LINE_UNITS, thread_index() % LINE_UNITS);
-        UNROLL for (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++)
+        UNROLLED (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++)
             if (from.lines[i])
                 copy_async(to + i * LINES_AT_ONCE * LINE_BYTES, from.lines[i] + chunk * CHUNK);
     }
@@ -120,7 +121,7 @@ DEVICE void take_chunk(line_fragments &a, const product_job &job, const panel_pa
     typedef chunk_codes<CODES> share;
     const auto *runs = (const typename share::run *)staged_panels<CODES, TOKENS>(chunk);
     share codes;
-    UNROLL for (uint32_t i = 0; i < 2 * share::LOADS; i++)
+    UNROLLED (uint32_t i = 0; i < 2 * share::LOADS; i++)
         codes.runs[i / share::LOADS][i % share::LOADS] = runs[i * WARP + lane_index()];
     make_fragments(a, codes, scales.present, chunk);
 }
@@ -132,12 +133,12 @@ DEVICE void sum_tile(float (&totals)[TOKENS / STEP_COLUMNS][4], const product_jo
     constexpr bool is_wide = HAS_WIDE_MULTIPLY && TOKENS == WIDE_TOKENS;
     uint32_t chunks = job.parts[0].chunks;
     scale_queue scales = {{}, load_scales<CODES>(job, pair, 0)};
-    UNROLL for (uint32_t half = 0; CODES != CODES_NONE && half < 2; half++) {
+    UNROLLED (uint32_t half = 0; CODES != CODES_NONE && half < 2; half++) {
         const panels &weights = job.parts[pair.part[half]];
         prefetch_bytes(pair.data[half] + weights.scales_offset,
                        weights.bytes - weights.scales_offset);
     }
-    UNROLL_BY(1) for (uint32_t chunk = 0; chunk < ahead; chunk++)
+    ROLLED (uint32_t chunk = 0; chunk < ahead; chunk++)
         fetch_chunk<CODES>(from, pair, chunk, chunks);
     await_copies<ahead - 1>();
     if constexpr (is_wide)
@@ -177,12 +178,14 @@ DEVICE void sum_tile(float (&totals)[TOKENS / STEP_COLUMNS][4], const product_jo
         float sums[runs][4] = {};
         uint32_t end = least(chunk + PIECE_CHUNKS, chunks);
         /* The wide instruction is still reading one set of fragments while the other is made. */
-        UNROLL_BY(1) do {
+        ROLLED (;;) {
             add_chunk(sums, even, is_wide ? odd : even, chunk++);
             if (is_wide && chunk < end)
                 add_chunk(sums, odd, even, chunk++);
-        } while (chunk < end);
-        UNROLL for (uint32_t i = 0; i < runs * 4; i++)
+            if (chunk == end)
+                break;
+        }
+        UNROLLED (uint32_t i = 0; i < runs * 4; i++)
             totals[i / 4][i % 4] += sums[i / 4][i % 4];
     }
 }
@@ -200,7 +203,7 @@ DEVICE void multiply_tile(const product_job &job, token_tile tile, uint32_t bloc
     constexpr uint32_t held = 2 * TOKENS / STEP_COLUMNS; /* the tokens that a lane has sums of */
     panel_pair pair = find_pair(job, block, TILE_WARPS, warp_index(), tile.slot);
     tile_sources<TOKENS> from;
-    UNROLL for (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++) {
+    UNROLLED (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++) {
         uint32_t line = i * LINES_AT_ONCE + thread_index() / LINE_UNITS;
         uint32_t row = token_in(job, tile, least(line, tile.tokens - 1)) / job.input_share;
         from.lines[i] = line < tile.tokens ? job.narrow.data + row * job.narrow.stride +
@@ -221,10 +224,10 @@ DEVICE void multiply_tile(const product_job &job, token_tile tile, uint32_t bloc
         rows[thread_index()].number = number;
         rows[thread_index()].factor = factor;
     }
-    UNROLL for (uint32_t half = 0; half < 2; half++) {
-        uint32_t panel = job.finish == FINISH_GATE ? half * TILE_WARPS + warp_index()
-                                                   : 2 * warp_index() + half;
-        UNROLL for (uint32_t i = 0; i < held; i++)
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
+        uint32_t panel =
+            job.finish == FINISH_GATE ? half * TILE_WARPS + warp_index() : 2 * warp_index() + half;
+        UNROLLED (uint32_t i = 0; i < held; i++)
             rows[i / 2 * STEP_COLUMNS + 2 * lane_place() + i % 2]
                 .sums[panel * PANEL_ROWS + lane_row()] = totals[i / 2][2 * half + i % 2];
     }
@@ -238,7 +241,7 @@ DEVICE four_floats load_bias(const panels &weights, uint32_t row) {
 
 DEVICE four_floats biased_four(const tile_row &from, uint32_t column, four_floats bias) {
     four_floats values = *(const four_floats *)(from.sums + column);
-    UNROLL for (uint32_t i = 0; i < 4; i++)
+    UNROLLED (uint32_t i = 0; i < 4; i++)
         values.value[i] = biased(values.value[i], from.factor, bias.value[i]);
     return values;
 }
@@ -250,18 +253,20 @@ DEVICE void store_tile(const product_job &job, const panel_pair &first, uint32_t
     if (row >= job.parts[first.part[0]].rows)
         return;
     four_floats bias = load_bias(job.parts[first.part[0]], row);
-    constexpr uint32_t together = SLIM_TOKENS / TILE_WARPS; /* loads that are on their way at once */
+    constexpr uint32_t together =
+        SLIM_TOKENS / TILE_WARPS; /* loads that are on their way at once */
     for (uint32_t start = warp_index(); start < tokens; start += SLIM_TOKENS) {
         four_floats *outputs[together], earlier[together] = {};
-        UNROLL for (uint32_t i = 0; i < together; i++) {
+        UNROLLED (uint32_t i = 0; i < together; i++) {
             uint32_t token = start + i * TILE_WARPS;
-            outputs[i] = (four_floats *)(row_of(job.outputs[first.part[0]], rows[token].number) + row);
+            outputs[i] =
+                (four_floats *)(row_of(job.outputs[first.part[0]], rows[token].number) + row);
             if (job.finish == FINISH_ADD && token < tokens)
                 earlier[i] = *outputs[i];
         }
-        UNROLL for (uint32_t i = 0; i < together; i++) {
+        UNROLLED (uint32_t i = 0; i < together; i++) {
             four_floats values = biased_four(rows[start + i * TILE_WARPS], column, bias);
-            UNROLL for (uint32_t j = 0; j < 4; j++)
+            UNROLLED (uint32_t j = 0; j < 4; j++)
                 values.value[j] = finished(job, values.value[j], earlier[i].value[j]);
             if (start + i * TILE_WARPS < tokens)
                 *outputs[i] = values;
@@ -280,7 +285,7 @@ DEVICE void store_gated_tile(const product_job &job, const panel_pair &first, ui
          token += TILE_THREADS * 4 / CHUNK) {
         four_floats values = biased_four(rows[token], column, biases[0]);
         four_floats up = biased_four(rows[token], CHUNK + column, biases[1]);
-        UNROLL for (uint32_t i = 0; i < 4; i++)
+        UNROLLED (uint32_t i = 0; i < 4; i++)
             values.value[i] = row + i < job.parts[0].rows ? gated(values.value[i], up.value[i]) : 0;
         float *output = row_of(job.outputs[0], rows[token].number);
         if (job.choices)
