@@ -25,7 +25,7 @@ pkg_check_modules(CURL IMPORTED_TARGET libcurl)
 pkg_check_modules(MPI IMPORTED_TARGET ompi-c)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER core_sources EXCLUDE REGEX /cpu/tuned/)
+list(FILTER core_sources EXCLUDE REGEX "/cpu/tuned/|/backend/gpu/(vendor/)?[^/]*$")
 add_library(core OBJECT ${core_sources})
 target_include_directories(core PUBLIC include src)
 target_compile_definitions(core PRIVATE BERTH_VERSION="${PROJECT_VERSION}")
@@ -33,7 +33,7 @@ target_link_libraries(core PUBLIC PkgConfig::LIBRARIES Threads::Threads m)
 
 include(cmake/kernels.cmake)
 target_link_libraries(core PUBLIC kernels)
-include(cmake/gpu_kernels.cmake)
+include(cmake/gpu.cmake)
 
 add_library(berth SHARED)
 target_link_libraries(berth PRIVATE core)

@@ -4,8 +4,9 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BUILD ?= build
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
+PARTS ?=
 
-.PHONY: build run test test-install lint python clean
+.PHONY: build run test test-install lint gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -37,6 +38,10 @@ lint:
 	@tools/install-packages lint
 	@$(MAKE) --no-print-directory -j2 python build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
 	@tools/lint $(BUILD)
+
+# For a machine with a GPU. It installs nothing, and needs no network.
+gpu-check:
+	@tools/gpu-check $(PARTS)
 
 python:
 	@tools/install-python

@@ -195,10 +195,10 @@ typedef struct berth_options {
     size_t threads;           /* default: this rank's share of the cores that it may use */
     berth_dtype dtype;        /* of the float slots; default: as stored */
     berth_dtype kv_dtype;     /* default: float16 */
-    size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB of it */
+    size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB, or what a GPU has left */
     size_t max_model_len;     /* default: the model's, lowered to fit the KV capacity */
     size_t max_num_seqs;      /* sequences in a step; default 256 */
-    size_t max_batch_tokens;  /* tokens in a step, and so the size of a chunk; default 512 */
+    size_t max_batch_tokens;  /* tokens in a step, and so in a chunk; default 512, on a GPU 4096 */
     size_t max_requests;      /* not yet ended, of 64 samples on average; default 4096 */
     size_t redundant_experts; /* extra slots in each layer; rounded up to fill every rank */
     bool no_prefix_cache;
@@ -473,6 +473,16 @@ typedef struct berth_rank_report {
 BERTH_API berth_status berth_get_rank_reports(berth_engine *engine, size_t first, size_t count,
                                               berth_rank_report *reports, berth_error *error);
 
+typedef enum berth_limit {
+    BERTH_READ_BANDWIDTH, /* bytes per second, from the GPU's own memory */
+    BERTH_MATRIX_PEAK,    /* FLOPs per second of bfloat16 products */
+    BERTH_HOST_BANDWIDTH  /* bytes per second, from pinned host memory to the GPU */
+} berth_limit;
+
+/* Times the best that rank 0's GPU can do, between two steps. BERTH_UNSUPPORTED on a CPU. */
+BERTH_API berth_status berth_measure_gpu(berth_engine *engine, berth_limit limit, double *rate,
+                                         berth_error *error);
+
 /* What becomes of the requests that were submitted before the call. A call that only repeats the
  * last one leaves those that were queued in between. */
 typedef enum berth_pause_mode {
@@ -510,6 +520,7 @@ BERTH_API berth_status berth_retract(berth_engine *engine, berth_error *error);
 
 /* A tensor as checkpoints hold it: row-major, at any alignment. Experts may come one by one or
  * fused, under the names of a saved checkpoint or of a transformers state_dict.
+ * An engine on a GPU also takes `data` in a GPU's memory, and waits for the work queued there.
  * Floats are rounded or quantized into their slot. A slot in a checkpoint's quantized format also
  * takes that format's own tensors: writing one makes its others missing until they are written. */
 typedef struct berth_tensor {

@@ -27,7 +27,7 @@ def may_include(source: Path, header: Path) -> bool:
         return True
     if source.parts[0] == "app":
         return header.parts[0] in ("app", "base")
-    if header.parts[:2] == ("backend", "cpu"):
+    if header.parts[:2] in (("backend", "cpu"), ("backend", "gpu")):
         return source.parts[1] == "backend"
     return header.parts[0] in MODULES[: MODULES.index(source.parts[1]) + 1]
 

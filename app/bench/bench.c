@@ -28,6 +28,15 @@ void bench_print(const bench *self, const char *label, const char *format, ...) 
     fflush(stdout);
 }
 
+berth_status bench_limit(bench *self, limit kind, double *rate, berth_error *error) {
+    if (self->info.device == BERTH_CPU)
+        return limits_measure(&self->machine, kind, rate, error);
+    berth_limit own = kind == LIMIT_READ   ? BERTH_READ_BANDWIDTH
+                      : kind == LIMIT_COPY ? BERTH_HOST_BANDWIDTH
+                                           : BERTH_MATRIX_PEAK;
+    return berth_measure_gpu(self->engine, own, rate, error);
+}
+
 static int compare_reals(const void *left, const void *right) {
     double one = *(const double *)left, other = *(const double *)right;
     return (one > other) - (one < other);

@@ -43,6 +43,9 @@ static inline bool bench_has_limits(const bench *self) {
     return self->info.ranks == 1;
 }
 
+/* On a GPU, its own limit of the same sort: a copy is one from pinned host memory. */
+berth_status bench_limit(bench *self, limit kind, double *rate, berth_error *error);
+
 /* Prints a line of the table, unless there is a reply. */
 __attribute__((format(printf, 3, 4))) void bench_print(const bench *self, const char *label,
                                                        const char *format, ...);

@@ -81,7 +81,7 @@ berth_status measure_reload(bench *self, berth_error *error) {
     double rates[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         if (bench_has_limits(self))
-            TRY(limits_measure(&self->machine, LIMIT_COPY, &rates[i], error));
+            TRY(bench_limit(self, LIMIT_COPY, &rates[i], error));
         double start = clock_seconds();
         TRY(reload(self, error));
         durations[i] = clock_seconds() - start;
@@ -93,9 +93,9 @@ berth_status measure_reload(bench *self, berth_error *error) {
         return BERTH_OK;
     }
     double bytes = (double)self->info.checkpoint_bytes;
-    bench_print(self, "reload", "%s: %.1f GB/s, %.2f times as long as a memcpy at %.1f",
+    bench_print(self, "reload", "%s: %.1f GB/s, %.2f times as long as a %s at %.1f",
                 in_seconds(seconds).text, bytes / seconds * 1e-9, seconds * rate / bytes,
-                rate * 1e-9);
+                self->info.device == BERTH_CPU ? "memcpy" : "pinned copy", rate * 1e-9);
     put_real(entry, "memcpy_seconds", bytes / rate);
     put_real(entry, "times_memcpy", seconds * rate / bytes);
     return BERTH_OK;

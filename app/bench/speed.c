@@ -136,14 +136,15 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         return fail(error, BERTH_INVALID,
                     "--prefill is %zu, but must be less than the longest sequence, %zu", length,
                     info->max_model_len);
-    bool integers = is_quantized(info);
-    const char *instructions = integers ? widest_integer_loop()->name : widest_loops()->name;
+    bool on_gpu = info->device != BERTH_CPU, integers = is_quantized(info) && !on_gpu;
+    const char *instructions = on_gpu     ? "BF16"
+                               : integers ? widest_integer_loop()->name
+                                          : widest_loops()->name;
     double peaks[MOST_REPEATS] = {0}, durations[MOST_REPEATS];
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;
         if (bench_has_limits(self))
-            TRY(limits_measure(&self->machine, integers ? LIMIT_INT8 : LIMIT_FMA, &peaks[i],
-                               error));
+            TRY(bench_limit(self, integers ? LIMIT_INT8 : LIMIT_FMA, &peaks[i], error));
         TRY(time_traffic(self, (traffic){1, length, 1}, i, &run, error));
         durations[i] = run.end - run.start;
     }
@@ -163,7 +164,11 @@ berth_status measure_prefill(bench *self, berth_error *error) {
     }
     bench_print(self, label, "%.1f tokens/s: %.1f %s, %.1f%% of the %s %s peak of %.1f",
                 tokens / seconds, flops / seconds * 1e-9, integers ? "Gop/s" : "GFLOP/s",
-                100 * flops / seconds / peak, instructions, integers ? "int8" : "FMA", peak * 1e-9);
+                100 * flops / seconds / peak, instructions,
+                integers ? "int8"
+                : on_gpu ? "matrix"
+                         : "FMA",
+                peak * 1e-9);
     put_real(entry, "flops_per_second", flops / seconds);
     put_real(entry, "peak_flops_per_second", peak);
     put_text(entry, "peak_instructions", instructions);
@@ -222,7 +227,7 @@ static berth_status measure_steps(bench *self, traffic shape, const char *joint,
     for (size_t i = 0; i < self->settings->repeats; i++) {
         timing run;
         if (bench_has_limits(self))
-            TRY(limits_measure(&self->machine, LIMIT_READ, &bandwidths[i], error));
+            TRY(bench_limit(self, LIMIT_READ, &bandwidths[i], error));
         TRY(time_traffic(self, shape, i, &run, error));
         durations[i] = run.end - run.first_tokens;
         reached[i] = run.experts;

@@ -19,6 +19,7 @@ from ctypes import (
 from typing import Any
 
 Dtype = enum.IntEnum("Dtype", "AUTO BFLOAT16 FLOAT16 FLOAT32 FLOAT8_E4M3 INT8 INT32 INT64", start=0)
+Limit = enum.IntEnum("Limit", "READ_BANDWIDTH MATRIX_PEAK HOST_BANDWIDTH", start=0)
 Device = enum.IntEnum("Device", "AUTO CPU CUDA", start=0)
 Quantization = enum.IntEnum("Quantization", "AS_STORED INT8 INT4", start=0)
 Logprobs = enum.IntEnum("Logprobs", "RAW TEMPERATURE PROCESSED", start=0)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 HOST = (1, 0)
 _HOST_DEVICES = {1, 3, 11}  # plain memory, and that which CUDA or ROCm has pinned
+_CUDA = 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _FLOAT8_E4M3FN = 10
 _VERSIONED_PREFIX_BYTES = 32  # a version, a context, a deleter and flags
@@ -54,15 +55,29 @@ def is_on_host(tensor: Any) -> bool:
     return tensor.__dlpack_device__()[0] in _HOST_DEVICES
 
 
-def view(tensor: Any, **request: Any) -> tuple[str, NDArray[Any]]:
-    """The name of the tensor's type, and its elements as plain bytes."""
+def _export(tensor: Any, **request: Any) -> tuple[object, _Tensor]:
     try:
         capsule = tensor.__dlpack__(max_version=(1, 0), **request)
     except TypeError:  # from before DLPack 1.0
         capsule = tensor.__dlpack__(**request)
     name = _name_of(capsule)
     prefix = _VERSIONED_PREFIX_BYTES if name == b"dltensor_versioned" else 0
-    found = _Tensor.from_address(_pointer_of(capsule, name) + prefix)
+    return capsule, _Tensor.from_address(_pointer_of(capsule, name) + prefix)
+
+
+def outline_on_gpu(tensor: Any) -> NDArray[Any] | None:
+    """An array with the address and strides of a CUDA tensor. Its elements must not be read."""
+    if tensor.__dlpack_device__()[0] != _CUDA:
+        return None
+    try:
+        return np.asarray(_Loan(*_export(tensor)))
+    except BufferError:  # PyTorch exports only from its current GPU
+        return None
+
+
+def view(tensor: Any, **request: Any) -> tuple[str, NDArray[Any]]:
+    """The name of the tensor's type, and its elements as plain bytes."""
+    capsule, found = _export(tensor, **request)
     if found.device[0] not in _HOST_DEVICES:
         raise BufferError(f"it stayed on a device of DLPack's type {found.device[0]}")
     kind = f"{_KINDS.get(found.code, f'type {found.code} of ')}{found.bits}"

@@ -72,10 +72,12 @@ class Source:
         self._data = tensor
         return _on_host(tensor[(slice(0, 1),) * len(tensor.shape)])
 
-    @property
-    def address(self) -> int | None:
+    def address(self, engine_on_gpu: bool) -> int | None:
         """Where the engine can read it as it is, if it can."""
         data = self._data
+        negated = _is_torch(data) and data.is_neg()
+        if engine_on_gpu and not isinstance(data, np.ndarray) and not negated:
+            data = self._outline = _dlpack.outline_on_gpu(data)
         plain = isinstance(data, np.ndarray) and data.flags.c_contiguous
         return data.ctypes.data if plain and data.size and data.ndim <= _MAX_RANK else None
 

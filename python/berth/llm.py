@@ -142,7 +142,7 @@ class LLM(Engine):
         self._handle.call("update_abandon")
 
     def _write(self, sources: list[Source]) -> None:
-        addresses = [source.address for source in sources]
+        addresses = [source.address(self._info.device == _abi.Device.CUDA) for source in sources]
         if not all(addresses):
             self._upload(sources)
             return

@@ -173,6 +173,9 @@ struct backend {
     /* Until all calls have taken effect. BERTH_RANK_LOST if any has ever failed. */
     berth_status (*wait)(const backend *self, berth_error *error);
 
+    berth_status (*measure)(const backend *self, berth_limit limit, double *rate,
+                            berth_error *error);
+
     /* The workspace that a plan needs, or why it can't be run. Its addresses are made up. */
     berth_status (*size_plan)(const plan_source *source, size_t *bytes, berth_error *error);
     /* Only the draws' logits are on the device. Each draw fits in a thread's workspace. */

@@ -113,6 +113,11 @@ static berth_status run_get_ranks(berth_engine *engine, command *order) {
     return BERTH_OK;
 }
 
+static berth_status run_measure(berth_engine *engine, command *order) {
+    const backend *device = &engine->ranks.own.device;
+    return device->measure(device, order->measure.limit, order->measure.rate, &order->error);
+}
+
 static bool behind_a_move(const berth_engine *engine, const command *order) {
     const command *earlier = engine->commands;
     while (earlier->kind != COMMAND_MOVE)
@@ -161,6 +166,7 @@ static const struct {
     [COMMAND_GET_LOAD] = {run_get_load, DRAINS_NEVER, NULL},
     [COMMAND_GET_RECENT_LOAD] = {run_get_recent_load, DRAINS_NEVER, NULL},
     [COMMAND_GET_RANKS] = {run_get_ranks, DRAINS_NEVER, NULL},
+    [COMMAND_MEASURE] = {run_measure, DRAINS_NEVER, NULL},
 };
 
 bool command_drains(const command *self) {

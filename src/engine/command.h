@@ -29,7 +29,8 @@ typedef enum command_kind {
     COMMAND_MOVE,
     COMMAND_GET_LOAD,
     COMMAND_GET_RECENT_LOAD,
-    COMMAND_GET_RANKS
+    COMMAND_GET_RANKS,
+    COMMAND_MEASURE
 } command_kind;
 
 typedef struct command command;
@@ -68,6 +69,10 @@ struct command {
             bool reset;
             size_t first, count; /* ranks */
         } table;
+        struct {
+            berth_limit limit;
+            double *rate;
+        } measure;
     };
     size_t count;      /* a result: requests aborted, or slots moved */
     berth_error error; /* the outcome */

@@ -173,7 +173,8 @@ size_t engine_abort(berth_engine *self, uint64_t ticket) {
 static void fail_requests(berth_engine *self) {
     while (self->requests.first) {
         self->requests.first->own.status = BERTH_RANK_LOST;
-        self->requests.first->own.message = "a rank has died or stalled, and the engine with it";
+        self->requests.first->own.message =
+            "a rank has died or stalled, or its GPU has failed, and the engine with it";
         end_request(self, self->requests.first, BERTH_FAILED);
     }
 }

@@ -149,6 +149,17 @@ berth_status berth_get_rank_reports(berth_engine *engine, size_t first, size_t c
     return engine_post_command(engine, &order, error);
 }
 
+berth_status berth_measure_gpu(berth_engine *engine, berth_limit limit, double *rate,
+                               berth_error *error) {
+    if ((unsigned)limit > BERTH_HOST_BANDWIDTH)
+        return fail(error, BERTH_INVALID, "limit is %d, which is not a berth_limit", (int)limit);
+    if (!engine->design.device.measure)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "the engine runs on the CPU, and has no GPU to measure");
+    command order = {.kind = COMMAND_MEASURE, .measure = {limit, rate}};
+    return engine_post_command(engine, &order, error);
+}
+
 berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t count,
                           const berth_sampling *sampling, berth_request **request,
                           berth_error *error) {

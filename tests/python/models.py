@@ -141,12 +141,12 @@ def log_softmax(logits):
 
 
 class Transformers:
-    """The oracle: a folder as transformers loads it, run in float32."""
+    """The oracle: a folder as transformers loads it, run in float32 unless told otherwise."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, dtype="float32"):
         torch, transformers = libraries()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            folder, dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager"
         )
         self.choices = {}
         for name, module in self.model.named_modules():
@@ -160,7 +160,7 @@ class Transformers:
         """Logits [token][vocabulary], and experts [token][layer][rank], zero in a dense layer."""
         torch, _ = libraries()
         with torch.inference_mode():
-            logits = self.model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+            logits = self.model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
         config = self.model.config
         chosen = getattr(config, "num_experts_per_tok", 0)
         routed = np.zeros((len(tokens), config.num_hidden_layers, chosen), np.uint16)

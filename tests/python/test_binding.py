@@ -32,6 +32,7 @@ STRUCTS = {
 }
 ENUMS = {
     native.Status: "BERTH_",
+    native.abi.Limit: "BERTH_",
     engine.Dtype: "BERTH_",
     engine.Finish: "BERTH_",
     engine.Mode: "BERTH_",

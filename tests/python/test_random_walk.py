@@ -290,15 +290,13 @@ WALKS = [("float", 1, 12, 0), ("float", 2, 7, 3), ("float", 3, 7, 3), ("float", 
 WALKS += [(name, ranks, 7, 2) for name in SLOT_FORMATS for ranks in (1, 3)]
 
 
-@pytest.mark.parametrize(("name", "ranks", "experts", "spare"), WALKS)
-def test_a_random_walk_always_equals_a_fresh_engine(
-    start, altered, quantized, name, ranks, experts, spare
-):
-    seed = WALKS.index((name, ranks, experts, spare))
+def walk_and_check(start, altered, quantized, name, ranks, experts, spare, steps=0, shape=None):
+    """Gives the engine, a folder with the weights that it ended on, and the options for that."""
+    seed, steps = WALKS.index((name, ranks, experts, spare)), steps or (200 if name == "float" else 120)
     changes = {"num_experts": experts} if experts != EXPERTS else {}
     if name == "float":
         changes |= {"family": "qwen3_moe", "hidden_size": 77, "moe_intermediate_size": 37}
-    a, b = (quantized(name, side, **changes) for side in (0, 1))
+    a, b = (quantized(name, side, **changes | (shape or {})) for side in (0, 1))
     start = functools.partial(start, **a.options)
     engine = start(
         a.folder,
@@ -318,7 +316,7 @@ def test_a_random_walk_always_equals_a_fresh_engine(
         start,
     )
     for step in range(1000):  # whether a pause catches a request depends on timing
-        if step >= (200 if name == "float" else 120) and walk.interrupted:
+        if step >= steps and walk.interrupted:
             break
         walk.step()
     walk.recover()
@@ -326,11 +324,19 @@ def test_a_random_walk_always_equals_a_fresh_engine(
         job.request.result()
     walk.collect()
 
-    assert len(walk.ended) > (30 if name == "float" else 15) and walk.interrupted > 0
+    assert len(walk.ended) > (0.15 if name == "float" else 0.125) * steps and walk.interrupted > 0
     for job in walk.ended:
         for index in range(job.sampling["n"]):
             walk.check(job, index)
     report = engine.report()
     assert (report.requests, report.kv_tokens_used, fixed_parts(engine)) == (0, 0, before)
+    return engine, walk.save(walk.mix), a.options
+
+
+@pytest.mark.parametrize(("name", "ranks", "experts", "spare"), WALKS)
+def test_a_random_walk_always_equals_a_fresh_engine(
+    start, altered, quantized, name, ranks, experts, spare
+):
+    engine, folder, options = walk_and_check(start, altered, quantized, name, ranks, experts, spare)
     found = [engine.digest(), repr([output.bits() for output in answers(engine)])]
-    assert found == in_new_process("fingerprint", walk.save(walk.mix), a.options["quantization"])
+    assert found == in_new_process("fingerprint", folder, options["quantization"])

@@ -1,0 +1,128 @@
+/* An open GPU, and the calls of backend.h by the file that has them.
+ *
+ * Steps, and what they upload, are queued on the main stream and nobody waits for them. All else
+ * goes by a lane: it starts when the main stream has drained, and has ended when its call returns.
+ * So calls take effect in order, and threads overlap their copies with one another's. */
+#ifndef BERTH_BACKEND_GPU_DEVICE_H
+#define BERTH_BACKEND_GPU_DEVICE_H
+
+#include <pthread.h>
+
+#include "backend/gpu/vendor/host.h"
+
+enum { MOST_LANES = 16 };
+
+/* A stream, and a buffer at each of its ends. */
+typedef struct lane {
+    device_state *owner;
+    gpu_stream *stream;
+    gpu_queue queue;     /* of launches onto the stream */
+    char *host, *device; /* of lane_bytes each; the host's is pinned */
+    uint32_t *unsound;   /* a flag that kernels can set and the host can read */
+    struct lane *next_idle;
+} lane;
+
+struct device_state {
+    gpu *card;
+    gpu_facts facts;
+    pool *threads;
+    void *pinned_workspaces;
+    const rank_link *link;
+    const region *saved; /* the one that has a copy on the host, or NULL */
+
+    size_t lane_bytes;
+    char *host_buffers;
+    region device_buffers;
+    lane lanes[MOST_LANES];
+
+    /* Between ranks. */
+    gpu_network *network; /* or NULL */
+    char *post;           /* pinned */
+    berth_transfer *pieces;
+
+    pthread_mutex_t lock; /* for the rest */
+    pthread_cond_t lane_returned;
+    lane *idle;
+    lane main;       /* it has no device buffer */
+    size_t uploaded; /* bytes of its host buffer that queued copies have yet to read */
+    bool busy, networking;
+};
+
+/* ---- lanes.c ---- */
+
+berth_status lanes_create(const backend *self, berth_error *error);
+void lanes_destroy(const backend *self);
+
+/* The main stream, for the thread that gives the orders to queue work on. */
+lane *main_lane(device_state *self);
+void main_drain(device_state *self);
+
+/* Waits for a lane, but not for the main stream. */
+lane *lane_borrow(device_state *self);
+/* Waits for both. */
+lane *lane_take(device_state *self);
+void lane_wait(lane *self);
+void lane_return(lane *self);
+
+/* At most lane_bytes. The first only queues its copy; the second waits for all before it too. */
+void lane_send(lane *self, void *address, const void *source, size_t bytes);
+void lane_receive(lane *self, void *host, const void *address, size_t bytes);
+
+void gpu_upload(const backend *self, void *address, const void *host, size_t bytes);
+berth_status gpu_wait(const backend *self, berth_error *error);
+
+/* ---- memory.c ---- */
+
+/* Where an address's bytes are in the host's copy, if they are only there; otherwise NULL. */
+char *saved_bytes(const device_state *self, const void *address);
+
+berth_status gpu_reserve(const backend *self, region *range, berth_error *error);
+berth_status gpu_commit(const backend *self, region *range, berth_error *error);
+void gpu_release(const backend *self, region *range);
+void gpu_unreserve(const backend *self, region *range);
+berth_status gpu_save(const backend *self, region *range, berth_error *error);
+void gpu_restore(const backend *self, region *range);
+
+/* ---- transfers.c ---- */
+
+const void *gpu_view(const backend *self, const void *address, size_t bytes, void *room);
+void gpu_gather(const backend *self, const char *const *addresses, size_t count, comb shape,
+                char *to);
+void gpu_copy(const backend *self, void *address, const void *from, size_t bytes);
+void gpu_swap(const backend *self, void *address, void *other, size_t bytes);
+bool gpu_pack(const backend *self, void *address, const matrix *shape, size_t first_row,
+              size_t rows, const void *source, berth_dtype source_dtype);
+void gpu_unpack(const backend *self, const matrix *packed, size_t first_row, size_t rows, void *to,
+                berth_dtype to_dtype);
+bool gpu_write_patch(const backend *self, void *address, const matrix *shape, const patch *where,
+                     const void *source);
+size_t gpu_workspace_bytes(size_t columns);
+
+/* ---- plan.c ---- */
+
+berth_status gpu_size_plan(const plan_source *source, size_t *bytes, berth_error *error);
+berth_status gpu_capture(const backend *self, const plan_source *source, pool *threads,
+                         plan **captured, berth_error *error);
+void gpu_replay(plan *self, size_t index, batch_counts counts);
+void gpu_discard(plan *self);
+void gpu_sample(plan *self, const draw *draws, size_t count);
+
+/* ---- draws.c ---- */
+
+void run_draws(device_state *self, const draw *draws, size_t count, size_t vocabulary,
+               void *workspace);
+
+/* ---- exchange.c ---- */
+
+berth_status post_create(device_state *self, berth_error *error);
+void post_destroy(device_state *self);
+berth_status gpu_connect(backend *self, berth_error *error);
+berth_status gpu_exchange(const backend *self, const rank_link *link, const berth_transfer *sends,
+                          size_t send_count, berth_transfer *receives, size_t receive_count,
+                          berth_error *error);
+
+/* ---- limits.c ---- */
+
+berth_status gpu_measure(const backend *self, berth_limit kind, double *rate, berth_error *error);
+
+#endif

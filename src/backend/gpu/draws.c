@@ -1,0 +1,108 @@
+/* Sampling is queued right behind the step, so the host waits once for both.
+ *
+ * A lane's two buffers are laid out alike: the draws, the lists that they read, their answers, and
+ * last their masks, of which only the part that is used comes back. */
+#include <string.h>
+
+#include "backend/gpu/device.h"
+
+typedef struct extent {
+    size_t draws, lists, answers, masks;
+} extent;
+
+static size_t total_of(extent bytes) {
+    return round_up(bytes.draws, 64) + bytes.lists + bytes.answers + bytes.masks;
+}
+
+static size_t history_bytes(const draw *self) {
+    return self->history ? self->length * sizeof *self->history : 0;
+}
+
+static extent with_draw(extent bytes, const draw *added, size_t vocabulary) {
+    const berth_sampling *rules = &added->rules;
+    bytes.draws += sizeof *added;
+    carve(&bytes.lists, rules->logit_bias_count * sizeof *rules->logit_bias);
+    carve(&bytes.lists, rules->stop_token_count * sizeof *rules->stop_tokens);
+    carve(&bytes.lists, history_bytes(added));
+    carve(&bytes.answers, sizeof *added->answer);
+    carve(&bytes.answers, rules->top_logprobs * sizeof *added->top);
+    carve(&bytes.masks, mask_room(rules, vocabulary) * sizeof *added->mask);
+    return bytes;
+}
+
+static void *stage_list(lane *way, size_t *next, const void *list, size_t bytes) {
+    if (bytes == 0)
+        return NULL;
+    size_t at = carve(next, bytes);
+    memcpy(way->host + at, list, bytes);
+    return way->device + at;
+}
+
+/* The same draw, with the device's addresses. `next` holds offsets. */
+static draw stage_draw(lane *way, extent *next, draw staged, size_t vocabulary) {
+    berth_sampling *rules = &staged.rules;
+    rules->logit_bias = stage_list(way, &next->lists, rules->logit_bias,
+                                   rules->logit_bias_count * sizeof *rules->logit_bias);
+    rules->stop_tokens = stage_list(way, &next->lists, rules->stop_tokens,
+                                    rules->stop_token_count * sizeof *rules->stop_tokens);
+    staged.history = stage_list(way, &next->lists, staged.history, history_bytes(&staged));
+    staged.answer = (void *)(way->device + carve(&next->answers, sizeof *staged.answer));
+    staged.top =
+        (void *)(way->device + carve(&next->answers, rules->top_logprobs * sizeof *staged.top));
+    if (staged.mask)
+        staged.mask = (void *)(way->device + carve(&next->masks, mask_room(rules, vocabulary) *
+                                                                     sizeof *staged.mask));
+    return staged;
+}
+
+static void *on_host(const lane *way, const void *address) {
+    return way->host + ((const char *)address - way->device);
+}
+
+static void run_some(lane *way, const draw *draws, size_t count, extent bytes, size_t vocabulary,
+                     void *workspace) {
+    device_state *state = way->owner;
+    size_t lists = round_up(bytes.draws, 64), answers = lists + bytes.lists;
+    extent next = {0, lists, answers, answers + bytes.answers};
+    draw *staged = (draw *)way->host;
+    for (size_t i = 0; i < count; i++)
+        staged[i] = stage_draw(way, &next, draws[i], vocabulary);
+    lane *step = main_lane(state);
+    vendor_copy(state->card, step->stream, way->device, way->host, answers);
+    gpu_launch_draws(&step->queue, (const draw *)way->device, count, vocabulary, workspace);
+    vendor_copy(state->card, step->stream, way->host + answers, way->device + answers,
+                bytes.answers);
+    main_drain(state);
+
+    bool lost = vendor_health(state->card, NULL) != BERTH_OK;
+    for (size_t i = 0; i < count; i++) {
+        const draw_answer *given = on_host(way, staged[i].answer);
+        draw_answer answer = *draws[i].answer = !lost && given->sound ? *given : (draw_answer){0};
+        memcpy(draws[i].top, on_host(way, staged[i].top),
+               draws[i].rules.top_logprobs * sizeof *draws[i].top);
+        if (answer.mask_count > 0)
+            vendor_copy(state->card, main_lane(state)->stream, on_host(way, staged[i].mask),
+                        staged[i].mask, answer.mask_count * sizeof *staged[i].mask);
+    }
+    main_drain(state);
+    for (size_t i = 0; i < count; i++)
+        if (draws[i].answer->mask_count > 0)
+            memcpy(draws[i].mask, on_host(way, staged[i].mask),
+                   draws[i].answer->mask_count * sizeof *draws[i].mask);
+}
+
+void run_draws(device_state *self, const draw *draws, size_t count, size_t vocabulary,
+               void *workspace) {
+    lane *way = lane_borrow(self);
+    for (size_t first = 0, end; first < count; first = end) {
+        extent bytes = with_draw((extent){0}, &draws[first], vocabulary);
+        for (end = first + 1; end < count; end++) {
+            extent more = with_draw(bytes, &draws[end], vocabulary);
+            if (total_of(more) > self->lane_bytes)
+                break;
+            bytes = more;
+        }
+        run_some(way, draws + first, end - first, bytes, vocabulary, workspace);
+    }
+    lane_return(way);
+}

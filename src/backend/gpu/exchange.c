@@ -1,0 +1,173 @@
+/* Device memory between ranks: by the vendor's network if every rank has it and a GPU to itself,
+ * and otherwise through a pinned buffer and the ranks' own exchange. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/gpu/device.h"
+#include "base/error.h"
+
+static const size_t post_bytes = 8 * MIB; /* each way */
+/* The network's first start reads large libraries. */
+static const double joining_patience = 10;
+
+typedef struct greeting {
+    char identity[sizeof((gpu_facts){0}.identity)];
+    network_key key; /* rank 0's counts */
+    bool able;
+} greeting;
+
+/* Gives every rank the greetings of all, and says whether all are able. */
+static berth_status greet(device_state *self, greeting *all, bool *able, berth_error *error) {
+    rank_link link = *self->link;
+    link.seconds *= joining_patience;
+    size_t own = link.table.rank, count = link.table.count, others = 0;
+    berth_transfer *sends = self->pieces, *receives = sends + count;
+    all[own].able = *able;
+    for (size_t rank = 0; rank < count; rank++) {
+        if (rank == own)
+            continue;
+        sends[others] = (berth_transfer){rank, &all[own], sizeof *all};
+        receives[others++] = (berth_transfer){rank, &all[rank], sizeof *all};
+    }
+    TRY(link_exchange(&link, sends, others, receives, others, error));
+    for (size_t rank = 0; rank < count; rank++)
+        *able &= all[rank].able;
+    return BERTH_OK;
+}
+
+static bool any_share_a_gpu(const greeting *all, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (memcmp(all[i].identity, all[j].identity, sizeof all->identity) == 0)
+                return true;
+    return false;
+}
+
+/* A pair's first transfer connects them, and waits on the host with no time limit. So that is done
+ * here, when every rank has just answered. */
+static void meet_all(device_state *self) {
+    size_t count = self->link->table.count, others = 0;
+    berth_transfer *sends = self->pieces, *receives = sends + count;
+    char *room = self->device_buffers.base;
+    for (size_t rank = 0; rank < count; rank++) {
+        if (rank == self->link->table.rank)
+            continue;
+        sends[others] = (berth_transfer){rank, room, 64};
+        receives[others++] = (berth_transfer){rank, room + 64 * (rank + 1), 64};
+    }
+    network_exchange(self->network, self->main.stream, sends, others, receives, others);
+    network_wait(self->network, self->main.stream, self->link->seconds * joining_patience);
+}
+
+/* Each step is voted on, since a rank that took the next alone would wait for ever. */
+static berth_status join_network(device_state *self, greeting *all, bool *able,
+                                 berth_error *error) {
+    size_t own = self->link->table.rank, count = self->link->table.count;
+    memcpy(all[own].identity, self->facts.identity, sizeof all->identity);
+    TRY(greet(self, all, able, error));
+    *able = !any_share_a_gpu(all, count);
+    if (!*able)
+        return BERTH_OK;
+    self->network = network_load(self->card);
+    *able = self->network && (own > 0 || network_make_key(self->network, &all[0].key));
+    TRY(greet(self, all, able, error));
+    if (!*able)
+        return BERTH_OK;
+    *able = network_join(self->network, &all[0].key, own, count);
+    return greet(self, all, able, error);
+}
+
+berth_status post_create(device_state *self, berth_error *error) {
+    if (self->link->table.count == 1)
+        return BERTH_OK;
+    self->pieces = calloc(2 * self->link->table.count, sizeof *self->pieces);
+    self->post = vendor_allocate_host(self->card, 2 * post_bytes);
+    TRY(vendor_health(self->card, error));
+    return self->pieces && self->post ? BERTH_OK : fail_memory(error, "pinned buffers");
+}
+
+void post_destroy(device_state *self) {
+    main_drain(self);
+    network_close(self->network);
+    vendor_free_host(self->card, self->post);
+    free(self->pieces);
+}
+
+berth_status gpu_connect(backend *self, berth_error *error) {
+    device_state *state = self->state;
+    greeting *all = memset(state->post, 0, state->link->table.count * sizeof *all);
+    bool able = true;
+    TRY(join_network(state, all, &able, error));
+    if (able) {
+        self->transport = "nccl";
+        meet_all(state);
+    } else {
+        network_close(state->network);
+        state->network = NULL;
+    }
+    return BERTH_OK;
+}
+
+/* The part from `at` on of each transfer that is so long, with a place for it in `room`. */
+static size_t cut_pieces(const berth_transfer *whole, size_t count, size_t at, size_t most,
+                         char *room, berth_transfer *pieces) {
+    size_t made = 0;
+    for (const berth_transfer *each = whole; each < whole + count; each++)
+        if (each->bytes > at) {
+            pieces[made] =
+                (berth_transfer){each->rank, room + made * most, size_min(most, each->bytes - at)};
+            made++;
+        }
+    return made;
+}
+
+/* Both ends cut a transfer at the same places, so its pieces meet in the same round. */
+static berth_status exchange_by_host(const backend *self, const berth_transfer *sends,
+                                     size_t send_count, const berth_transfer *receives,
+                                     size_t receive_count, berth_error *error) {
+    device_state *state = self->state;
+    size_t ranks = state->link->table.count, most = post_bytes / (ranks - 1) / 64 * 64;
+    berth_transfer *out = state->pieces, *in = out + ranks;
+    for (size_t at = 0;; at += most) {
+        size_t leaving = cut_pieces(sends, send_count, at, most, state->post, out);
+        size_t coming = cut_pieces(receives, receive_count, at, most, state->post + post_bytes, in);
+        if (leaving + coming == 0)
+            return BERTH_OK;
+        for (size_t i = 0, piece = 0; i < send_count; i++) {
+            if (sends[i].bytes <= at)
+                continue;
+            char *address = (char *)sends[i].data + at, *saved = saved_bytes(state, address);
+            if (saved)
+                out[piece].data = saved;
+            else
+                vendor_copy(state->card, main_lane(state)->stream, out[piece].data, address,
+                            out[piece].bytes);
+            piece++;
+        }
+        TRY(gpu_wait(self, error));
+        TRY(link_exchange(state->link, out, leaving, in, coming, error));
+        for (size_t i = 0, piece = 0; i < receive_count; i++) {
+            if (receives[i].bytes <= at)
+                continue;
+            vendor_copy(state->card, main_lane(state)->stream, (char *)receives[i].data + at,
+                        in[piece].data, in[piece].bytes);
+            piece++;
+        }
+    }
+}
+
+/* All ranks save their weights together, so they agree on the way. */
+berth_status gpu_exchange(const backend *self, const rank_link *link, const berth_transfer *sends,
+                          size_t send_count, berth_transfer *receives, size_t receive_count,
+                          berth_error *error) {
+    (void)link;
+    device_state *state = self->state;
+    if (!state->network || state->saved)
+        return exchange_by_host(self, sends, send_count, receives, receive_count, error);
+    if (send_count + receive_count > 0) {
+        network_exchange(state->network, main_lane(state)->stream, sends, send_count, receives,
+                         receive_count);
+        state->networking = true;
+    }
+    return vendor_health(state->card, error);
+}

@@ -1,0 +1,153 @@
+/* A GPU's defaults, its opening and closing, and its table of calls. */
+#include "backend/gpu/gpu.h"
+
+#include <stdlib.h>
+
+#include "backend/gpu/device.h"
+#include "base/error.h"
+#include "base/floats.h"
+#include "base/system.h"
+
+static const char kernel_set_name[] = "cuda";
+static const double usual_utilization = 0.9;
+enum { USUAL_BATCH_TOKENS = 4096 };
+
+/* What the driver takes and no region counts: a context, and then code, graphs and the network. */
+static const size_t context_bytes = 512 * MIB;
+
+static size_t driver_bytes(const berth_ranks *peers) {
+    return peers->count > 1 ? 1536 * MIB : 512 * MIB;
+}
+
+static size_t available_bytes(const backend *self) {
+    return vendor_free_bytes(self->state->card);
+}
+
+static berth_status open_device(backend *self, pool *threads, const rank_link *link,
+                                berth_error *error) {
+    device_state *state = self->state = calloc(1, sizeof *state);
+    if (!state)
+        return fail_memory(error, "a GPU");
+    state->threads = threads;
+    state->link = link;
+    pthread_mutex_init(&state->lock, NULL);
+    pthread_cond_init(&state->lane_returned, NULL);
+    TRY(vendor_open(self->ordinal, &state->card, &state->facts, error));
+    vendor_load_kernels(state->card);
+    TRY(lanes_create(self, error));
+    return post_create(state, error);
+}
+
+static void close_device(backend *self) {
+    device_state *state = self->state;
+    if (!state)
+        return;
+    post_destroy(state);
+    lanes_destroy(self);
+    vendor_close(state->card);
+    pthread_cond_destroy(&state->lane_returned);
+    pthread_mutex_destroy(&state->lock);
+    free(state);
+    self->state = NULL;
+}
+
+static bool holds(const backend *self, const void *data) {
+    bool is_device = vendor_memory_kind(self->state->card, data) == MEMORY_DEVICE;
+    if (is_device)
+        vendor_await_owner(self->state->card, data);
+    return is_device;
+}
+
+static berth_status fetch(const void *self, void *to, const void *data, size_t bytes,
+                          berth_error *error) {
+    return vendor_fetch(((const backend *)self)->state->card, to, data, bytes, error);
+}
+
+static berth_status settle_options(berth_options *options, const berth_ranks *peers,
+                                   berth_error *error) {
+    const char *kernels = options->kernels;
+    if (kernels && strcmp(kernels, "auto") != 0 && strcmp(kernels, kernel_set_name) != 0)
+        return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not a GPU's: %s", kernels,
+                    kernel_set_name);
+    if (options->dtype == BERTH_FLOAT16 || options->dtype == BERTH_FLOAT32)
+        return fail(error, BERTH_UNSUPPORTED, "dtype is %s, but a GPU holds floats as bfloat16",
+                    dtype_name(options->dtype));
+    if (options->dtype == BERTH_DTYPE_AUTO)
+        options->dtype = BERTH_BFLOAT16;
+    if (options->threads == 0) /* they only carry weights */
+        options->threads = size_min(size_max(usable_cores() / peers->on_its_cores, 1), MOST_LANES);
+    if (options->max_batch_tokens == 0)
+        options->max_batch_tokens = USUAL_BATCH_TOKENS;
+    if (options->gpu_memory_utilization == 0)
+        options->gpu_memory_utilization = usual_utilization;
+    return BERTH_OK;
+}
+
+static size_t less(size_t bytes, size_t taken) {
+    return bytes - size_min(taken, bytes);
+}
+
+/* A host's ranks take its GPUs in turn, and those that come to the same one split it. */
+static berth_status find_share(const berth_options *options, const berth_ranks *peers,
+                               backend *chosen, berth_error *error) {
+    gpu *card = NULL;
+    gpu_facts facts;
+    berth_status status =
+        vendor_open(peers->count > 1 ? peers->index_on_host : CURRENT_GPU, &card, &facts, error);
+    if (status == BERTH_OK) {
+        size_t sharers =
+            size_max(divide_up(less(peers->on_this_host, facts.ordinal), facts.count), 1);
+        size_t allowed = (size_t)(options->gpu_memory_utilization * (double)facts.total_bytes);
+        size_t room = less(allowed / sharers, context_bytes), free_bytes = vendor_free_bytes(card);
+        /* Rank 0 comes first, and sets every rank's KV capacity. */
+        room = size_min(room, peers->rank == 0 ? free_bytes / sharers : free_bytes);
+        chosen->ordinal = facts.ordinal;
+        chosen->share_bytes = less(room, driver_bytes(peers));
+        status = vendor_health(card, error);
+    }
+    vendor_close(card);
+    return status;
+}
+
+berth_status gpu_backend(berth_options *options, const berth_ranks *peers, backend *chosen,
+                         berth_error *error) {
+    *chosen = (backend){
+        .kind = BERTH_CUDA,
+        .kernels = kernel_set_name,
+        .portion = {4 * MIB, 256, 2048}, /* about 100 microseconds on the bus */
+        .quantized_format = gpu_quantized_format,
+        .matrix_bytes = gpu_matrix_bytes,
+        .kv_layer_bytes = gpu_kv_layer_bytes,
+        .workspace_bytes = gpu_workspace_bytes,
+        .available_bytes = available_bytes,
+        .reserve = gpu_reserve,
+        .commit = gpu_commit,
+        .release = gpu_release,
+        .unreserve = gpu_unreserve,
+        .upload = gpu_upload,
+        .view = gpu_view,
+        .gather = gpu_gather,
+        .copy = gpu_copy,
+        .swap = gpu_swap,
+        .exchange = gpu_exchange,
+        .pack = gpu_pack,
+        .unpack = gpu_unpack,
+        .write_patch = gpu_write_patch,
+        .capture = gpu_capture,
+        .replay = gpu_replay,
+        .discard = gpu_discard,
+        .open = open_device,
+        .close = close_device,
+        .connect = gpu_connect,
+        .wait = gpu_wait,
+        .size_plan = gpu_size_plan,
+        .sample = gpu_sample,
+        .save = gpu_save,
+        .restore = gpu_restore,
+        .holds = holds,
+        .fetch = fetch,
+        .measure = gpu_measure,
+    };
+    TRY(settle_options(options, peers, error));
+    return find_share(options, peers, chosen, error);
+}

@@ -1,0 +1,101 @@
+/* On a GPU a plan is a graph for each segment and size bucket. The graphs hold only addresses, so
+ * they outlast whatever happens to the memory there. */
+#include <stdlib.h>
+
+#include "backend/gpu/device.h"
+#include "base/error.h"
+
+enum { MOST_BUCKETS = 33 };
+
+/* Bucket i takes up to 2^i rows. */
+typedef struct segment_graphs {
+    bool counts_tray;
+    gpu_graph *buckets[MOST_BUCKETS];
+} segment_graphs;
+
+struct plan {
+    device_state *state;
+    size_t vocabulary;
+    char *draws_workspace;
+    size_t segment_count;
+    segment_graphs segments[];
+};
+
+static size_t bucket_of(size_t rows) {
+    size_t bucket = 0;
+    while ((size_t)1 << bucket < rows)
+        bucket++;
+    return bucket;
+}
+
+static size_t draws_offset(const plan_source *source) {
+    return round_up(gpu_plan_workspace_bytes(source), 64);
+}
+
+berth_status gpu_size_plan(const plan_source *source, size_t *bytes, berth_error *error) {
+    TRY(gpu_check_plan(source, error));
+    *bytes = size_add(draws_offset(source),
+                      gpu_draws_workspace_bytes(source->max_wanted, source->vocabulary));
+    return BERTH_OK;
+}
+
+static void capture_segment(plan *self, const plan_source *source, size_t index) {
+    gpu *card = self->state->card;
+    segment_graphs *graphs = &self->segments[index];
+    graphs->counts_tray = source->segments[index].ops[0].rows == ROWS_TRAY;
+    size_t most = graphs->counts_tray ? source->max_tray_rows : source->max_rows;
+    lane *stream = main_lane(self->state);
+    for (size_t i = 0; i <= bucket_of(most); i++) {
+        uint32_t rows = (uint32_t)size_min((size_t)1 << i, most);
+        gpu_bucket bucket = {.rows = rows, .wanted = (uint32_t)size_min(rows, source->max_wanted)};
+        vendor_begin_graph(card, stream->stream);
+        gpu_launch_segment(&stream->queue, source, index,
+                           graphs->counts_tray ? (gpu_bucket){.tray = rows} : bucket,
+                           source->workspace);
+        graphs->buckets[i] = vendor_end_graph(card, stream->stream);
+    }
+}
+
+berth_status gpu_capture(const backend *self, const plan_source *source, pool *threads,
+                         plan **captured, berth_error *error) {
+    (void)threads;
+    plan *made = calloc(1, sizeof *made + source->segment_count * sizeof *made->segments);
+    if (!made)
+        return fail_memory(error, "a plan");
+    made->state = self->state;
+    made->vocabulary = source->vocabulary;
+    made->draws_workspace = (char *)source->workspace + draws_offset(source);
+    made->segment_count = source->segment_count;
+    berth_status status = gpu_wait(self, error);
+    for (size_t i = 0; i < source->segment_count && status == BERTH_OK; i++) {
+        capture_segment(made, source, i);
+        status = gpu_wait(self, error);
+    }
+    if (status == BERTH_OK)
+        *captured = made;
+    else
+        gpu_discard(made);
+    return status;
+}
+
+void gpu_replay(plan *self, size_t index, batch_counts counts) {
+    const segment_graphs *graphs = &self->segments[index];
+    size_t rows = graphs->counts_tray ? counts.tray : counts.rows;
+    if (rows > 0)
+        vendor_run_graph(self->state->card, main_lane(self->state)->stream,
+                         graphs->buckets[bucket_of(rows)]);
+}
+
+void gpu_sample(plan *self, const draw *draws, size_t count) {
+    run_draws(self->state, draws, count, self->vocabulary, self->draws_workspace);
+}
+
+void gpu_discard(plan *self) {
+    if (!self)
+        return;
+    main_drain(self->state);
+    for (size_t i = 0; i < self->segment_count; i++)
+        for (size_t bucket = 0; bucket < MOST_BUCKETS; bucket++)
+            vendor_destroy_graph(self->state->card, self->segments[i].buckets[bucket]);
+    free(self);
+}

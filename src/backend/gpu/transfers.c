@@ -1,0 +1,123 @@
+/* Bytes into, out of and within a GPU's regions. Weights are converted and packed on the device. */
+#include <string.h>
+
+#include "backend/gpu/device.h"
+#include "base/floats.h"
+
+const void *gpu_view(const backend *self, const void *address, size_t bytes, void *room) {
+    device_state *state = self->state;
+    const char *saved = saved_bytes(state, address);
+    if (saved)
+        return saved;
+    lane *way = lane_take(state);
+    for (size_t at = 0; at < bytes; at += state->lane_bytes)
+        lane_receive(way, (char *)room + at, (const char *)address + at,
+                     size_min(state->lane_bytes, bytes - at));
+    lane_return(way);
+    return room;
+}
+
+void gpu_gather(const backend *self, const char *const *addresses, size_t count, comb shape,
+                char *to) {
+    size_t most = (self->state->lane_bytes - 64) / (sizeof *addresses + shape.room_bytes);
+    lane *way = lane_take(self->state);
+    for (size_t at = 0; at < count; at += most) {
+        size_t some = size_min(most, count - at), list_bytes = some * sizeof *addresses;
+        char *gathered = way->device + round_up(list_bytes, 64);
+        lane_send(way, way->device, (const void *)(addresses + at), list_bytes);
+        gpu_launch_gather(&way->queue, (const char *const *)way->device, some, shape, gathered);
+        lane_receive(way, to + at * shape.room_bytes, gathered, some * shape.room_bytes);
+    }
+    lane_return(way);
+}
+
+/* A block that arrives from another rank is on the device, even if the weights are not. */
+void gpu_copy(const backend *self, void *address, const void *from, size_t bytes) {
+    char *saved = saved_bytes(self->state, address);
+    if (saved) {
+        memmove(saved, gpu_view(self, from, bytes, saved), bytes);
+        return;
+    }
+    lane *way = lane_take(self->state);
+    vendor_copy(self->state->card, way->stream, address, from, bytes);
+    lane_wait(way);
+    lane_return(way);
+}
+
+void gpu_swap(const backend *self, void *address, void *other, size_t bytes) {
+    char *first = saved_bytes(self->state, address), *second = saved_bytes(self->state, other);
+    lane *way = lane_take(self->state);
+    if (first) {
+        memcpy(way->host, first, bytes);
+        memcpy(first, second, bytes);
+        memcpy(second, way->host, bytes);
+    } else {
+        gpu_launch_swap(&way->queue, address, other, bytes);
+        lane_wait(way);
+    }
+    lane_return(way);
+}
+
+/* Even a source that is on the device is copied, since it may be unaligned, or on another GPU. */
+static lane *begin_write(const backend *self, const void *source, size_t bytes) {
+    lane *way = lane_take(self->state);
+    *way->unsound = 0;
+    lane_send(way, way->device, source, bytes);
+    return way;
+}
+
+static bool end_write(lane *way) {
+    lane_wait(way);
+    bool sound = *way->unsound == 0;
+    lane_return(way);
+    return sound;
+}
+
+bool gpu_pack(const backend *self, void *address, const matrix *shape, size_t first_row,
+              size_t rows, const void *source, berth_dtype source_dtype) {
+    lane *way = begin_write(self, source, rows * shape->columns * dtype_size(source_dtype));
+    gpu_launch_pack(&way->queue, address, shape, first_row, rows, way->device, source_dtype,
+                    way->unsound);
+    return end_write(way);
+}
+
+bool gpu_write_patch(const backend *self, void *address, const matrix *shape, const patch *where,
+                     const void *source) {
+    size_t last =
+        (where->rows - 1) * where->row_stride + (where->columns - 1) * where->column_stride;
+    size_t size = where->part == PART_SCALES ? dtype_size(shape->format.dtype) : 1;
+    lane *way = begin_write(self, source, (last + 1) * size);
+    gpu_launch_write_patch(&way->queue, address, shape, where, way->device, way->unsound);
+    return end_write(way);
+}
+
+/* A piece as floats, and beside it as it is packed, which is never larger than BF16. */
+size_t gpu_workspace_bytes(size_t columns) {
+    return PIECE_ROWS * columns * sizeof(float) +
+           gpu_matrix_bytes(PIECE_ROWS, columns, (weight_format){.dtype = BERTH_BFLOAT16}) + 64;
+}
+
+/* Rows from a piece's start on are a matrix of their own, so they can be sent from a saved copy. */
+void gpu_unpack(const backend *self, const matrix *packed, size_t first_row, size_t rows, void *to,
+                berth_dtype to_dtype) {
+    size_t row_bytes = packed->columns * dtype_size(to_dtype);
+    size_t piece_bytes = gpu_matrix_bytes(PIECE_ROWS, packed->columns, packed->format);
+    size_t most =
+        (self->state->lane_bytes - 64) / (piece_bytes + PIECE_ROWS * row_bytes) * PIECE_ROWS;
+    lane *way = lane_take(self->state);
+    for (size_t done = 0; done < rows; done += most) {
+        matrix part = *packed;
+        part.rows = size_min(most, rows - done);
+        part.data = (const char *)packed->data +
+                    gpu_matrix_bytes(first_row + done, part.columns, part.format);
+        const char *saved = saved_bytes(self->state, part.data);
+        if (saved) {
+            char *room = way->device + round_up(part.rows * row_bytes, 64);
+            lane_send(way, room, saved, gpu_matrix_bytes(part.rows, part.columns, part.format));
+            part.data = room;
+        }
+        gpu_launch_unpack(&way->queue, &part, 0, part.rows, way->device, to_dtype);
+        lane_receive(way, (char *)to + done * row_bytes, way->device, part.rows * row_bytes);
+    }
+    lane_return(way);
+}

@@ -1,0 +1,188 @@
+/* GPUs and their contexts, and the failing of calls. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "parts.h"
+
+fake_machine machine = {.gpu_bytes = (size_t)8 << 30, .capability = 90};
+fake_counts counts;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static fake_trouble trouble;
+static const char *troubled_call;
+static size_t calls_spared;
+
+struct CUctx_st {
+    size_t holders;
+};
+
+static struct CUctx_st contexts[MOST_FAKE_GPUS];
+static _Thread_local CUcontext stack[4];
+static _Thread_local size_t depth;
+
+__attribute__((constructor)) static void read_environment(void) {
+    const char *gpus = getenv("FAKE_GPUS");
+    machine.gpus = gpus ? strtoul(gpus, NULL, 10) : 0;
+}
+
+void lock(void) {
+    pthread_mutex_lock(&mutex);
+}
+
+void unlock(void) {
+    pthread_mutex_unlock(&mutex);
+}
+
+void require(bool kept, const char *rule) {
+    if (kept)
+        return;
+    fprintf(stderr, "A rule of the driver is broken: %s\n", rule);
+    abort();
+}
+
+void *make_object(size_t bytes) {
+    void *object = calloc(1, bytes);
+    require(object, "the host has memory");
+    counts.objects++;
+    return object;
+}
+
+void free_object(void *object) {
+    counts.objects--;
+    free(object);
+}
+
+CUresult enter_call(const char *name, bool takes_memory) {
+    lock();
+    counts.calls++;
+    if (trouble == TROUBLE_NONE || (trouble == TROUBLE_NO_MEMORY && !takes_memory) ||
+        (troubled_call && strcmp(name, troubled_call) != 0))
+        return CUDA_SUCCESS;
+    if (calls_spared > 0) {
+        calls_spared--;
+        return CUDA_SUCCESS;
+    }
+    CUresult result =
+        trouble == TROUBLE_NO_MEMORY ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_ILLEGAL_ADDRESS;
+    trouble = trouble == TROUBLE_FOR_GOOD ? trouble : TROUBLE_NONE;
+    troubled_call = NULL;
+    counts.failures++;
+    return result;
+}
+
+CUresult leave(CUresult result) {
+    unlock();
+    return result;
+}
+
+void fake_set_machine(const fake_machine *wanted) {
+    lock();
+    machine = *wanted;
+    unlock();
+}
+
+void fake_get_counts(fake_counts *now) {
+    lock();
+    *now = counts;
+    unlock();
+}
+
+void fake_set_trouble(fake_trouble kind, const char *name, size_t spared) {
+    lock();
+    trouble = kind;
+    troubled_call = name;
+    calls_spared = spared;
+    unlock();
+}
+
+int current_gpu(void) {
+    require(depth > 0 && stack[depth - 1]->holders > 0, "the calling thread has a context");
+    return (int)(stack[depth - 1] - contexts);
+}
+
+CUresult cuGetErrorString(CUresult error, const char **text) {
+    *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory"
+            : error == CUDA_ERROR_NO_DEVICE   ? "no device"
+                                              : "a planned failure";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+    ENTER_OR_FAIL(false);
+    require(flags == 0, "cuInit has no flags");
+    return leave(machine.gpus > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE);
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    ENTER_OR_FAIL(false);
+    *count = (int)machine.gpus;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    ENTER_OR_FAIL(false);
+    *device = ordinal;
+    return leave((size_t)ordinal < machine.gpus ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE);
+}
+
+CUresult cuDeviceGetUuid(CUuuid *identity, CUdevice device) {
+    ENTER_OR_FAIL(false);
+    memset(identity->bytes, 'a', sizeof identity->bytes);
+    identity->bytes[15] = (char)device;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+    ENTER_OR_FAIL(false);
+    require((size_t)device < machine.gpus, "the GPU exists");
+    if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        *value = (int)machine.capability / 10;
+    else if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        *value = (int)machine.capability % 10;
+    else
+        *value = 1; /* one multiprocessor, and every feature */
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ENTER_OR_FAIL(true);
+    *context = &contexts[device];
+    contexts[device].holders++;
+    counts.objects++;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    CUresult fate = enter(false);
+    require(contexts[device].holders-- > 0, "a context is released as often as it was retained");
+    counts.objects--;
+    return leave(fate);
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    require(context && depth < sizeof stack / sizeof(CUcontext), "every push has its pop");
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    require(depth > 0, "every pop has its push");
+    *context = stack[--depth];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    if (depth == 0)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    ENTER_OR_FAIL(false);
+    *device = current_gpu();
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuCtxSynchronize(void) {
+    ENTER_OR_FAIL(false);
+    finish_gpu(current_gpu());
+    return leave(CUDA_SUCCESS);
+}

@@ -1,0 +1,56 @@
+/* What the stand-in's files share. One lock covers all of it. */
+#ifndef BERTH_TESTS_GPU_DRIVER_PARTS_H
+#define BERTH_TESTS_GPU_DRIVER_PARTS_H
+
+#include <cuda.h>
+
+#include "fake.h"
+
+extern fake_machine machine;
+extern fake_counts counts;
+
+void lock(void);
+void unlock(void);
+void require(bool kept, const char *rule);
+
+/* The GPU whose context is current on this thread. There must be one. */
+int current_gpu(void);
+
+/* Every call that can fail starts with `enter`, which locks, and says whether it is to fail. */
+#define enter(takes_memory) enter_call(__func__, takes_memory)
+CUresult enter_call(const char *name, bool takes_memory);
+CUresult leave(CUresult result);
+
+#define ENTER_OR_FAIL(takes_memory)                                                                \
+    do {                                                                                           \
+        CUresult fate_ = enter(takes_memory);                                                      \
+        if (fate_ != CUDA_SUCCESS)                                                                 \
+            return leave(fate_);                                                                   \
+    } while (0)
+
+/* Counted among the objects. */
+void *make_object(size_t bytes);
+void free_object(void *object);
+
+static inline char *as_pointer(CUdeviceptr address) {
+    return (char *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* ---- memory.c ---- */
+
+typedef enum place { PAGEABLE, PINNED, DEVICE } place;
+
+/* Requires that device memory is mapped, and pinned memory pinned, all the way. */
+place place_of(const void *address, size_t bytes);
+void open_device_memory(bool open);
+
+/* ---- streams.c ---- */
+
+/* Queues work that depends on other streams. `advance` is called until it gives true; `context` is
+ * then freed. With `dropped` it must. */
+void queue_errand(CUstream stream, bool (*advance)(void *context, bool dropped), void *context);
+
+void queue_copy(CUstream stream, void *to, const void *from, size_t bytes);
+void finish_gpu(int gpu);
+
+#endif

@@ -1,0 +1,336 @@
+/* Streams, and the copies, kernels and graphs that wait in them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "emulation.h"
+#include "parts.h"
+
+enum { MOST_KERNELS = 256, MOST_ARGUMENT_BYTES = 4096 };
+
+typedef enum task_kind { COPY, FILL, KERNEL, GRAPH, ERRAND } task_kind;
+
+typedef struct task {
+    task_kind kind;
+    void *to; /* or an errand's context */
+    const void *from;
+    size_t bytes;
+    int value;
+    gpu_launch launch;
+    CUgraphExec graph;
+    bool (*advance)(void *context, bool dropped);
+    struct task *next;
+    _Alignas(16) char argument[];
+} task;
+
+typedef struct task_list {
+    task *first, **end;
+} task_list;
+
+struct CUgraph_st {
+    task_list kernels;
+};
+
+struct CUgraphExec_st {
+    int gpu;
+    task_list kernels;
+    size_t queued;
+};
+
+struct CUstream_st {
+    int gpu;
+    task_list waiting;
+    size_t errands;
+    CUgraph capturing;
+    CUstream next;
+};
+
+struct CUfunc_st {
+    size_t kernel;
+    int gpu, shared_bytes;
+};
+
+struct CUmod_st {
+    struct CUfunc_st functions[MOST_KERNELS];
+};
+
+static CUstream streams;
+
+static task *append(task_list *list, task added) {
+    task *made = malloc(sizeof *made + added.launch.argument_bytes);
+    require(made, "the host has memory");
+    *made = added;
+    made->next = NULL;
+    if (added.kind == KERNEL)
+        made->launch.argument =
+            memcpy(made->argument, added.launch.argument, added.launch.argument_bytes);
+    *(list->first ? list->end : &list->first) = made;
+    list->end = &made->next;
+    return made;
+}
+
+static void remove_first(task_list *list) {
+    task *gone = list->first;
+    list->first = gone->next;
+    free(gone);
+}
+
+static void queue(CUstream stream, task added) {
+    require(!stream->capturing || added.kind == KERNEL, "a graph holds only kernels");
+    append(stream->capturing ? &stream->capturing->kernels : &stream->waiting, added);
+}
+
+static void require_own(CUstream stream) {
+    require(stream && stream->gpu == current_gpu(), "a stream is used in its own context");
+}
+
+static void copy_now(void *to, const void *from, size_t bytes) {
+    place target = place_of(to, bytes), source = place_of(from, bytes);
+    counts.bytes_to_device += target == DEVICE && source != DEVICE ? bytes : 0;
+    counts.bytes_to_host += target != DEVICE && source == DEVICE ? bytes : 0;
+    memcpy(to, from, bytes);
+}
+
+static void run(const task *work) {
+    if (work->kind == COPY) {
+        copy_now(work->to, work->from, work->bytes);
+    } else if (work->kind == FILL) {
+        require(place_of(work->to, work->bytes) == DEVICE, "only device memory is filled");
+        memset(work->to, work->value, work->bytes);
+    } else if (work->kind == KERNEL) {
+        emulated_launch(&work->launch);
+    } else {
+        for (const task *each = work->graph->kernels.first; each; each = each->next)
+            emulated_launch(&each->launch);
+    }
+}
+
+/* Gets as far as it can. A stream that has failed drops its work. */
+static void advance(CUstream stream, bool dropped) {
+    for (task *work; (work = stream->waiting.first); remove_first(&stream->waiting)) {
+        if (work->kind == ERRAND) {
+            if (!work->advance(work->to, dropped))
+                return;
+            stream->errands--;
+            free(work->to);
+        } else if (!dropped) {
+            run(work);
+        }
+        if (work->kind == GRAPH)
+            work->graph->queued--;
+    }
+}
+
+/* Says whether it is done. Streams that it may be waiting for go on meanwhile. */
+static bool try_to_finish(CUstream stream, bool dropped) {
+    require(!stream->capturing, "nobody waits for a stream that is being captured");
+    if (!stream->waiting.first)
+        return true;
+    open_device_memory(true);
+    advance(stream, dropped);
+    for (CUstream other = streams; other && stream->waiting.first; other = other->next)
+        if (other->errands > 0)
+            advance(other, false);
+    open_device_memory(false);
+    return !stream->waiting.first;
+}
+
+static void finish(CUstream stream, bool dropped) {
+    require(try_to_finish(stream, dropped), "a wait for another rank has a time limit");
+}
+
+void finish_gpu(int gpu) {
+    for (CUstream stream = streams; stream; stream = stream->next)
+        if (stream->gpu == gpu)
+            try_to_finish(stream, false);
+}
+
+void queue_errand(CUstream stream, bool (*step)(void *context, bool dropped), void *context) {
+    require_own(stream);
+    queue(stream, (task){.kind = ERRAND, .to = context, .advance = step});
+    stream->errands++;
+}
+
+void queue_copy(CUstream stream, void *to, const void *from, size_t bytes) {
+    queue(stream, (task){.kind = COPY, .to = to, .from = from, .bytes = bytes});
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    ENTER_OR_FAIL(false);
+    require(flags == CU_STREAM_NON_BLOCKING, "a stream does not wait for the default one");
+    *stream = make_object(sizeof **stream);
+    **stream = (struct CUstream_st){.gpu = current_gpu(), .next = streams};
+    streams = *stream;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+    CUresult fate = enter(false);
+    finish(stream, false);
+    CUstream *link = &streams;
+    while (*link != stream)
+        link = &(*link)->next;
+    *link = stream->next;
+    free_object(stream);
+    return leave(fate);
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    CUresult fate = enter(false);
+    require_own(stream);
+    counts.waits++;
+    finish(stream, fate != CUDA_SUCCESS);
+    return leave(fate);
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    return leave(try_to_finish(stream, false) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
+}
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    ENTER_OR_FAIL(false);
+    open_device_memory(current_gpu() >= 0);
+    copy_now(as_pointer(to), as_pointer(from), bytes);
+    open_device_memory(false);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(place_of(as_pointer(to), bytes) != PAGEABLE &&
+                place_of(as_pointer(from), bytes) != PAGEABLE,
+            "a queued copy has no pageable memory, which would be slow and would wait");
+    queue_copy(stream, as_pointer(to), as_pointer(from), bytes);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    queue(stream, (task){.kind = FILL, .to = as_pointer(to), .value = value, .bytes = bytes});
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    ENTER_OR_FAIL(false);
+    require(current_gpu() >= 0 && memcmp(image, "\x50\xed\x55\xba", 4) == 0, "it is a fatbin");
+    *module = make_object(sizeof **module);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    CUresult fate = enter(false);
+    free_object(module);
+    return leave(fate);
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    ENTER_OR_FAIL(false);
+    for (size_t i = 0; i < MOST_KERNELS && gpu_kernel_name(i); i++)
+        if (strcmp(gpu_kernel_name(i), name) == 0) {
+            *function = &module->functions[i];
+            **function = (struct CUfunc_st){i, current_gpu(), 48 * 1024};
+            return leave(CUDA_SUCCESS);
+        }
+    return leave(CUDA_ERROR_NOT_FOUND);
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+    ENTER_OR_FAIL(false);
+    require(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 163 * 1024,
+            "an A100 has that much shared memory");
+    function->shared_bytes = value;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void **parameters,
+                          void **extra) {
+    ENTER_OR_FAIL(false);
+    require_own(shape->hStream);
+    require(function->gpu == current_gpu(), "a kernel runs in its own context");
+    require(shape->gridDimX > 0 && shape->blockDimX > 0 && shape->blockDimX <= 1024 &&
+                shape->gridDimY * shape->gridDimZ * shape->blockDimY * shape->blockDimZ == 1,
+            "a launch has a shape");
+    require(shape->sharedMemBytes <= (unsigned)function->shared_bytes,
+            "a kernel has been allowed its shared memory");
+    require(shape->numAttrs == 0 || machine.capability >= 90, "an early launch needs sm_90");
+    require(!parameters && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER &&
+                extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE && extra[4] == CU_LAUNCH_PARAM_END &&
+                *(size_t *)extra[3] <= MOST_ARGUMENT_BYTES,
+            "the argument is one small block");
+    counts.early_launches += shape->numAttrs;
+    queue(shape->hStream, (task){.kind = KERNEL,
+                                 .launch = {function->kernel, shape->gridDimX, shape->blockDimX,
+                                            shape->sharedMemBytes, extra[1], *(size_t *)extra[3],
+                                            shape->numAttrs}});
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(!stream->capturing && mode != CU_STREAM_CAPTURE_MODE_GLOBAL,
+            "a capture is the stream's only one, and forbids other threads nothing");
+    stream->capturing = make_object(sizeof *stream->capturing);
+    return leave(CUDA_SUCCESS);
+}
+
+static void free_graph(void *graph, task_list *kernels) {
+    while (kernels->first)
+        remove_first(kernels);
+    free_object(graph);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    CUresult fate = enter(false);
+    if (!stream->capturing)
+        return leave(CUDA_ERROR_ILLEGAL_STATE);
+    *graph = fate == CUDA_SUCCESS ? stream->capturing : NULL;
+    if (!*graph)
+        free_graph(stream->capturing, &stream->capturing->kernels);
+    stream->capturing = NULL;
+    return leave(fate);
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *made, CUgraph graph, unsigned long long flags) {
+    ENTER_OR_FAIL(false);
+    require(graph && flags == 0, "a graph is instantiated plainly");
+    *made = make_object(sizeof **made);
+    (*made)->gpu = current_gpu();
+    for (const task *each = graph->kernels.first; each; each = each->next)
+        append(&(*made)->kernels, *each);
+    counts.graphs_made++;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    CUresult fate = enter(false);
+    free_graph(graph, &graph->kernels);
+    return leave(fate);
+}
+
+CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(graph->gpu == stream->gpu, "a graph goes to its own GPU");
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(graph && graph->gpu == stream->gpu, "a graph runs on its own GPU");
+    queue(stream, (task){.kind = GRAPH, .graph = graph});
+    graph->queued++;
+    counts.graph_runs++;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec graph) {
+    CUresult fate = enter(false);
+    require(graph->queued == 0, "a graph is destroyed after it has run");
+    free_graph(graph, &graph->kernels);
+    return leave(fate);
+}

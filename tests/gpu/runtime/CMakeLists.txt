@@ -1,0 +1,18 @@
+# For real GPUs.
+add_executable(gpu_network network.c)
+target_link_libraries(gpu_network PRIVATE core)
+
+if(TARGET fake_nccl)
+  pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+  add_executable(test_gpu_runtime test_runtime.c)
+  target_include_directories(test_gpu_runtime PRIVATE ../../c)
+  # The library finds the stand-ins by their names, because they are loaded already.
+  target_link_options(test_gpu_runtime PRIVATE LINKER:--no-as-needed)
+  target_link_libraries(test_gpu_runtime PRIVATE
+    core threaded_ranks fake_cuda fake_nccl PkgConfig::CMOCKA)
+  add_test(NAME gpu_runtime COMMAND test_gpu_runtime)
+
+  add_test(NAME gpu_network COMMAND gpu_network)
+  set_tests_properties(gpu_network PROPERTIES ENVIRONMENT
+    "FAKE_GPUS=3;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fake_cuda>:$<TARGET_FILE_DIR:fake_nccl>")
+endif()

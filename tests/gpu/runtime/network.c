@@ -1,0 +1,99 @@
+/* Passes bytes round a ring of all the GPUs that there are, by the vendor's network. One GPU sends
+ * to itself, so this runs where an engine of two ranks would not use the network at all. */
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/gpu/vendor/host.h"
+#include "base/error.h"
+#include "base/random.h"
+
+enum { MOST_GPUS = 64, WORDS = 300007 };
+
+typedef struct member {
+    pthread_t thread;
+    size_t rank, count;
+    gpu *card;
+    gpu_facts facts;
+    gpu_network *network;
+    const network_key *key;
+    berth_error error;
+} member;
+
+static void pass_round(member *self, char *memory, uint64_t *host) {
+    size_t bytes = WORDS * sizeof *host, before = (self->rank + self->count - 1) % self->count;
+    for (size_t i = 0; i < WORDS; i++)
+        host[i] = random_at(self->rank, i);
+    gpu_stream *stream = vendor_create_stream(self->card);
+    vendor_copy(self->card, stream, memory, host, bytes);
+    network_exchange(self->network, stream,
+                     &(berth_transfer){(self->rank + 1) % self->count, memory, bytes}, 1,
+                     &(berth_transfer){before, memory + bytes, bytes}, 1);
+    vendor_copy(self->card, stream, host + WORDS, memory + bytes, bytes);
+    network_wait(self->network, stream, 60);
+    vendor_destroy_stream(self->card, stream);
+    for (size_t i = 0; i < WORDS && vendor_health(self->card, &self->error) == BERTH_OK; i++)
+        if (host[WORDS + i] != random_at(before, i)) {
+            error_set(&self->error, BERTH_CONFLICT, "word %zu came wrong", i);
+            return;
+        }
+}
+
+static void *take_part(void *argument) {
+    member *self = argument;
+    size_t bytes = round_up(2 * WORDS * sizeof(uint64_t), self->facts.page_bytes);
+    char *memory = vendor_reserve(self->card, bytes),
+         *host = vendor_allocate_host(self->card, bytes);
+    bool mapped = memory && vendor_map(self->card, memory, bytes);
+    if (network_join(self->network, self->key, self->rank, self->count) && mapped && host)
+        pass_round(self, memory, (uint64_t *)host);
+    else
+        error_set(&self->error, BERTH_UNSUPPORTED, "it has no memory, or can't join the others");
+    if (mapped)
+        vendor_unmap(self->card, memory, bytes);
+    vendor_unreserve(self->card, memory, bytes);
+    vendor_free_host(self->card, host);
+    return NULL;
+}
+
+static berth_status run_ring(member *ring, berth_error *error) {
+    network_key key;
+    size_t count = 1;
+    for (size_t rank = 0; rank < count; rank++) {
+        TRY(vendor_open(rank, &ring[rank].card, &ring[rank].facts, error));
+        count = size_min(ring[rank].facts.count, MOST_GPUS);
+        if (!(ring[rank].network = network_load(ring[rank].card)))
+            return fail(error, BERTH_UNSUPPORTED, "NCCL can't be loaded");
+    }
+    if (!network_make_key(ring->network, &key))
+        return fail(error, BERTH_UNSUPPORTED, "NCCL can't make a key");
+    for (size_t rank = 0; rank < count; rank++) {
+        ring[rank].rank = rank;
+        ring[rank].count = count;
+        ring[rank].key = &key;
+        pthread_create(&ring[rank].thread, NULL, take_part, &ring[rank]);
+    }
+    berth_status status = BERTH_OK;
+    for (size_t rank = 0; rank < count; rank++) {
+        pthread_join(ring[rank].thread, NULL);
+        if (ring[rank].error.status != BERTH_OK)
+            status =
+                fail(error, ring[rank].error.status, "GPU %zu: %s", rank, ring[rank].error.message);
+    }
+    return status;
+}
+
+int main(void) {
+    static member ring[MOST_GPUS];
+    berth_error error;
+    berth_status status = run_ring(ring, &error);
+    for (size_t rank = 0; rank < MOST_GPUS; rank++) {
+        network_close(ring[rank].network);
+        vendor_close(ring[rank].card);
+    }
+    if (status == BERTH_OK)
+        printf("The bytes went round %zu GPU%s\n", ring->count, ring->count == 1 ? "" : "s");
+    else
+        printf("FAILED: %s\n", error.message);
+    return status != BERTH_OK;
+}

@@ -1,0 +1,341 @@
+/* What an engine asks of the driver, and what becomes of it when the driver fails. */
+#include "testing.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/sizes.h"
+#include "fake.h"
+#include "threaded_ranks.h"
+
+enum { EXPERTS = 4, VOCABULARY = 600, TOKENS = 2 };
+
+static char folder[] = "/tmp/berth-gpu-XXXXXX", config_path[PATH_MAX];
+static berth_options options;
+static berth_error error;
+static float expected; /* the last logprob, on one sound GPU */
+
+static network *net;
+static pthread_t follower;
+
+static fake_counts counted(void) {
+    fake_counts counts;
+    fake_get_counts(&counts);
+    return counts;
+}
+
+static void set_gpus(size_t gpus, size_t capability) {
+    fake_set_machine(&(fake_machine){gpus, 8 * GIB, capability});
+}
+
+static berth_report report_of(berth_engine *engine) {
+    berth_report report = {.size = sizeof report};
+    berth_get_report(engine, &report);
+    return report;
+}
+
+static berth_info info_of(const berth_engine *engine) {
+    berth_info info = {.size = sizeof info};
+    berth_get_info(engine, &info);
+    return info;
+}
+
+static berth_status generate(berth_engine *engine, size_t tokens, bool routed, float *last) {
+    berth_sampling rules = {.size = sizeof rules,
+                            .max_tokens = tokens,
+                            .temperature = 1,
+                            .has_seed = true,
+                            .routed_experts = routed};
+    berth_request *request = NULL;
+    TRY(berth_submit(engine, (int32_t[]){1, 2}, 2, &rules, &request, &error));
+    berth_reply reply = {.size = sizeof reply};
+    berth_sample sample = {.size = sizeof sample};
+    berth_request_wait(request, INFINITY);
+    berth_request_reply(request, &reply);
+    berth_request_sample(request, 0, &sample);
+    if (reply.status == BERTH_OK)
+        *last = sample.logprobs[tokens - 1];
+    berth_request_close(request);
+    return reply.status;
+}
+
+/* It may fail, but never answers wrongly. */
+static berth_status answer(berth_engine *engine) {
+    float last = NAN;
+    TRY(generate(engine, TOKENS, true, &last));
+    assert_true(last == expected);
+    return BERTH_OK;
+}
+
+static berth_status rotate_experts(berth_engine *engine, int32_t turn) {
+    int32_t placement[EXPERTS];
+    for (int32_t slot = 0; slot < EXPERTS; slot++)
+        placement[slot] = (slot + turn) % EXPERTS;
+    return berth_set_placement(engine, placement, EXPERTS, NULL, &error);
+}
+
+static berth_status live(berth_engine *engine) {
+    TRY(rotate_experts(engine, 1));
+    TRY(berth_sleep(engine, 1, BERTH_DRAIN, &error));
+    TRY(rotate_experts(engine, 3));
+    TRY(berth_digest(engine, "model.layers.0.mlp.gate.weight", &(uint64_t){0}, &error));
+    TRY(berth_wake(engine, 0, &error));
+    return answer(engine);
+}
+
+static berth_engine *open_engine(void) {
+    berth_engine *engine = NULL;
+    if (berth_open(&options, &engine, &error) != BERTH_OK)
+        print_error("%s\n", error.message);
+    assert_non_null(engine);
+    return engine;
+}
+
+static void *follow(void *table) {
+    berth_follow(table, NULL);
+    return NULL;
+}
+
+static void start_ranks(size_t gpus) {
+    set_gpus(gpus, 90);
+    net = network_create(2);
+    options.ranks = network_rank(net, 0);
+    assert_int_equal(pthread_create(&follower, NULL, follow, (void *)network_rank(net, 1)), 0);
+}
+
+/* Every test, and every round of some, must leave the driver with nothing. */
+static int reset(void **state) {
+    (void)state;
+    if (net) {
+        network_cut(net);
+        pthread_join(follower, NULL);
+        network_destroy(net);
+        net = NULL;
+    }
+    fake_set_trouble(TROUBLE_NONE, NULL, 0);
+    set_gpus(1, 90);
+    options = (berth_options){.size = sizeof options,
+                              .model = folder,
+                              .device = BERTH_CUDA,
+                              .threads = 1,
+                              .max_total_tokens = 32,
+                              .max_batch_tokens = 2,
+                              .dummy_weights = true};
+    return counted().objects != 0;
+}
+
+static int prepare(void **state) {
+    if (!mkdtemp(folder) || path_join(config_path, folder, "config.json", NULL) != BERTH_OK)
+        return -1;
+    FILE *file = fopen(config_path, "w");
+    if (!file)
+        return -1;
+    fprintf(file,
+            "{\"model_type\": \"mixtral\", \"vocab_size\": %d, \"hidden_size\": 16,"
+            " \"num_hidden_layers\": 1, \"num_attention_heads\": 1, \"num_key_value_heads\": 1,"
+            " \"num_local_experts\": %d, \"num_experts_per_tok\": 3, \"intermediate_size\": 8}",
+            VOCABULARY, EXPERTS);
+    fclose(file);
+    reset(state);
+    berth_engine *engine = open_engine();
+    berth_status status = generate(engine, TOKENS, false, &expected);
+    berth_close(engine);
+    return status;
+}
+
+static int clean_up(void **state) {
+    (void)state;
+    return unlink(config_path) | rmdir(folder);
+}
+
+static void graphs_outlive_sleep_reloads_and_moves(void **state) {
+    (void)state;
+    fake_counts before = counted();
+    berth_engine *engine = open_engine();
+    fake_counts awake = counted();
+    assert_int_equal(awake.graphs_made - before.graphs_made, 2); /* for one row, and for two */
+    assert_true(awake.early_launches > before.early_launches);
+    assert_int_equal(live(engine), BERTH_OK);
+
+    assert_int_equal(berth_sleep(engine, 1, BERTH_DRAIN, NULL), BERTH_OK);
+    size_t asleep = counted().mapped_bytes[0];
+    berth_info info = info_of(engine);
+    assert_true(asleep + info.weights_bytes + info.kv_bytes <= awake.mapped_bytes[0]);
+    assert_int_equal(berth_sleep(engine, 2, BERTH_DRAIN, NULL), BERTH_OK);
+    assert_int_equal(counted().mapped_bytes[0], asleep);
+    assert_int_equal(berth_wake(engine, 0, NULL), BERTH_OK);
+    assert_int_equal(answer(engine), BERTH_INCOMPLETE);
+    assert_int_equal(berth_update_folder(engine, NULL, NULL, NULL), BERTH_OK);
+    assert_int_equal(answer(engine), BERTH_OK);
+
+    fake_counts after = counted();
+    assert_int_equal(after.graphs_made, awake.graphs_made);
+    assert_int_equal(after.objects, awake.objects);
+    assert_int_equal(after.mapped_bytes[0], awake.mapped_bytes[0]);
+    berth_close(engine);
+}
+
+static void a_step_is_one_graph_and_one_wait_and_its_logits_stay(void **state) {
+    (void)state;
+    enum { STEPS = 6 };
+    berth_engine *engine = open_engine();
+    fake_counts before = counted();
+    assert_int_equal(generate(engine, STEPS, false, &(float){0}), BERTH_OK);
+    fake_counts after = counted();
+    assert_int_equal(after.graph_runs - before.graph_runs, STEPS);
+    assert_int_equal(after.waits - before.waits, STEPS);
+    assert_true(after.bytes_to_host - before.bytes_to_host < VOCABULARY * sizeof(float));
+    berth_close(engine);
+}
+
+static void only_the_gpus_that_the_kernels_are_for_are_taken(void **state) {
+    (void)state;
+    berth_engine *engine = NULL;
+    set_gpus(0, 90);
+    assert_int_equal(berth_open(&options, &engine, &error), BERTH_UNSUPPORTED);
+    assert_non_null(strstr(error.message, "needs a GPU"));
+    set_gpus(1, 86);
+    assert_int_equal(berth_open(&options, &engine, &error), BERTH_UNSUPPORTED);
+    assert_non_null(strstr(error.message, "compute capability 8.6"));
+    set_gpus(1, 80);
+    engine = open_engine();
+    assert_int_equal(answer(engine), BERTH_OK);
+    berth_close(engine);
+}
+
+static void fail_each_call(fake_trouble kind, size_t stride) {
+    size_t lost = 0;
+    for (size_t spared = 0;; spared += stride) {
+        size_t failures = counted().failures;
+        berth_engine *engine = NULL;
+        fake_set_trouble(kind, NULL, spared);
+        berth_status status = berth_open(&options, &engine, &error);
+        if (status != BERTH_OK) {
+            assert_non_null(strstr(error.message, "a planned failure"));
+        } else if ((status = live(engine)) != BERTH_OK) {
+            assert_int_equal(status, BERTH_RANK_LOST);
+            assert_int_equal(berth_wake(engine, 0, &error), BERTH_RANK_LOST);
+            assert_non_null(strstr(error.message, "a planned failure"));
+            assert_int_equal(report_of(engine).state, BERTH_STATE_FAILED);
+            lost++;
+        }
+        berth_close(engine);
+        assert_int_equal(counted().objects, 0);
+        if (counted().failures == failures)
+            break;
+    }
+    assert_true(lost > 0);
+}
+
+static void any_call_may_fail_once(void **state) {
+    (void)state;
+    fail_each_call(TROUBLE_ONCE, 1);
+}
+
+static void every_call_may_fail_from_some_point_on(void **state) {
+    (void)state;
+    fail_each_call(TROUBLE_FOR_GOOD, 7);
+}
+
+static void a_start_without_memory_says_so(void **state) {
+    (void)state;
+    size_t refusals = 0;
+    berth_engine *engine = NULL;
+    for (size_t failures = SIZE_MAX, spared = 0; failures != counted().failures; spared++) {
+        failures = counted().failures;
+        fake_set_trouble(TROUBLE_NO_MEMORY, NULL, spared);
+        if (berth_open(&options, &engine, &error) == BERTH_OK) {
+            fake_set_trouble(TROUBLE_NONE, NULL, 0);
+            assert_int_equal(answer(engine), BERTH_OK);
+            berth_close(engine);
+        } else {
+            assert_int_equal(error.status, BERTH_NO_MEMORY);
+            refusals++;
+        }
+        assert_int_equal(counted().objects, 0);
+    }
+    assert_true(refusals > 0);
+}
+
+static void a_wake_without_memory_keeps_the_weights_on_the_host(void **state) {
+    for (size_t ranks = 1; ranks <= 2; ranks++) {
+        if (ranks > 1)
+            start_ranks(2);
+        berth_engine *engine = open_engine();
+        assert_int_equal(berth_sleep(engine, 1, BERTH_DRAIN, NULL), BERTH_OK);
+        size_t objects = counted().objects, refusals = 0;
+        for (; fake_set_trouble(TROUBLE_NO_MEMORY, NULL, refusals), berth_wake(engine, 0, &error);
+             refusals++) {
+            assert_int_equal(error.status, BERTH_NO_MEMORY);
+            assert_int_equal(report_of(engine).asleep, BERTH_WEIGHTS | BERTH_KV_CACHE);
+            assert_int_equal(counted().objects, objects);
+        }
+        fake_set_trouble(TROUBLE_NONE, NULL, 0);
+        assert_int_equal(refusals, ranks * 3 * 3); /* three calls for each of three regions */
+        assert_int_equal(answer(engine), BERTH_OK);
+        berth_close(engine);
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+static void ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way(void **state) {
+    static const struct {
+        size_t gpus;
+        const char *failing, *transport;
+    } cases[] = {{2, NULL, "nccl"},
+                 {1, NULL, "exchange"},
+                 {2, "ncclGetUniqueId", "exchange"},
+                 {2, "ncclCommInitRank", "exchange"}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        start_ranks(cases[i].gpus);
+        fake_set_trouble(cases[i].failing ? TROUBLE_ONCE : TROUBLE_NONE, cases[i].failing, 0);
+        berth_engine *engine = open_engine();
+        assert_string_equal(info_of(engine).transport, cases[i].transport);
+        fake_counts before = counted();
+        assert_int_equal(before.mapped_bytes[1] > 0, cases[i].gpus == 2);
+        assert_int_equal(rotate_experts(engine, 2), BERTH_OK);
+        assert_int_equal(counted().bytes_by_network - before.bytes_by_network,
+                         i == 0 ? EXPERTS * info_of(engine).expert_bytes : 0);
+        assert_int_equal(counted().bytes_to_host == before.bytes_to_host, i == 0);
+        assert_int_equal(live(engine), BERTH_OK);
+        berth_close(engine);
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+static void a_rank_whose_transfer_fails_holds_up_the_other_only_so_long(void **state) {
+    static const char *const calls[] = {"ncclSend", "ncclGroupEnd", "cuGraphLaunch"};
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        start_ranks(2);
+        options.rank_timeout_seconds = 0.3;
+        berth_engine *engine = open_engine();
+        fake_set_trouble(TROUBLE_ONCE, calls[i], 0);
+        assert_int_equal(answer(engine), BERTH_RANK_LOST);
+        assert_int_equal(report_of(engine).state, BERTH_STATE_FAILED);
+        berth_close(engine);
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+#define TEST(name) cmocka_unit_test_teardown(name, reset)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(graphs_outlive_sleep_reloads_and_moves),
+        TEST(a_step_is_one_graph_and_one_wait_and_its_logits_stay),
+        TEST(only_the_gpus_that_the_kernels_are_for_are_taken),
+        TEST(any_call_may_fail_once),
+        TEST(every_call_may_fail_from_some_point_on),
+        TEST(a_start_without_memory_says_so),
+        TEST(a_wake_without_memory_keeps_the_weights_on_the_host),
+        TEST(ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way),
+        TEST(a_rank_whose_transfer_fails_holds_up_the_other_only_so_long),
+    };
+    return cmocka_run_group_tests(tests, prepare, clean_up);
+}
