@@ -1,0 +1,22 @@
+"""What the adapters share."""
+
+import dataclasses
+
+from ..async_llm import AsyncLLM
+from ..outputs import CompletionOutput, RequestOutput
+from ..sampling_params import RequestOutputKind, SamplingParams
+
+
+def drawn_logprobs(sample: CompletionOutput) -> list[float]:
+    """Empty if they were not asked for."""
+    return [] if sample.token_logprobs is None else list(sample.token_logprobs.tolist())
+
+
+async def answer(
+    engine: AsyncLLM, prompt: list[int], params: SamplingParams, request_id: str | None = None
+) -> RequestOutput:
+    """Submits before it first waits, so that an abort which comes later finds the request."""
+    params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY, detokenize=False)
+    stream = engine.generate({"prompt_token_ids": prompt}, params, request_id)
+    (output,) = [output async for output in stream]
+    return output

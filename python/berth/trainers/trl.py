@@ -1,0 +1,179 @@
+"""Makes Berth the rollout engine of TRL's GRPOTrainer, in the place that TRL keeps for vLLM."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trl import GRPOTrainer
+from trl.generation.vllm_generation import VLLMGeneration, empty_cache
+
+from .._abi import MAX_SAMPLES
+from ..errors import Status, failure, invalid
+from ..interface import Engine
+from ..llm import LLM
+from ..outputs import RequestOutput
+from ..sampling_params import SamplingParams
+from ._common import drawn_logprobs
+
+
+def use_berth(
+    trainer: GRPOTrainer, llm: Engine, *, after_load: Callable[[], object] | None = None
+) -> "Rollouts":
+    """From now on, `trainer` generates with `llm`, which it keeps in step with its model.
+
+    Every process of the trainer calls this, with an LLM of its own or a client of one server.
+    `after_load` is called whenever new weights are in the engine, before it generates."""
+    _check(trainer)
+    rollouts = Rollouts(trainer, llm, after_load)
+    trainer.vllm_generation, trainer.use_vllm = rollouts, True
+    trainer.vllm_mode = "server"  # in which every process makes the same number of calls
+    trainer._last_loaded_step = -1
+    return rollouts
+
+
+def _check(trainer: GRPOTrainer) -> None:
+    """TRL checks the last two itself, but only when it starts vLLM."""
+    args = trainer.args
+    if args.use_vllm:
+        raise invalid("use_vllm is set, so the trainer already has an engine; leave it off")
+    if args.vllm_structured_outputs_regex is not None:
+        raise invalid("vllm_structured_outputs_regex is set, but Berth has no structured outputs")
+    if not args.vllm_importance_sampling_correction:
+        return
+    if args.repetition_penalty != 1:
+        raise invalid(
+            "the trainer's logprobs have no repetition_penalty, so with one, "
+            "vllm_importance_sampling_correction must be off"
+        )
+    if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token_"):
+        raise invalid(
+            "the vespo loss needs a vllm_importance_sampling_mode that starts with token_"
+        )
+
+
+def _sampling(trainer: GRPOTrainer) -> SamplingParams:
+    args = trainer.args
+    settings = {
+        "max_tokens": args.max_completion_length,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+        "top_k": args.top_k or 0,
+        "min_p": args.min_p or 0.0,
+        "repetition_penalty": args.repetition_penalty,
+        "stop_token_ids": trainer.eos_token_ids,
+        "logprobs": 0,
+        "logprobs_mode": "processed_logprobs",
+        "detokenize": False,
+    }
+    params = SamplingParams(**settings | (args.generation_kwargs or {}))
+    # Given the tokens that a filter left, the trainer normalizes over the same ones as the engine.
+    filtered = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
+    params.return_sampling_mask = (
+        filtered and params.temperature > 0 and args.vllm_importance_sampling_correction
+    )
+    return params
+
+
+class Rollouts(VLLMGeneration):
+    """What the trainer calls. TRL's base class gathers sharded weights and merges LoRA adapters.
+
+    `params` is how it samples, and `outputs` what the engine last gave."""
+
+    def __init__(
+        self, trainer: GRPOTrainer, llm: Engine, after_load: Callable[[], object] | None
+    ) -> None:
+        super().__init__(trainer.model, trainer.accelerator, trainer.processing_class)
+        self.trainer, self.llm, self.after_load = trainer, llm, after_load
+        self.params = _sampling(trainer)
+        self.outputs: list[RequestOutput] = []
+        self._shared = not isinstance(llm, LLM)
+        self._in_charge = not self._shared or self.accelerator.is_main_process
+        self._seeds, self._seeded_step = random.Random(), -1
+        self._asleep = False
+        self._sleep()
+
+    def _init_vllm(self) -> None:
+        """The engine is the caller's, and has started already."""
+
+    def sync_weights(self) -> None:
+        with self._timed("load"):
+            weights = self._iter_named_params()
+            if self._in_charge:
+                empty_cache()
+                self.llm.load_weights(weights, version=str(self.trainer.state.global_step))
+                self.llm.wake_up()
+            else:
+                for _ in weights:  # gathering a sharded tensor takes every process
+                    pass
+        self._asleep = False
+        if self.after_load and self._in_charge:
+            self.after_load()
+        self._meet()
+
+    def generate(
+        self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
+    ) -> tuple[Any, ...]:
+        """One completion for each prompt. The trainer repeats a prompt to get more."""
+        if images and any(images):
+            raise invalid("a prompt has images, but Berth takes only text")
+        if self._asleep:
+            self.sync_weights()
+        groups = list(_runs(prompts))
+        with self._timed("generate"), profiler or contextlib.nullcontext():
+            self.outputs = self.llm.generate(
+                [{"prompt_token_ids": prompt} for prompt, _ in groups],
+                [self._params_for(count) for _, count in groups],
+                use_tqdm=False,
+            )
+        samples = [sample for output in self.outputs for sample in output.outputs]
+        if any(sample.finish_reason == "abort" for sample in samples):
+            raise failure(Status.CONFLICT, "a rollout was cut short by another user of the engine")
+        with self._timed("sleep"):
+            self._sleep()
+        return (
+            prompts,
+            [sample.token_ids for sample in samples],
+            [[[logprob] for logprob in drawn_logprobs(sample)] for sample in samples],
+            [[[token] for token in sample.token_ids] for sample in samples],
+            [sample.sampling_mask for sample in samples]
+            if self.params.return_sampling_mask
+            else None,
+        )
+
+    def _params_for(self, count: int) -> SamplingParams:
+        """Seeds depend on the step, so that a run that is resumed draws the same ones."""
+        step = self.trainer.state.global_step
+        if step != self._seeded_step:
+            self._seeds.seed(f"{self.trainer.args.seed} {self.accelerator.process_index} {step}")
+            self._seeded_step = step
+        seed = self._seeds.getrandbits(63) if self.params.seed is None else self.params.seed
+        return dataclasses.replace(self.params, n=count, seed=seed)
+
+    def _sleep(self) -> None:
+        if self.trainer.args.vllm_enable_sleep_mode:
+            self._meet()
+            if self._in_charge:
+                self.llm.sleep(level=2)
+            self._asleep = True
+
+    def _meet(self) -> None:
+        if self._shared:
+            self.accelerator.wait_for_everyone()
+
+    @contextlib.contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.trainer._log_metric(f"berth/{phase}_seconds", time.perf_counter() - start)
+
+
+def _runs(prompts: list[list[int]]) -> Iterator[tuple[list[int], int]]:
+    """Equal neighbours become one request, and so share a prefill."""
+    for prompt, equals in itertools.groupby(prompts):
+        count = len(list(equals))
+        for start in range(0, count, MAX_SAMPLES):
+            yield prompt, min(count - start, MAX_SAMPLES)

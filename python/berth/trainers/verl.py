@@ -1,0 +1,244 @@
+"""Berth as a rollout engine of verl. Importing this module registers the name "berth".
+
+Each of the trainer's workers gets a Ray actor with an engine, on its own node and device.
+"""
+
+import random
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from verl.plugin.platform import get_platform
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
+from verl.workers.rollout.replica import (
+    RolloutMode,
+    RolloutReplica,
+    RolloutReplicaRegistry,
+    TokenOutput,
+)
+from verl.workers.rollout.utils import ensure_async_iterator
+
+from ..async_llm import AsyncLLM
+from ..errors import invalid
+from ..sampling_params import SamplingParams
+from ._common import answer, drawn_logprobs
+
+Bucket = list[tuple[str, Any]]
+
+
+def _server_name(replica_rank: int) -> str:
+    return f"berth_server_{replica_rank}"
+
+
+class BerthServer:
+    """The actor. Its public methods are those that verl calls on a rollout server."""
+
+    def __init__(self, config: Any, folder: str, hybrid: bool) -> None:
+        self.config, self.hybrid = config, hybrid
+        self.global_steps: int | None = None
+        self._rejecting = False
+        # Only a hybrid trainer is sure to send weights before its first rollout.
+        dummy = hybrid and config.load_format.startswith("dummy")
+        flags = {
+            "dtype": config.dtype,
+            "load_format": "dummy" if dummy else "auto",
+            "quantization": config.quantization,
+            "max_model_len": config.max_model_len,
+            "max_num_seqs": config.max_num_seqs,
+            "max_num_batched_tokens": config.max_num_batched_tokens,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "logprobs_mode": config.logprobs_mode,
+            "enable_return_routed_experts": config.enable_rollout_routing_replay,
+        }
+        self.engine = AsyncLLM(folder, **flags | dict(config.engine_kwargs.get("berth") or {}))
+        if dummy:  # so that a tensor which the trainer leaves out is missed, and not left random
+            self.engine.llm.release(["weights"])
+            self.engine.llm.wake_up()
+
+    async def generate(
+        self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
+    ) -> TokenOutput:
+        for name, value in media.items():
+            if value is not None:
+                raise invalid(f"a request has {name}, but Berth takes only token ids")
+        if self._rejecting:
+            extra = {"global_steps": self.global_steps}
+            return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=extra)
+        params = self._sampling(sampling_params, len(prompt_ids), request_id)
+        output = await answer(self.engine, prompt_ids, params)
+        (sample,) = output.outputs
+        return TokenOutput(
+            token_ids=sample.token_ids,
+            log_probs=None if params.logprobs is None else drawn_logprobs(sample),
+            routed_experts=sample.routed_experts,
+            stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
+            extra_fields={
+                "global_steps": self.global_steps,
+                "num_cached_tokens": output.num_cached_tokens,
+            },
+        )
+
+    def _sampling(self, given: dict[str, Any], prompt_length: int, name: str) -> SamplingParams:
+        config, given = self.config, dict(given)
+        room = config.prompt_length + config.response_length - prompt_length
+        # With full_determinism, verl repeats its request ids in every run; otherwise they are new.
+        seeds = random.Random(f"{config.seed} {self.global_steps} {name} {prompt_length}")
+        defaults = {
+            "max_tokens": given.pop("max_new_tokens", max(min(config.response_length, room), 1)),
+            "logprobs": 0 if given.pop("logprobs", False) else None,
+            "repetition_penalty": config.repetition_penalty,
+            "ignore_eos": config.ignore_eos,
+            "seed": seeds.getrandbits(63),
+        }
+        return SamplingParams(**defaults | given)
+
+    async def sleep(self) -> None:
+        """A standalone engine shares its device with nothing."""
+        if self.hybrid and self.config.free_cache_engine:
+            await self.engine.sleep(level=2, mode="wait")
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        await self.engine.wake_up(tags)
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        """Later requests wait for resume_generation, or are turned away."""
+        self._rejecting = reject_request
+        await self.engine.pause_generation("abort")
+
+    async def resume_generation(self) -> None:
+        await self.engine.resume_generation()
+        self._rejecting = False
+
+    async def clear_kv_cache(self) -> None:
+        await self.engine.reset_prefix_cache()
+
+    async def release_kv_cache(self) -> None:
+        if self.config.free_cache_engine:
+            await self.engine.release(["kv_cache"])
+
+    async def resume_kv_cache(self) -> None:
+        await self.engine.wake_up(["kv_cache"])
+
+    async def start_update(self) -> None:
+        await self.engine.start_weight_update()
+
+    async def load_bucket(self, bucket: Bucket) -> None:
+        await self.engine.load_weights(bucket)
+
+    async def finish_update(self, global_steps: int | None) -> None:
+        await self.engine.finish_weight_update(None if global_steps is None else str(global_steps))
+        if global_steps is not None:
+            self.global_steps = global_steps
+
+    async def abandon_update(self) -> None:
+        await self.engine.abandon_weight_update()
+
+    async def check_started(self) -> None:
+        """Ray raises the constructor's error from the first call."""
+
+
+def _whereabouts(_: Any) -> tuple[str, list[str]]:
+    """Runs in a worker."""
+    context = ray.get_runtime_context()
+    devices = context.get_accelerator_ids()[get_platform().ray_resource_name()]
+    return context.get_node_id(), devices
+
+
+class BerthReplica(RolloutReplica):
+    """Starts the actor, and is the trainer's handle on it."""
+
+    async def launch_servers(self) -> None:
+        if self.world_size != 1:
+            raise invalid(
+                f"a rollout replica spans {self.world_size} devices, but Berth's has one; set its "
+                "tensor_model_parallel_size and its other parallel sizes to 1"
+            )
+        if self.is_reward_model or self.is_teacher_model:
+            raise invalid(
+                "Berth is verl's engine for the policy, not for a reward or teacher model"
+            )
+        node, devices = await self.workers[0].__ray_call__.remote(_whereabouts)
+        platform = get_platform()
+        environment = dict.fromkeys(platform.ray_noset_envvars(), "1")
+        environment[platform.visible_devices_envvar()] = ",".join(devices)
+        name = _server_name(self.replica_rank)
+        actor = ray.remote(BerthServer).options(
+            name=name,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            runtime_env={"env_vars": environment},
+            max_concurrency=self.max_concurrency,
+        )
+        folder = omega_conf_to_dataclass(self.model_config).local_path
+        server = actor.remote(self.config, folder, self.rollout_mode == RolloutMode.HYBRID)
+        await server.check_started.remote()
+        # verl's load balancer only tells servers apart by their address.
+        self.servers, self._server_handle, self._server_address = [server], server, name
+
+    async def start_profile(self, **_: Any) -> None:
+        """verl's profilers trace torch, which the engine does not use."""
+
+    stop_profile = start_profile
+
+
+class BerthRollout(BaseRollout):
+    """Lives in a worker, and hands its weights to the actor."""
+
+    def __init__(
+        self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
+    ) -> None:
+        super().__init__(config, model_config, device_mesh)
+        self.replica_rank = device_mesh.get_rank() if replica_rank == -1 else replica_rank
+        self.is_leader_rank = True
+
+    @property
+    def server(self) -> Any:
+        """It starts after the workers."""
+        return ray.get_actor(_server_name(self.replica_rank))
+
+    async def resume(self, tags: list[str]) -> None:
+        await self.server.wake_up.remote(tags)
+
+    async def release(self) -> None:
+        await self.server.sleep.remote()
+
+    async def update_weights(
+        self,
+        weights: Any,
+        wire_format: str = "named_tensors",
+        global_steps: int | None = None,
+        peft_config: Any = None,
+        **_: Any,
+    ) -> None:
+        if wire_format != "named_tensors":
+            raise invalid(f"the weights come as {wire_format}, but Berth takes named_tensors")
+        if peft_config is not None:
+            raise invalid("Berth takes no LoRA adapters; set actor_rollout_ref.model.lora.merge")
+        server = self.server
+        await server.start_update.remote()
+        try:
+            async for bucket in self._buckets(weights):
+                await server.load_bucket.remote(bucket)
+        except BaseException:
+            await server.abandon_update.remote()
+            raise
+        await server.finish_update.remote(global_steps)
+
+    async def _buckets(self, weights: Any) -> AsyncIterator[Bucket]:
+        """Of copies: the trainer may reuse its memory, and a view pickles all of its base."""
+        limit = self.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+        bucket: Bucket = []
+        held = 0
+        async for name, tensor in ensure_async_iterator(weights):
+            if bucket and held + tensor.nbytes > limit:
+                yield bucket
+                bucket, held = [], 0
+            bucket.append((name, tensor.detach().to("cpu", copy=True)))
+            held += tensor.nbytes
+        if bucket:
+            yield bucket
+
+
+_ROLLOUT_REGISTRY["berth", "async"] = f"{__name__}.BerthRollout"
+RolloutReplicaRegistry.register("berth", lambda: BerthReplica)
