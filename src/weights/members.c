@@ -114,7 +114,7 @@ static const char *decode_tile(const member_rows *given, size_t line_bytes, tile
         if (problem)
             return problem;
     }
-    if (!sink || (use == USE_ZEROS && !place->stored->has_zeros))
+    if (!sink->patch || (use == USE_ZEROS && !place->stored->has_zeros))
         return NULL;
     return send_tile(given, at, sink->room, size, sink) ? NULL : not_finite;
 }
@@ -187,6 +187,12 @@ bool member_shows_scheme(const scheme *stored, const matrix_member *member) {
     if (member->use == USE_ZEROS)
         return !stored->has_zeros || stored->zeros == ZEROS_LESS_ONE;
     return member->use == USE_GROUP_INDEX || member->use == USE_NAUGHTS;
+}
+
+const char *member_check(const member_rows *given) {
+    float room[GROUP_MULTIPLE * GROUP_MULTIPLE];
+    portions tiles = {.patch_rows = GROUP_MULTIPLE, .patch_columns = GROUP_MULTIPLE};
+    return member_decode(given, &(member_sink){.portion = tiles, .room = room});
 }
 
 const char *member_derive_scales(const tensor_place *place, const float *annex,

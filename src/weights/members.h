@@ -33,9 +33,11 @@ size_t member_row_step(const scheme *stored, const matrix_member *member);
 /* Returns NULL, or what is wrong with the values, as words to follow the tensor's name. */
 const char *member_decode(const member_rows *given, const member_sink *sink);
 
-/* Whether a member's values can show that it is of another scheme. Such a member may be decoded
- * with no sink, which only checks it. */
+/* Whether a member's values can show that it is of another scheme. */
 bool member_shows_scheme(const scheme *stored, const matrix_member *member);
+
+/* Decodes such a member to nowhere. Returns as member_decode does. */
+const char *member_check(const member_rows *given);
 
 /* Gives the scales that an annex implies, once its divisor has come. Returns as above. */
 const char *member_derive_scales(const tensor_place *place, const float *annex,

@@ -7,7 +7,6 @@
 #include "base/sizes.h"
 #include "weights/admission.h"
 #include "weights/members.h"
-#include "weights/store.h"
 
 void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[BERTH_NAME_BYTES]) {
     const tensor_place *place = layout_find(model, unit);
@@ -110,7 +109,8 @@ static bool is_streamed(const tensor_source *source) {
 }
 
 static berth_status check_values(const layout *model, const parcel_item *item, berth_error *error) {
-    size_t most = size_min(piece_rows(item->row_bytes, item->row_step), item->end_row);
+    size_t steps = size_max(64 * KIB / item->row_bytes / item->row_step, 1);
+    size_t most = size_min(steps * item->row_step, item->end_row);
     void *staging = malloc(most * item->row_bytes);
     berth_status status = staging ? BERTH_OK : fail_memory(error, "checking a tensor");
     member_rows piece = {layout_find(model, item->key), parcel_member(model, item),
@@ -121,7 +121,7 @@ static berth_status check_values(const layout *model, const parcel_item *item, b
         status = source_read(item->source, item->offset + piece.first_row * item->row_bytes,
                              piece.rows * item->row_bytes, staging, &bytes, error);
         piece.bytes = bytes;
-        const char *problem = status == BERTH_OK ? member_decode(&piece, NULL) : NULL;
+        const char *problem = status == BERTH_OK ? member_check(&piece) : NULL;
         if (problem)
             status = fail_on_item(model, item, problem, error);
     }
