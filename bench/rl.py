@@ -194,20 +194,24 @@ def check_larger(root: Path) -> list[Result]:
     return [speed(f"{LARGER.parent.name}, with sleep and reload", pairs)]
 
 
+def report(results: list[Result]) -> bool:
+    for passed, text in results:
+        print("pass" if passed else "FAIL", text, flush=True)
+    return all(passed for passed, _ in results)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["example", "larger"])
     parser.add_argument("--plot", type=Path, help="draw the example's runs into this file")
     arguments = parser.parse_args()
-    results = []
+    passed = True
     with tempfile.TemporaryDirectory() as root:
         if arguments.only != "larger":
-            results += check_example(Path(root), arguments.plot)
+            passed &= report(check_example(Path(root), arguments.plot))
         if arguments.only != "example":
-            results += check_larger(Path(root))
-    for passed, text in results:
-        print("pass" if passed else "FAIL", text)
-    return int(not all(passed for passed, _ in results))
+            passed &= report(check_larger(Path(root)))
+    return int(not passed)
 
 
 if __name__ == "__main__":
