@@ -128,14 +128,23 @@ uint64_t fresh_seed(void) {
     return seed;
 }
 
-bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+sigset_t block_signals(void) {
     sigset_t blocked, before;
     sigfillset(&blocked);
     const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL}; /* crash handlers must see these */
     for (size_t i = 0; i < COUNT_OF(faults); i++)
         sigdelset(&blocked, faults[i]);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    return before;
+}
+
+void restore_signals(sigset_t before) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t before = block_signals();
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    restore_signals(before);
     return started;
 }

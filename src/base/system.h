@@ -3,6 +3,7 @@
 #define BERTH_BASE_SYSTEM_H
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -30,7 +31,11 @@ void trim_heap(void);
 /* Bits that differ from call to call and from run to run. Not for secrets. */
 uint64_t fresh_seed(void);
 
-/* Starts a thread with signals blocked, which leaves them to the host program's threads. */
+/* Threads that this one starts between these two leave signals to the host program's threads. */
+sigset_t block_signals(void);
+void restore_signals(sigset_t before);
+
+/* Starts a thread in that way. */
 bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 #endif

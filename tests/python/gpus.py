@@ -32,7 +32,7 @@ class Counts(ctypes.Structure):
         (name, c_size_t)
         for name in (
             "objects calls failures graphs_made graph_runs early_launches waits "
-            "bytes_to_device bytes_to_host bytes_by_network"
+            "bytes_to_device bytes_to_host bytes_by_network signal_thieves"
         ).split()
     ]
 
@@ -50,6 +50,13 @@ def stand_in():
     return driver
 
 
+@functools.cache
+def keep_context():
+    """Otherwise every engine makes a context and destroys it, which takes longer than its test."""
+    driver = ctypes.CDLL(STAND_IN.name)
+    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0) == 0
+
+
 def counts():
     found = Counts()
     stand_in().fake_get_counts(byref(found))
@@ -63,7 +70,9 @@ def set_gpus(count, size=8 * GIB):
 @pytest.fixture
 def gpu():
     """One GPU. The stand-in must have been given everything back by the test's end."""
-    if not REAL:
+    if REAL:
+        keep_context()
+    else:
         set_gpus(1)
     yield
     if not REAL:

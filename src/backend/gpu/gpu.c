@@ -19,8 +19,10 @@ static size_t driver_bytes(const berth_ranks *peers) {
     return peers->count > 1 ? 1536 * MIB : 512 * MIB;
 }
 
+/* A lost GPU is not a full one: the attempt to take its memory will say what is wrong. */
 static size_t available_bytes(const backend *self) {
-    return vendor_free_bytes(self->state->card);
+    size_t bytes = vendor_free_bytes(self->state->card);
+    return vendor_health(self->state->card, NULL) == BERTH_OK ? bytes : SIZE_MAX;
 }
 
 static berth_status open_device(backend *self, pool *threads, const rank_link *link,

@@ -1,5 +1,6 @@
 /* GPUs and their contexts, and the failing of calls. */
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,6 +103,12 @@ int current_gpu(void) {
     return (int)(stack[depth - 1] - contexts);
 }
 
+void note_threads(void) {
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+    counts.signal_thieves += !sigismember(&blocked, SIGTERM);
+}
+
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory"
             : error == CUDA_ERROR_NO_DEVICE   ? "no device"
@@ -112,6 +119,7 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 CUresult cuInit(unsigned flags) {
     ENTER_OR_FAIL(false);
     require(flags == 0, "cuInit has no flags");
+    note_threads();
     return leave(machine.gpus > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE);
 }
 
@@ -149,7 +157,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     ENTER_OR_FAIL(true);
     *context = &contexts[device];
-    contexts[device].holders++;
+    if (contexts[device].holders++ == 0)
+        note_threads();
     counts.objects++;
     return leave(CUDA_SUCCESS);
 }
@@ -173,9 +182,13 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    ENTER_OR_FAIL(false);
+    *context = depth > 0 ? stack[depth - 1] : NULL;
+    return leave(CUDA_SUCCESS);
+}
+
 CUresult cuCtxGetDevice(CUdevice *device) {
-    if (depth == 0)
-        return CUDA_ERROR_INVALID_CONTEXT;
     ENTER_OR_FAIL(false);
     *device = current_gpu();
     return leave(CUDA_SUCCESS);

@@ -26,6 +26,8 @@ typedef struct fake_counts {
     size_t calls, failures;
     size_t graphs_made, graph_runs, early_launches, waits;
     size_t bytes_to_device, bytes_to_host, bytes_by_network;
+    /* Calls that start threads, made by a thread whose signals those would then take. */
+    size_t signal_thieves;
 } fake_counts;
 
 typedef enum fake_trouble {

@@ -54,6 +54,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *key) {
     CUresult fate = enter(false);
+    note_threads();
     size_t index = worlds_made++ % MOST_WORLDS;
     worlds[index] = (world){0};
     memset(key->internal, (int)index + 1, sizeof key->internal);
@@ -62,6 +63,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *key) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *member, int count, ncclUniqueId key, int rank) {
     CUresult fate = enter(false);
+    note_threads();
     int index = key.internal[sizeof key.internal - 1] - 1;
     require(index >= 0 && index < MOST_WORLDS, "every rank has the one key");
     world *all = &worlds[index];
@@ -130,7 +132,7 @@ ncclResult_t ncclGroupStart(void) {
 }
 
 static ncclResult_t add(ncclComm_t member, CUstream stream, ncclDataType_t type, transfer added) {
-    CUresult fate = enter(false);
+    CUresult fate = enter_call(added.sends ? "ncclSend" : "ncclRecv", false);
     require(gathering && type == ncclUint8, "bytes travel in a group");
     require(member && member->open && member->gpu == current_gpu(), "the communicator is usable");
     gathering->member = member;

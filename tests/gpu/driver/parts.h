@@ -16,6 +16,9 @@ void require(bool kept, const char *rule);
 /* The GPU whose context is current on this thread. There must be one. */
 int current_gpu(void);
 
+/* For a call that would start threads, which inherit the caller's mask of signals. */
+void note_threads(void);
+
 /* Every call that can fail starts with `enter`, which locks, and says whether it is to fail. */
 #define enter(takes_memory) enter_call(__func__, takes_memory)
 CUresult enter_call(const char *name, bool takes_memory);

@@ -109,7 +109,8 @@ static void start_ranks(size_t gpus) {
     assert_int_equal(pthread_create(&follower, NULL, follow, (void *)network_rank(net, 1)), 0);
 }
 
-/* Every test, and every round of some, must leave the driver with nothing. */
+/* Every test, and every round of some, must leave the driver with nothing, and signals to the
+ * program. */
 static int reset(void **state) {
     (void)state;
     if (net) {
@@ -127,7 +128,7 @@ static int reset(void **state) {
                               .max_total_tokens = 32,
                               .max_batch_tokens = 2,
                               .dummy_weights = true};
-    return counted().objects != 0;
+    return counted().objects != 0 || counted().signal_thieves != 0;
 }
 
 static int prepare(void **state) {
