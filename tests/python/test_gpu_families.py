@@ -84,7 +84,8 @@ def test_every_rule_of_sampling_reaches_the_device(models, on_gpu):
     """All in one batch, each against numpy on the raw logprobs that the engine itself reports."""
     engine = on_gpu(models(dtype="bfloat16", num_hidden_layers=1))
     names = some(SETTINGS, "hot", "top-p", "all")
-    cases = [{"temperature": 1.0} | SETTINGS[name] for name in names]
+    # A repetition penalty scales logits, which can't be had from logprobs. It has the next test.
+    cases = [{"temperature": 1.0} | SETTINGS[name] | {"repetition_penalty": 1} for name in names]
     engine.pause()
     requests = [
         [
@@ -98,12 +99,25 @@ def test_every_rule_of_sampling_reaches_the_device(models, on_gpu):
     for rules, (raw, processed) in zip(cases, requests, strict=True):
         tokens = raw.result().tokens
         rows = enumerate(distributions(raw.result().top))
-        expected = np.array([filtered(adjusted(row, tokens[:at], rules), rules) for at, row in rows])
+        expected = np.array(
+            [filtered(adjusted(row, tokens[:at], rules), rules) for at, row in rows]
+        )
         assert processed.result().tokens == tokens
         np.testing.assert_allclose(distributions(processed.result().top), expected, atol=1e-3)
         if processed.sampling.sampling_mask:
             kept = [np.flatnonzero(np.isfinite(row)).tolist() for row in expected]
             assert [sorted(mask) for mask in processed.masks()] == kept
+
+
+def test_a_repetition_penalty_lowers_the_tokens_that_were_seen_and_no_others(models, on_gpu):
+    engine, prompt = on_gpu(models(dtype="bfloat16", num_hidden_layers=1)), PROMPT[:5]
+    rules = {"top_logprobs": VOCABULARY, "logprobs_mode": Logprobs.PROCESSED}
+    (plain,), (penalised,) = (
+        distributions(submit(engine, prompt, 1, repetition_penalty=each, **rules).result().top)
+        for each in (1, 2)
+    )
+    change = penalised - plain
+    assert set(np.flatnonzero(abs(change - change.max()) > 1e-4)) == set(prompt)
 
 
 def test_draws_that_overflow_the_buffers_take_turns(models, on_gpu):

@@ -30,7 +30,9 @@ def test_ranks_that_each_have_requests_give_the_bits_of_one(models, on_gpu):
 
 def test_a_block_longer_than_the_pinned_buffers_moves_between_ranks(models, on_gpu):
     shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1, "head_dim": 2}
-    folder = models("mixtral", dtype="bfloat16", num_local_experts=2, num_experts_per_tok=1, **shape)
+    folder = models(
+        "mixtral", dtype="bfloat16", num_local_experts=2, num_experts_per_tok=1, **shape
+    )
     engine = on_gpu(folder, ranks=2)
     name = "model.layers.0.block_sparse_moe.experts.1.w2.weight"
     before = engine.digest(name)
@@ -58,7 +60,9 @@ def test_processes_that_share_a_gpu_give_the_bits_of_one(models, launch):
 
 @only_real
 def test_the_drill_holds_on_one_gpu(model_a, launch):
-    assert verdicts(launch(2, "check", model_a, CUDA_VISIBLE_DEVICES="0")) == all_held(one_copy="skipped")
+    assert verdicts(launch(2, "check", model_a, CUDA_VISIBLE_DEVICES="0")) == all_held(
+        one_copy="skipped"
+    )
 
 
 @only_real

@@ -98,9 +98,17 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignmen
     ENTER_OR_FAIL(true);
     require(bytes > 0 && bytes % page_bytes == 0, "a reservation is whole pages");
     require(alignment == 0 && wished == 0 && flags == 0, "a reservation takes the defaults");
-    void *start = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED)
+    /* Every wait opens and closes all of it, which is far quicker in huge pages. */
+    const size_t huge = 2 * MIB;
+    char *room =
+        mmap(NULL, bytes + huge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED)
         return leave(CUDA_ERROR_OUT_OF_MEMORY);
+    size_t before = -(uintptr_t)room % huge;
+    char *start = room + before;
+    munmap(room, before);
+    munmap(start + bytes, huge - before);
+    madvise(start, bytes, MADV_HUGEPAGE);
     *address = (uintptr_t)add(&reservations, start, bytes)->start;
     return leave(CUDA_SUCCESS);
 }
