@@ -7,6 +7,7 @@ memory. The exit status is 1 if any figure misses its target.
 """
 
 import argparse
+import contextlib
 import ctypes
 import json
 import math
@@ -15,7 +16,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_double, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -78,6 +80,16 @@ class Bench:
         share = rate / self.limits[limit]
         self.judge(label, f"{figure}, {share:.1%} of the limit", share >= least, f"{least:.0%}")
 
+    @contextlib.contextmanager
+    def attempt(self, label: str) -> Iterator[None]:
+        """What breaks counts as a miss, and the rest still runs."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.missed += 1
+            print(f"{'FAILED':8}{label:24}{error!r}")
+
     def open(self, batch: int, **options: Any) -> Engine:
         settings = self.settings
         room = math.ceil((settings.depth + 1 + settings.steps) / 16) * 16
@@ -113,7 +125,7 @@ class Bench:
         seconds = timed(finish)
         for reply in (request.reply() for request in requests):
             if reply.status or reply.preemptions:
-                sys.exit(f"a timed request failed, or was preempted: {reply.message!r}")
+                raise RuntimeError(f"a timed request failed, or was preempted: {reply.message!r}")
         return seconds, requests
 
     def prompts(self, engine: Engine, count: int, length: int) -> Any:
@@ -139,7 +151,9 @@ class Bench:
             self.speeds[batch], step_bytes = self.time_decode(engine, batch)
             figure = f"{batch * self.speeds[batch]:.0f} tokens/s"
             rate, least = self.speeds[batch] * step_bytes, 0.6 if batch == 1 else 0.65
-            self.judge_share(f"decode, batch {batch}", figure, rate, abi.Limit.READ_BANDWIDTH, least)
+            self.judge_share(
+                f"decode, batch {batch}", figure, rate, abi.Limit.READ_BANDWIDTH, least
+            )
 
     def prefill(self, engine: Engine) -> None:
         info, length = engine.info, self.settings.prefill
@@ -159,16 +173,20 @@ class Bench:
             found = engine.describe(name)
             size = found.bytes // 2
             at = at if at + size <= values.size else 0
-            tensors.append(tensor_for(name, values[at : at + size].reshape(found.shape[: found.rank])))
+            tensors.append(
+                tensor_for(name, values[at : at + size].reshape(found.shape[: found.rank]))
+            )
             at += size
         return values, tensors
 
     def lifecycle(self, engine: Engine) -> None:
         info, bus = engine.info, abi.Limit.HOST_BANDWIDTH
-        print(f"{'':8}{'sleep, level 1':24}{timed(lambda: engine.sleep(1)):.2f} s")
-        asleep, seconds = self.memory.used(), timed(engine.wake)
-        rate = info.weights_bytes / seconds
-        self.judge_share("wake from level 1", f"{seconds:.2f} s", rate, bus, 0.7)
+        asleep = 0
+        with self.attempt("wake from level 1"):  # the host may lack the room
+            print(f"{'':8}{'sleep, level 1':24}{timed(lambda: engine.sleep(1)):.2f} s")
+            asleep, seconds = self.memory.used(), timed(engine.wake)
+            rate = info.weights_bytes / seconds
+            self.judge_share("wake from level 1", f"{seconds:.2f} s", rate, bus, 0.7)
 
         seconds = timed(lambda: engine.sleep(2))
         asleep, seconds = max(asleep, self.memory.used()), seconds + timed(engine.wake)
@@ -185,22 +203,23 @@ class Bench:
 
     def quantized(self, batch: int) -> None:
         for quantization, least in LEAST_SPEEDUPS.items():
-            with self.open(batch, quantization=quantization) as engine:
-                speedup = self.time_decode(engine, batch)[0] / self.speeds[batch]
             label = f"{quantization.name.lower()}, batch {batch}"
-            self.judge(label, f"{speedup:.2f} times BF16", speedup >= least, str(least))
+            with self.attempt(label), self.open(batch, quantization=quantization) as engine:
+                speedup = self.time_decode(engine, batch)[0] / self.speeds[batch]
+                self.judge(label, f"{speedup:.2f} times BF16", speedup >= least, str(least))
 
     def everything(self) -> None:
         only, batches = self.settings.only, self.settings.batches
         middle = batches[len(batches) // 2]
-        with self.open(max(batches)) as engine:
+        with self.attempt("bfloat16"), self.open(max(batches)) as engine:
             self.measure_limits(engine)
             self.memory.peak = 0
             if "quantized" in only and "decode" not in only:
                 self.speeds[middle] = self.time_decode(engine, middle)[0]
             for part in (self.decode, self.prefill, self.lifecycle):
                 if part.__name__ in only:
-                    part(engine)
+                    with self.attempt(part.__name__):
+                        part(engine)
         if "quantized" in only:
             self.quantized(middle)
         if "transformers" in only:

@@ -58,14 +58,15 @@ gpu_queue card_open(void) {
     return (gpu_queue){launch, NULL, (uint32_t)attribute(cudaDevAttrMultiProcessorCount)};
 }
 
+/* Not managed memory, which can hang a card that other processes have filled. */
 void *card_allocate(size_t bytes) {
     void *memory = NULL;
-    require(cudaMallocManaged(&memory, bytes, cudaMemAttachGlobal), "allocating");
+    require(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocating");
     return memory;
 }
 
 void card_free(void *memory) {
-    require(cudaFree(memory), "freeing");
+    require(cudaFreeHost(memory), "freeing");
 }
 
 void card_wait(void) {

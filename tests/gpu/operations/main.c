@@ -1,11 +1,10 @@
 /* The conformance tests of the GPU's kernels: each operation against the CPU's reference, and the
  * same bits from every kernel that can serve a row.
  *
- * Arguments name the parts to run, or else all run. --large adds the shapes of a real model. */
+ * A fault leaves a process's card useless, so a process runs one part. With no argument it lists
+ * them. --large adds the shapes of a real model. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "backend/cpu/cpu.h"
 #include "base/system.h"
@@ -37,39 +36,16 @@ static int run_part(const struct part *chosen, bool large) {
     return self.failures > 0;
 }
 
-/* A fault leaves a process's card useless, so each part has a process of its own. */
-static bool passes(const struct part *chosen, bool large) {
-    pid_t child = fork();
-    if (child == 0)
-        exit(run_part(chosen, large));
-    int status = 1;
-    if (child > 0 && waitpid(child, &status, 0) == child && status == 0)
-        return true;
-    printf("FAILED %s\n", chosen->name);
-    return false;
-}
-
 int main(int count, char **arguments) {
     setvbuf(stdout, NULL, _IOLBF, 0);
-    bool large = false, any_named = false, named[COUNT_OF(parts)] = {false}, passed = true;
-    for (int i = 1; i < count; i++) {
-        size_t at = 0;
-        while (at < COUNT_OF(parts) && strcmp(arguments[i], parts[at].name) != 0)
-            at++;
-        if (at < COUNT_OF(parts)) {
-            any_named = named[at] = true;
-        } else if (strcmp(arguments[i], "--large") == 0) {
-            large = true;
-        } else {
-            fprintf(stderr, "%s is neither --large nor one of the parts:", arguments[i]);
-            for (at = 0; at < COUNT_OF(parts); at++)
-                fprintf(stderr, " %s", parts[at].name);
-            fprintf(stderr, "\n");
-            return 2;
-        }
+    bool large = count == 3 && strcmp(arguments[2], "--large") == 0;
+    for (const struct part *each = parts; each < parts + COUNT_OF(parts); each++) {
+        if (count == 1)
+            puts(each->name);
+        else if ((count == 2 || large) && strcmp(arguments[1], each->name) == 0)
+            return run_part(each, large);
     }
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        if (named[i] || !any_named)
-            passed &= passes(&parts[i], large);
-    return !passed;
+    if (count > 1)
+        fprintf(stderr, "usage: %s [PART [--large]]\n", arguments[0]);
+    return count > 1 ? 2 : 0;
 }
