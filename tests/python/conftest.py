@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
 from generating import NAME, with_template
+from gpus import gpu, on_gpu  # noqa: F401 (fixtures)
 from models import Models
 from native import ROOT
 from quantized import Checkpoints

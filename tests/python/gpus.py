@@ -27,14 +27,12 @@ def some(cases, *emulated):
     return list(cases if REAL else emulated)
 
 
+TALLIES = "objects calls failures graphs_made graph_runs early_launches waits bytes_to_device"
+TALLIES += " bytes_to_host bytes_by_network signal_thieves"
+
+
 class Counts(ctypes.Structure):
-    _fields_ = [("mapped_bytes", c_size_t * 8)] + [
-        (name, c_size_t)
-        for name in (
-            "objects calls failures graphs_made graph_runs early_launches waits "
-            "bytes_to_device bytes_to_host bytes_by_network signal_thieves"
-        ).split()
-    ]
+    _fields_ = [("mapped_bytes", c_size_t * 8)] + [(name, c_size_t) for name in TALLIES.split()]
 
 
 @functools.cache

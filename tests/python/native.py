@@ -21,7 +21,7 @@ library = ctypes.CDLL(os.environ["BERTH_LIBRARY"])
 __all__ = ["BUILD", "COMMAND", "ROOT", "BerthError", "Status", "abi", "call", "library"]
 
 
-def call(name, *arguments):
+def call(name: str, *arguments: object) -> None:
     """Calls a function whose last parameter is a berth_error, and raises if it fails."""
     error = abi.Error()
     status = getattr(library, name)(*arguments, ctypes.byref(error))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from engine import Dtype, Logprobs
-from gpus import gpu, on_gpu, only_real, some  # noqa: F401 (fixtures)
+from gpus import only_real, some
 from models import FAMILIES, VOCABULARY, Transformers, log_softmax
 from quantized import SLOT_FORMATS
 from test_families import VARIANTS

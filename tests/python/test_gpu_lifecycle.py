@@ -9,19 +9,7 @@ import test_command
 from berth import LLM
 from checkpoints import EMBEDDING, HEAD, NORM, read_tensors, serialized, spoiled, widened
 from engine import KV_CACHE, Dtype, Engine, State, inspect
-from gpus import (  # noqa: F401 (fixtures)
-    GIB,
-    ON_GPU,
-    REAL,
-    counts,
-    environment,
-    gpu,
-    on_device,
-    on_gpu,
-    only_stand_in,
-    set_gpus,
-    some,
-)
+from gpus import GIB, ON_GPU, REAL, counts, environment, on_device, only_stand_in, set_gpus, some
 from models import libraries
 from native import Status, call
 from quantized import ON_WRITE, SLOT_FORMATS

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import test_mpi
-from gpus import REAL, environment, gpu, on_gpu, only_real, some  # noqa: F401 (fixtures)
+from gpus import environment, only_real, some
 from models import libraries
 from test_command import all_held, verdicts
 from test_gpu_lifecycle import walk_on_gpu, walks

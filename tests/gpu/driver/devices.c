@@ -36,9 +36,7 @@ void unlock(void) {
     pthread_mutex_unlock(&mutex);
 }
 
-void require(bool kept, const char *rule) {
-    if (kept)
-        return;
+void break_rule(const char *rule) {
     fprintf(stderr, "A rule of the driver is broken: %s\n", rule);
     abort();
 }

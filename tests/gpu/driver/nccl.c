@@ -9,7 +9,7 @@
 #include "parts.h"
 
 /* nccl.h leaves their parameters open. */
-ncclResult_t ncclGroupStart(void), ncclGroupEnd(void);
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void); /* NOLINT(*-redundant-declaration) */
 
 typedef struct transfer {
     void *data;

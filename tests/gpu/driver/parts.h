@@ -11,7 +11,8 @@ extern fake_counts counts;
 
 void lock(void);
 void unlock(void);
-void require(bool kept, const char *rule);
+_Noreturn void break_rule(const char *rule);
+#define require(kept, rule) ((kept) ? (void)0 : break_rule(rule))
 
 /* The GPU whose context is current on this thread. There must be one. */
 int current_gpu(void);

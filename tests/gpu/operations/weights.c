@@ -81,7 +81,7 @@ static void write_random(trial *self, const twin_matrix *twins, float size) {
     /* A scale has more bits than a bfloat16, but so few more that a code times those is exact. So
      * the card rounds a weight only once, as its twin is rounded. */
     void *scales = random_array(self, rows * groups, format.dtype,
-                                size / (format.codes == CODES_UINT4 ? 5 : 80));
+                                size / (format.codes == CODES_UINT4 ? 5.0F : 80.0F));
     uint32_t kept = UINT32_MAX << (format.codes == CODES_INT8 ? 15 : 12);
     for (size_t i = 0; i < rows * groups; i++)
         float_store(scales, format.dtype, i,

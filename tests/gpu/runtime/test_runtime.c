@@ -147,7 +147,7 @@ static int prepare(void **state) {
     berth_engine *engine = open_engine();
     berth_status status = generate(engine, TOKENS, false, &expected);
     berth_close(engine);
-    return status;
+    return status != BERTH_OK;
 }
 
 static int clean_up(void **state) {

@@ -212,6 +212,7 @@ typedef struct draws_job {
 } draws_job;
 
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define PRODUCT_KERNELS(X, name, codes)                                                            \
     X(stream_##name, product_job, STREAM_WARPS * WARP, 1, stream_product<codes>)                   \
     X(slim_##name, product_job, TILE_THREADS, 2, tile_product<codes, SLIM_TOKENS>)                 \
@@ -220,6 +221,7 @@ typedef struct draws_job {
 #define ATTENTION_KERNELS(X, name, dtype, size)                                                    \
     X(decode_##name, attend_job, DECODE_WARPS * WARP, 1, attend_lone_rows<dtype, size>)            \
     X(prefill_##name, attend_job, PREFILL_WARPS * WARP, 2, attend_tile<dtype, size>)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Name, argument, most threads, blocks that must fit on a multiprocessor, and body. */
 #define GPU_KERNELS(X)                                                                             \

@@ -11,7 +11,7 @@ static kernel_number kernel_for(weight_codes codes, product_kind kind) {
                                             [CODES_FP8] = KERNEL_stream_fp8,
                                             [CODES_INT8] = KERNEL_stream_int8,
                                             [CODES_UINT4] = KERNEL_stream_int4};
-    return (kernel_number)(streams[codes] + kind);
+    return (kernel_number)(streams[codes] + (unsigned)kind);
 }
 
 static size_t tokens_in_tile(product_kind kind) {
