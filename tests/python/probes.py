@@ -28,8 +28,10 @@ MIB = 2**20
 
 def in_new_process(probe, *arguments):
     command = [sys.executable, __file__, probe, *map(str, arguments)]
-    # glibc would map an arena for each thread whenever that thread first happened to free memory.
-    environment = os.environ | {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # glibc would map an arena for each thread whenever that thread first happened to free memory,
+    # and Python's own allocator grows by a whole MiB at a time.
+    settings = {"MALLOC_ARENA_MAX": "1", "PYTHONMALLOC": "malloc", "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | settings
     process = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
