@@ -146,7 +146,10 @@ class Transformers:
     def __init__(self, folder, dtype="float32"):
         torch, transformers = libraries()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager"
+            folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager",
+            experts_implementation="eager",
         )
         self.choices = {}
         for name, module in self.model.named_modules():

@@ -292,7 +292,10 @@ WALKS += [(name, ranks, 7, 2) for name in SLOT_FORMATS for ranks in (1, 3)]
 
 def walk_and_check(start, altered, quantized, name, ranks, experts, spare, steps=0, shape=None):
     """Gives the engine, a folder with the weights that it ended on, and the options for that."""
-    seed, steps = WALKS.index((name, ranks, experts, spare)), steps or (200 if name == "float" else 120)
+    seed, steps = (
+        WALKS.index((name, ranks, experts, spare)),
+        steps or (200 if name == "float" else 120),
+    )
     changes = {"num_experts": experts} if experts != EXPERTS else {}
     if name == "float":
         changes |= {"family": "qwen3_moe", "hidden_size": 77, "moe_intermediate_size": 37}

@@ -125,8 +125,8 @@ INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
     }
 }
 
-/* With NARROW_SUMS a block's sum is added only after the next one has been started, since it is slow
- * in coming, and instructions that wait for it would keep others from being issued. */
+/* With NARROW_SUMS a block's sum is added only after the next one has been started, since it is
+ * slow in coming, and instructions that wait for it would keep others from being issued. */
 typedef struct pending {
     block_sum products;
     vector scale, zero;
