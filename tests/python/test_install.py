@@ -2,13 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-from native import BUILD, ROOT
+from native import BUILD, COMMAND, ROOT
 
 EXAMPLE = ROOT / "examples" / "rl_step.c"
 VERSION = re.search(r"project\(berth VERSION ([\d.]+)", (ROOT / "CMakeLists.txt").read_text())[1]
@@ -19,6 +20,7 @@ find_package(berth {VERSION} REQUIRED)
 add_executable(rl_step {EXAMPLE})
 target_link_libraries(rl_step berth::berth)
 """
+IDS = [40, 71, 9]
 SYSTEM = re.compile(r"linux-vdso|ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+)\.so")
 
 pytestmark = pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="sanitized")
@@ -88,10 +90,25 @@ def built(kind, folder):
     return package
 
 
+def assert_is_self_contained(bundle):
+    assert_exports_the_header(bundle / "libberth.so")
+    for line in run("ldd", bundle / "libberth.so", bundle / "berth").splitlines():
+        assert str(bundle) in line or SYSTEM.search(line), line
+    assert (bundle / "berth-mpi.so").exists() == (BUILD / "berth-mpi.so").exists()
+    # Only a build without CUDA has this refusal.
+    builds = COMMAND, bundle / "berth", bundle / "libberth.so"
+    assert len({b"this build has no CUDA" in path.read_bytes() for path in builds}) == 1
+    if shutil.which("dpkg-query"):
+        notices = [path.read_text() for path in (bundle / "licenses").iterdir() if path.is_file()]
+        assert len(notices) > len(list((bundle / "libraries").iterdir()))
+        cited = set(re.findall(r"common-licenses/LGPL-[\d.]*\d", "".join(notices)))
+        assert cited and all((bundle / "licenses" / name).exists() for name in cited)
+
+
 def manuals_script(folder, after):
     """The first example of docs/python.md, with what it takes for granted."""
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
-    return f"ids = [40, 71, 9]\n{example.replace('path/or/hub-id', str(folder))}\n{after}"
+    return f"ids = {IDS}\n{example.replace('path/or/hub-id', str(folder))}\n{after}"
 
 
 @pytest.mark.skipif(not os.environ.get("BERTH_TEST_PACKAGES"), reason="run by make test-install")
@@ -104,9 +121,7 @@ def test_the_package_installs_and_runs_the_manuals_example(kind, model_a, model_
     run(python, "-m", "pip", "install", "--no-compile", source)
 
     (bundle,) = tmp_path.glob("new/lib/*/site-packages/berth/_bundle")
-    assert_exports_the_header(bundle / "libberth.so")
-    for line in run("ldd", bundle / "libberth.so", bundle / "berth").splitlines():
-        assert str(bundle) in line or SYSTEM.search(line), line
+    assert_is_self_contained(bundle)
     run(command, "check", model_a, cwd=tmp_path)
     bare = f"import berth; berth.LLM('{model_a}', max_total_tokens=1024).generate('Hi')"
     assert "torch" not in run(python, "-m", "pip", "list")
@@ -115,8 +130,11 @@ def test_the_package_installs_and_runs_the_manuals_example(kind, model_a, model_
     # Only now does it see the tests' own torch, which would take minutes to install again.
     (bundle.parents[1] / "trainer.pth").write_text(sysconfig.get_path("purelib"))
     load = f"transformers.AutoModelForCausalLM.from_pretrained('{model_b}')"
-    again = "print(sys.modules['berth'].__file__, llm.status().state, llm.digest())"
+    again = "print(sys.modules['berth'].__file__, llm.status().state, llm.digest())\n"
+    again += "print([sample.token_ids for sample in outputs[0].outputs])"
     script = f"import sys, transformers\nmodel = {load}\n{manuals_script(model_a, again)}"
-    path, state, digest = run(python, "-c", script, cwd=tmp_path).split()
+    path, state, digest, drawn = run(python, "-c", script, cwd=tmp_path).split(maxsplit=3)
+    request = start(model_a).submit(IDS, n=8, max_tokens=64, seed=5, temperature=1.0)
+    assert drawn == f"{[sample.tokens for sample in request.results()]}\n"
     assert Path(path).parent == bundle.parent
     assert (state, int(digest)) == ("serving", start(model_b).digest())
