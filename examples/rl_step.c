@@ -9,11 +9,14 @@
 
 static berth_error error;
 
-static void check(berth_status status) {
-    if (status == BERTH_OK)
-        return;
-    fprintf(stderr, "%s\n", error.message);
+static void quit(const char *message) {
+    fprintf(stderr, "%s\n", message);
     exit(1);
+}
+
+static void check(berth_status status) {
+    if (status != BERTH_OK)
+        quit(error.message);
 }
 
 static void roll_out(berth_engine *engine, const int32_t *prompt, size_t count) {
@@ -22,6 +25,10 @@ static void roll_out(berth_engine *engine, const int32_t *prompt, size_t count) 
     berth_request *request = NULL;
     check(berth_submit(engine, prompt, count, &sampling, &request, &error));
     berth_request_wait(request, INFINITY);
+    berth_reply reply = {.size = sizeof reply};
+    berth_request_reply(request, &reply);
+    if (reply.status != BERTH_OK)
+        quit(reply.message);
     berth_sample sample = {.size = sizeof sample};
     for (size_t i = 0; berth_request_sample(request, i, &sample); i++) {
         double logprob = 0;
