@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import invalid
+from .errors import Status, failure, invalid
 
 T = TypeVar("T")
 INT32_MAX = 2**31 - 1
@@ -28,6 +28,14 @@ def one_of(name: str, value: Any, choices: Mapping[Any, T]) -> T:
         if value == choice:
             return meaning
     raise invalid(f"{name} is {value!r}, but must be one of {', '.join(map(str, choices))}")
+
+
+def refuse_if_asked(name: str, value: Any) -> None:
+    """For a keyword of vLLM's that Berth has nothing for, which scripts often pass switched off."""
+    if not (value is None or (isinstance(value, bool | list | tuple | dict) and not value)):
+        raise failure(
+            Status.UNSUPPORTED, f"{name} is {value!r:.200}, but Berth does not support it"
+        )
 
 
 def c_text(name: str, text: Any) -> bytes:

@@ -27,7 +27,6 @@ def _body(order: Order) -> dict[str, Any]:
     body["logit_bias"] = {token: max(bias, -1e30) for token, bias in biases}
     return body | {
         "prompt": order.tokens,
-        "request_id": order.request_id,
         "cache_salt": order.cache_salt,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,

@@ -39,14 +39,16 @@ class _Loan:
     """The base of the array. Its capsule is never marked as used, so it frees the tensor itself."""
 
     def __init__(self, capsule: object, tensor: _Tensor) -> None:
-        size = max(tensor.bits // 8, 1)
+        size, shape = max(tensor.bits // 8, 1), tuple(tensor.shape[: tensor.ndim])
+        if not tensor.data and all(shape):
+            raise BufferError("it has no memory")
         strides = tensor.strides[: tensor.ndim] if tensor.strides else None
         self.capsule = capsule
         self.__array_interface__ = {
             "version": 3,
             "data": ((tensor.data or 0) + tensor.byte_offset, True),
             "typestr": f"|V{size}",
-            "shape": tuple(tensor.shape[: tensor.ndim]),
+            "shape": shape,
             "strides": tuple(step * size for step in strides) if strides else None,
         }
 
@@ -65,12 +67,22 @@ def _export(tensor: Any, **request: Any) -> tuple[object, _Tensor]:
     return capsule, _Tensor.from_address(_pointer_of(capsule, name) + prefix)
 
 
+def _as_array(capsule: object, found: _Tensor) -> tuple[str, NDArray[Any]]:
+    kind = f"{_KINDS.get(found.code, f'type {found.code} of ')}{found.bits}"
+    kind = "float8_e4m3fn" if found.code == _FLOAT8_E4M3FN else kind
+    return kind if found.lanes == 1 else f"{kind}x{found.lanes}", np.asarray(_Loan(capsule, found))
+
+
+def outline(tensor: Any) -> tuple[str, NDArray[Any]]:
+    """Like `view`, for a tensor on any device. The array's elements must not be read."""
+    return _as_array(*_export(tensor))
+
+
 def outline_on_gpu(tensor: Any) -> NDArray[Any] | None:
-    """An array with the address and strides of a CUDA tensor. Its elements must not be read."""
     if tensor.__dlpack_device__()[0] != _CUDA:
         return None
     try:
-        return np.asarray(_Loan(*_export(tensor)))
+        return outline(tensor)[1]
     except BufferError:  # PyTorch exports only from its current GPU
         return None
 
@@ -80,6 +92,4 @@ def view(tensor: Any, **request: Any) -> tuple[str, NDArray[Any]]:
     capsule, found = _export(tensor, **request)
     if found.device[0] not in _HOST_DEVICES:
         raise BufferError(f"it stayed on a device of DLPack's type {found.device[0]}")
-    kind = f"{_KINDS.get(found.code, f'type {found.code} of ')}{found.bits}"
-    kind = "float8_e4m3fn" if found.code == _FLOAT8_E4M3FN else kind
-    return kind if found.lanes == 1 else f"{kind}x{found.lanes}", np.asarray(_Loan(capsule, found))
+    return _as_array(capsule, found)

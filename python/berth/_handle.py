@@ -19,7 +19,7 @@ class Handle:
         self._engine = c_void_p()
         self._process = os.getpid()
         self._changed = threading.Condition()
-        self._users = 0
+        self._users: dict[object, int] = {}  # each call in progress, and its thread
         self._closing = False
         call("open", byref(options), byref(self._engine))
 
@@ -32,16 +32,18 @@ class Handle:
     def held(self) -> Iterator[c_void_p]:
         if self.is_inherited:
             raise failure(Status.CONFLICT, "an engine does not survive fork; open one in the child")
-        with self._changed:
-            if self._closing:
-                raise failure(Status.CONFLICT, "the engine is closed")
-            self._users += 1
+        user = object()
         try:
+            with self._changed:
+                self._users[user] = threading.get_ident()
+                if self._closing:
+                    raise failure(Status.CONFLICT, "the engine is closed")
             yield self._engine
         finally:
             with self._changed:
-                self._users -= 1
+                self._users.pop(user, None)
                 self._changed.notify_all()
+                self._free_if_due()
 
     def call(self, name: str, *arguments: Any) -> None:
         with self.held() as engine:
@@ -52,14 +54,19 @@ class Handle:
             return ask(name, engine, *arguments)
 
     def close(self) -> None:
+        """A signal's handler may call it inside another call, which then frees the engine."""
         if self.is_inherited:
             return
         with self._changed:
             self._closing = True
-            while self._users:  # some may be waiting for requests to drain
-                with contextlib.suppress(BerthError):
+            while self._engine and set(self._users.values()) - {threading.get_ident()}:
+                with contextlib.suppress(BerthError):  # some may be waiting for requests to drain
                     call("abort_all", self._engine, None)
                 self._changed.wait(POLL_SECONDS)
+            self._free_if_due()
+
+    def _free_if_due(self) -> None:
+        if self._closing and not self._users:
             engine, self._engine = self._engine, c_void_p()
             ask("close", engine)
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import select
+import socket
 import urllib.parse
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -73,6 +74,9 @@ class Exchange:
             raise failure(Status.IO, f"{self._url} did not answer with JSON") from None
 
     def close(self) -> None:
+        if self._connection.sock:  # a forked child may hold it too, and the server would not notice
+            with contextlib.suppress(OSError):
+                self._connection.sock.shutdown(socket.SHUT_RDWR)
         self._connection.close()
 
 

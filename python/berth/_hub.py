@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from .errors import Status, failure
 
@@ -17,7 +18,7 @@ _SIDE_FILES = [
 ]
 
 
-def resolve(model: str | os.PathLike[str], revision: str | None, with_weights: bool) -> Path:
+def resolve(model: str | os.PathLike[str], with_weights: bool, **download: Any) -> Path:
     """A folder is used as it is. Anything that only a path could be never reaches the Hub."""
     name = os.fspath(model)
     if os.path.isdir(name):
@@ -29,10 +30,10 @@ def resolve(model: str | os.PathLike[str], revision: str | None, with_weights: b
     from huggingface_hub import snapshot_download  # slow to import
 
     def fetch(names: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=names))
+        return Path(snapshot_download(name, allow_patterns=names, **download))
 
     folder = fetch(_SIDE_FILES + ([_INDEX, _WEIGHTS] if with_weights else []))
     if with_weights and not (folder / _WEIGHTS).exists() and (folder / _INDEX).exists():
-        revision = folder.name  # the commit, in case the branch moves meanwhile
+        download["revision"] = folder.name  # the commit, in case the branch moves meanwhile
         fetch(sorted(set(json.loads((folder / _INDEX).read_text())["weight_map"].values())))
     return folder

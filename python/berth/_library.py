@@ -40,6 +40,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "wake": (c_int, P, c_uint, P),
     "abort_all": (c_int, P, P, P),
     "flush_cache": (c_int, P, P),
+    "retract": (c_int, P, P),
     "update_folder": (c_int, P, P, P, P),
     "update_tensors": (c_int, P, P, S, P, P),
     "update_begin": (c_int, P, P),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import _abi
 from ._abi import Dtype, Quantization
-from ._checks import c_text, int32_array, one_of, whole
+from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole
 from ._library import call
 from .errors import invalid
 
@@ -42,8 +42,22 @@ _CHOICES: dict[str, tuple[str, Mapping[Any, int]]] = {
     "enable_prefix_caching": ("no_prefix_cache", {True: False, False: True}),
 }
 # vLLM's and SGLang's, which ask for nothing that Berth does not do anyway.
-_IDLE = {"enable_sleep_mode", "enable_memory_saver", "trust_remote_code", "enforce_eager"}
-_IDLE |= {"disable_log_stats", "max_logprobs", "enable_chunked_prefill", "enable_expert_parallel"}
+_IDLE = """async_scheduling block_size compilation_config disable_custom_all_reduce
+    disable_log_stats distributed_executor_backend enable_chunked_prefill enable_expert_parallel
+    enable_memory_saver enable_sleep_mode enforce_eager max_logprobs max_seq_len_to_capture
+    skip_tokenizer_init swap_space trust_remote_code use_tqdm_on_load"""
+# vLLM's, with the values at which they ask for nothing, besides false and empty ones.
+_ABSENT: dict[str, tuple[Any, ...]] = {
+    "cpu_offload_gb": (0,),
+    "enable_lora": (),
+    "generation_config": ("auto",),
+    "hf_overrides": (),
+    "override_generation_config": (),
+    "runner": ("auto", "generate"),
+    "speculative_config": (),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto",),
+}
 _IDLE_EPLB = {"log_balancedness", "log_balancedness_interval", "use_async", "policy"}
 _IDLE_EPLB |= {"communicator"}
 _WIDTHS = {"tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"}
@@ -79,7 +93,9 @@ class Settings:
                     f"{key} is {value!r}, but an embedded engine has one rank; for more, "
                     "start `berth serve` under mpirun and use RemoteLLM"
                 )
-        elif key not in _IDLE:
+        elif key in _ABSENT:
+            refuse_if_asked(key, None if value in _ABSENT[key] else value)
+        elif key not in _IDLE.split():
             raise TypeError(f"LLM() got an unexpected keyword argument {key!r}")
 
     def _read_balancing(self, rest: dict[str, Any]) -> None:

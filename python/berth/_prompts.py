@@ -35,7 +35,7 @@ class Order:
 
 def listed(prompts: Any) -> list[Any]:
     """One prompt, or any number of them."""
-    if isinstance(prompts, str | Mapping):
+    if isinstance(prompts, str | bytes | Mapping):
         return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     is_token = bool(items) and hasattr(items[0], "__index__") and not getattr(items[0], "ndim", 0)

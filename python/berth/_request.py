@@ -147,20 +147,22 @@ class Request:
 
     def output(self, delta: bool = False) -> RequestOutput:
         """All that there is so far; with `delta`, what is new in the samples that have news."""
-        reply, order = self.reply(), self._order  # first, so that an ended one has all its tokens
+        order = self._order
+        read = [self._sample(index, delta) for index in range(order.params.n)]
+        samples = [sample for sample in read if sample]
+        reply = self.reply()  # last, so that it has all that came with those tokens
         if reply.status:
             raise failure(reply.status, reply.message.decode())
-        samples = [self._sample(index, delta) for index in range(order.params.n)]
         had_scores = self._scores is not None
-        if reply.scored_tokens and not had_scores:
+        if samples and reply.scored_tokens and not had_scores:
             self._scores = self._prompt_scores(reply)
         return RequestOutput(
             request_id=order.request_id,
             prompt=order.text,
             prompt_token_ids=order.tokens,
             prompt_logprobs=None if delta and had_scores else self._scores,
-            outputs=[sample for sample in samples if sample],
-            finished=reply.ended,
+            outputs=samples,
+            finished=all(progress.ended for progress in self._progress),
             num_cached_tokens=reply.cached_tokens,
         )
 

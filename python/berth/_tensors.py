@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from . import _dlpack
 from ._abi import Dtype
 from ._checks import c_text
+from ._threads import check_stop
 from .errors import invalid
 
 Weights: TypeAlias = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 PIECE_BYTES = 4 * 2**20
 _MAX_RANK = 4
+# Having a length proves nothing: a progress bar around a generator has one, as has a lazy mapping.
+_HOLDERS: tuple[type, ...] = list, tuple, type({}.items())
 _TYPES = {
     "bfloat16": (Dtype.BFLOAT16, "BF16"),
     "float16": (Dtype.FLOAT16, "F16"),
@@ -32,6 +35,21 @@ _TYPES = {
 def _is_torch(tensor: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def _detached(tensor: Any) -> Any:
+    """Trainers offload a tensor by shrinking its storage, which leaves its shape as it was."""
+    storage = tensor.untyped_storage()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * step for size, step in steps)
+    held = storage.nbytes() if storage.data_ptr() else 0
+    if tensor.numel() and held < (needed := (last + 1) * tensor.element_size()):
+        raise BufferError(f"it needs {needed} bytes, but its storage has {held}; is it offloaded?")
+    return tensor.detach()
+
+
+def _can_be_cut(tensor: Any) -> bool:
+    return hasattr(tensor, "shape") and hasattr(tensor, "__getitem__")
 
 
 def _on_host(tensor: Any) -> tuple[str, NDArray[Any]]:
@@ -55,22 +73,26 @@ class Source:
         if not hasattr(tensor, "__dlpack__"):
             raise invalid(f"{name} is a {type(tensor).__name__}, and not a DLPack tensor")
         try:
-            kind, sample = self._take(tensor.detach() if _is_torch(tensor) else tensor)
+            kind, sample, shape = self._take(_detached(tensor) if _is_torch(tensor) else tensor)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise invalid(f"{name} can't be read: {error}") from error
         if kind not in _TYPES:
             raise invalid(f"{name} is {kind}, but must be one of {', '.join(_TYPES)}")
         self.dtype, self.stored_type = _TYPES[kind]
-        self.shape: tuple[int, ...] = tuple(self._data.shape)
+        self.shape: tuple[int, ...] = tuple(shape)
         self._item_bytes = sample.itemsize
         self.bytes = math.prod(self.shape) * sample.itemsize
 
-    def _take(self, tensor: Any) -> tuple[str, NDArray[Any]]:
+    def _take(self, tensor: Any) -> tuple[str, NDArray[Any], Sequence[int]]:
+        """Its type, an array of that type, and its shape."""
+        self._data = tensor
         if isinstance(tensor, np.ndarray) or _dlpack.is_on_host(tensor):
             kind, self._data = _on_host(tensor)
-            return kind, self._data
-        self._data = tensor
-        return _on_host(tensor[(slice(0, 1),) * len(tensor.shape)])
+            return kind, self._data, self._data.shape
+        if _can_be_cut(tensor):
+            return *_on_host(tensor[(slice(0, 1),) * len(tensor.shape)]), tensor.shape
+        kind, outline = _dlpack.outline(tensor)
+        return kind, outline, outline.shape
 
     def address(self, engine_on_gpu: bool) -> int | None:
         """Where the engine can read it as it is, if it can."""
@@ -83,7 +105,8 @@ class Source:
 
     def pieces(self) -> Iterator[NDArray[np.uint8]]:
         """Its bytes in row-major order."""
-        for part in self._cut(self._data):
+        for part in self._cut(self._data if _can_be_cut(self._data) else _on_host(self._data)[1]):
+            check_stop()
             array = _on_host(part)[1].view(f"u{self._item_bytes}")
             yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -108,9 +131,9 @@ def _source(pair: Any) -> Source:
 def buckets(weights: Weights) -> Iterator[list[Source]]:
     """Tensors that all exist already go together, so that all are checked before any is written.
 
-    An iterator may make each tensor on demand, or in the last one's memory, so its go singly."""
+    Anything else may make each tensor on demand, or in the last one's memory, so its go singly."""
     pairs = weights.items() if isinstance(weights, Mapping) else weights
-    if isinstance(pairs, Collection):
+    if isinstance(pairs, _HOLDERS):
         if pairs:
             yield [_source(pair) for pair in pairs]
     else:

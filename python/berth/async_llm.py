@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
+import time
+import uuid
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from ._bell import Bell
+from ._checks import refuse_if_asked
 from ._prompts import Prompt
 from ._request import Request
-from ._threads import call_off, in_background
-from .errors import invalid
+from ._tensors import Weights
+from ._threads import in_background
+from .errors import BerthError, invalid
 from .llm import LLM
 from .outputs import RequestOutput
 from .sampling_params import RequestOutputKind, SamplingParams
@@ -25,7 +31,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_Checks = dict[asyncio.Future[None], Callable[[], bool]]
+_LOOKING_SHARE = 0.1  # of a loop's time, at most, goes on finding the streams that have news
 
 
 def _awaitable(
@@ -41,18 +47,60 @@ def _awaitable(
     return run
 
 
-class _Waiters:
-    """The tasks that wait for news, by event loop."""
+async def _stoppable(work: Callable[[], T], undo: Callable[[], None] | None = None) -> T:
+    """Cancelling it interrupts the work as Ctrl-C would, and waits for that. If the work succeeds
+    all the same, `undo` follows it."""
+    stop = threading.Event()
+    future = in_background(work, stop)
 
+    def settle(stopped: Future[T]) -> None:
+        if not stopped.exception() and undo:
+            undo()
+
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        stop.set()
+        await asyncio.wrap_future(in_background(functools.partial(settle, future)))
+        raise
+    finally:
+        del future  # the traceback holds this frame, and a cycle would keep the caller's tensors
+
+
+@dataclasses.dataclass
+class _Watch:
+    """The tasks of one event loop that wait for news. Every step rings, and a look asks each of
+    them, so rings must not queue up as looks: the loop would do nothing else."""
+
+    loop: asyncio.AbstractEventLoop
+    checks: dict[asyncio.Future[None], Callable[[], bool]] = dataclasses.field(default_factory=dict)
+    is_due: bool = False
+    not_before: float = 0.0
+
+    def ring(self) -> None:
+        if not self.is_due:
+            self.is_due = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._plan)
+
+    def _plan(self) -> None:
+        self.loop.call_at(self.not_before, self._look)
+
+    def _look(self) -> None:
+        self.is_due, began = False, time.thread_time()
+        for waiter, holds in list(self.checks.items()):
+            if not waiter.done() and holds():
+                waiter.set_result(None)
+        self.not_before = self.loop.time() + (time.thread_time() - began) / _LOOKING_SHARE
+
+
+class _Waiters:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._by_loop: dict[asyncio.AbstractEventLoop, _Checks] = {}
+        self._watches: dict[asyncio.AbstractEventLoop, _Watch] = {}
 
     async def until(self, holds: Callable[[], bool]) -> None:
         loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        with self._lock:
-            checks = self._by_loop.setdefault(loop, {})
+        waiter, checks = loop.create_future(), self._watches.setdefault(loop, _Watch(loop)).checks
         checks[waiter] = holds
         try:
             if holds():  # only now, so that no ring falls between the look and the wait
@@ -62,20 +110,11 @@ class _Waiters:
         finally:
             del checks[waiter]
             if not checks:
-                with self._lock:
-                    del self._by_loop[loop]
+                del self._watches[loop]
 
     def ring(self) -> None:
-        with self._lock:
-            loops = list(self._by_loop)
-        for loop in loops:
-            with contextlib.suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(self._look, loop)
-
-    def _look(self, loop: asyncio.AbstractEventLoop) -> None:
-        for waiter, holds in list(self._by_loop.get(loop, {}).items()):
-            if not waiter.done() and holds():
-                waiter.set_result(None)
+        for watch in self._watches.copy().values():
+            watch.ring()
 
 
 class AsyncLLM:
@@ -101,10 +140,13 @@ class AsyncLLM:
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Submits the prompt at once, and yields its output as it grows.
         Closing or dropping the stream, or cancelling its reader, cancels the request."""
-        order = self.llm._order(prompt, sampling_params, request_id)
+        refuse_if_asked("lora_request", lora_request)
+        order = self.llm._order(prompt, sampling_params, request_id or uuid.uuid4().hex)
         earlier = self._requests.get(order.request_id)
         if earlier and not earlier.wait(0):
             raise invalid(f"the request_id {request_id!r} is that of a request in flight")
@@ -126,7 +168,7 @@ class AsyncLLM:
                 await self._waiters.until(has_news)
                 seen = request.reply().news
                 output = request.output(delta=kind == RequestOutputKind.DELTA)
-                if output.outputs or output.finished or output.prompt_logprobs:
+                if output.outputs:
                     yield output
                 if output.finished:
                     return
@@ -145,19 +187,13 @@ class AsyncLLM:
 
     async def start_weight_update(self, version: str | None = None) -> None:
         """Returns once the requests that can run have finished. Cancelling it calls it off."""
-        begun = in_background(lambda: self.llm.start_weight_update(version))
+        start = functools.partial(self.llm.start_weight_update, version)
+        await _stoppable(start, undo=self.llm.abandon_weight_update)
 
-        def retreat() -> None:
-            if not begun.done():
-                call_off(begun, self.llm._abandon)
-            if not begun.exception():
-                self.llm.abandon_weight_update()
-
-        try:
-            await asyncio.wrap_future(begun)
-        except asyncio.CancelledError:
-            await asyncio.wrap_future(in_background(retreat))
-            raise
+    async def load_weights(self, weights: Weights, version: str | None = None) -> int:
+        """Cancelling it fails the update, and returns only once the tensors are no longer read."""
+        load = functools.partial(self.llm._load, self.llm._joinable(), weights, version)
+        return await _stoppable(load)
 
     @contextlib.asynccontextmanager
     async def update(self, version: str | None = None) -> AsyncIterator[Self]:
@@ -166,7 +202,8 @@ class AsyncLLM:
         try:
             yield self
         except BaseException:
-            await self.abandon_weight_update()
+            with contextlib.suppress(BerthError):  # as in Engine.update
+                await self.abandon_weight_update()
             raise
         await self.finish_weight_update()
 
@@ -180,10 +217,10 @@ class AsyncLLM:
     resume_generation = _awaitable(LLM.resume_generation)
     abort_all = _awaitable(LLM.abort_all)
     reset_prefix_cache = _awaitable(LLM.reset_prefix_cache)
-    load_weights = _awaitable(LLM.load_weights)
     finish_weight_update = _awaitable(LLM.finish_weight_update)
     abandon_weight_update = _awaitable(LLM.abandon_weight_update)
     reload_weights = _awaitable(LLM.reload_weights)
+    collective_rpc = _awaitable(LLM.collective_rpc)
     set_weight_version = _awaitable(LLM.set_weight_version)
     digest = _awaitable(LLM.digest)
     placement = _awaitable(LLM.placement)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import random
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,11 +19,11 @@ from numpy.typing import ArrayLike, NDArray
 from tqdm.auto import tqdm
 
 from . import _abi
-from ._checks import c_text, int32_array, one_of, whole
+from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole
 from ._prompts import Conversation, Order, Prompt, listed
 from ._tensors import Source, Weights, buckets
-from ._threads import POLL_SECONDS, interruptibly
-from .errors import BusyError, ConflictError, Status, failure, invalid
+from ._threads import POLL_SECONDS, check_stop, interruptibly
+from .errors import BerthError, BusyError, ConflictError, Status, failure, invalid
 from .outputs import EngineStatus, Rebalancing, RequestOutput
 from .sampling_params import LOGPROBS_MODES, SamplingParams
 
@@ -32,16 +32,30 @@ if TYPE_CHECKING:
 
 MODES = {"abort": _abi.Mode.ABORT, "wait": _abi.Mode.DRAIN, "keep": _abi.Mode.KEEP}
 TAGS = {"weights": _abi.WEIGHTS, "kv_cache": _abi.KV_CACHE}
+SCHEDULING = "scheduling"  # the tag of a level-0 sleep
 _QUIET_SECONDS = 5.0  # that generate waits for an engine that is not serving, before it says so
 
 logger = logging.getLogger("berth")
 
 
-def _tags(given: Sequence[str] | None) -> list[str]:
-    tags = [given] if isinstance(given, str) else list(given or TAGS)
+def _tags(given: Sequence[str] | None, *more: str) -> list[str]:
+    tags = [given] if isinstance(given, str) else list(TAGS if given is None else given)
     for tag in tags:
-        one_of("a tag", tag, TAGS)
+        one_of("a tag", tag, dict.fromkeys([*TAGS, *more]))
     return tags
+
+
+@dataclasses.dataclass
+class Update:
+    """One that is open."""
+
+    of_one_call: bool
+    failure: str | None = None
+
+    def check(self) -> None:
+        if self.failure is not None:
+            message = f"the update has failed, and must be begun again: {self.failure}"
+            raise failure(Status.CONFLICT, message)
 
 
 class Pending(Protocol):
@@ -64,8 +78,8 @@ class Engine(abc.ABC):
         self._logprobs_mode, self._routed_experts = logprobs_mode, routed_experts
         self._seeds = None if seed is None else random.Random(whole("seed", seed, 0, 2**64 - 1))
         self._update_lock = threading.RLock()
-        self._updating = False
-        self._update_failure: str | None = None
+        self._update: Update | None = None
+        self._request_numbers = itertools.count()
 
     def __enter__(self) -> Self:
         return self
@@ -84,8 +98,10 @@ class Engine(abc.ABC):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answers each prompt, in order. Any exception, Ctrl-C too, cancels them all."""
+        refuse_if_asked("lora_request", lora_request)
         prompts = listed(prompts)
         each: Sequence[SamplingParams | None] = (
             sampling_params
@@ -94,7 +110,8 @@ class Engine(abc.ABC):
         )
         if len(each) != len(prompts):
             raise invalid(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
-        orders = [self._order(*pair) for pair in zip(prompts, each, strict=True)]
+        names = map(str, self._request_numbers)
+        orders = list(map(self._order, prompts, each, names))
         if not use_tqdm:
             return self._run(orders, lambda: None)
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
@@ -105,8 +122,9 @@ class Engine(abc.ABC):
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
         use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        lora_request: None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -123,11 +141,12 @@ class Engine(abc.ABC):
         }
         chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
         prompts = [self._render({"messages": chat} | settings) for chat in chats]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
-    def _order(
-        self, prompt: Prompt, given: SamplingParams | None, request_id: str | None = None
-    ) -> Order:
+    def _order(self, prompt: Prompt, given: SamplingParams | None, request_id: str) -> Order:
+        if not isinstance(given, SamplingParams | None):
+            kind = f"{type(given).__module__}.{type(given).__name__}"
+            raise invalid(f"sampling_params is a {kind}, but must be a berth.SamplingParams")
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
@@ -151,7 +170,7 @@ class Engine(abc.ABC):
         params.return_routed_experts = bool(params.return_routed_experts or self._routed_experts)
         if params.seed is None and self._seeds:
             params.seed = self._seeds.getrandbits(63)
-        return Order(request_id or uuid.uuid4().hex, text, tokens, salt, params, given is None)
+        return Order(request_id, text, tokens, salt, params, given is None)
 
     def _run(self, orders: list[Order], advance: Callable[[], object]) -> list[RequestOutput]:
         pending: dict[int, Pending] = {}
@@ -160,8 +179,10 @@ class Engine(abc.ABC):
         try:
             while len(outputs) < len(orders):
                 self._fill(pending, orders, len(outputs))
-                oldest = next(iter(pending))
-                if pending[oldest].wait(POLL_SECONDS):
+                if (oldest := next(iter(pending), None)) is None:
+                    time.sleep(POLL_SECONDS)  # other callers have filled the queue
+                    ended = []
+                elif pending[oldest].wait(POLL_SECONDS):
                     ended = [oldest]
                 else:
                     ended = [index for index, request in pending.items() if request.wait(0)]
@@ -184,8 +205,6 @@ class Engine(abc.ABC):
             try:
                 pending[index] = self._submit(orders[index])
             except BusyError:
-                if not pending:
-                    raise
                 return
 
     @abc.abstractmethod
@@ -203,22 +222,25 @@ class Engine(abc.ABC):
     def status(self) -> EngineStatus:
         """Never waits for a step or a command."""
 
-    def is_sleeping(self) -> bool:
-        return bool(self.status().asleep)
+    @abc.abstractmethod
+    def is_sleeping(self) -> bool: ...
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Level 1 gives back the KV cache. Level 2 gives back the weights too, and every tensor is
-        then missing until it is loaded. Requests in flight "abort", "wait" or "keep"."""
+        then missing until it is loaded. Level 0 only stops scheduling.
+        Requests in flight "abort", "wait" or "keep"."""
         one_of("mode", mode, MODES)
-        self._sleep(one_of("level", level, {1: 1, 2: 2}), mode)
+        self._sleep(one_of("level", level, {0: 0, 1: 1, 2: 2}), mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Wakes "weights" or "kv_cache"; by default, both."""
-        self._wake(_tags(tags))
+        """Wakes "weights", "kv_cache" or "scheduling"; by default, all."""
+        if tags := _tags(tags, SCHEDULING):
+            self._wake(tags)
 
     def release(self, tags: Sequence[str] | None = None) -> None:
         """Like a level-2 sleep with "keep", for "weights" or "kv_cache" alone."""
-        self._release(_tags(tags))
+        if tags := _tags(tags):
+            self._release(tags)
 
     def pause_generation(self, mode: str = "abort", clear_cache: bool = True) -> None:
         """With "keep", requests go on after the resume: on their old KV, unless `clear_cache`."""
@@ -233,8 +255,9 @@ class Engine(abc.ABC):
         """Ends every request with what it has, and says how many there were."""
 
     @abc.abstractmethod
-    def reset_prefix_cache(self) -> bool:
-        """An update does this by itself. The result is always true."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """An update does this by itself. The result is always true.
+        With `reset_running_requests`, those in flight compute their KV again."""
 
     @abc.abstractmethod
     def _sleep(self, level: int, mode: str) -> None: ...
@@ -253,78 +276,125 @@ class Engine(abc.ABC):
     def load_weights(self, weights: Weights, version: str | None = None) -> int:
         """Writes a state_dict, or pairs of a name and a tensor, and says how many there were.
         It is part of the open update, or else an update of its own."""
-        with self._update_lock, contextlib.nullcontext() if self._updating else self.update():
-            self._check_update()
-            try:
-                if version is not None:
-                    self.set_weight_version(version)
-                count = 0
-                for bucket in buckets(weights):
-                    self._write(bucket)
-                    count += len(bucket)
-                    bucket.clear()  # before the next tensor is made
-            except BaseException as error:
-                # The engine knows nothing of a tensor that never reached it.
-                self._update_failure = str(error) or type(error).__name__
-                raise
+        return self._load(self._joinable(), weights, version)
+
+    def _joinable(self) -> Update | None:
+        update = self._update
+        return update if update and not update.of_one_call else None
+
+    def _load(self, meant: Update | None, weights: Weights, version: str | None) -> int:
+        """`meant` was open when the call was made. A bucket that waited for its turn until that had
+        ended must not become an update of its own, which would serve part of a model."""
+        with self._update_lock:
+            if meant and meant is not self._update:
+                raise failure(Status.CONFLICT, "the update has ended, and this bucket is too late")
+            if self._update:
+                return self._write_all(self._update, weights, version)
+            update = self._open(None, of_one_call=True)
+            with self._abandoned_on_error():
+                if not (count := self._write_all(update, weights, version)):
+                    raise invalid("there are no tensors to load; has an iterator been used up?")
+            self.finish_weight_update()
             return count
+
+    def _write_all(self, update: Update, weights: Weights, version: str | None) -> int:
+        update.check()
+        try:
+            if version is not None:
+                self.set_weight_version(version)
+            count = 0
+            for bucket in buckets(weights):
+                check_stop()
+                self._write(bucket)
+                count += len(bucket)
+                bucket.clear()  # before the next tensor is made
+            check_stop()
+        except BaseException as error:
+            # The engine knows nothing of a tensor that never reached it.
+            update.failure = str(error) or type(error).__name__
+            raise
+        return count
 
     @contextlib.contextmanager
     def update(self, version: str | None = None) -> Iterator[Self]:
         """Makes the `load_weights` calls inside it one update. An exception abandons it."""
         self.start_weight_update(version)
-        try:
+        with self._abandoned_on_error():
             yield self
-        except BaseException:
-            self.abandon_weight_update()
-            raise
         self.finish_weight_update()
+
+    @contextlib.contextmanager
+    def _abandoned_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(
+                BerthError
+            ):  # if the engine has gone, the first error says more
+                self.abandon_weight_update()
+            raise
 
     def start_weight_update(self, version: str | None = None) -> None:
         """Returns once the requests that can run have finished. New ones wait for its end."""
+        self._open(version, of_one_call=False)
+
+    def _open(self, version: str | None, of_one_call: bool) -> Update:
         with self._update_lock:
-            if self._updating:
-                raise failure(Status.CONFLICT, "an update is open; finish or abandon it first")
+            if self._update or self._is_updated_by_another():
+                whose = "" if self._update else " for another client"
+                message = f"an update is open{whose}; finish or abandon it first"
+                raise failure(Status.CONFLICT, message)
             interruptibly(self._begin, undo=self._abandon)
-            self._updating, self._update_failure = True, None
-            try:
+            with self._abandoned_on_error():
+                self._update = update = Update(of_one_call)
                 if version is not None:
                     self.set_weight_version(version)
-            except BaseException:
-                self.abandon_weight_update()
-                raise
+            return update
+
+    def _is_updated_by_another(self) -> bool:
+        return False
 
     def finish_weight_update(self, version: str | None = None) -> None:
         """Publishes the update's version, or raises if any part of it failed."""
         with self._update_lock:
-            try:
-                self._check_update()
-                if version is not None:
-                    if not self._updating:
-                        raise failure(Status.CONFLICT, f"no update is open to publish {version}")
+            if self._update:
+                with self._abandoned_on_error():
+                    self._update.check()
+            elif version is not None:
+                raise failure(Status.CONFLICT, f"no update is open to publish {version}")
+            if version is not None:
+                try:
                     self.set_weight_version(version)
-            except ConflictError:
-                self.abandon_weight_update()
-                raise
-            self._updating = False
+                except ConflictError:
+                    self.abandon_weight_update()
+                    raise
+            self._update = None
             self._finish()
 
     def abandon_weight_update(self) -> None:
         """Whatever the update wrote is missing until a later one writes it."""
         with self._update_lock:
-            self._updating = False
+            self._update = None
             self._abandon()
-
-    def _check_update(self) -> None:
-        if self._updating and self._update_failure is not None:
-            message = f"the update has failed, and must be begun again: {self._update_failure}"
-            raise failure(Status.CONFLICT, message)
 
     @abc.abstractmethod
     def reload_weights(
         self, folder: str | os.PathLike[str] | None = None, version: str | None = None
     ) -> None:
         """Reads a whole model from a folder on the engine's machine; by default, the latest."""
+
+    def collective_rpc(self, method: str, *, kwargs: Mapping[str, Any] | None = None) -> list[None]:
+        """Only "reload_weights", which is how vLLM's scripts come back from a level-2 sleep."""
+        rest = dict(kwargs or {})
+        folder, version = rest.pop("weights_path", None), rest.pop("weight_version", None)
+        if method != "reload_weights" or rest:
+            raise failure(
+                Status.UNSUPPORTED,
+                f"collective_rpc has {min(rest, default=method)!r}, but takes only reload_weights, "
+                "with weights_path and weight_version; pass tensors to load_weights",
+            )
+        self.reload_weights(folder, version)
+        return [None]
 
     @abc.abstractmethod
     def set_weight_version(self, version: str) -> None:

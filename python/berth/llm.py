@@ -1,5 +1,6 @@
 """An engine in this process."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _abi, _hub
-from ._checks import c_text, int32_array
+from ._checks import c_text, int32_array, refuse_if_asked
 from ._handle import Handle
 from ._library import ask, call
 from ._options import Settings, fit_placement
@@ -21,8 +22,11 @@ from ._tensors import Source, as_safetensors
 from ._text import Text
 from ._threads import interruptibly
 from .errors import invalid
-from .interface import MODES, TAGS, Engine, logger
+from .interface import MODES, SCHEDULING, TAGS, Engine, logger
 from .outputs import EngineStatus, Rebalancing
+from .sampling_params import SUGGESTIBLE, SamplingParams
+
+_PAUSE = "pause"
 
 
 class LLM(Engine):
@@ -37,6 +41,9 @@ class LLM(Engine):
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        hf_token: str | bool | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         logprobs_mode: str | None = None,
         enable_return_routed_experts: bool = False,
@@ -44,8 +51,17 @@ class LLM(Engine):
     ) -> None:
         super().__init__(seed, logprobs_mode, enable_return_routed_experts)
         settings = Settings(engine_flags)
-        self.folder = _hub.resolve(model, revision, not settings.options.dummy_weights)
-        self._handle = interruptibly(lambda: Handle(settings.for_folder(self.folder)))
+        refuse_if_asked("tokenizer", None if str(tokenizer) == str(model) else tokenizer)
+        download = {"revision": revision, "cache_dir": download_dir, "token": hf_token}
+        self.folder = _hub.resolve(model, not settings.options.dummy_weights, **download)
+
+        def start() -> Handle:
+            return Handle(settings.for_folder(self.folder))
+
+        # The current GPU is the calling thread's, so no other thread can open an engine on it.
+        on_gpu = settings.options.device == _abi.Device.CUDA
+        self._handle = start() if on_gpu else interruptibly(start)
+        self._holds: set[str] = set()  # why it is paused; each is lifted only by its own call
         self._info = info = _abi.Info()
         self._handle.ask("get_info", byref(info))
         self._context = Context(self._handle, info, Text(self._handle, self.folder))
@@ -60,9 +76,18 @@ class LLM(Engine):
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model, as in vLLM. Berth itself does not use it."""
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self.folder)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What generation_config.json suggests, which applies when `generate` is given none."""
+        suggested = {name: getattr(self._info, name) for name in SUGGESTIBLE}
+        return SamplingParams(**{name: value for name, value in suggested.items() if value})
 
     def _command(self, name: str, *arguments: Any) -> None:
         """For one that may take long. It keeps its arguments alive if Ctrl-C ends the wait."""
@@ -91,30 +116,49 @@ class LLM(Engine):
             **{name: getattr(report, name) for name in same.split()},
         )
 
+    def is_sleeping(self) -> bool:
+        status = self.status()
+        return bool(status.asleep) or (status.paused and SCHEDULING in self._holds)
+
+    def _hold(self, reason: str, mode: int) -> None:
+        self._holds.add(reason)
+        self._command("pause", mode)
+
+    def _lift(self, reason: str) -> None:
+        self._holds.discard(reason)
+        if not self._holds:
+            self._command("resume")
+
     def _sleep(self, level: int, mode: str) -> None:
-        self._command("sleep", level, MODES[mode])
+        if level:
+            self._command("sleep", level, MODES[mode])
+        else:
+            self._hold(SCHEDULING, MODES[mode])
 
     def _wake(self, tags: list[str]) -> None:
-        self._command("wake", sum({TAGS[tag] for tag in tags}))
+        if memory := sum({TAGS.get(tag, 0) for tag in tags}):
+            self._command("wake", memory)
+        if SCHEDULING in self._holds and (SCHEDULING in tags or not self.status().asleep):
+            self._lift(SCHEDULING)
 
     def _release(self, tags: list[str]) -> None:
         self._command("release", sum({TAGS[tag] for tag in tags}), _abi.Mode.RETRACT)
 
     def _pause(self, mode: str, clear_cache: bool) -> None:
-        self._command("pause", _abi.Mode.RETRACT if mode == "keep" and clear_cache else MODES[mode])
+        self._hold(_PAUSE, _abi.Mode.RETRACT if mode == "keep" and clear_cache else MODES[mode])
         if clear_cache:
             self.reset_prefix_cache()
 
     def resume_generation(self) -> None:
-        self._command("resume")
+        self._lift(_PAUSE)
 
     def abort_all(self) -> int:
         count = c_size_t()
         self._command("abort_all", byref(count))
         return count.value
 
-    def reset_prefix_cache(self) -> bool:
-        self._command("flush_cache")
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        self._command("retract" if reset_running_requests else "flush_cache")
         return True
 
     def reload_weights(

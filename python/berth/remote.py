@@ -58,6 +58,9 @@ class RemoteLLM(Engine):
         reply |= reply["memory"]
         return EngineStatus(*(reply[field.name] for field in dataclasses.fields(EngineStatus)))
 
+    def is_sleeping(self) -> bool:
+        return bool(self._server.get("/is_sleeping")["is_sleeping"])
+
     def _sleep(self, level: int, mode: str) -> None:
         self._server.post("/sleep", level=level, mode=mode)
 
@@ -76,8 +79,9 @@ class RemoteLLM(Engine):
     def abort_all(self) -> int:
         return int(self._server.post("/abort_requests")["aborted"])
 
-    def reset_prefix_cache(self) -> bool:
-        return bool(self._server.post("/reset_prefix_cache")["success"])
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        query = {"reset_running_requests": bool(reset_running_requests)}
+        return bool(self._server.post("/reset_prefix_cache", **query)["success"])
 
     def reload_weights(
         self, folder: str | os.PathLike[str] | None = None, version: str | None = None
@@ -91,6 +95,10 @@ class RemoteLLM(Engine):
 
     def digest(self) -> int:
         return int(self._server.post("/weights_checker")["per_engine_checksum"], 16)
+
+    def _is_updated_by_another(self) -> bool:
+        """The server would let this client join that update, and then publish it half done."""
+        return self.status().state == "updating"
 
     def _begin(self) -> None:
         self._server.post("/start_weight_update")

@@ -5,9 +5,11 @@ import dataclasses
 import enum
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import InitVar
+from typing import Any
 
 from ._abi import Logprobs
-from ._checks import c_text, int32_array, one_of, whole
+from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole
 from .errors import invalid
 
 LOGPROBS_MODES = {f"{mode.name.lower()}_logprobs": mode for mode in Logprobs}
@@ -52,8 +54,25 @@ class SamplingParams:
     routed_experts_prompt_start: int = 0
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
-    def __post_init__(self) -> None:
+    # vLLM's, which are not kept. The first changes nothing, and the rest must ask for nothing.
+    spaces_between_special_tokens: InitVar[bool] = True
+    best_of: InitVar[int | None] = None
+    bad_words: InitVar[Any] = None
+    extra_args: InitVar[Any] = None
+    guided_decoding: InitVar[Any] = None
+    logits_processors: InitVar[Any] = None
+    structured_outputs: InitVar[Any] = None
+    truncate_prompt_tokens: InitVar[Any] = None
+
+    def __post_init__(self, *unkept: Any) -> None:
         """Gives each field one form, and refuses what the engine would take for something else."""
+        _, best_of, *absent = unkept
+        refuse_if_asked("best_of", None if best_of == self.n else best_of)
+        for name, value in zip(_ABSENT.split(), absent, strict=True):
+            refuse_if_asked(name, value)
+        for name in _SWITCHES.split():
+            setattr(self, name, one_of(name, getattr(self, name), {True: True, False: False}))
+        one_of("output_kind", self.output_kind, dict.fromkeys(RequestOutputKind))
         self.n = whole("n", self.n, 1)
         self.top_k = whole("top_k", self.top_k, -1)
         for name in "min_tokens", "routed_experts_prompt_start":
@@ -88,7 +107,7 @@ class SamplingParams:
             self.allowed_token_ids = allowed.tolist()
         if self.logit_bias is not None:
             self.logit_bias = {
-                whole("a token of logit_bias", token): _real("a logit_bias", bias, -math.inf, 1e30)
+                whole("a token of logit_bias", token): _real("a logit_bias", bias, -math.inf, 1e29)
                 for token, bias in self.logit_bias.items()
             }
 
@@ -96,6 +115,10 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+_ABSENT = """bad_words extra_args guided_decoding logits_processors structured_outputs
+    truncate_prompt_tokens"""
+_SWITCHES = """ignore_eos include_stop_str_in_output skip_special_tokens detokenize
+    return_sampling_mask return_routed_experts"""
 _RANGES = {
     "temperature": (0, 1e30),
     "top_p": (0, 1),

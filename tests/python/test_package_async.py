@@ -2,10 +2,14 @@
 
 import asyncio
 import functools
+import threading
 
 import berth
+import numpy as np
 import pytest
-from berth import AsyncLLM, RequestOutputKind
+from berth import AsyncLLM, RequestOutputKind, _request
+from berth.async_llm import _Waiters
+from checkpoints import EMBEDDING, NORM, widened
 from packaged import bits, condition, detailed, endless, equals_fresh, in_flight
 from rollouts import LONGEST
 from serving import PATIENCE, eventually
@@ -86,12 +90,74 @@ async def test_a_cancelled_update_is_called_off(llm, fresh_a):
     stream = llm.generate([1], endless(), "busy")
     for is_open in False, True:
         task = asyncio.create_task(update())
-        await asyncio.to_thread(eventually, lambda o=is_open: llm.llm._updating == o)
+        await asyncio.to_thread(eventually, lambda o=is_open: bool(llm.llm._update) == o)
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
         await llm.abort("busy")
         assert equals_fresh(llm.llm, fresh_a) and condition(llm.llm) == ("serving", "default", 0)
     await stream.aclose()
+
+
+@on_a_loop
+async def test_a_cancelled_load_publishes_nothing_and_has_stopped_reading(llm, tensors_b):
+    halfway, go_on = threading.Event(), threading.Event()
+
+    def gathered():
+        yield NORM, widened(tensors_b[NORM])
+        halfway.set()
+        go_on.wait(PATIENCE)
+        yield EMBEDDING, widened(tensors_b[EMBEDDING])
+
+    task = asyncio.create_task(llm.load_weights(gathered(), "never"))
+    await asyncio.to_thread(halfway.wait)
+    task.cancel()
+    _, waiting = await asyncio.wait([task], timeout=0.05)
+    go_on.set()
+    await asyncio.wait([task])
+    assert waiting and task.cancelled() and condition(llm.llm) == ("incomplete", "default", 1)
+
+
+@on_a_loop
+async def test_a_bucket_that_outlives_its_update_is_refused(llm, tensors_b, fresh_a):
+    await llm.start_weight_update()
+    with llm.llm._update_lock:  # as a slow bucket holds it
+        late = asyncio.create_task(llm.load_weights({NORM: widened(tensors_b[NORM])}))
+        await asyncio.sleep(0)
+        with pytest.raises(berth.InvalidError):
+            llm.llm.load_weights({EMBEDDING: np.ones(1, np.float32)})
+        llm.llm.abandon_weight_update()
+    with pytest.raises(berth.ConflictError, match="too late"):
+        await late
+    assert equals_fresh(llm.llm, fresh_a)
+
+
+@on_a_loop
+async def test_news_does_not_pile_up_on_the_loop():
+    waiters, looks = _Waiters(), []
+    task = asyncio.create_task(waiters.until(lambda: looks.append(None) or len(looks) > 2))
+    await asyncio.sleep(0)
+    for _ in range(1000):
+        waiters.ring()
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert len(looks) == 2
+    waiters.ring()
+    await task
+
+
+@on_a_loop
+async def test_a_request_that_ends_while_it_is_read_gives_no_empty_output(llm, monkeypatch):
+    read = _request.Request._sample
+
+    def ended_first(request, *arguments):
+        request.cancel()
+        request.wait(PATIENCE)
+        return read(request, *arguments)
+
+    monkeypatch.setattr(_request.Request, "_sample", ended_first)
+    params = detailed(max_tokens=None, output_kind=RequestOutputKind.DELTA)
+    (output,) = await drained(llm.generate([1], params))
+    assert output.finished and output.outputs[0].finish_reason == "abort"
 
 
 @on_a_loop
@@ -103,4 +169,4 @@ async def test_closing_ends_every_stream(llm):
 
 def test_it_has_every_method_of_the_blocking_engine():
     public = {name for name in dir(berth.LLM) if not name.startswith("_")}
-    assert public - set(dir(AsyncLLM)) == {"chat", "get_tokenizer"}
+    assert public - set(dir(AsyncLLM)) == {"chat", "get_tokenizer", "get_default_sampling_params"}

@@ -1,15 +1,23 @@
 """States, experts, Ctrl-C, and the end of an engine."""
 
+import contextlib
+import gc
 import os
+import signal
 import socket
 import sys
 import threading
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_void_p
 
 import berth
+import numpy as np
 import pytest
-from berth import LLM, RemoteLLM, interface
+from berth import LLM, RemoteLLM, _tensors, interface
+from checkpoints import NORM
+from gpus import counts, gpu, only_stand_in, set_gpus, stand_in  # noqa: F401 (a fixture)
 from models import CHOSEN, EXPERTS, LAYERS
 from packaged import (
     KINDS,
@@ -23,7 +31,7 @@ from packaged import (
     opened,
 )
 from rollouts import LONGEST
-from serving import eventually
+from serving import PATIENCE, eventually
 from traffic import PROMPTS, SMALL
 
 
@@ -54,13 +62,50 @@ def test_sleep_gives_back_what_its_level_says(llm, fresh_a):
     llm.sleep(level=2)
     assert held() == (["weights", "kv_cache"], False, False)
     llm.wake_up(["weights"])
-    llm.reload_weights()
+    llm.collective_rpc("reload_weights")
+    llm.release([])
+    llm.wake_up([])
     assert held() == (["kv_cache"], True, False)
+    with pytest.raises(ValueError, match="load_weights"):
+        llm.collective_rpc("update_weight")
     for call in lambda: llm.wake_up(["cache"]), lambda: llm.sleep(3), lambda: llm.sleep(1, "nap"):
         with pytest.raises(ValueError, match="must be one of"):
             call()
     llm.wake_up()
     assert not llm.is_sleeping() and equals_fresh(llm, fresh_a)
+
+
+def test_a_level_0_sleep_and_a_pause_are_lifted_each_by_its_own_call(llm):
+    for tags in ["scheduling"], None:
+        llm.sleep(level=0)
+        llm.resume_generation()
+        assert llm.is_sleeping() and condition(llm)[0] == "paused"
+        llm.wake_up(tags)
+        assert not llm.is_sleeping() and condition(llm)[0] == "serving"
+    llm.sleep(level=0)
+    llm.pause_generation()
+    llm.wake_up()
+    assert not llm.is_sleeping() and condition(llm)[0] == "paused"
+    llm.resume_generation()
+    assert condition(llm)[0] == "serving"
+
+
+def test_a_reset_may_drop_the_kv_of_running_requests(llm):
+    with kept_busy(llm):
+        llm.pause_generation("keep", clear_cache=False)
+        assert llm.reset_prefix_cache() and llm.status().kv_tokens_used
+        assert llm.reset_prefix_cache(True) and not llm.status().kv_tokens_used
+
+
+def test_a_generation_waits_for_a_queue_that_others_have_filled(long_model, fresh_a, monkeypatch):
+    monkeypatch.setattr(interface, "POLL_SECONDS", 0.01)
+    llm = LLM(long_model, threads=1, max_total_tokens=LONGEST, max_queued_requests=1)
+    with ThreadPoolExecutor(1) as pool, llm:
+        with kept_busy(llm):
+            second = pool.submit(equals_fresh, llm, fresh_a)
+            with pytest.raises(TimeoutError):
+                second.result(0.1)
+        assert second.result(PATIENCE)
 
 
 def test_experts_are_counted_and_moved(llm, fresh_a):
@@ -130,8 +175,63 @@ def test_dropping_an_engine_closes_it_at_once(model_a):
     llm.generate([1], use_tqdm=False)
     llm.sleep()
     handle = weakref.ref(llm._handle)
-    del llm
-    eventually(lambda: handle() is None)
+    gc.disable()
+    try:
+        with contextlib.suppress(berth.InvalidError):
+            llm.reload_weights(model_a / "absent")
+        del llm
+        eventually(lambda: handle() is None)
+    finally:
+        gc.enable()
+
+
+def test_a_signals_handler_may_close_the_engine_inside_a_call(model_a, monkeypatch):
+    def stop(*_):
+        llm.close()
+        sys.exit("terminated")
+
+    llm = LLM(model_a, **SMALL)
+    monkeypatch.setattr(_tensors.Source, "pieces", lambda _: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(SystemExit, match="terminated"):
+            llm.load_weights({NORM: np.ones(154, np.float32)[::2]})
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not llm._handle._engine
+
+
+@only_stand_in
+def test_an_engine_takes_the_callers_current_gpu(model_a, gpu):  # noqa: F811
+    driver, context = stand_in(), c_void_p()
+    set_gpus(2)
+    driver.cuDevicePrimaryCtxRetain(byref(context), 1)
+    driver.cuCtxPushCurrent_v2(context)
+    try:
+        with LLM(model_a, device="cuda", max_total_tokens=64, max_num_batched_tokens=2):
+            assert [size > 0 for size in counts().mapped_bytes[:2]] == [False, True]
+    finally:
+        driver.cuCtxPopCurrent_v2(byref(context))
+        driver.cuDevicePrimaryCtxRelease_v2(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_generation_is_cancelled_though_a_forked_child_holds_its_socket(serve, long_model):
+    llm = RemoteLLM(serve(long_model).url)
+    llm.pause_generation()
+    request = llm._submit(llm._order([1], None, "0"))
+    eventually(lambda: in_flight(llm))
+    if (child := os.fork()) == 0:
+        try:
+            signal.pause()
+        finally:
+            os._exit(0)
+    try:
+        request.close()
+        eventually(lambda: not in_flight(llm))
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -154,7 +254,7 @@ def test_a_servers_keys_and_its_absence(serve, model_a):
         RemoteLLM(url)
     with pytest.raises(berth.BerthError, match="key"):
         RemoteLLM(url, api_key="user").sleep()
-    assert RemoteLLM(url + "/", api_key="admin").load_weights({}) == 0
+    assert RemoteLLM(url + "/", api_key="admin").load_weights({NORM: np.ones(77, "f")}) == 1
     with pytest.raises(ValueError, match="must be like"):
         RemoteLLM(url.removeprefix("http://"))
     with socket.socket() as deaf:

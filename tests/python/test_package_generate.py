@@ -126,6 +126,17 @@ def test_a_chat_is_rendered_as_transformers_renders_it(llm, chat_model):
         assert (output.prompt, output.prompt_token_ids) == (text, encode(text))
 
 
+def test_a_ported_script_may_pass_what_asks_for_nothing(llm):
+    spare = {"best_of": 2, "structured_outputs": None, "bad_words": [], "ignore_eos": np.True_}
+    params = detailed(n=2, spaces_between_special_tokens=False, **spare)
+    outputs = llm.chat([HI, HI], params, False, lora_request=None)
+    assert params == detailed(n=2) and int(outputs[1].request_id) == int(outputs[0].request_id) + 1
+    with pytest.raises(berth.InvalidError, match="lora_request"):
+        llm.chat(HI, lora_request=object())
+    with pytest.raises(berth.InvalidError, match="builtins.dict"):
+        llm.generate(PROMPT, {})
+
+
 def test_the_progress_bar_counts_prompts(llm, capsys):
     llm.generate(PROMPTS)
     assert "4/4" in capsys.readouterr().err
@@ -149,6 +160,12 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
         ([1], {"stop": "a\0b"}, "NUL"),
         ([1], {"allowed_token_ids": [-1]}, "-1"),
         ([1], {"logprobs_mode": "raw_logits"}, "raw_logprobs"),
+        ([1], {"output_kind": "delta"}, "output_kind"),
+        ([1], {"skip_special_tokens": None}, "skip_special_tokens is None"),
+        ([1], {"bad_words": ["a"]}, "bad_words"),
+        ([1], {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens is 5"),
+        ([1], {"best_of": 2}, "best_of is 2"),
+        (b"abc", {}, "must be a list of 32-bit integers"),
     ],
 )
 def test_bad_input_is_a_value_error_that_names_it(llm, prompt, params, words):
@@ -165,6 +182,7 @@ def test_without_params_the_models_suggestions_apply(kind, model_a, altered):
     with opened(kind, folder) as llm:
         greedy = one(llm, SamplingParams(temperature=0)).outputs[0].token_ids
         assert one(llm, None).outputs[0].token_ids == greedy
+        assert kind == "remote" or llm.get_default_sampling_params() == SamplingParams(top_k=1)
         assert one(llm, SamplingParams(seed=1)).outputs[0].token_ids != greedy
 
 
@@ -187,6 +205,7 @@ def test_tokens_are_spelled(model_a):
     llm = LLM(model_a, **SMALL)
     ((token, entry),) = one(llm, params).outputs[0].logprobs[0].items()
     assert entry.decoded_token == llm.get_tokenizer().decode(token) == "a"
+    assert llm.get_tokenizer() is llm.get_tokenizer()
 
 
 def test_flags_reach_the_engine(model_a, tmp_path):
@@ -205,6 +224,10 @@ def test_flags_reach_the_engine(model_a, tmp_path):
         init_expert_location=tmp_path / "map.json",
         tensor_parallel_size=1,
         enable_sleep_mode=True,
+        swap_space=4,
+        cpu_offload_gb=0,
+        enable_lora=False,
+        tokenizer=str(model_a),
         **SMALL,
     )
     info = llm._info
@@ -229,6 +252,9 @@ def test_flags_reach_the_engine(model_a, tmp_path):
         ({"eplb_config": {"window": 1}}, ValueError, "the key window"),
         ({"init_expert_location": [[0, 1]]}, ValueError, "1 rows of 2 slots"),
         ({"kernels": "abacus"}, ValueError, "abacus"),
+        ({"hf_overrides": {"rope_theta": 1}}, ValueError, "hf_overrides"),
+        ({"generation_config": "vllm"}, ValueError, "generation_config"),
+        ({"tokenizer": "other"}, ValueError, "tokenizer is 'other'"),
     ],
 )
 def test_bad_flags_are_named(model_a, flags, kind, words):
@@ -247,7 +273,7 @@ def test_a_hub_id_brings_only_what_is_read_and_no_torch(model_a, altered, tmp_pa
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     script = f"""
 import sys, berth
-llm = berth.LLM("owner/tiny", **{SMALL})
+llm = berth.LLM("owner/tiny", download_dir="{tmp_path}/cache", **{SMALL})
 params = berth.SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
 print(llm.generate({PROMPT}, params)[0].outputs[0].token_ids, "torch" in sys.modules)
 """
@@ -260,4 +286,4 @@ print(llm.generate({PROMPT}, params)[0].outputs[0].token_ids, "torch" in sys.mod
             [sys.executable, "-c", script], env=kept | changes, capture_output=True, text=True
         )
     assert done.stdout == f"{fresh_a[2].tokens} False\n", done.stderr
-    assert {path.name for path in tmp_path.glob("hub/hub/*/snapshots/*/*")} == set(files)
+    assert {path.name for path in tmp_path.glob("cache/*/snapshots/*/*")} == set(files)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 import weakref
+from collections.abc import Mapping
 
 import berth
 import numpy as np
@@ -10,6 +11,7 @@ from berth import _tensors
 from checkpoints import EMBEDDING, NORM, buckets, fused, spoiled, widened
 from models import libraries
 from packaged import KINDS, condition, equals_fresh, opened
+from tqdm import tqdm
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -62,6 +64,19 @@ class OnDevice:
         return self.tensor.clone().__dlpack__(max_version=max_version)
 
 
+class OpaqueOnDevice(Foreign):
+    """Has no shape and can't be indexed, which DLPack does not ask for."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, max_version, dl_device=None, copy=None):
+        return (self.tensor.clone() if copy else self.tensor * 0).__dlpack__()
+
+
 FORMS = {
     "numpy": lambda array: array,
     "numpy by columns": np.asfortranarray,
@@ -71,6 +86,7 @@ FORMS = {
     "negated view": lambda array: as_bfloat16(-array)._neg_view(),
     "foreign": lambda array: Foreign(as_bfloat16(array.T.copy()).permute(*range(array.ndim)[::-1])),
     "device": lambda array: OnDevice(as_bfloat16(array)),
+    "opaque": lambda array: OpaqueOnDevice(as_bfloat16(array)),
 }
 
 
@@ -107,18 +123,35 @@ def test_a_quantized_checkpoints_own_tensors_load(quantized, start):
             assert llm.digest() == start(second).digest()
 
 
-def test_an_iterator_may_reuse_its_memory_and_nothing_is_kept(llm, floats_b, fresh_b):
+class Lazy(Mapping):
+    def __init__(self, pairs, names):
+        self.pairs, self.names = pairs, names
+
+    def __getitem__(self, name):
+        return next(self.pairs)[1]
+
+    def __iter__(self):
+        return iter(self.names)
+
+    def __len__(self):
+        return len(self.names)
+
+
+@pytest.mark.parametrize("wrapper", ["none", "progress bar", "mapping"])
+def test_an_iterator_may_reuse_its_memory_and_nothing_is_kept(llm, floats_b, fresh_b, wrapper):
+    most_held = wrapper == "progress bar"  # its own loop holds the last pair
     room, lent = np.empty(max(array.size for array in floats_b.values()), np.float32), []
 
     def gathered():
         for name, array in floats_b.items():
-            assert not any(reference() is not None for reference in lent)
+            assert sum(reference() is not None for reference in lent) <= most_held
             room[: array.size] = array.ravel()
             box = [room[: array.size].reshape(array.shape)]
             lent.append(weakref.ref(box[0]))
             yield name, box.pop()
 
-    llm.load_weights(gathered())
+    pairs = gathered()
+    llm.load_weights({"none": pairs, "mapping": Lazy(pairs, floats_b)}.get(wrapper, tqdm(pairs)))
     assert equals_fresh(llm, fresh_b)
 
 
@@ -139,6 +172,9 @@ def test_no_tensor_is_copied_whole(kind, model_a, altered, monkeypatch):
 
 def bad_tensors():
     torch, _ = libraries()
+    freed, hollow, shrunk = torch.ones(100)[23:], torch.ones(77), torch.ones(77)
+    for tensor, size in (freed, 0), (hollow, 0), (shrunk, 76 * 4):
+        tensor.untyped_storage().resize_(size)
     sharded = type("DTensor", (), {"full_tensor": None})()
     return [
         (np.ones(78, np.float32), "the shape"),
@@ -150,6 +186,10 @@ def bad_tensors():
         (torch.ones(77, dtype=torch.bool), "bool"),
         (torch.ones(77, device="meta"), "can't be read"),
         (torch.ones(77).to_sparse(), "can't be read"),
+        (shrunk, "needs 308 bytes, but its storage has 304"),
+        (freed, "offloaded"),
+        (torch.ones(0), "the shape"),
+        (Foreign(hollow), "no memory"),
         ([1.0] * 77, "a list"),
         (sharded, "full_tensor"),
     ]
@@ -165,6 +205,8 @@ def test_a_bad_tensor_anywhere_in_a_state_dict_leaves_the_old_weights(llm, float
         llm.load_weights([*floats_b.items(), (NORM, floats_b[NORM])])
     with pytest.raises(berth.InvalidError, match="printable"):
         llm.load_weights(floats_b, "")
+    with pytest.raises(berth.InvalidError, match="used up"):
+        llm.load_weights(iter([]), "never")
     assert condition(llm) == ("serving", "a", 0) and equals_fresh(llm, fresh_a)
 
 
@@ -176,6 +218,18 @@ def test_buckets_are_one_update(llm, floats_b, fresh_b):
         with pytest.raises(berth.ConflictError, match="an update is open"):
             llm.start_weight_update()
     assert condition(llm) == ("serving", "b", 0) and equals_fresh(llm, fresh_b)
+
+
+def test_a_client_cant_publish_the_half_of_anothers_update(serve, model_a, floats_b, fresh_b):
+    url = serve(model_a).url
+    first, second = berth.RemoteLLM(url), berth.RemoteLLM(url)
+    with first.update("b"):
+        with pytest.raises(berth.ConflictError, match="another client"):
+            second.load_weights({NORM: floats_b[NORM]})
+        with pytest.raises(berth.ConflictError, match="no update is open"):
+            second.finish_weight_update("never")
+        first.load_weights(floats_b)
+    assert condition(second) == ("serving", "b", 0) and equals_fresh(second, fresh_b)
 
 
 def test_a_bad_version_at_the_finish_loses_nothing(llm, floats_b):
