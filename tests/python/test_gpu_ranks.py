@@ -58,11 +58,12 @@ def test_processes_that_share_a_gpu_give_the_bits_of_one(models, launch):
     assert (one["logprobs_hash"], "exchange") == (two["logprobs_hash"], two["transport"])
 
 
+DRILLED = all_held(one_copy="skipped", same_bits_alone="held")
+
+
 @only_real
 def test_the_drill_holds_on_one_gpu(model_a, launch):
-    assert verdicts(launch(2, "check", model_a, CUDA_VISIBLE_DEVICES="0")) == all_held(
-        one_copy="skipped"
-    )
+    assert verdicts(launch(2, "check", model_a, CUDA_VISIBLE_DEVICES="0")) == DRILLED
 
 
 @only_real
@@ -70,4 +71,4 @@ def test_the_drill_holds_over_nccl(model_a, launch):
     if (count := libraries()[0].cuda.device_count()) < 2:
         pytest.skip("ranks use NCCL only if each has a GPU")
     found = launch(count, "check", model_a)
-    assert (verdicts(found), found["transport"]) == (all_held(one_copy="skipped"), "nccl")
+    assert (verdicts(found), found["transport"]) == (DRILLED, "nccl")
