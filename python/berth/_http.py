@@ -30,6 +30,15 @@ def _refusal(code: int, body: bytes) -> BerthError:
     return failure(_STATUSES.get(code, Status.IO), message)
 
 
+def _wait_while_alive(connection: socket.socket) -> None:
+    """A paused server rightly keeps silent, so only its host's kernel is asked, for a minute."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+
+
 class Exchange:
     """A request on a connection of its own. Closing it cancels a generation."""
 
@@ -49,7 +58,7 @@ class Exchange:
     def send(self, method: str, target: str, headers: dict[str, str], body: Iterable[Any]) -> None:
         with self._guarded():
             self._connection.connect()
-            self._connection.sock.settimeout(None)
+            _wait_while_alive(self._connection.sock)
             # The server may refuse a body before its end, and its reason is the better error.
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                 self._connection.request(method, target, body, headers)

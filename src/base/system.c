@@ -112,6 +112,7 @@ void *map_huge(size_t bytes, int access) {
         munmap(start, before);
     munmap(start + before + bytes, HUGE_PAGE_BYTES - before);
     madvise(start + before, bytes, MADV_HUGEPAGE);
+    madvise(start + before, bytes, MADV_DONTFORK);
     return start + before;
 }
 

@@ -21,7 +21,8 @@ void process_memory(size_t *resident, size_t *peak);
 /* Addresses whose pages come as they are written, or NULL. Give them back with munmap. */
 void *map_sparsely(size_t bytes);
 
-/* The same, in whole huge pages, whose first touch is much faster. `access` is as for mmap. */
+/* The same, in whole huge pages, whose first touch is much faster. `access` is as for mmap.
+ * A forked child does not inherit them: it would hold on to what a sleep means to give back. */
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 void *map_huge(size_t bytes, int access);
 

@@ -157,6 +157,22 @@ def starved_wakes(folder):
         return attempts, answers(engine, [[1]], 2) == expected and fixed_parts(engine) == parts
 
 
+def inheritance(folder):
+    """The anonymous memory of a forked child, before an engine is open and while one is."""
+
+    def in_a_child():
+        reading, writing = os.pipe()
+        if (child := os.fork()) == 0:
+            os.write(writing, b"%d" % memory("RssAnon"))
+            os._exit(0)
+        os.waitpid(child, 0)
+        return int(os.read(reading, 64))
+
+    before = in_a_child()
+    with small_engine(folder):
+        return in_a_child() - before
+
+
 def refusal(folder, options):
     """How opening fails, and how much address space and memory it had taken by then."""
     reset_peak()

@@ -96,6 +96,11 @@ def test_sleep_gives_the_memory_back(stages, sizes):
     assert stages["close"]["after"] < MARGIN
 
 
+def test_a_forked_child_does_not_keep_the_weights(large):
+    """A trainer's data loaders are such children. No sleep could free what they held."""
+    assert in_new_process("inheritance", large) < MARGIN
+
+
 def test_inspect_predicts_the_sizes(large, sizes):
     info = inspect(large, max_total_tokens=1024)
     assert (info.weights_bytes, info.kv_bytes) == pytest.approx(sizes, rel=0.02)
