@@ -15,3 +15,5 @@ endforeach()
 target_link_options(test_allocations PRIVATE
   LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc
   LINKER:--wrap=mmap,--wrap=mprotect)
+# Under a sanitizer, ld takes a shared library's calloc for the wrapper, which then must be visible.
+set_target_properties(test_allocations PROPERTIES C_VISIBILITY_PRESET default)
