@@ -89,7 +89,8 @@ static void try_one_attention(trial *self, attention_shape shape) {
         empty_cache(self, shape, gpu_kv_layer_bytes(shape.kv_heads, shape.head_size, shape.dtype));
     rotate_both(self, shape, cpu_cache, cache);
 
-    /* A prompt's start, a chunk that ends the sequence, and two short spans. */
+    /* A prompt's start, a chunk that ends the sequence, and two short spans. Together they must
+     * have no more rows than the sequence. */
     const uint32_t start = self->large ? 200 : 70, chunk = self->large ? 100 : 22;
     *self->input.counts = (batch_counts){0};
     add_span(self, 0, start);
@@ -131,7 +132,7 @@ void try_attention(trial *self) {
         {2, 1, 128, 0, BERTH_FLOAT16, EACH_HEAD, 0, 1035},
         {2, 1, 16, 0, BERTH_BFLOAT16, NO_NORM, 0, 2060},
         {6, 2, 24, 100, BERTH_FLOAT16, ALL_HEADS, 0.7F, 1035},
-        {10, 1, 66, 5, BERTH_BFLOAT16, ALL_HEADS, 0, 300},
+        {10, 1, 66, 5, BERTH_BFLOAT16, ALL_HEADS, 0, 310},
         {3, 3, 64, 70, BERTH_FLOAT16, NO_NORM, 0, 1100},
     };
     static const attention_shape large[] = {{32, 4, 128, 0, BERTH_FLOAT16, EACH_HEAD, 0, 5130},
