@@ -96,6 +96,7 @@ def verl_modules():
         "verl.utils.config": {"omega_conf_to_dataclass": lambda config: config},
         "verl.workers.rollout.base": {"_ROLLOUT_REGISTRY": {}, "BaseRollout": BaseRollout},
         "verl.workers.rollout.replica": {
+            "CONTROL_METHOD_CONCURRENCY": 16,
             "RolloutMode": Record(HYBRID="hybrid"),
             "RolloutReplica": RolloutReplica,
             "RolloutReplicaRegistry": Record(register=replicas.__setitem__, get=replicas.get),

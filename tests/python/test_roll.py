@@ -56,7 +56,7 @@ async def send_buckets(strategy, weights):
 @pytest.mark.parametrize("level", [1, 2])
 @in_a_loop
 async def test_each_step_of_the_colocated_cycle_equals_a_fresh_start(roll, model, model_b, level):
-    strategy = await started(roll, model, sleep_level=level, load_format="dummy")
+    strategy = await started(roll, model, sleep_level=level)
     for step, source in enumerate([model_b, model], 1):
         status = strategy.model.llm.status()
         assert (status.state, bool(status.missing_tensors)) == ("asleep", level == 2)
@@ -105,6 +105,17 @@ async def test_a_lost_bucket_fails_the_whole_update(roll, model, model_b):
     await send_buckets(strategy, weights)
     await strategy.process_weights_after_loading()
     assert await drawn(strategy) == fresh_start(model_b, **SAMPLING)
+
+
+@in_a_loop
+async def test_a_tensor_that_was_never_sent_is_not_left_random(roll, model, model_b):
+    strategy = await started(roll, model, load_format="dummy")
+    (name, _), *others = torch_weights(model_b)
+    await send_buckets(strategy, others)
+    await strategy.process_weights_after_loading()
+    await strategy.load_states()
+    with pytest.raises(IncompleteError, match=name):
+        await request(strategy)
 
 
 @in_a_loop

@@ -15,6 +15,7 @@ CONFIG = {
     "dtype": "bfloat16",
     "load_format": "dummy",
     "quantization": None,
+    "gpu_memory_utilization": 0.5,
     "max_model_len": None,
     "max_num_seqs": 16,
     "max_num_batched_tokens": 64,
@@ -141,10 +142,30 @@ async def test_random_or_half_written_weights_never_answer(verl, model_a, model_
 
 
 @in_a_loop
-async def test_a_request_takes_its_seed_from_its_id_and_its_length_from_the_config(verl, model_a):
+async def test_requests_that_wait_leave_calls_free_for_the_resume(verl, model_a):
+    job = await Job().start(verl, model_a, {"max_concurrency": 16 + 2}, load_format="auto")
+    await job.server.abort_all_requests.remote()
+    *held, third = (job.generate() for _ in range(3))
+    assert (await asyncio.wait_for(third, 10)).stop_reason == "aborted"
+    await job.server.resume_generation.remote()
+    replies = await asyncio.gather(*held, job.generate(), job.generate())
+    assert [reply.stop_reason for reply in replies] == ["completed"] * 4
+
+
+@in_a_loop
+async def test_samples_with_one_id_differ_and_another_run_repeats_them(verl, model_a):
+    async def run(**changes):
+        job = await Job().start(verl, model_a, load_format="auto", **changes)
+        return [tuple((await job.generate(name=name)).token_ids) for name in "aab"]
+
+    samples = await run()
+    assert len(set(samples)) == 3 and samples == await run() != await run(seed=43)
+
+
+@in_a_loop
+async def test_a_request_takes_its_length_from_the_config(verl, model_a):
     job = await Job().start(verl, model_a, load_format="auto", ignore_eos=True)
-    first, again, other = [(await job.generate(name=name)).token_ids for name in "aab"]
-    assert first == again != other and len(first) == 16
+    assert len((await job.generate()).token_ids) == 16
     later_turn = await job.generate([1] * 20, logprobs=False)
     assert (len(later_turn.token_ids), later_turn.log_probs) == (4, None)
 
@@ -155,6 +176,8 @@ async def test_what_berth_lacks_is_refused_by_name(verl, model_a):
         await Job().start(verl, model_a, {"world_size": 2})
     with pytest.raises(InvalidError, match="reward or teacher"):
         await Job().start(verl, model_a, {"is_teacher_model": True})
+    with pytest.raises(InvalidError, match="gpu_memory_utilization"):
+        await Job().start(verl, model_a, gpu_memory_utilization=2)
     job = await Job().start(verl, model_a, load_format="auto")
     with pytest.raises(InvalidError, match="lora.merge"):
         await job.rollout.update_weights([], peft_config={"r": 8})

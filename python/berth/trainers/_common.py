@@ -1,10 +1,20 @@
 """What the adapters share."""
 
 import dataclasses
+from typing import Any
 
 from ..async_llm import AsyncLLM
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling_params import RequestOutputKind, SamplingParams
+
+
+def start_engine(model: str, flags: dict[str, Any]) -> AsyncLLM:
+    """Dummy weights are dropped, so a tensor that the trainer never sends is missed, not random."""
+    engine = AsyncLLM(model, **flags)
+    if flags.get("load_format") == "dummy":
+        engine.llm.release(["weights"])
+        engine.llm.wake_up()
+    return engine
 
 
 def drawn_logprobs(sample: CompletionOutput) -> list[float]:

@@ -21,10 +21,9 @@ from roll.utils.offload_states import OffloadStateType
 from roll.utils.send_recv_utils import monkey_patch_torch_reductions, named_tensors_from_bucket
 
 from .._checks import one_of
-from ..async_llm import AsyncLLM
 from ..errors import invalid
 from ..sampling_params import SamplingParams
-from ._common import answer, drawn_logprobs
+from ._common import answer, drawn_logprobs, start_engine
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # vLLM's name for each key of ROLL's generation config.
@@ -51,7 +50,7 @@ class BerthStrategy(InferenceStrategy):
             "seed": self.worker.pipeline_config.seed + self.worker.rank,
         } | dict(self.worker_config.strategy_args.strategy_config)
         self.sleep_level = one_of("sleep_level", flags.pop("sleep_level", 1), {1: 1, 2: 2})
-        self.model = AsyncLLM(model_args.model_name_or_path, **flags)
+        self.model = start_engine(model_args.model_name_or_path, flags)
         self.tokenizer = self.model.llm.get_tokenizer()
         self.is_model_in_gpu = True
         self._updates, self._updating, self._update_lock = 0, False, asyncio.Lock()

@@ -3,6 +3,9 @@
 Each of the trainer's workers gets a Ray actor with an engine, on its own node and device.
 """
 
+import collections
+import hashlib
+import math
 import random
 from collections.abc import AsyncIterator
 from typing import Any
@@ -13,6 +16,7 @@ from verl.plugin.platform import get_platform
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
 from verl.workers.rollout.replica import (
+    CONTROL_METHOD_CONCURRENCY,
     RolloutMode,
     RolloutReplica,
     RolloutReplicaRegistry,
@@ -20,10 +24,9 @@ from verl.workers.rollout.replica import (
 )
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from ..async_llm import AsyncLLM
 from ..errors import invalid
 from ..sampling_params import SamplingParams
-from ._common import answer, drawn_logprobs
+from ._common import answer, drawn_logprobs, start_engine
 
 Bucket = list[tuple[str, Any]]
 
@@ -35,16 +38,19 @@ def _server_name(replica_rank: int) -> str:
 class BerthServer:
     """The actor. Its public methods are those that verl calls on a rollout server."""
 
-    def __init__(self, config: Any, folder: str, hybrid: bool) -> None:
-        self.config, self.hybrid = config, hybrid
+    def __init__(self, config: Any, folder: str, hybrid: bool, max_concurrency: int) -> None:
+        self.config, self.hybrid, self.max_concurrency = config, hybrid, max_concurrency
         self.global_steps: int | None = None
-        self._rejecting = False
+        self._requests, self._most_requests = 0, math.inf
+        self._asked: collections.Counter[str] = collections.Counter()
         # Only a hybrid trainer is sure to send weights before its first rollout.
         dummy = hybrid and config.load_format.startswith("dummy")
         flags = {
             "dtype": config.dtype,
             "load_format": "dummy" if dummy else "auto",
             "quantization": config.quantization,
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "max_queued_requests": max_concurrency,
             "max_model_len": config.max_model_len,
             "max_num_seqs": config.max_num_seqs,
             "max_num_batched_tokens": config.max_num_batched_tokens,
@@ -52,10 +58,7 @@ class BerthServer:
             "logprobs_mode": config.logprobs_mode,
             "enable_return_routed_experts": config.enable_rollout_routing_replay,
         }
-        self.engine = AsyncLLM(folder, **flags | dict(config.engine_kwargs.get("berth") or {}))
-        if dummy:  # so that a tensor which the trainer leaves out is missed, and not left random
-            self.engine.llm.release(["weights"])
-            self.engine.llm.wake_up()
+        self.engine = start_engine(folder, flags | dict(config.engine_kwargs.get("berth") or {}))
 
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], request_id: str, **media: Any
@@ -63,11 +66,15 @@ class BerthServer:
         for name, value in media.items():
             if value is not None:
                 raise invalid(f"a request has {name}, but Berth takes only token ids")
-        if self._rejecting:
+        if self._requests >= self._most_requests:
             extra = {"global_steps": self.global_steps}
             return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=extra)
-        params = self._sampling(sampling_params, len(prompt_ids), request_id)
-        output = await answer(self.engine, prompt_ids, params)
+        params = self._sampling(sampling_params, prompt_ids, request_id)
+        self._requests += 1
+        try:
+            output = await answer(self.engine, prompt_ids, params)
+        finally:
+            self._requests -= 1
         (sample,) = output.outputs
         return TokenOutput(
             token_ids=sample.token_ids,
@@ -80,19 +87,25 @@ class BerthServer:
             },
         )
 
-    def _sampling(self, given: dict[str, Any], prompt_length: int, name: str) -> SamplingParams:
+    def _sampling(self, given: dict[str, Any], prompt: list[int], name: str) -> SamplingParams:
         config, given = self.config, dict(given)
-        room = config.prompt_length + config.response_length - prompt_length
-        # With full_determinism, verl repeats its request ids in every run; otherwise they are new.
-        seeds = random.Random(f"{config.seed} {self.global_steps} {name} {prompt_length}")
+        room = config.prompt_length + config.response_length - len(prompt)
         defaults = {
             "max_tokens": given.pop("max_new_tokens", max(min(config.response_length, room), 1)),
             "logprobs": 0 if given.pop("logprobs", False) else None,
             "repetition_penalty": config.repetition_penalty,
             "ignore_eos": config.ignore_eos,
-            "seed": seeds.getrandbits(63),
+            "seed": self._seed(prompt, name),
         }
         return SamplingParams(**defaults | given)
+
+    def _seed(self, prompt: list[int], name: str) -> int:
+        """With full_determinism, verl's request ids are the same in every run, and may be the same
+        for all the samples of a prompt. Those must still differ, so repeats are counted."""
+        key = hashlib.sha256(f"{name} {prompt}".encode()).hexdigest()
+        self._asked[key] += 1
+        origin = f"{self.config.seed} {self.global_steps} {key} {self._asked[key]}"
+        return random.Random(origin).getrandbits(63)
 
     async def sleep(self) -> None:
         """A standalone engine shares its device with nothing."""
@@ -103,13 +116,15 @@ class BerthServer:
         await self.engine.wake_up(tags)
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
-        """Later requests wait for resume_generation, or are turned away."""
-        self._rejecting = reject_request
+        """Later requests wait for resume_generation, or are turned away to be sent again.
+        Each that waits holds one of Ray's calls, and the commands that end the wait need some."""
+        most_held = self.max_concurrency - CONTROL_METHOD_CONCURRENCY
+        self._most_requests = 0 if reject_request else most_held
         await self.engine.pause_generation("abort")
 
     async def resume_generation(self) -> None:
         await self.engine.resume_generation()
-        self._rejecting = False
+        self._most_requests = math.inf
 
     async def clear_kv_cache(self) -> None:
         await self.engine.reset_prefix_cache()
@@ -129,7 +144,8 @@ class BerthServer:
 
     async def finish_update(self, global_steps: int | None) -> None:
         await self.engine.finish_weight_update(None if global_steps is None else str(global_steps))
-        if global_steps is not None:
+        if global_steps not in (None, self.global_steps):
+            self._asked.clear()
             self.global_steps = global_steps
 
     async def abandon_update(self) -> None:
@@ -171,7 +187,8 @@ class BerthReplica(RolloutReplica):
             max_concurrency=self.max_concurrency,
         )
         folder = omega_conf_to_dataclass(self.model_config).local_path
-        server = actor.remote(self.config, folder, self.rollout_mode == RolloutMode.HYBRID)
+        hybrid = self.rollout_mode == RolloutMode.HYBRID
+        server = actor.remote(self.config, folder, hybrid, self.max_concurrency)
         await server.check_started.remote()
         # verl's load balancer only tells servers apart by their address.
         self.servers, self._server_handle, self._server_address = [server], server, name
