@@ -102,4 +102,6 @@ def test_training_with_roll_equals_a_fresh_start(models, tmp_path, monkeypatch):
     assert trained != fresh_start(model) and len(replies) == 2
     for reply in replies:
         assert (*reply["output_token_ids"], *reply["output_logprobs"]) == trained
-    print([{k: v for k, v in e.items() if "train_infer" in k} for e in pipeline.state.log_history])
+    log = pipeline.state.log_history
+    ratios = [entry["actor/train_infer_ratio_token_mean@sum"] for entry in log]
+    assert ratios == pytest.approx([1] * STEPS, abs=1e-4)

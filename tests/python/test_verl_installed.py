@@ -45,6 +45,7 @@ def settings(folder, model, mode, workers):
         "actor_rollout_ref.rollout.dtype": "float32",
         **{f"+actor_rollout_ref.rollout.engine_kwargs.berth.{key}": EXACT[key] for key in EXACT},
         "actor_rollout_ref.rollout.n": 4,
+        "actor_rollout_ref.rollout.full_determinism": mode == "colocate_async",
         "actor_rollout_ref.rollout.calculate_log_probs": True,
         "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu": 4,
         "actor_rollout_ref.rollout.agent.num_workers": 1,
@@ -94,6 +95,8 @@ def test_training_with_verl_equals_a_fresh_start(models, tmp_path, mode, workers
         assert (reply.token_ids, reply.log_probs) == trained
         assert reply.extra_fields["global_steps"] == STEPS
     log = [json.loads(line)["data"] for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    # A prompt's samples differ, even where verl gives them all one request id.
+    assert all(entry["critic/advantages/max"] > 0.1 for entry in log)
     gaps = [entry["training/rollout_probs_diff_max"] for entry in log]
     # The asynchronous trainer learns from rollouts of earlier steps.
     assert len(gaps) == STEPS and max(gaps if mode == "sync" else gaps[:1]) < 1e-4
