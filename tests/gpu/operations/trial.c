@@ -90,15 +90,21 @@ activations copy_rows(trial *self, activations from, size_t rows) {
     return (activations){copy_of(self, from.data, rows * from.stride * sizeof(float)), from.stride};
 }
 
+static double root_mean_square(activations values, size_t rows, size_t width) {
+    double squares = 0;
+    for (size_t i = 0; i < rows * width; i++)
+        squares += pow(from_row(values, i / width).data[i % width], 2);
+    return sqrt(squares / (double)(rows * width));
+}
+
 /* A tolerance of 0 asks for the same bits. Where nothing was to be written, both are NaN. */
 void expect_close(trial *self, activations found, activations expected, size_t rows, size_t width,
                   double tolerance, const char *what) {
     for (size_t row = 0; row < rows; row++) {
         const float *ours = from_row(found, row).data, *theirs = from_row(expected, row).data;
-        double squares = 0;
-        for (size_t i = 0; i < width; i++)
-            squares += (double)theirs[i] * theirs[i];
-        double usual = sqrt(squares / (double)width);
+        /* A lone value may be a sum that cancels, which says nothing of the size of its terms. */
+        double usual = width > 1 ? root_mean_square(from_row(expected, row), 1, width)
+                                 : root_mean_square(expected, rows, 1);
         for (size_t i = 0; i < width; i++) {
             double miss = fabs((double)ours[i] - theirs[i]);
             if (float_bits(ours[i]) == float_bits(theirs[i]) ||

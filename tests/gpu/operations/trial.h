@@ -50,7 +50,8 @@ static inline activations from_row(activations rows, size_t first) {
     return (activations){rows.data + first * rows.stride, rows.stride};
 }
 
-/* Each is within `tolerance` times the sum of its own size and the root mean square of all. */
+/* Each is within `tolerance` times the sum of its own size and the root mean square of its row,
+ * or of all the rows if each is one value. */
 void expect_close(trial *self, activations found, activations expected, size_t rows, size_t width,
                   double tolerance, const char *what);
 void expect_same(trial *self, activations found, activations expected, size_t rows, size_t width,
