@@ -13,6 +13,8 @@ if(TARGET fake_nccl)
   add_test(NAME gpu_runtime COMMAND test_gpu_runtime)
 
   add_test(NAME gpu_network COMMAND gpu_network)
+  set(stand_ins "$<TARGET_FILE_DIR:fake_cuda>:$<TARGET_FILE_DIR:fake_nccl>")
+  # LeakSanitizer misjudges the extent of a loaded library's thread-local storage, and crashes.
   set_tests_properties(gpu_network PROPERTIES ENVIRONMENT
-    "FAKE_GPUS=3;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fake_cuda>:$<TARGET_FILE_DIR:fake_nccl>")
+    "FAKE_GPUS=3;LD_LIBRARY_PATH=${stand_ins};ASAN_OPTIONS=intercept_tls_get_addr=0")
 endif()
