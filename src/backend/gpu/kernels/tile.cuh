@@ -70,10 +70,13 @@ DEVICE uint32_t unit_offset(uint32_t line, uint32_t index) {
 }
 
 /* Where a thread's units of the first chunk come from. The lines of absent tokens are left as they
- * are, and spoil only their own sums. */
+ * are, and spoil only their own sums. A pointer for each would not fit in sm_80's registers. */
 template <uint32_t TOKENS> struct tile_sources {
-    const uint16_t *lines[TOKENS / LINES_AT_ONCE]; /* NULL if absent */
+    const unit *base;
+    uint32_t lines[TOKENS / LINES_AT_ONCE]; /* in units from there */
 };
+
+constexpr uint32_t ABSENT_LINE = UINT32_MAX;
 
 template <weight_codes CODES, uint32_t TOKENS> DEVICE char *stage_of(uint32_t chunk) {
     return shared_memory() + chunk % TILE_STAGES(CODES, TOKENS) * TILE_STAGE_BYTES(CODES, TOKENS);
@@ -98,8 +101,9 @@ DEVICE void fetch_chunk(const tile_sources<TOKENS> &from, const panel_pair &pair
         char *to = stage_of<CODES, TOKENS>(chunk) +
                    unit_offset(thread_index() / LINE_UNITS, thread_index() % LINE_UNITS);
         UNROLLED (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++)
-            if (from.lines[i])
-                copy_async(to + i * LINES_AT_ONCE * LINE_BYTES, from.lines[i] + chunk * CHUNK);
+            if (from.lines[i] != ABSENT_LINE)
+                copy_async(to + i * LINES_AT_ONCE * LINE_BYTES,
+                           from.base + (from.lines[i] + chunk * LINE_UNITS));
     }
     commit_copies();
 }
@@ -115,8 +119,13 @@ DEVICE void take_chunk(line_fragments &a, const product_job &job, const panel_pa
                        scale_queue &scales, uint32_t chunk) {
     warp_barrier();
     if (chunk % PIECE_CHUNKS == 0) {
-        scales.present = convert_scales<CODES>(job, pair, scales.next);
-        scales.next = load_scales<CODES>(job, pair, chunk / PIECE_CHUNKS + 1);
+        /* Without the wide instruction, a wide tile has no registers for a second piece's. */
+        constexpr bool early = HAS_WIDE_MULTIPLY || TOKENS == SLIM_TOKENS;
+        uint32_t piece = chunk / PIECE_CHUNKS;
+        scales.present = convert_scales<CODES>(
+            job, pair, early ? scales.next : load_scales<CODES>(job, pair, piece));
+        if constexpr (early)
+            scales.next = load_scales<CODES>(job, pair, piece + 1);
     }
     typedef chunk_codes<CODES> share;
     const auto *runs = (const typename share::run *)staged_panels<CODES, TOKENS>(chunk);
@@ -203,12 +212,13 @@ DEVICE void multiply_tile(const product_job &job, token_tile tile, uint32_t bloc
     constexpr uint32_t held = 2 * TOKENS / STEP_COLUMNS; /* the tokens that a lane has sums of */
     panel_pair pair = find_pair(job, block, TILE_WARPS, warp_index(), tile.slot);
     tile_sources<TOKENS> from;
+    from.base = (const unit *)job.narrow.data;
+    uint32_t row_units = (uint32_t)(job.narrow.stride / (UNIT_BYTES / 2));
     UNROLLED (uint32_t i = 0; i < TOKENS / LINES_AT_ONCE; i++) {
         uint32_t line = i * LINES_AT_ONCE + thread_index() / LINE_UNITS;
         uint32_t row = token_in(job, tile, least(line, tile.tokens - 1)) / job.input_share;
-        from.lines[i] = line < tile.tokens ? job.narrow.data + row * job.narrow.stride +
-                                                 thread_index() % LINE_UNITS * (UNIT_BYTES / 2)
-                                           : nullptr;
+        from.lines[i] =
+            line < tile.tokens ? row * row_units + thread_index() % LINE_UNITS : ABSENT_LINE;
     }
     uint32_t number = token_in(job, tile, least(thread_index(), tile.tokens - 1));
     float factor = job.narrow.factors ? job.narrow.factors[number / job.input_share] : 1;
