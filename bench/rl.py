@@ -116,11 +116,13 @@ def staleness(stale: Run) -> Result:
 
 def agreement(runs: list[Run]) -> list[Result]:
     found = [run.findings for run in runs]
-    gap = max(each.gap for each in found)
+    gap = np.max([each.gap for each in found])
     margins = sorted(margin for each in found for margin in each.margins)
     usual = statistics.median(each.usual_margin for each in found)
+    compared = sum(each.tokens for each in found)
+    drawn = sum(len(tokens) for run in runs for step in run.completions for tokens in step)
     logprobs = (
-        f"logprobs differ by at most {gap:.1e} over {sum(each.tokens for each in found):,} tokens, "
+        f"logprobs differ by at most {gap:.1e} over {compared:,} of {drawn:,} tokens, "
         f"up to a first difference in routing (bound {MOST_GAP:g})"
     )
     routing = (
@@ -128,7 +130,8 @@ def agreement(runs: list[Run]) -> list[Result]:
         f"differently, by router logits that are [{', '.join(f'{x:.1e}' for x in margins)}] apart "
         f"(bound {NEAR_TIE:g}; the median choice is won by {usual:.1e})"
     )
-    return [(gap <= MOST_GAP, logprobs), (all(x <= NEAR_TIE for x in margins), routing)]
+    close = bool(gap <= MOST_GAP) and compared >= drawn / 2
+    return [(close, logprobs), (all(x <= NEAR_TIE for x in margins), routing)]
 
 
 def sameness(moving: Run, still: Run) -> Result:

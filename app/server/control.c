@@ -225,3 +225,13 @@ json_object *success_object(const char *message) {
     put_text(reply, "message", message);
     return reply;
 }
+
+berth_status control_check_ticket(const exchange *call, berth_error *error) {
+    const char *given = exchange_query(call, "update", 0);
+    char latest[24];
+    snprintf(latest, sizeof latest, "%zu", atomic_load(&controls_of(call)->ticket));
+    if (given && strcmp(given, latest) != 0)
+        return fail(error, BERTH_CONFLICT,
+                    "update %.20s has been abandoned, or another has been begun since", given);
+    return BERTH_OK;
+}

@@ -27,6 +27,7 @@ typedef struct controls {
     pthread_mutex_t refusal_lock;
     atomic_bool part_refused; /* by the server, and the engine has yet to hear of it */
     atomic_bool part_lost;    /* that is why the latest update failed */
+    atomic_size_t ticket;     /* changes before any update is begun or abandoned */
     pthread_mutex_t path_lock;
     char model_path[PATH_MAX]; /* where the latest whole model came from */
     pthread_mutex_t snapshot_lock;
@@ -37,6 +38,10 @@ typedef struct controls {
 void controls_open(controls *self, const service *served);
 void controls_close(controls *self);
 controls *controls_of(const exchange *call);
+
+/* A call may say with `?update=` which start it belongs to. BERTH_CONFLICT if another start, or an
+ * abandon, has come since. */
+berth_status control_check_ticket(const exchange *call, berth_error *error);
 
 /* For a row whose route changes state or reads weights. */
 #define COMMAND .access = ACCESS_ADMIN, .lane = LANE_CONTROL

@@ -119,15 +119,20 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
 }
 
 static berth_status start_update(exchange *call, berth_error *error) {
+    size_t ticket = atomic_fetch_add(&controls_of(call)->ticket, 1) + 1;
     TRY(berth_update_begin(exchange_service(call)->engine, error));
     atomic_store(&controls_of(call)->part_lost, false);
-    return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update started\"}");
+    json_object *reply = json_object_new_object();
+    put_text(reply, "message", "Weight update started");
+    put_size(reply, "update", ticket);
+    return reply_object(call, reply);
 }
 
 static berth_status finish_update(exchange *call, berth_error *error) {
     json_reader body = {.source = "the body", .error = error};
     const char *version = reader_version(&body, exchange_body(call), "weight_version");
     TRY(body.status);
+    TRY(control_check_ticket(call, error));
     berth_status status = berth_update_finish(exchange_service(call)->engine, version, error);
     if (status == BERTH_CONFLICT && atomic_load(&controls_of(call)->part_lost))
         return fail(error, status,
@@ -160,6 +165,7 @@ static berth_status update_version(exchange *call, berth_error *error) {
     const char *version = reader_version(&body, request, "new_version");
     bool aborts = reader_boolean(&body, request, "abort_all_requests", false);
     TRY(body.status);
+    TRY(control_check_ticket(call, error));
     if (aborts)
         TRY(control_abort_all(call, NULL, error));
     TRY(berth_set_version(engine, version, error));

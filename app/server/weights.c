@@ -23,9 +23,14 @@ static berth_status upload(exchange *call, berth_error *error) {
     berth_upload *file = NULL;
     size_t tensors = 0;
     control_hand_over(call);
+    TRY(control_check_ticket(call, error));
     TRY(berth_upload_open(served->engine, exchange_length(call),
                           exchange_query(call, "weight_version", 0), &file, error));
-    berth_status status = pour(call, file, &tensors, error);
+    /* The ticket may have changed meanwhile. From here on, the engine keeps the upload to one
+     * update. */
+    berth_status status = control_check_ticket(call, error);
+    if (status == BERTH_OK)
+        status = pour(call, file, &tensors, error);
     berth_upload_close(file);
     TRY(status);
     berth_report now = report_of(served);
@@ -36,7 +41,11 @@ static berth_status upload(exchange *call, berth_error *error) {
 }
 
 static berth_status abandon(exchange *call, berth_error *error) {
-    TRY(berth_update_abandon(exchange_service(call)->engine, error));
+    /* With an old ticket, the update that is open is not the caller's. */
+    if (control_check_ticket(call, NULL) == BERTH_OK) {
+        atomic_fetch_add(&controls_of(call)->ticket, 1);
+        TRY(berth_update_abandon(exchange_service(call)->engine, error));
+    }
     return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update abandoned\"}");
 }
 

@@ -89,6 +89,10 @@ class Exchange:
         self._connection.close()
 
 
+def _with_query(path: str, query: dict[str, Any]) -> str:
+    return path + "?" * bool(query) + urllib.parse.urlencode(query, doseq=True)
+
+
 class Server:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self._url, self._parts, self._timeout = url, urllib.parse.urlsplit(url), timeout
@@ -111,9 +115,8 @@ class Server:
         return self._send("GET", path, "application/json", 0, b"").result()
 
     def post(self, path: str, body: Any = None, **query: Any) -> Any:
-        path += "?" * bool(query) + urllib.parse.urlencode(query, doseq=True)
-        return self.start(path, body or {}).result()
+        return self.start(_with_query(path, query), body or {}).result()
 
-    def upload(self, path: str, length: int, pieces: Iterable[Any]) -> Any:
-        body = (piece.data for piece in pieces)
+    def upload(self, path: str, length: int, pieces: Iterable[Any], **query: Any) -> Any:
+        path, body = _with_query(path, query), (piece.data for piece in pieces)
         return self._send("POST", path, "application/octet-stream", length, body).result()

@@ -190,10 +190,12 @@ class AsyncLLM:
         start = functools.partial(self.llm.start_weight_update, version)
         await _stoppable(start, undo=self.llm.abandon_weight_update)
 
-    async def load_weights(self, weights: Weights, version: str | None = None) -> int:
-        """Cancelling it fails the update, and returns only once the tensors are no longer read."""
-        load = functools.partial(self.llm._load, self.llm._joinable(), weights, version)
-        return await _stoppable(load)
+    def load_weights(
+        self, weights: Weights, version: str | None = None
+    ) -> Coroutine[Any, Any, int]:
+        """It belongs to the update that is open when it is called, not when it is awaited.
+        Cancelling it fails the update, and returns only once the tensors are no longer read."""
+        return _stoppable(functools.partial(self.llm._load, self.llm._join(), weights, version))
 
     @contextlib.asynccontextmanager
     async def update(self, version: str | None = None) -> AsyncIterator[Self]:

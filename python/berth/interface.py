@@ -50,7 +50,9 @@ class Update:
     """One that is open."""
 
     of_one_call: bool
+    ticket: int | None  # a server's name for it
     failure: str | None = None
+    waiting: list[None] = dataclasses.field(default_factory=list)  # buckets; a list needs no lock
 
     def check(self) -> None:
         if self.failure is not None:
@@ -276,11 +278,15 @@ class Engine(abc.ABC):
     def load_weights(self, weights: Weights, version: str | None = None) -> int:
         """Writes a state_dict, or pairs of a name and a tensor, and says how many there were.
         It is part of the open update, or else an update of its own."""
-        return self._load(self._joinable(), weights, version)
+        return self._load(self._join(), weights, version)
 
-    def _joinable(self) -> Update | None:
+    def _join(self) -> Update | None:
+        """The open update, which now can't succeed unless `_load` follows."""
         update = self._update
-        return update if update and not update.of_one_call else None
+        if not update or update.of_one_call:
+            return None
+        update.waiting.append(None)
+        return update
 
     def _load(self, meant: Update | None, weights: Weights, version: str | None) -> int:
         """`meant` was open when the call was made. A bucket that waited for its turn until that had
@@ -288,6 +294,8 @@ class Engine(abc.ABC):
         with self._update_lock:
             if meant and meant is not self._update:
                 raise failure(Status.CONFLICT, "the update has ended, and this bucket is too late")
+            if meant:
+                meant.waiting.pop()
             if self._update:
                 return self._write_all(self._update, weights, version)
             update = self._open(None, of_one_call=True)
@@ -312,6 +320,8 @@ class Engine(abc.ABC):
         except BaseException as error:
             # The engine knows nothing of a tensor that never reached it.
             update.failure = str(error) or type(error).__name__
+            with contextlib.suppress(BerthError):  # so that no request waits for it
+                self._abandon()
             raise
         return count
 
@@ -328,9 +338,8 @@ class Engine(abc.ABC):
         try:
             yield
         except BaseException:
-            with contextlib.suppress(
-                BerthError
-            ):  # if the engine has gone, the first error says more
+            # If the engine has gone, the first error says more.
+            with contextlib.suppress(BerthError):
                 self.abandon_weight_update()
             raise
 
@@ -340,13 +349,15 @@ class Engine(abc.ABC):
 
     def _open(self, version: str | None, of_one_call: bool) -> Update:
         with self._update_lock:
+            if self._update and (self._update.failure or self.status().state != "updating"):
+                self.abandon_weight_update()
             if self._update or self._is_updated_by_another():
                 whose = "" if self._update else " for another client"
                 message = f"an update is open{whose}; finish or abandon it first"
                 raise failure(Status.CONFLICT, message)
-            interruptibly(self._begin, undo=self._abandon)
+            ticket = interruptibly(self._begin, undo=self._abandon)
             with self._abandoned_on_error():
-                self._update = update = Update(of_one_call)
+                self._update = update = Update(of_one_call, ticket)
                 if version is not None:
                     self.set_weight_version(version)
             return update
@@ -357,25 +368,29 @@ class Engine(abc.ABC):
     def finish_weight_update(self, version: str | None = None) -> None:
         """Publishes the update's version, or raises if any part of it failed."""
         with self._update_lock:
-            if self._update:
-                with self._abandoned_on_error():
-                    self._update.check()
-            elif version is not None:
-                raise failure(Status.CONFLICT, f"no update is open to publish {version}")
+            if not self._update:
+                raise failure(Status.CONFLICT, "no update is open, so there is nothing to publish")
+            if self._update.waiting and not self._update.failure:
+                self._update.failure = "it was finished before all its buckets had been written"
+            with self._abandoned_on_error():
+                self._update.check()
             if version is not None:
                 try:
                     self.set_weight_version(version)
                 except ConflictError:
                     self.abandon_weight_update()
                     raise
+            with self._abandoned_on_error():
+                self._finish()
             self._update = None
-            self._finish()
 
     def abandon_weight_update(self) -> None:
         """Whatever the update wrote is missing until a later one writes it."""
         with self._update_lock:
-            self._update = None
-            self._abandon()
+            try:
+                self._abandon()
+            finally:
+                self._update = None
 
     @abc.abstractmethod
     def reload_weights(
@@ -405,7 +420,7 @@ class Engine(abc.ABC):
         """A hash of all the weights in memory, whatever their placement."""
 
     @abc.abstractmethod
-    def _begin(self) -> None: ...
+    def _begin(self) -> int | None: ...
 
     @abc.abstractmethod
     def _write(self, sources: list[Source]) -> None: ...

@@ -60,6 +60,8 @@ class LLM(Engine):
 
         # The current GPU is the calling thread's, so no other thread can open an engine on it.
         on_gpu = settings.options.device == _abi.Device.CUDA
+        if settings.options.gpu_memory_utilization and engine_flags.get("device") is None:
+            logger.warning('the engine runs on the CPU; for a GPU, pass device="cuda"')
         self._handle = start() if on_gpu else interruptibly(start)
         self._holds: set[str] = set()  # why it is paused; each is lifted only by its own call
         self._info = info = _abi.Info()

@@ -91,7 +91,7 @@ class RemoteLLM(Engine):
         self._server.post("/collective_rpc", {"method": "reload_weights", "kwargs": keywords})
 
     def set_weight_version(self, version: str) -> None:
-        self._server.post("/update_weight_version", {"new_version": version})
+        self._server.post("/update_weight_version", {"new_version": version}, **self._ticket())
 
     def digest(self) -> int:
         return int(self._server.post("/weights_checker")["per_engine_checksum"], 16)
@@ -100,17 +100,22 @@ class RemoteLLM(Engine):
         """The server would let this client join that update, and then publish it half done."""
         return self.status().state == "updating"
 
-    def _begin(self) -> None:
-        self._server.post("/start_weight_update")
+    def _ticket(self) -> dict[str, int | None]:
+        """With this, the server refuses the rest of an update that another client has ended."""
+        update = self._update
+        return {"update": update.ticket} if update else {}
+
+    def _begin(self) -> int:
+        return int(self._server.post("/start_weight_update")["update"])
 
     def _finish(self) -> None:
-        self._server.post("/finish_weight_update")
+        self._server.post("/finish_weight_update", **self._ticket())
 
     def _abandon(self) -> None:
-        self._server.post("/berth/abandon_update")
+        self._server.post("/berth/abandon_update", **self._ticket())
 
     def _write(self, sources: list[Source]) -> None:
-        self._server.upload("/berth/weights", *as_safetensors(sources))
+        self._server.upload("/berth/weights", *as_safetensors(sources), **self._ticket())
 
     def placement(self) -> NDArray[np.int32]:
         return np.array(self._server.get("/berth/experts")["physical_to_logical_map"], np.int32)

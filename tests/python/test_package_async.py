@@ -132,6 +132,18 @@ async def test_a_bucket_that_outlives_its_update_is_refused(llm, tensors_b, fres
 
 
 @on_a_loop
+@pytest.mark.parametrize("ending", ["abandon_weight_update", "finish_weight_update"])
+async def test_a_bucket_that_has_not_begun_fails_with_its_update(llm, tensors_b, fresh_a, ending):
+    await llm.start_weight_update("never")
+    late = llm.load_weights({NORM: widened(tensors_b[NORM])})
+    results = await asyncio.gather(getattr(llm, ending)(), return_exceptions=True)
+    assert isinstance(results[0], berth.ConflictError) == (ending == "finish_weight_update")
+    with pytest.raises(berth.ConflictError, match="too late"):
+        await late
+    assert condition(llm.llm) == ("serving", "default", 0) and equals_fresh(llm.llm, fresh_a)
+
+
+@on_a_loop
 async def test_news_does_not_pile_up_on_the_loop():
     waiters, looks = _Waiters(), []
     task = asyncio.create_task(waiters.until(lambda: looks.append(None) or len(looks) > 2))

@@ -226,10 +226,51 @@ def test_a_client_cant_publish_the_half_of_anothers_update(serve, model_a, float
     with first.update("b"):
         with pytest.raises(berth.ConflictError, match="another client"):
             second.load_weights({NORM: floats_b[NORM]})
-        with pytest.raises(berth.ConflictError, match="no update is open"):
-            second.finish_weight_update("never")
+        for version in "never", None:
+            with pytest.raises(berth.ConflictError, match="no update is open"):
+                second.finish_weight_update(version)
         first.load_weights(floats_b)
     assert condition(second) == ("serving", "b", 0) and equals_fresh(second, fresh_b)
+
+
+@pytest.mark.parametrize("late", ["bucket", "finish", "version", "abandon"])
+def test_a_slow_client_cant_touch_what_replaced_its_update(serve, model_a, floats_b, fresh_b, late):
+    url = serve(model_a).url
+    slow, other = berth.RemoteLLM(url), berth.RemoteLLM(url)
+    slow.start_weight_update("never")
+    other.abandon_weight_update()
+    with other.update("b"):
+        other.load_weights(floats_b)
+        if late == "abandon":
+            slow.abandon_weight_update()
+        else:
+            with pytest.raises(berth.ConflictError, match="has been abandoned"):
+                if late == "bucket":
+                    slow.load_weights({NORM: -floats_b[NORM]})
+                else:
+                    slow.finish_weight_update("never" if late == "version" else None)
+        assert other.status().state == "updating"
+    assert condition(other) == ("serving", "b", 0) and equals_fresh(other, fresh_b)
+
+
+def test_a_failed_bucket_holds_up_neither_requests_nor_the_next_update(llm, floats_b, fresh_b):
+    llm.start_weight_update()
+    with pytest.raises(berth.InvalidError, match="not a DLPack tensor"):
+        llm.load_weights({NORM: "text"})
+    assert condition(llm) == ("serving", "a", 0)
+    with llm.update("b"):
+        llm.load_weights(floats_b)
+    assert equals_fresh(llm, fresh_b)
+
+
+def test_a_finish_that_is_lost_on_its_way_leaves_no_update_open(llm, monkeypatch):
+    def lose():
+        raise TimeoutError
+
+    monkeypatch.setattr(llm, "_finish", lose)
+    with pytest.raises(TimeoutError), llm.update("never"):
+        pass
+    assert condition(llm) == ("serving", "a", 0)
 
 
 def test_a_bad_version_at_the_finish_loses_nothing(llm, floats_b):

@@ -109,6 +109,15 @@ def test_the_trainer_normalizes_over_the_tokens_that_filters_left(rl, folder):
     passes(*rl.agreement([run]))
 
 
+def test_a_group_whose_masks_would_not_fit_one_request_is_cut(rl, folder, llm, monkeypatch):
+    trainer = rl.grpo.make_trainer(folder, 0, 1, top_p=0.9)
+    room = 3 * trainer.args.max_completion_length * trainer.model.config.vocab_size
+    monkeypatch.setattr("berth.trainers.trl._MOST_MASK_TOKENS", room)
+    rollouts = rl.use_berth(trainer, llm)
+    rollouts.generate([[1]] * 8, None, 8)
+    assert [len(output.outputs) for output in rollouts.outputs] == [3, 3, 2]
+
+
 @pytest.mark.parametrize(
     "changes",
     [{"repetition_penalty": 1.1}, {"vllm_structured_outputs_regex": "a+"}, {"loss_type": "vespo"}],

@@ -13,11 +13,13 @@ from trl.generation.vllm_generation import VLLMGeneration, empty_cache
 
 from .._abi import MAX_SAMPLES
 from ..errors import Status, failure, invalid
-from ..interface import Engine
+from ..interface import Engine, logger
 from ..llm import LLM
 from ..outputs import RequestOutput
 from ..sampling_params import SamplingParams
 from ._common import drawn_logprobs
+
+_MOST_MASK_TOKENS = 2**33  # in one request: half of the room that the engine gives an answer
 
 
 def use_berth(
@@ -28,6 +30,12 @@ def use_berth(
     Every process of the trainer calls this, with an LLM of its own or a client of one server.
     `after_load` is called whenever new weights are in the engine, before it generates."""
     _check(trainer)
+    if trainer.tools and llm.max_model_len < trainer.model.config.max_position_embeddings:
+        logger.warning(
+            "TRL lets tool results fill the model's whole context, but a conversation past the "
+            "engine's max_model_len of %d will end the training",
+            llm.max_model_len,
+        )
     rollouts = Rollouts(trainer, llm, after_load)
     trainer.vllm_generation, trainer.use_vllm = rollouts, True
     trainer.vllm_mode = "server"  # in which every process makes the same number of calls
@@ -90,6 +98,7 @@ class Rollouts(VLLMGeneration):
         self.trainer, self.llm, self.after_load = trainer, llm, after_load
         self.params = _sampling(trainer)
         self.outputs: list[RequestOutput] = []
+        self._vocabulary: int = trainer.model.config.vocab_size
         self._shared = not isinstance(llm, LLM)
         self._in_charge = not self._shared or self.accelerator.is_main_process
         self._seeds, self._seeded_step = random.Random(), -1
@@ -122,7 +131,7 @@ class Rollouts(VLLMGeneration):
             raise invalid("a prompt has images, but Berth takes only text")
         if self._asleep:
             self.sync_weights()
-        groups = list(_runs(prompts))
+        groups = list(_runs(prompts, self._most_samples()))
         with self._timed("generate"), profiler or contextlib.nullcontext():
             self.outputs = self.llm.generate(
                 [{"prompt_token_ids": prompt} for prompt, _ in groups],
@@ -143,6 +152,14 @@ class Rollouts(VLLMGeneration):
             if self.params.return_sampling_mask
             else None,
         )
+
+    def _most_samples(self) -> int:
+        """Without top_k, a request reserves a whole vocabulary for the mask of every token."""
+        params = self.params
+        if not params.return_sampling_mask or params.top_k > 0:
+            return MAX_SAMPLES
+        each = (params.max_tokens or self.llm.max_model_len) * self._vocabulary
+        return min(max(_MOST_MASK_TOKENS // each, 1), MAX_SAMPLES)
 
     def _params_for(self, count: int) -> SamplingParams:
         """Seeds depend on the step, so that a run that is resumed draws the same ones."""
@@ -171,9 +188,9 @@ class Rollouts(VLLMGeneration):
         self.trainer._log_metric(f"berth/{phase}_seconds", time.perf_counter() - start)
 
 
-def _runs(prompts: list[list[int]]) -> Iterator[tuple[list[int], int]]:
+def _runs(prompts: list[list[int]], most: int) -> Iterator[tuple[list[int], int]]:
     """Equal neighbours become one request, and so share a prefill."""
     for prompt, equals in itertools.groupby(prompts):
         count = len(list(equals))
-        for start in range(0, count, MAX_SAMPLES):
-            yield prompt, min(count - start, MAX_SAMPLES)
+        for start in range(0, count, most):
+            yield prompt, min(count - start, most)
