@@ -5,8 +5,9 @@ BUILD ?= build
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 PARTS ?=
+SECONDS ?= 600
 
-.PHONY: build run test test-install lint gpu-check python clean
+.PHONY: build run test test-install lint fuzz gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -38,6 +39,13 @@ lint:
 	@tools/install-packages lint
 	@$(MAKE) --no-print-directory -j2 python build CMAKE_FLAGS='-DBERTH_TESTS=ON $(CMAKE_FLAGS)'
 	@tools/lint $(BUILD)
+
+fuzz:
+	@tools/install-packages fuzz
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_C_COMPILER=clang -DBERTH_TESTS=ON -DBERTH_FUZZ=ON \
+	    -DBERTH_SANITIZE=address,undefined $(CMAKE_FLAGS)
+	cmake --build build/fuzz --target fuzzers
+	@tools/fuzz build/fuzz $(SECONDS) $(PARTS)
 
 # For a machine with a GPU. It installs nothing, and needs no network.
 gpu-check:

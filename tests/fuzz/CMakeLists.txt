@@ -1,0 +1,23 @@
+add_library(fuzzing OBJECT fuzz.c mutate.c $<IF:$<BOOL:${BERTH_FUZZ}>,guided.c,seeded.c>)
+target_include_directories(fuzzing PUBLIC .)
+target_link_libraries(fuzzing PUBLIC core)
+if(BERTH_FUZZ)
+  target_link_options(fuzzing PUBLIC -fsanitize=fuzzer)
+endif()
+add_custom_target(fuzzers)
+
+# `rounds` are those of the seeded run, which takes a second or two under the sanitizers.
+function(add_fuzzer name rounds)
+  add_executable(fuzz_${name} targets/${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE fuzzing core ${ARGN})
+  add_dependencies(fuzzers fuzz_${name})
+  add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${name}.txt ${rounds})
+endfunction()
+
+add_fuzzer(answer 10000)
+add_fuzzer(config 1000)
+add_fuzzer(jinja 10000)
+add_fuzzer(placement 3000 application)
+add_fuzzer(request 2000 application)
+add_fuzzer(safetensors 2000)
+add_fuzzer(tokenizer 2000)

@@ -1,0 +1,47 @@
+/* tokenizer.json, tokenizer_config.json and a text. Its tokens decode to valid text, and one at a
+ * time within the room that the tokenizer asks for. */
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+#include "fuzz.h"
+
+static void decode(const berth_tokenizer *tokenizer, const int32_t *tokens, size_t count) {
+    char *text = NULL;
+    size_t length = 0;
+    REQUIRE(berth_decode(tokenizer, tokens, count, count % 2, &text, &length, NULL) == BERTH_OK);
+    REQUIRE(is_utf8(text, length) && text[length] == '\0');
+    berth_free(text);
+
+    char *room = malloc(tokenizer_most_bytes(tokenizer));
+    REQUIRE(room);
+    text_decoder decoder;
+    text_decoder_init(&decoder, tokenizer, false, count % 3 == 0);
+    for (size_t i = 0; i < count; i++)
+        REQUIRE(is_utf8(room, text_decoder_push(&decoder, tokens[i], room)));
+    REQUIRE(is_utf8(room, text_decoder_finish(&decoder, room)));
+    free(room);
+}
+
+bool try_input(piece input) {
+    put_file("tokenizer.json", next_part(&input));
+    put_file("tokenizer_config.json", next_part(&input));
+    berth_tokenizer *tokenizer = NULL;
+    berth_error error;
+    if (!accepted(berth_tokenizer_open(scratch_folder(), &tokenizer, &error), &error))
+        return false;
+    int32_t *tokens = NULL, any[64];
+    size_t count = 0;
+    bool encoded = accepted(
+        berth_encode(tokenizer, input.data, input.length, true, &tokens, &count, &error), &error);
+    if (encoded) {
+        decode(tokenizer, tokens, count);
+        berth_free(tokens);
+    }
+    /* A model may give its tokens in any order, and some that the tokenizer lacks. */
+    for (count = 0; count < input.length && count < sizeof any / sizeof *any; count++)
+        any[count] = (uint8_t)input.data[count] % 32 - 1;
+    decode(tokenizer, any, count);
+    berth_tokenizer_close(tokenizer);
+    return encoded;
+}
