@@ -100,7 +100,7 @@ class RemoteLLM(Engine):
         """The server would let this client join that update, and then publish it half done."""
         return self.status().state == "updating"
 
-    def _ticket(self) -> dict[str, int | None]:
+    def _ticket(self) -> dict[str, Any]:
         """With this, the server refuses the rest of an update that another client has ended."""
         update = self._update
         return {"update": update.ticket} if update else {}
