@@ -96,7 +96,7 @@ int main(void) {
     require(&self, self.arena && self.workspace, "the test", "out of memory");
     for (size_t i = 0; kernels_available(i) != &reference_kernels; i++)
         self.sets[self.set_count++] = kernels_available(i);
-    const kernel_set *rounding = kernels_available(self.set_count);
+    size_t first_rounding = self.set_count;
 #ifdef WITH_EMULATED_KERNELS
     self.sets[self.set_count++] = &emulated_avx512_kernels;
     self.sets[self.set_count++] = &emulated_avx512_vnni_kernels;
@@ -109,8 +109,12 @@ int main(void) {
         try_product(&self, round, round < 224 ? 1 + round % 14 : pick(&self, 15, 50));
     for (size_t round = 0; round < 60; round++, self.used = 0)
         try_attention(&self, round);
-    for (size_t round = 0; rounding && round < 120; round++, self.used = 0)
-        try_rounding_set(&self, rounding, 1 + round % 30);
+    for (size_t i = first_rounding; kernels_available(i); i++) {
+        const kernel_set *set = kernels_available(i);
+        require(&self, kernels_enable(set), set->name, "the system does not allow it");
+        for (size_t round = 0; round < 120; round++, self.used = 0)
+            try_rounding_set(&self, set, 1 + round % 60);
+    }
     for (size_t set = 0; set < self.set_count; set++)
         printf("%s %016llx\n", self.sets[set]->name, (unsigned long long)self.hashes[set]);
     free(self.arena);

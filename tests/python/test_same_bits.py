@@ -62,10 +62,11 @@ def test_kernel_sets_agree_in_every_format(models, start, dtype, changes, length
         assert answers(engine, prompts) == expected, kernels
 
 
-def test_the_set_that_rounds_inputs_has_its_own_bits_at_every_batch(models, start):
-    folder, rounding = models(dtype="bfloat16"), {"kernels": "avx512-bf16"}
-    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("this processor has no bfloat16 products")
+@pytest.mark.parametrize("kernels", ["avx512-bf16", "amx-bf16"])
+def test_a_set_that_rounds_inputs_has_its_own_bits_at_every_batch(models, start, kernels):
+    folder, rounding = models(dtype="bfloat16"), {"kernels": kernels}
+    if kernels.replace("-", "_") not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this processor lacks {kernels}")
     expected = [fresh(folder, [prompt], 20, **rounding)[0] for prompt in MIXED]
     assert expected != alone(folder)
     for options in {"threads": 2}, {"max_batch_tokens": 7}, {"ranks": 3}:

@@ -113,7 +113,7 @@ static bool put_patch(const backend *self, void *address, const matrix *shape, c
 
 static berth_status choose_kernels(const char *name, const kernel_set **chosen,
                                    berth_error *error) {
-    char names[64] = "";
+    char names[128] = "";
     for (size_t i = 0; (*chosen = kernels_available(i)); i++) {
         if (!name || strcmp(name, "auto") == 0 || strcmp(name, (*chosen)->name) == 0)
             return BERTH_OK;
@@ -127,6 +127,8 @@ static berth_status choose_kernels(const char *name, const kernel_set **chosen,
 berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *error) {
     const kernel_set *set = NULL;
     TRY(choose_kernels(kernels, &set, error));
+    if (!kernels_enable(set))
+        return fail_errno(error, "enable the kernels", set->name);
     *chosen = (backend){
         .kind = BERTH_CPU,
         .kernels = set->name,

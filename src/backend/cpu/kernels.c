@@ -3,6 +3,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* Not every compiler's __builtin_cpu_supports knows these. */
 enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 };
@@ -12,12 +14,19 @@ static bool has_extension(unsigned extension) {
     __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
     return features & extension;
 }
+
+static bool has_matrix_unit(void) {
+    enum { AMX_BF16 = 1 << 22 };
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return features & AMX_BF16;
+}
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 const kernel_set *kernels_available(size_t index) {
-    const kernel_set *sets[6];
+    const kernel_set *sets[7];
     size_t count = 0;
 #if defined(__x86_64__)
     /* Every processor with AVX2 and FMA also converts float16. */
@@ -40,8 +49,21 @@ const kernel_set *kernels_available(size_t index) {
 #if defined(__x86_64__)
     if (sets[0] == &avx512_vnni_kernels && has_extension(AVX512_BF16))
         sets[count++] = &avx512_bf16_kernels;
+    if (sets[0] == &avx512_vnni_kernels && has_matrix_unit())
+        sets[count++] = &amx_bf16_kernels;
 #endif
     return index < count ? sets[index] : NULL;
+}
+
+/* Linux keeps the matrix unit from a process until it asks, since the tiles enlarge every signal's
+ * frame. Older headers lack the names. */
+bool kernels_enable(const kernel_set *kernels) {
+#if defined(__x86_64__)
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return !kernels->matrix_unit || syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return !kernels->matrix_unit;
+#endif
 }
 
 /* A part's tokens are read again for every panel, so they should stay in a core's second-level
@@ -53,10 +75,13 @@ enum { FEWEST_PRODUCT_TOKENS = 24 };
  * level. */
 enum { MOST_INTEGER_TOKENS = 72 };
 
-size_t product_token_limit(const product *job) {
-    bool integers = codes_are_integers(job->weights.format.codes) &&
-                    (job->finish != FINISH_GATE || codes_are_integers(job->up.format.codes));
-    size_t token_bytes = round_up(job->weights.columns, BLOCK) * (integers ? 2 : sizeof(float));
+size_t product_token_limit(const kernel_set *kernels, const product *job) {
+    weight_format first = job->weights.format;
+    weight_format second = job->finish == FINISH_GATE ? job->up.format : first;
+    bool integers = codes_are_integers(first.codes) && codes_are_integers(second.codes);
+    bool halves = kernels->matrix_unit && is_bfloat16(first) && is_bfloat16(second);
+    size_t token_bytes =
+        round_up(job->weights.columns, BLOCK) * (integers || halves ? 2 : sizeof(float));
     size_t fit = size_max(cached_input_bytes / token_bytes / 12 * 12, FEWEST_PRODUCT_TOKENS);
     return size_min(fit, integers ? MOST_INTEGER_TOKENS : MAX_PRODUCT_TOKENS);
 }

@@ -1,6 +1,6 @@
 /* The kernels where the time goes. Every set of them gives the same bits: reference.c says what
- * those are, and tuned/ is built once for each instruction set. The exception must be asked for by
- * name: avx512-bf16 rounds what it multiplies by bfloat16 weights to bfloat16. */
+ * those are, and tuned/ is built once for each instruction set. The exceptions must be asked for by
+ * name: avx512-bf16 and amx-bf16 round what they multiply by bfloat16 weights to bfloat16. */
 #ifndef BERTH_BACKEND_CPU_KERNELS_H
 #define BERTH_BACKEND_CPU_KERNELS_H
 
@@ -94,16 +94,20 @@ typedef struct kernel_set {
     void (*attend)(const attention_part *part, void *workspace);
     bool (*pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
+    bool matrix_unit;
 } kernel_set;
 
 extern const kernel_set reference_kernels, avx2_kernels, avx2_vnni_kernels, avx512_kernels,
-    avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels, neon_dot_kernels;
+    avx512_vnni_kernels, avx512_bf16_kernels, amx_bf16_kernels, neon_kernels, neon_dot_kernels;
 
 /* The sets that this processor runs, fastest first down to the reference, and then the
- * exception; NULL past the last. */
+ * exceptions; NULL past the last. */
 const kernel_set *kernels_available(size_t index);
 
-size_t product_token_limit(const product *job);
+/* Must come before a set's first use. False, with errno, if the system refuses. */
+bool kernels_enable(const kernel_set *kernels);
+
+size_t product_token_limit(const kernel_set *kernels, const product *job);
 size_t kernels_workspace_bytes(size_t columns);
 
 #endif

@@ -39,6 +39,10 @@ static inline bool codes_are_integers(weight_codes codes) {
     return codes == CODES_INT8 || codes == CODES_UINT4;
 }
 
+static inline bool is_bfloat16(weight_format format) {
+    return !format.codes && format.dtype == BERTH_BFLOAT16;
+}
+
 static inline int middle_code(weight_codes codes) {
     return codes == CODES_UINT4 ? 8 : 128;
 }

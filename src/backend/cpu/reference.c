@@ -186,4 +186,4 @@ static void attend(const attention_part *part, void *workspace) {
     }
 }
 
-const kernel_set reference_kernels = {"reference", multiply, attend, pack_rows};
+const kernel_set reference_kernels = {"reference", multiply, attend, pack_rows, false};

@@ -1,6 +1,7 @@
 /* Tokens times a matrix, a band of outputs at a time. */
 #include <stdalign.h>
 
+#include "backend/cpu/tuned/amx.h"
 #include "backend/cpu/tuned/coded.h"
 #include "base/arithmetic.h"
 
@@ -15,7 +16,7 @@ typedef struct product_room {
 } product_room;
 
 static bool rounds_inputs(weight_format format) {
-    return ROUNDED_INPUTS && !format.codes && format.dtype == BERTH_BFLOAT16;
+    return (ROUNDED_INPUTS || MATRIX_UNIT) && is_bfloat16(format);
 }
 
 static int input_kind(weight_format format) {
@@ -27,7 +28,8 @@ static void lay_out_tokens(const product_part *part, weight_format format, produ
     float *to = room->input;
     const product *job = part->job;
     size_t columns = job->weights.columns, chunks = round_up(columns, BLOCK) / CHUNK;
-    tiling cut = codes ? (tiling){.tiles = 1, .tokens = part->tokens} : tile_tokens(part->tokens);
+    bool whole = codes || (MATRIX_UNIT && is_bfloat16(format));
+    tiling cut = whole ? (tiling){.tiles = 1, .tokens = part->tokens} : tile_tokens(part->tokens);
     for (size_t index = 0; index < cut.tiles; index++) {
         size_t first = tile_start(cut, index), tokens = tile_start(cut, index + 1) - first;
         for (size_t t = 0; t < tokens; t++) {
@@ -36,11 +38,14 @@ static void lay_out_tokens(const product_part *part, weight_format format, produ
             if (codes_are_integers(codes))
                 room->token_scales[t] = DOTTED(quantize_input)(
                     (input_block *)to + t, tokens, codes, row, columns, job->norm.weight, scale);
+            else if (MATRIX_UNIT && is_bfloat16(format))
+                amx_round_input((rounded_block *)to + t, tokens, row, columns, job->norm.weight,
+                                scale);
             else
                 interleave_row(to + (first * chunks + t) * CHUNK, tokens, chunks, row, columns,
                                job->norm.weight, scale);
         }
-        if (rounds_inputs(format))
+        if (ROUNDED_INPUTS && is_bfloat16(format))
             round_pairs(to + first * chunks * CHUNK, tokens * chunks * CHUNK);
     }
 }
@@ -78,7 +83,7 @@ static void multiply_floats(const matrix *weights, const char *band, const char 
             } else { /* each tile fetches its share of the following panels */
                 work.ahead = following + (ptrdiff_t)(index * bytes / cut.tiles);
             }
-            if (ROUNDED_INPUTS && rounds_inputs(weights->format))
+            if (ROUNDED_INPUTS && is_bfloat16(weights->format))
                 run_rounded_tile(&work);
             else
                 TUNED(run_tile)(&work);
@@ -94,7 +99,9 @@ static void multiply_band(const product_part *part, const matrix *weights, size_
         lay_out_tokens(part, weights->format, room);
     room->laid_out_for = input_kind(weights->format);
     const char *at = band_address(weights, band);
-    if (!codes)
+    if (MATRIX_UNIT && is_bfloat16(weights->format))
+        amx_multiply(weights, at, next, (const rounded_block *)room->input, part->tokens, sums);
+    else if (!codes)
         multiply_floats(weights, at, next, room->input, part->tokens, sums);
     else
         DOTTED(multiply_coded)(weights, at, next, room->input, part->tokens, sums);
@@ -141,4 +148,4 @@ static void multiply(const product_part *part, void *workspace) {
     }
 }
 
-const kernel_set DOTTED(kernels) = {SET_NAME, multiply, TUNED(attend), TUNED(pack)};
+const kernel_set DOTTED(kernels) = {SET_NAME, multiply, TUNED(attend), TUNED(pack), MATRIX_UNIT};

@@ -75,13 +75,17 @@ INLINE void interleave_row(float *restrict to, size_t tokens, size_t chunks,
                                                                 : row[i];
 }
 
+/* Each word's high half is the nearest bfloat16. */
+INLINE word_vector round_high_halves(vector values) {
+    word_vector bits = (word_vector)values, nan = (bits & INT32_MAX) > 0x7f800000U;
+    return (bits + 0x7fff + (bits >> 16 & 1)) | nan;
+}
+
 /* Rounds inputs to bfloat16, and leaves both of a pair in the place of its first. */
 INLINE void round_pairs(float *inputs, size_t count) {
     typedef uint64_t long_vector __attribute__((vector_size(LANES * 4)));
     for (float *at = inputs; at < inputs + count; at += LANES) {
-        vector values = vector_load(at);
-        word_vector bits = (word_vector)values, nan = (bits & INT32_MAX) > 0x7f800000U;
-        long_vector pairs = (long_vector)((bits + 0x7fff + (bits >> 16 & 1)) | nan);
+        long_vector pairs = (long_vector)round_high_halves(vector_load(at));
         vector_store(at, (vector)((pairs >> 16 & 0xffff) | (pairs >> 32 & 0xffff0000)));
     }
 }

@@ -110,6 +110,13 @@ enum { ROUNDED_INPUTS = 0 };
 #define pair_step(sum, w, x) ((void)(w), (void)(x), (sum))
 #endif
 
+/* With MATRIX_UNIT, bfloat16 weights go to amx.c. */
+#ifdef WITH_MATRIX_UNIT
+enum { MATRIX_UNIT = 1 };
+#else
+enum { MATRIX_UNIT = 0 };
+#endif
+
 #ifdef dot_pairs
 enum { NARROW_SUMS = 1 };
 #define dot_step(sum, w, x) ((pair_vector)(sum) + (pair_vector)dot_pairs(w, x))
