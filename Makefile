@@ -7,7 +7,7 @@ PYTEST_FLAGS ?=
 PARTS ?=
 SECONDS ?= 600
 
-.PHONY: build run test test-install lint fuzz gpu-check python clean
+.PHONY: build run test test-install soak lint fuzz gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -33,6 +33,12 @@ test-install:
 	@tools/install-packages test
 	@$(MAKE) --no-print-directory -j2 python build
 	BERTH_BUILD=$(BUILD) BERTH_TEST_PACKAGES=1 .venv/bin/pytest -v tests/python/test_install.py
+
+soak: SECONDS = 1800
+soak:
+	@tools/install-packages test
+	@$(MAKE) --no-print-directory -j2 python build
+	BERTH_BUILD=$(BUILD) BERTH_SOAK_SECONDS=$(SECONDS) .venv/bin/pytest -s tests/python/test_soak.py
 
 lint:
 	@tools/install-packages test

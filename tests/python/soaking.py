@@ -1,0 +1,229 @@
+"""Mixed traffic, and a trainer that keeps disturbing it, against one server for a long time."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import random
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from checkpoints import read_tensors
+from models import EXPERTS, LAYERS
+from rollouts import begin_upload, bits, bits_of, generation, requests_in, safetensors
+from serving import Server, eventually
+from traffic import prompt_of
+
+MAP = "physical_to_logical_map"
+SAMPLES = 3
+BFLOAT16_NAN = 0x7FC0
+
+
+@dataclasses.dataclass
+class Question:
+    prompt: list
+    tokens: int
+    answers: dict  # by the name of the weights: the bits of each sample
+
+
+def completion(prompt, tokens):
+    sampling = {"temperature": 1, "seed": 1, "ignore_eos": True, "n": SAMPLES}
+    return sampling | {
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "logprobs": 0,
+        "return_token_ids": True,
+    }
+
+
+def choice_bits(choice):
+    return bits(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+def ask_fresh_servers(folders, count):
+    """Prompts share their beginnings, so that the soaked server's cache has work."""
+    draw = random.Random(0)
+    stems = [prompt_of(draw.randrange(1, 120), seed) for seed in range(12)]
+    questions = [
+        Question(draw.choice(stems) + prompt_of(draw.randrange(40), i), draw.randrange(1, 60), {})
+        for i in range(count)
+    ]
+    for name, folder in folders.items():
+        with Server(folder, "--no-enable-prefix-caching", ranks=1) as server:
+            for each in questions:
+                reply = server.post("/v1/completions", completion(each.prompt, each.tokens))
+                each.answers[name] = [choice_bits(choice) for choice in reply["choices"]]
+    return questions
+
+
+class Soak:
+    """A weight version is the name of its weights and a number, such as `a-17`."""
+
+    def __init__(self, server, folders, questions):
+        self.server, self.folders, self.questions = server, folders, questions
+        self.tensors = {name: read_tensors(folder) for name, folder in folders.items()}
+        self.counts, self.counting = collections.Counter(), threading.Lock()
+        self.outages = 0  # odd while weights may be missing
+        self.versions = 0
+
+    def count(self, what):
+        with self.counting:
+            self.counts[what] += 1
+
+    # ---- Clients
+
+    def converse(self, draw):
+        question, outages = draw.choice(self.questions), self.outages
+        manner = draw.choice(["whole", "stream", "samples", "hang up"])
+        if manner == "samples":
+            path, body = "/v1/completions", completion(question.prompt, question.tokens)
+        else:
+            path, body = "/generate", generation(question.prompt, question.tokens)
+            body["stream"] = manner == "stream" or (manner == "hang up" and draw.random() < 0.5)
+        call = self.server.send("POST", path, body)
+        if manner == "hang up":
+            time.sleep(draw.random() / 200)
+            call.hang_up()
+            return self.count("hang-ups")
+        response = call.response()
+        assert response.status in (200, 503), response.text
+        reply = response.events()[-1] if "data: " in response.text[:6] else response.json()
+        if "error" in reply:
+            assert "missing" in str(reply), reply
+            assert outages % 2 or outages != self.outages, f"refused with whole weights: {reply}"
+            return self.count("requests refused while weights were missing")
+        if manner != "samples":
+            facts = reply["meta_info"]
+            return self.judge(question, 0, bits_of(reply), facts, facts["finish_reason"]["type"])
+        assert len(reply["choices"]) == SAMPLES
+        for choice in reply["choices"]:
+            found = choice_bits(choice)
+            self.judge(question, choice["index"], found, choice, choice["finish_reason"])
+
+    def judge(self, question, sample, found, facts, finish):
+        assert finish == "abort" or len(found) == question.tokens
+        if not found:
+            return self.count("samples aborted before a token")
+        first = facts.get("first_weight_version", facts["weight_version"])
+        wanted = question.answers[first.partition("-")[0]][sample]
+        if first != facts["weight_version"]:  # no fresh start has its later tokens
+            assert found[0] == wanted[0]
+            return self.count("samples that spanned an update")
+        assert found == wanted[: len(found)], (first, question.prompt, sample)
+        self.count(f"{'aborted' if finish == 'abort' else 'whole'} samples equal to a fresh start")
+
+    # ---- The trainer
+
+    def next_version(self, draw):
+        self.versions += 1
+        name = draw.choice(sorted(self.folders))
+        return name, f"{name}-{self.versions}"
+
+    @contextlib.contextmanager
+    def outage(self):
+        self.outages += 1
+        yield
+        self.outages += 1
+
+    def update(self, draw):
+        name, version = self.next_version(draw)
+        body = {"model_path": str(self.folders[name]), "weight_version": version}
+        self.server.post("/update_weights_from_disk", body)
+
+    def upload(self, draw):
+        name, version = self.next_version(draw)
+        items = draw.sample(sorted(self.tensors[name].items()), len(self.tensors[name]))
+        buckets = draw.randrange(1, 5)
+        self.server.post("/start_weight_update")
+        for first in range(buckets):
+            self.server.post("/berth/weights", safetensors(dict(items[first::buckets])))
+        self.server.post("/finish_weight_update", {"weight_version": version})
+
+    def doze(self, draw):
+        self.server.post(f"/sleep?level=1&mode={draw.choice(['abort', 'wait', 'keep'])}")
+        if draw.random() < 0.5:
+            self.move(draw)
+        self.server.post("/wake_up")
+
+    def sleep_deeply(self, draw):
+        with self.outage():
+            self.server.post(f"/sleep?level=2&mode={draw.choice(['abort', 'wait', 'keep'])}")
+            if draw.random() < 0.3:
+                self.server.post("/wake_up")
+            draw.choice([self.update, self.upload])(draw)
+            self.server.post("/wake_up")
+
+    def move(self, draw):
+        slots = len(self.server.get("/berth/experts")[MAP][0])
+        rows = [
+            [*range(EXPERTS), *draw.choices(range(EXPERTS), k=slots - EXPERTS)]
+            for _ in range(LAYERS)
+        ]
+        self.server.post("/berth/experts", {MAP: [draw.sample(row, slots) for row in rows]})
+
+    def rebalance(self, draw):
+        self.server.post("/berth/rebalance")
+
+    def misshapen_update(self, draw):
+        """It is refused before its first write, so it is no outage."""
+        tensors = dict(self.tensors[draw.choice(sorted(self.folders))])
+        victim = draw.choice(sorted(tensors))
+        tensors[victim] = tensors[victim][:-1]
+        assert self.server.request("POST", "/berth/weights", safetensors(tensors)).status == 400
+
+    def update_with_a_nan(self, draw):
+        tensors = dict(self.tensors[draw.choice(sorted(self.folders))])
+        victim = draw.choice(sorted(tensors))
+        tensors[victim] = np.full_like(tensors[victim], BFLOAT16_NAN)
+        with self.outage():
+            assert self.server.request("POST", "/berth/weights", safetensors(tensors)).status == 400
+            self.update(draw)
+
+    def killed_upload(self, draw):
+        content = safetensors(self.tensors[draw.choice(sorted(self.folders))])
+        with self.outage():
+            sent = draw.randrange(len(content) // 2, len(content))
+            begin_upload(self.server, content, sent).hang_up()
+            eventually(lambda: self.server.status()["state"] != "updating")
+            self.update(draw)
+
+    DISTURBANCES = (
+        update,
+        upload,
+        doze,
+        sleep_deeply,
+        move,
+        rebalance,
+        misshapen_update,
+        update_with_a_nan,
+        killed_upload,
+    )
+
+    def disturb(self, draw):
+        """Once in each way, so that even a short soak meets them all."""
+        for disturbance in draw.sample(self.DISTURBANCES, len(self.DISTURBANCES)):
+            time.sleep(draw.random() / 10)
+            disturbance(self, draw)
+            self.count(disturbance.__name__)
+
+    # ---- Between rounds
+
+    def holdings(self):
+        """Resident KiB, descriptors and mappings of each rank, once the traffic has stopped. The
+        KV cache is asleep, since how much of it has been touched is chance."""
+        eventually(lambda: requests_in(self.server) == 0)
+        assert self.server.status()["kv_tokens_used"] == 0
+        self.server.post("/sleep?level=1")
+        time.sleep(0.2)  # for the server to see its last connection close
+        found = [
+            (
+                int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") >> 10,
+                len(list((process / "fd").iterdir())),
+                len((process / "maps").read_text().splitlines()),
+            )
+            for process in (Path(f"/proc/{pid}") for pid in self.server.pids())
+        ]
+        self.server.post("/wake_up")
+        return np.array(found)
