@@ -95,7 +95,7 @@ static int start_ranks(void **state) {
     berth_engine *engine = NULL;
     berth_status status = berth_open(&options, &engine, NULL);
     berth_close(engine);
-    return status;
+    return (int)status;
 }
 
 static int stop_ranks(void **state) {
