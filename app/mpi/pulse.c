@@ -20,6 +20,7 @@ static progress progress_of(const pulse *self) {
 }
 
 static void beat(const pulse *self) {
+    /* NOLINTNEXTLINE(*.MPI-Checker): a freed request needs no wait */
     for (size_t rank = 0; rank < self->count; rank++) {
         MPI_Request request;
         if (rank != self->rank && MPI_Isend(NULL, 0, MPI_BYTE, (int)rank, TAG_PULSE, MPI_COMM_WORLD,

@@ -171,18 +171,19 @@ typedef void rank_errand(berth_engine *self, const scheduler *line, size_t rank)
 /* Messages are bounded, so this takes as many calls as it needs, which is nearly always one. */
 static berth_status fetch(berth_engine *self, rank_errand *order, rank_errand *take) {
     team *ranks = &self->ranks;
-    for (size_t rank = 0; rank < ranks->count; rank++)
+    size_t count = ranks->count;
+    for (size_t rank = 0; rank < count; rank++)
         ranks->members[rank].progress = 0;
     for (;;) {
         bool asked[BERTH_MAX_RANKS], any = false;
-        for (size_t rank = 0; rank < ranks->count; rank++) {
+        for (size_t rank = 0; rank < count; rank++) {
             order(self, &self->lines.lines[rank], rank);
             any |= asked[rank] = ranks->members[rank].has_order;
         }
         if (!any)
             return BERTH_OK;
         TRY(team_call(ranks, NULL));
-        for (size_t rank = 0; rank < ranks->count; rank++)
+        for (size_t rank = 0; rank < count; rank++)
             if (asked[rank])
                 take(self, &self->lines.lines[rank], rank);
     }

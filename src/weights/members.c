@@ -155,7 +155,8 @@ static const char *fill_annex(const member_rows *given, size_t count, const memb
             if (is_divisor && values[i] == 0)
                 return "is 0";
         }
-        sink->annex(sink->context, is_divisor ? given->place->rows : first, some, values);
+        if (sink->annex)
+            sink->annex(sink->context, is_divisor ? given->place->rows : first, some, values);
     }
     return NULL;
 }
@@ -190,7 +191,7 @@ bool member_shows_scheme(const scheme *stored, const matrix_member *member) {
 }
 
 const char *member_check(const member_rows *given) {
-    float room[GROUP_MULTIPLE * GROUP_MULTIPLE];
+    float room[GROUP_MULTIPLE * GROUP_MULTIPLE] = {0};
     portions tiles = {.patch_rows = GROUP_MULTIPLE, .patch_columns = GROUP_MULTIPLE};
     return member_decode(given, &(member_sink){.portion = tiles, .room = room});
 }
