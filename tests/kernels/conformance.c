@@ -111,7 +111,10 @@ int main(void) {
         try_attention(&self, round);
     for (size_t i = first_rounding; kernels_available(i); i++) {
         const kernel_set *set = kernels_available(i);
-        require(&self, kernels_enable(set), set->name, "the system does not allow it");
+        if (!kernels_enable(set)) {
+            fprintf(stderr, "%s is skipped, since the system does not allow it\n", set->name);
+            continue;
+        }
         for (size_t round = 0; round < 120; round++, self.used = 0)
             try_rounding_set(&self, set, 1 + round % 60);
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from checkpoints import read_tensors
 from models import EXPERTS, LAYERS
-from rollouts import begin_upload, bits, bits_of, generation, requests_in, safetensors
+from rollouts import begin_upload, bits, bits_of, finish_of, generation, safetensors
 from serving import Server, eventually
 from traffic import prompt_of
 
@@ -58,6 +58,24 @@ def ask_fresh_servers(folders, count):
     return questions
 
 
+class Spells:
+    """Times in which something is allowed that otherwise is not."""
+
+    def __init__(self):
+        self.edges = 0  # odd during a spell
+
+    def __enter__(self):
+        self.edges += 1
+
+    def __exit__(self, *exception):
+        self.edges += 1
+
+    def watch(self):
+        """A function that says whether there has been any of a spell since now."""
+        edges = self.edges
+        return lambda: edges % 2 == 1 or edges != self.edges
+
+
 class Soak:
     """A weight version is the name of its weights and a number, such as `a-17`."""
 
@@ -65,7 +83,7 @@ class Soak:
         self.server, self.folders, self.questions = server, folders, questions
         self.tensors = {name: read_tensors(folder) for name, folder in folders.items()}
         self.counts, self.counting = collections.Counter(), threading.Lock()
-        self.outages = 0  # odd while weights may be missing
+        self.outage, self.aborting = Spells(), Spells()  # in an outage, weights may be missing
         self.versions = 0
 
     def count(self, what):
@@ -75,7 +93,8 @@ class Soak:
     # ---- Clients
 
     def converse(self, draw):
-        question, outages = draw.choice(self.questions), self.outages
+        question = draw.choice(self.questions)
+        met_outage, met_abort = self.outage.watch(), self.aborting.watch()
         manner = draw.choice(["whole", "stream", "samples", "hang up"])
         if manner == "samples":
             path, body = "/v1/completions", completion(question.prompt, question.tokens)
@@ -92,18 +111,19 @@ class Soak:
         reply = response.events()[-1] if "data: " in response.text[:6] else response.json()
         if "error" in reply:
             assert "missing" in str(reply), reply
-            assert outages % 2 or outages != self.outages, f"refused with whole weights: {reply}"
+            assert met_outage(), f"refused with whole weights: {reply}"
             return self.count("requests refused while weights were missing")
-        if manner != "samples":
-            facts = reply["meta_info"]
-            return self.judge(question, 0, bits_of(reply), facts, facts["finish_reason"]["type"])
-        assert len(reply["choices"]) == SAMPLES
-        for choice in reply["choices"]:
-            found = choice_bits(choice)
-            self.judge(question, choice["index"], found, choice, choice["finish_reason"])
+        if manner == "samples":
+            assert [choice["index"] for choice in reply["choices"]] == list(range(SAMPLES))
+            samples = [(choice_bits(x), x, x["finish_reason"]) for x in reply["choices"]]
+        else:
+            samples = [(bits_of(reply), reply["meta_info"], finish_of(reply))]
+        for sample, (found, facts, finish) in enumerate(samples):
+            assert met_abort() if finish == "abort" else len(found) == question.tokens
+            assert met_outage() or "first_weight_version" not in facts
+            self.judge(question, sample, found, facts, finish)
 
     def judge(self, question, sample, found, facts, finish):
-        assert finish == "abort" or len(found) == question.tokens
         if not found:
             return self.count("samples aborted before a token")
         first = facts.get("first_weight_version", facts["weight_version"])
@@ -121,11 +141,10 @@ class Soak:
         name = draw.choice(sorted(self.folders))
         return name, f"{name}-{self.versions}"
 
-    @contextlib.contextmanager
-    def outage(self):
-        self.outages += 1
-        yield
-        self.outages += 1
+    def sleep(self, draw, level):
+        mode = draw.choice(["abort", "wait", "keep"])
+        with self.aborting if mode == "abort" else contextlib.nullcontext():
+            self.server.post(f"/sleep?level={level}&mode={mode}")
 
     def update(self, draw):
         name, version = self.next_version(draw)
@@ -142,14 +161,14 @@ class Soak:
         self.server.post("/finish_weight_update", {"weight_version": version})
 
     def doze(self, draw):
-        self.server.post(f"/sleep?level=1&mode={draw.choice(['abort', 'wait', 'keep'])}")
+        self.sleep(draw, 1)
         if draw.random() < 0.5:
             self.move(draw)
         self.server.post("/wake_up")
 
     def sleep_deeply(self, draw):
-        with self.outage():
-            self.server.post(f"/sleep?level=2&mode={draw.choice(['abort', 'wait', 'keep'])}")
+        with self.outage:
+            self.sleep(draw, 2)
             if draw.random() < 0.3:
                 self.server.post("/wake_up")
             draw.choice([self.update, self.upload])(draw)
@@ -177,13 +196,13 @@ class Soak:
         tensors = dict(self.tensors[draw.choice(sorted(self.folders))])
         victim = draw.choice(sorted(tensors))
         tensors[victim] = np.full_like(tensors[victim], BFLOAT16_NAN)
-        with self.outage():
+        with self.outage:
             assert self.server.request("POST", "/berth/weights", safetensors(tensors)).status == 400
             self.update(draw)
 
     def killed_upload(self, draw):
         content = safetensors(self.tensors[draw.choice(sorted(self.folders))])
-        with self.outage():
+        with self.outage:
             sent = draw.randrange(len(content) // 2, len(content))
             begin_upload(self.server, content, sent).hang_up()
             eventually(lambda: self.server.status()["state"] != "updating")
@@ -213,8 +232,8 @@ class Soak:
     def holdings(self):
         """Resident KiB, descriptors and mappings of each rank, once the traffic has stopped. The
         KV cache is asleep, since how much of it has been touched is chance."""
-        eventually(lambda: requests_in(self.server) == 0)
-        assert self.server.status()["kv_tokens_used"] == 0
+        busy = "running", "waiting", "kv_tokens_used"
+        eventually(lambda: not any(map(self.server.status().get, busy)))
         self.server.post("/sleep?level=1")
         time.sleep(0.2)  # for the server to see its last connection close
         found = [

@@ -105,7 +105,7 @@ def shell(model, tmp_path):
     environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
 
     def run(script, port=None):
-        port = port or free_port()
+        port = port or (free_port() if ":8000" in script else 0)
         (tmp_path / "build/berth").write_text(BERTH.format(command=COMMAND, port=port))
         (tmp_path / "build/berth").chmod(0o755)
         script = script.replace(":8000", f":{port}").replace(
@@ -134,6 +134,11 @@ def shell(model, tmp_path):
         return text
 
     return run
+
+
+def test_no_example_is_passed_over_for_its_language():
+    fences = {name for page in PAGES for name in re.findall(r"^```(.+)", page.read_text(), re.M)}
+    assert fences == {"sh", "console", "python", "yaml"}
 
 
 @pytest.mark.parametrize("script", list(examples("sh")))

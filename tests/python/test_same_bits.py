@@ -66,7 +66,7 @@ def test_kernel_sets_agree_in_every_format(models, start, dtype, changes, length
 def test_a_set_that_rounds_inputs_has_its_own_bits_at_every_batch(models, start, kernels):
     folder, rounding = models(dtype="bfloat16"), {"kernels": kernels}
     if kernels.replace("-", "_") not in Path("/proc/cpuinfo").read_text():
-        pytest.skip(f"this processor lacks {kernels}")
+        pytest.skip(f"this processor or its system lacks {kernels}")
     expected = [fresh(folder, [prompt], 20, **rounding)[0] for prompt in MIXED]
     assert expected != alone(folder)
     for options in {"threads": 2}, {"max_batch_tokens": 7}, {"ranks": 3}:

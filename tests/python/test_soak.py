@@ -55,6 +55,6 @@ def test_two_ranks_lose_no_request_and_change_no_bit_whatever_happens(serve, mod
         print(f"round {seed}: KiB, descriptors and mappings {holdings[-1].tolist()}", flush=True)
     print(*(f"{count:9,} {what}" for what, count in sorted(soak.counts.items())), sep="\n")
     assert soak.counts["whole samples equal to a fresh start"] > 0
-    assert soak.server.status()["plans_captured"] == 1
+    assert [rank["plans_captured"] for rank in soak.server.get("/berth/ranks")["ranks"]] == [1, 1]
     if warm := len(holdings) // 6:  # allocators and thread stacks take some rounds to fill
         assert (holdings[-1] - holdings[warm] <= ALLOWED_GROWTH).all()
