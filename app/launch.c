@@ -88,7 +88,7 @@ const flag engine_flags[] = {
     {.name = "--device", .value = "auto|cpu|cuda", .parse = parse_choice, .offset = OPTION(device),
      .help = "Where the model runs"},
     {.name = "--kernels", .value = "NAME", .parse = parse_text, .offset = OPTION(kernels),
-     .help = "avx512[-vnni|-bf16], avx2[-vnni], neon[-dot] or reference (default: auto)"},
+     .help = "auto, amx-bf16, avx512[-vnni|-bf16], avx2[-vnni], neon[-dot] or reference"},
     {.name = "--threads", .value = "N", .parse = parse_size, .offset = OPTION(threads),
      .least = 1, .most = 1024,
      .help = "Compute threads of a rank (default: its share of the cores)"},

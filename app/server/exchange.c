@@ -8,6 +8,7 @@
 #include "app/server/core.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/sizes.h"
 #include "base/system.h"
 
@@ -254,8 +255,11 @@ static berth_status parse_body(exchange *call, berth_error *error) {
         buffer_append_text(&call->text, "{}");
     berth_status status =
         call->text.failed ? fail_memory(error, "the body") : check_tree(call, error);
-    if (status == BERTH_OK)
-        status = json_load_text(call->text.data, call->text.length, "the body", &call->body, error);
+    if (status == BERTH_OK) {
+        size_t mark = byte_order_mark(call->text.data); /* curl sends a file as it was saved */
+        status = json_load_text(call->text.data + mark, call->text.length - mark, "the body",
+                                &call->body, error);
+    }
     buffer_free(&call->text);
     return status;
 }

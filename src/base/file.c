@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/sizes.h"
 
 berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
                        berth_error *error) {
@@ -17,11 +18,12 @@ berth_status path_join(char path[PATH_MAX], const char *folder, const char *name
     return BERTH_OK;
 }
 
-static bool starts_with(int descriptor, const char *prefix) {
-    char start[32];
-    size_t length = strlen(prefix);
-    return pread(descriptor, start, length, 0) == (ssize_t)length &&
-           memcmp(start, prefix, length) == 0;
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+size_t byte_order_mark(const char *text) {
+    return starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
 }
 
 static berth_status measure(int descriptor, const char *path, size_t *size, berth_error *error) {
@@ -30,10 +32,12 @@ static berth_status measure(int descriptor, const char *path, size_t *size, bert
         return fail_errno(error, "read", path);
     if (!S_ISREG(facts.st_mode))
         return fail(error, BERTH_INVALID, "%s is not a regular file", path);
-    if (starts_with(descriptor, "version https://git-lfs"))
+    *size = (size_t)facts.st_size;
+    char start[32] = "";
+    TRY(file_read_at(descriptor, path, 0, start, size_min(*size, sizeof start - 1), error));
+    if (starts_with(start, "version https://git-lfs"))
         return fail(error, BERTH_INVALID,
                     "%s is a Git LFS pointer, not the file itself; run `git lfs pull`", path);
-    *size = (size_t)facts.st_size;
     return BERTH_OK;
 }
 
@@ -81,14 +85,16 @@ berth_status file_read_at(int descriptor, const char *path, size_t offset, void 
 
 static berth_status read_text(int descriptor, const char *path, size_t size, buffer *text,
                               berth_error *error) {
-    if (starts_with(descriptor, "\xff\xfe") || starts_with(descriptor, "\xfe\xff"))
-        return fail(error, BERTH_INVALID, "%s is UTF-16; save it as UTF-8", path);
-    size_t mark = size >= 3 && starts_with(descriptor, "\xef\xbb\xbf") ? 3 : 0;
     if (!buffer_reserve(text, size))
         return fail_memory(error, path);
-    TRY(file_read_at(descriptor, path, mark, text->data, size - mark, error));
+    TRY(file_read_at(descriptor, path, 0, text->data, size, error));
+    text->data[size] = '\0';
+    if (starts_with(text->data, "\xff\xfe") || starts_with(text->data, "\xfe\xff"))
+        return fail(error, BERTH_INVALID, "%s is UTF-16; save it as UTF-8", path);
+    size_t mark = byte_order_mark(text->data);
     text->length = size - mark;
-    text->data[text->length] = '\0';
+    if (mark)
+        memmove(text->data, text->data + mark, text->length + 1);
     return BERTH_OK;
 }
 

@@ -21,6 +21,9 @@ berth_status file_open(const char *path, int *descriptor, size_t *size, berth_er
 berth_status file_read_at(int descriptor, const char *path, size_t offset, void *bytes,
                           size_t count, berth_error *error);
 
+/* The length of the UTF-8 byte-order mark that a string begins with, or 0. */
+size_t byte_order_mark(const char *text);
+
 /* Reads a whole text file of at most `limit` bytes into an empty buffer, without its byte-order
  * mark. A failure leaves the buffer empty. */
 berth_status file_read_text(const char *path, size_t limit, buffer *text, berth_error *error);

@@ -1,5 +1,6 @@
 #include "checkpoint/folder.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,10 +16,12 @@
 
 enum { MAX_SHARDS = 4096 };
 
+/* True also if that can't be told, so that opening the file says why. */
 static bool folder_has(const char *folder, const char *name) {
     char path[PATH_MAX];
     struct stat about;
-    return path_join(path, folder, name, NULL) == BERTH_OK && lstat(path, &about) == 0;
+    return path_join(path, folder, name, NULL) == BERTH_OK &&
+           (lstat(path, &about) == 0 || errno != ENOENT);
 }
 
 /* Adds the file's tensors: all of them, or those that the index places in it. Those are taken out
@@ -35,12 +38,7 @@ static berth_status add_shard(checkpoint *self, const char *folder, const char *
     int descriptor = -1;
     TRY(file_open(path, &descriptor, &size, error));
     added->file.descriptor = descriptor;
-    struct stat about;
-    if (fstat(descriptor, &about) != 0)
-        return fail_errno(error, "read", path);
-    uint64_t marks[] = {about.st_ino, size, (uint64_t)about.st_mtim.tv_sec,
-                        (uint64_t)about.st_mtim.tv_nsec};
-    added->file.identity = XXH3_64bits(marks, sizeof marks);
+    TRY(source_identify(&added->file, &added->file.identity, error));
     TRY(safetensors_list(&added->file, size, &added->listed, &count, error));
 
     tensor_source *grown = reallocarray(self->tensors, self->count + count + 1, sizeof *grown);
@@ -115,9 +113,6 @@ static berth_status open_indexed(checkpoint *self, const char *folder, const cha
 }
 
 static berth_status open_files(checkpoint *self, const char *folder, berth_error *error) {
-    struct stat about;
-    if (stat(folder, &about) != 0 || !S_ISDIR(about.st_mode))
-        return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
     for (size_t i = 0; i < COUNT_OF(weights_files); i++) {
         const char *name = weights_files[i].name;
         if (!folder_has(folder, name))
@@ -132,9 +127,24 @@ static berth_status open_files(checkpoint *self, const char *folder, berth_error
                 "%s has neither model.safetensors nor model.safetensors.index.json", folder);
 }
 
+/* Each file is opened by its path, and a trainer may point `latest` at its next folder meanwhile.
+ */
+static berth_status open_one_folder(checkpoint *self, const char *folder, berth_error *error) {
+    struct stat before, after;
+    bool found = stat(folder, &before) == 0;
+    if (!found && errno != ENOENT && errno != ENOTDIR)
+        return fail_errno(error, "open", folder);
+    if (!found || !S_ISDIR(before.st_mode))
+        return fail(error, BERTH_NOT_FOUND, "%s is not a folder", folder);
+    TRY(open_files(self, folder, error));
+    if (stat(folder, &after) != 0 || after.st_ino != before.st_ino || after.st_dev != before.st_dev)
+        return fail(error, BERTH_IO, "%s was replaced while it was being opened", folder);
+    return BERTH_OK;
+}
+
 berth_status checkpoint_open(const char *folder, checkpoint *opened, berth_error *error) {
     *opened = (checkpoint){0};
-    berth_status status = open_files(opened, folder, error);
+    berth_status status = open_one_folder(opened, folder, error);
     if (status != BERTH_OK)
         checkpoint_close(opened);
     trim_heap(); /* parsed headers take tens of megabytes for a large model */

@@ -1,11 +1,22 @@
 #include "checkpoint/source.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/floats.h"
 #include "base/sizes.h"
+
+berth_status source_identify(const source_file *file, uint64_t *identity, berth_error *error) {
+    struct stat about;
+    if (fstat(file->descriptor, &about) != 0)
+        return fail_errno(error, "read", file->path);
+    uint64_t marks[] = {about.st_ino, (uint64_t)about.st_size, (uint64_t)about.st_mtim.tv_sec,
+                        (uint64_t)about.st_mtim.tv_nsec};
+    *identity = XXH3_64bits(marks, sizeof marks);
+    return BERTH_OK;
+}
 
 size_t element_size(berth_dtype dtype) {
     switch (dtype) {

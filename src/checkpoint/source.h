@@ -30,6 +30,9 @@ typedef struct tensor_source {
     const void *device;
 } tensor_source;
 
+/* The identity that an open file has now. */
+berth_status source_identify(const source_file *file, uint64_t *identity, berth_error *error);
+
 size_t element_size(berth_dtype dtype);
 
 /* Lends `count` bytes from `offset` on. A file's or a device's are read into `staging`. */

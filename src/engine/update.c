@@ -113,8 +113,10 @@ berth_status run_finish(berth_engine *engine, command *order) {
 /* All that some rank might refuse comes before the first write on any. */
 static berth_status deliver(berth_engine *engine, const parcel *tensors, const char *folder,
                             berth_error *error) {
-    if (folder)
+    if (folder) {
+        TRY(parcel_check_unchanged(tensors, error)); /* the drain may have been long */
         TRY(team_open_folder(&engine->ranks, tensors, folder, error));
+    }
     TRY(team_wake(&engine->ranks, BERTH_WEIGHTS, error));
     engine->asleep &= ~(unsigned)BERTH_WEIGHTS;
     engine_report(engine);

@@ -128,7 +128,8 @@ static berth_status obey_write(worker *self, berth_error *error) {
                                  self->items, MOST_WRITE_ITEMS);
     bool has_more = own->tensors && own->item < own->tensors->count;
     message_put(&self->answer, &has_more, sizeof has_more);
-    return store_write(&self->store, self->items, count, error);
+    TRY(store_write(&self->store, self->items, count, error));
+    return own->tensors && !has_more ? parcel_check_unchanged(own->tensors, error) : BERTH_OK;
 }
 
 static berth_status obey_drop(worker *self, berth_error *error) {

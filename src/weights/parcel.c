@@ -281,6 +281,20 @@ uint64_t parcel_identity(const parcel *self, const layout *model) {
     return identity;
 }
 
+berth_status parcel_check_unchanged(const parcel *self, berth_error *error) {
+    const source_file *checked = NULL;
+    for (const parcel_item *item = self->items; item < self->items + self->count; item++) {
+        if (!item->source || !item->source->file || item->source->file == checked)
+            continue;
+        checked = item->source->file;
+        uint64_t identity = 0;
+        TRY(source_identify(checked, &identity, error));
+        if (identity != checked->identity)
+            return fail(error, BERTH_IO, "%s changed while it was being read", checked->path);
+    }
+    return BERTH_OK;
+}
+
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error) {
     *fingerprint = 0;

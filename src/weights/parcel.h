@@ -55,6 +55,9 @@ uint64_t parcel_identity(const parcel *self, const layout *model);
 berth_status parcel_fingerprint(const parcel *self, const layout *model, uint64_t *fingerprint,
                                 berth_error *error);
 
+/* Fails if one of its files has been written to since it was opened. */
+berth_status parcel_check_unchanged(const parcel *self, berth_error *error);
+
 /* The name of a unit that lacks something, or if it has some of its members, of one that it lacks.
  */
 void name_lacking(const layout *model, tensor_key unit, uint8_t held, char name[BERTH_NAME_BYTES]);

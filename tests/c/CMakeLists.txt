@@ -12,8 +12,11 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-target_link_options(test_allocations PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc
-  LINKER:--wrap=mmap,--wrap=mprotect)
-# Under a sanitizer, ld takes a shared library's calloc for the wrapper, which then must be visible.
-set_target_properties(test_allocations PROPERTIES C_VISIBILITY_PRESET default)
+foreach(name test_allocations test_faults)
+  target_sources(${name} PRIVATE rig.c)
+  target_link_options(${name} PRIVATE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc
+    LINKER:--wrap=strdup,--wrap=mmap,--wrap=mprotect,--wrap=pread)
+  # Under a sanitizer, ld takes a shared library's calloc for the wrapper, which then must be visible.
+  set_target_properties(${name} PROPERTIES C_VISIBILITY_PRESET default)
+endforeach()

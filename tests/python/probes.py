@@ -61,6 +61,15 @@ def noise_tensors(shapes):
     return {name: source[: math.prod(shape)].reshape(shape) for name, shape in shapes.items()}
 
 
+def casting(folder):
+    """The peak through a load and a reload into bfloat16 slots."""
+    baseline = memory("VmRSS")
+    reset_peak()
+    with Engine(folder, dtype=Dtype.BFLOAT16, threads=2, max_total_tokens=1024) as engine:
+        engine.update_folder()
+        return memory("VmHWM") - baseline
+
+
 def footprints(folder, quantization=0):
     """The peak during each stage and what is resident after it, above the interpreter's own."""
     layouts = json.loads((Path(folder) / "shapes.json").read_text())

@@ -85,8 +85,9 @@ def test_decoding_and_scoring_give_the_same_bits_alone_or_among_64_others(server
     assert meta["input_token_logprobs"] == [list(entry) for entry in expected]
 
 
+@pytest.mark.parametrize("stop", [[], ["a stop that never comes"]], ids=["plain", "with a stop"])
 @pytest.mark.parametrize("route", ROUTES)
-def test_every_route_gives_the_bits_that_the_library_gives(server, chat_model, route):
+def test_every_route_gives_the_bits_that_the_library_gives(server, chat_model, route, stop):
     rules = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
     rules |= {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": -0.7}
     with small_engine(chat_model) as engine:
@@ -94,7 +95,7 @@ def test_every_route_gives_the_bits_that_the_library_gives(server, chat_model, r
         expected = engine.submit(
             PROMPT, logprobs_mode=int(route == SGLANG), **options, **rules
         ).result()
-    body = with_logprobs(route, PROMPT, 60, rules)
+    body = with_logprobs(route, PROMPT, 60, rules | {"stop": stop})
     reply, events = server.post(route, body), events_of(server, route, body)
     assert tokens_of(reply) == expected.tokens
     assert np.float32(logprobs_of(reply)).tobytes() == expected.logprobs.tobytes()

@@ -250,6 +250,15 @@ def test_a_model_too_large_for_the_disk_is_refused_before_it_starts(user, hub):
     assert not hub.seen("GET", "/store/")
 
 
+def test_a_disk_that_fills_is_named_and_the_download_resumes(user, hub):
+    script = 'trap "" XFSZ; ulimit -f 1000; exec "$@"'
+    user.finish(user.spawn(["/bin/sh", "-c", script, "sh", COMMAND, "download", MODEL]), status=1)
+    assert f"{FIRST_ETAG}.incomplete: File too large" in user.stderr
+    assert 0 < user.partial.stat().st_size < len(WEIGHTS[FIRST])
+    assert contents(user.download()) == NEEDED
+    assert len(set(ranges(hub))) == 2
+
+
 def test_revisions_are_branches_or_commits(user, hub):
     old = hub.revisions["main"]
     new = hub.publish(NEEDED | {"config.json": b"{}"}, "refs/pr/1")

@@ -5,7 +5,18 @@ import os
 import shutil
 
 import pytest
-from checkpoints import EMBEDDING, HEAD, NORM, WEIGHTS_FILE, write_json, write_tensors
+from checkpoints import (
+    EMBEDDING,
+    HEAD,
+    NORM,
+    WEIGHTS_FILE,
+    read_tensors,
+    shuffled,
+    widened,
+    write_json,
+    write_shards,
+    write_tensors,
+)
 from engine import KV_CACHE, WEIGHTS, Quantization, inspect
 from models import published_config
 from probes import MIB, in_new_process, noise_tensors
@@ -88,6 +99,16 @@ def test_quantizing_holds_no_float_copy(large, sizes):
     limit = 1.02 * weights + sizes[1] + MARGIN
     assert {name: stage["peak"] for name, stage in stages.items() if stage["peak"] > limit} == {}
     assert stages["load"]["after"] > 0.98 * weights
+
+
+def test_casting_shuffled_shards_holds_no_other_copy(large, sizes, tmp_path):
+    shutil.copy(large / "config.json", tmp_path)
+    wide = {name: widened(array) for name, array in read_tensors(large).items()}
+    shards = write_shards(tmp_path, shuffled(wide, 0), 5)
+    peak = in_new_process("casting", tmp_path)
+    for shard in shards:
+        shard.unlink()
+    assert 0.98 * sizes[0] < peak <= 1.02 * sizes[0] + sizes[1] + MARGIN
 
 
 def test_sleep_gives_the_memory_back(stages, sizes):

@@ -17,7 +17,16 @@ from checkpoints import write_json
 from launching import Job, is_running, needs_mpi
 from models import EXPERTS, LAYERS
 from native import BUILD, COMMAND
-from rollouts import ROOMY, answers, bits_of, endless, generation, safetensors
+from rollouts import (
+    ROOMY,
+    answers,
+    begin_upload,
+    bits_of,
+    endless,
+    finish_of,
+    generation,
+    safetensors,
+)
 from serving import PATIENCE, Server, eventually
 from test_command import ENVIRONMENT, SANITIZED, all_held, berth, verdicts
 from traffic import PROMPTS, prompt_of
@@ -287,6 +296,23 @@ def test_a_killed_rank_ends_the_job_and_is_named(model_a, victim):
         os.kill(pids[victim], signal.SIGKILL)
         assert server.process.wait(PATIENCE) != 0
         assert f"rank {victim} " in server.log()
+
+
+@pytest.mark.parametrize("doing", ["generating", "uploading"])
+def test_a_rank_killed_part_way_leaves_no_call_to_succeed(long_model, tensors_b, doing):
+    flags = "--rank-timeout=1000", *ROOMY
+    with doomed(long_model, *flags, ranks=3, environment=HASTY) as (server, pids):
+        content = safetensors(tensors_b)
+        half = len(content) // 2
+        call = endless(server) if doing == "generating" else begin_upload(server, content, half)
+        os.kill(pids[2], signal.SIGKILL)
+        with contextlib.suppress(ConnectionError), contextlib.closing(call.connection):
+            if doing == "uploading":
+                call.connection.send(content[half:])
+            response = call.response()
+            assert response.status == 503 or finish_of(response.json()) == "abort"
+        assert server.process.wait(PATIENCE) != 0
+        assert "rank 2 " in server.log()
 
 
 def test_a_rank_that_computes_is_waited_for_but_not_for_ever():

@@ -7,7 +7,7 @@ import pytest
 from checkpoints import buckets, fused, spoiled
 from engine import Mode, State
 from models import EXPERTS, LAYERS, MOE_FAMILIES
-from native import Status
+from native import BerthError, Status
 from traffic import (
     LONG,
     PAGE,
@@ -65,6 +65,21 @@ def test_any_placement_gives_the_same_bits(models, start, random, family, spare,
         assert engine.place(new) == 0
         assert (engine.placement() == new).all()
         assert (fixed_parts(engine), engine.digest()) == before
+
+
+@pytest.mark.parametrize(
+    "kernels", ["avx512", "avx2-vnni", "avx2", "neon", "avx512-bf16", "amx-bf16"]
+)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_every_kernel_set_follows_the_placement(models, start, random, family, kernels):
+    folder = models(family, dtype="bfloat16")
+    try:
+        engine = start(folder, redundant_experts=SPARE, kernels=kernels)
+    except BerthError as error:
+        assert kernels in str(error)
+        pytest.skip(str(error))
+    engine.place(random_placement(engine.info, random))
+    assert answers(engine) == fresh(folder, kernels=kernels)
 
 
 def test_one_expert_after_another_can_hold_every_spare_slot(engine, fresh_a):
