@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/utf8.h"
 
 /* Takes `value`, even if it fails. */
 static bool add_member(json_object *object, const char *key, json_object *value) {
@@ -16,6 +17,11 @@ static bool add_member(json_object *object, const char *key, json_object *value)
 
 static berth_status add_message(conversation *self, const char *role, const char *text,
                                 size_t length, berth_error *error) {
+    size_t valid = utf8_valid_length(text, length);
+    if (valid < length)
+        return fail(error, BERTH_INVALID,
+                    "the %s's message is not UTF-8: it has byte 0x%02X at offset %zu", role,
+                    text[valid] & 0xff, valid);
     json_object *message = length <= INT_MAX ? json_object_new_object() : NULL;
     if (message && add_member(message, "role", json_object_new_string(role)) &&
         add_member(message, "content", json_object_new_string_len(text, (int)length)) &&

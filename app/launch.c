@@ -160,6 +160,18 @@ static berth_status arrange_experts(launch *self, const expert_file *file, berth
     return BERTH_OK;
 }
 
+/* A model that can't be run is refused from its config, before its weights are downloaded. */
+static berth_status find_folder(launch *self, const char *model, hub_files files,
+                                berth_error *error) {
+    TRY(hub_resolve(model, self->revision, HUB_CONFIG, self->folder, error));
+    if (files == HUB_CONFIG || strcmp(self->folder, model) == 0)
+        return BERTH_OK;
+    berth_info info = {.size = sizeof info};
+    if (berth_inspect(&self->options, &info, error) == BERTH_UNSUPPORTED)
+        return BERTH_UNSUPPORTED;
+    return hub_resolve(model, self->revision, files, self->folder, error);
+}
+
 berth_status launch_resolve(launch *self, const char *model, hub_files files, berth_error *error) {
     self->options.size = sizeof self->options;
     self->options.model = self->folder;
@@ -178,7 +190,7 @@ berth_status launch_resolve(launch *self, const char *model, hub_files files, be
     expert_file file = {0};
     if (self->placement_file)
         TRY(expert_file_read(self->placement_file, WANT_EITHER, &file, error));
-    berth_status status = hub_resolve(model, self->revision, files, self->folder, error);
+    berth_status status = find_folder(self, model, files, error);
     if (status == BERTH_OK)
         status = arrange_experts(self, &file, error);
     expert_file_free(&file);

@@ -51,6 +51,7 @@ static const struct {
     HEADER("X-Linked-Size:", linked_length),
     HEADER("Content-Range:", range),
     HEADER("Retry-After:", retry_after),
+    HEADER("RateLimit:", rate_limit),
     HEADER("X-Error-Code:", error_code),
     HEADER("X-Error-Message:", error_message),
 };

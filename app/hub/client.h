@@ -15,6 +15,7 @@ typedef struct hub_reply {
     char linked_length[32];
     char range[96];
     char retry_after[32];
+    char rate_limit[96];
     char error_code[64];
     char error_message[400];
 } hub_reply;

@@ -12,7 +12,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-enum { MOST_ATTEMPTS = 5, LONGEST_PAUSE_SECONDS = 60, LISTING_LIMIT = 64 * MIB };
+enum { MOST_ATTEMPTS = 5, LONGEST_PAUSE_SECONDS = 300, LISTING_LIMIT = 64 * MIB };
 
 /* Reads a decimal number that the character `end` follows. */
 static bool read_size(const char *text, char end, size_t *size) {
@@ -65,6 +65,13 @@ static berth_status attempt(const hub_remote *remote, const hub_request *request
     return judge(remote, reply, error);
 }
 
+/* The Hub's own limits say when their window ends, as in `"api";r=0;t=55`. */
+static bool read_pause(const hub_reply *reply, size_t *seconds) {
+    const char *window = reply->status == 429 ? strstr(reply->rate_limit, "t=") : NULL;
+    return read_size(reply->retry_after, '\0', seconds) ||
+           (window && read_size(window + strlen("t="), '\0', seconds));
+}
+
 /* Counts an attempt's result, and waits if it deserves another. Giving up is BERTH_IO. */
 static bool try_again(berth_status *status, int *failures, const hub_reply *reply,
                       berth_error *error) {
@@ -78,9 +85,8 @@ static bool try_again(berth_status *status, int *failures, const hub_reply *repl
         return false;
     }
     size_t asked = 0;
-    double seconds = read_size(reply->retry_after, '\0', &asked)
-                         ? fmin((double)asked, LONGEST_PAUSE_SECONDS)
-                         : 0.1 * pow(3, *failures - 1);
+    double seconds = read_pause(reply, &asked) ? fmin((double)asked, LONGEST_PAUSE_SECONDS)
+                                               : 0.1 * pow(3, *failures - 1);
     if (seconds > 5)
         fprintf(stderr, "The Hub is busy; trying again in %g s\n", seconds);
     poll(NULL, 0, (int)(seconds * 1000));

@@ -3,7 +3,10 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+#include <utf8proc.h>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -45,8 +48,41 @@ static bool has_key_with_nul(const char *text, size_t length) {
     return false;
 }
 
-berth_status json_load_text(const char *text, size_t length, const char *source,
-                            json_object **object, berth_error *error) {
+/* The value of an escape of one UTF-16 unit, or 0. */
+static unsigned long escaped_unit(const char *at, const char *end) {
+    char digits[5] = "";
+    if (end - at < 6 || at[0] != '\\' || at[1] != 'u')
+        return 0;
+    memcpy(digits, at + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? strtoul(digits, NULL, 16) : 0;
+}
+
+/* json-c takes an escaped character whose low 16 bits look like a surrogate, such as U+2D800, for
+ * one, and gives U+FFFD. If the text has any, `plain` gets a copy with those in UTF-8. */
+static void unescape_lookalikes(const char *text, size_t length, buffer *plain) {
+    enum { PAIR_BYTES = 12 };
+    const char *end = text + length, *copied = text;
+    for (const char *at = text;
+         (at = memchr(at, '\\', (size_t)(end - at))) && end - at >= PAIR_BYTES;) {
+        unsigned long high = escaped_unit(at, end);
+        unsigned long low = (high & 0xfc3e) == 0xd836 ? escaped_unit(at + PAIR_BYTES / 2, end) : 0;
+        if ((low & 0xfc00) != 0xdc00) {
+            at += 2;
+            continue;
+        }
+        utf8proc_uint8_t bytes[4];
+        utf8proc_encode_char((utf8proc_int32_t)(0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff))),
+                             bytes);
+        buffer_append(plain, copied, (size_t)(at - copied));
+        buffer_append(plain, bytes, sizeof bytes);
+        copied = at += PAIR_BYTES;
+    }
+    if (copied > text)
+        buffer_append(plain, copied, (size_t)(end - copied));
+}
+
+static berth_status parse(const char *text, size_t length, const char *source, json_object **object,
+                          berth_error *error) {
     if (length > INT_MAX)
         return fail(error, BERTH_INVALID, "%s has %zu bytes, too many for JSON", source, length);
     if (is_blank(text, length))
@@ -78,6 +114,18 @@ berth_status json_load_text(const char *text, size_t length, const char *source,
     }
     *object = root;
     return BERTH_OK;
+}
+
+berth_status json_load_text(const char *text, size_t length, const char *source,
+                            json_object **object, berth_error *error) {
+    buffer plain = {0};
+    if (length > 0)
+        unescape_lookalikes(text, length, &plain);
+    berth_status status = plain.failed   ? fail_memory(error, source)
+                          : plain.length ? parse(plain.data, plain.length, source, object, error)
+                                         : parse(text, length, source, object, error);
+    buffer_free(&plain);
+    return status;
 }
 
 berth_status json_load_file(const char *path, size_t limit, json_object **object,

@@ -1,3 +1,4 @@
+#include "text/answer.h"
 #include "text/chat.h"
 #include "text/jinja/number.h"
 
@@ -104,6 +105,21 @@ jinja_value chat_parse_json(jinja_context *context, jinja_span text, const char 
         status = jinja_protect(context, convert, &job);
     json_object_put(job.object);
     if (status != BERTH_OK)
+        jinja_throw(context);
+    return job.value;
+}
+
+static void parse(jinja_context *context, void *argument) {
+    conversion *job = argument;
+    job->value = chat_parse_json(context, job->text, job->source);
+}
+
+jinja_value chat_parse_arguments(jinja_context *context, jinja_span text) {
+    scanner strict = {.text = {text.data, text.length}};
+    scan_json(&strict);
+    conversion job = {.text = text, .source = "a tool call"};
+    berth_status status = strict.verdict == SOUND ? jinja_protect(context, parse, &job) : BERTH_OK;
+    if (status != BERTH_OK && status != BERTH_UNSUPPORTED)
         jinja_throw(context);
     return job.value;
 }

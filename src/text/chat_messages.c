@@ -68,8 +68,8 @@ static jinja_value normalize_function(jinja_context *context, jinja_value functi
     if (as_text && given.kind == JINJA_DICT)
         arguments = jinja_string(jinja_print_json(context, given, JINJA_PLAIN_JSON));
     else if (!as_text && given.kind == JINJA_STRING)
-        arguments = given.text.length ? chat_parse_json(context, given.text, "a tool call")
-                                      : jinja_dict(context);
+        arguments =
+            given.text.length ? chat_parse_arguments(context, given.text) : jinja_dict(context);
     return jinja_given(arguments) ? with_member(context, function, "arguments", arguments)
                                   : function;
 }
@@ -95,13 +95,15 @@ static jinja_value normalize_calls(jinja_context *context, jinja_items calls, si
 
 static void share_reasoning(jinja_context *context, jinja_table *message) {
     jinja_value reasoning = {0};
-    for (size_t i = 0; i < COUNT_OF(reasoning_fields) && !jinja_given(reasoning); i++)
-        reasoning = jinja_get(context, message, jinja_word(reasoning_fields[i]));
+    for (size_t i = 0; i < COUNT_OF(reasoning_fields) && !jinja_truth(reasoning); i++) {
+        jinja_value field = jinja_get(context, message, jinja_word(reasoning_fields[i]));
+        reasoning = jinja_given(field) ? field : reasoning;
+    }
     if (!jinja_given(reasoning))
         return;
     jinja_set(context, message, jinja_word("reasoning_content"), reasoning);
-    if (!jinja_given(jinja_get(context, message, jinja_word("thinking"))))
-        jinja_add(context, message, jinja_word("thinking"), reasoning);
+    if (!jinja_truth(jinja_get(context, message, jinja_word("thinking"))))
+        jinja_set(context, message, jinja_word("thinking"), reasoning);
 }
 
 static jinja_value normalize_message(jinja_context *context, jinja_value given, size_t index,

@@ -160,6 +160,24 @@ def test_reasoning_reaches_a_template_under_the_name_that_it_reads(chat, field):
     assert chat.render([assistant("", **{field: "hm"})], chat_template=template) == "hm hm"
 
 
+def test_empty_reasoning_does_not_hide_another_field(chat):
+    template = "{{ messages[0].reasoning_content }} {{ messages[0].thinking }}"
+    message = assistant("", reasoning_content="", thinking="", reasoning="hm")
+    assert chat.render([message], chat_template=template) == "hm hm"
+
+
+@pytest.mark.parametrize("text", ["{'a': True,}", '{"a": 1 /* one */}', f'{{"n": {2**70}}}'])
+def test_arguments_that_would_be_altered_stay_text(chat, text):
+    message = normalized(chat, assistant(None, tool_calls=[tool_call(text)]))
+    assert message["tool_calls"][0]["function"]["arguments"] == text
+
+
+def test_every_escaped_character_arrives_as_itself(chat):
+    text = "".join(map(chr, range(0x10000, 0x110000, 0x101))) + "\\ud876\\udc00 \\\U0002d800"
+    body = {"messages": [user(text)], "chat_template": "{{ messages[0].content }}"}
+    assert chat.render_bytes(json.dumps(body).encode()) == text
+
+
 def test_developer_becomes_system_unless_the_template_knows_it(chat):
     messages = [{"role": "developer", "content": "Be brief."}]
     mentions = "{# developer #}{{ 'a developer' and '' }}" + TURNS

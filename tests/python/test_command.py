@@ -187,7 +187,7 @@ def test_every_flag_in_the_help_is_in_the_reference(command):
         ],
         *[
             (["run", "m", f"--top-p={number}"], f'--top-p is "{number}"')
-            for number in ["nan", "1.5", "-0.1", "0x1p-1", "1e", "1e999", ""]
+            for number in ["nan", "1.5", "0", "-0.1", "0x1p-1", "1e", "1e999", ""]
         ],
         (["check", "m", "--eplb-config", "{"], "--eplb-config is not a JSON object"),
         (["check", "m", "--eplb-config", '{"num_redundant": 1}'], "the key num_redundant,"),
@@ -354,6 +354,13 @@ def test_run_stops_where_it_is_told(reciter):
     alphabet = ["run", reciter, "--raw", "-p", "a"]
     assert berth(*alphabet, "--max-tokens", 3).stdout == "bcd\n"
     assert berth(*alphabet, "--stop", "xy", "--stop", "ghi").stdout == "bcdef\n"
+
+
+def test_a_message_that_is_not_utf_8_is_called_so(moe):
+    assert (
+        "message is not UTF-8: it has byte 0xE9"
+        in berth("run", moe, "-p", "caf\udce9", expect=1).stderr
+    )
 
 
 def test_sampling_follows_the_model_until_a_flag_is_given(moe, tmp_path):

@@ -66,6 +66,17 @@ def joined_completions(chunks):
     return [choices[index] for index in range(len(choices))]
 
 
+def test_a_chat_takes_a_seed_of_64_bits(client):
+    def answer(seed):
+        messages = [{"role": "user", "content": "Hi"}]
+        reply = client.chat.completions.create(
+            model=NAME, messages=messages, seed=seed, max_tokens=20
+        )
+        return reply.choices[0].message
+
+    assert answer(2**64 - 2) == answer(2**64 - 2) != answer(2**64 - 3)
+
+
 def test_a_completion_has_its_choices_by_prompt_and_then_by_sample(client):
     options = {"model": NAME, "seed": 2**63 + 1, "extra_body": {"return_token_ids": True}}
     prompts = ["Berth", "é"]

@@ -495,8 +495,16 @@ def test_retries_end(user, hub):
     assert len(ranges(hub)) == 5
 
 
-def test_a_retry_waits_as_long_as_it_is_asked_to(user, hub):
-    hub.spoil("GET", "/revision/", lambda reply: Reply(429, {"Retry-After": 1}), times=1)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(user, hub):
+    hub.publish(WEIGHTS | {"config.json": b'{"model_type": "mamba"}'})
+    user.finish(user.spawn([COMMAND, "run", MODEL, "-p", "hi"]), status=1)
+    assert "mamba" in user.stderr
+    assert not hub.seen("GET", "/store/")
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"api";r=0;t=1'}], ids=str)
+def test_a_retry_waits_as_long_as_it_is_asked_to(user, hub, header):
+    hub.spoil("GET", "/revision/", lambda reply: Reply(429, dict(header)), times=1)
     start = time.monotonic()
     user.download("--config-only")
     assert time.monotonic() - start >= 1
