@@ -2,10 +2,11 @@
 
 import base64
 import dataclasses
-import io
+import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._http import Server
 from ._prompts import Order
@@ -50,12 +51,19 @@ def _position(entries: dict[str, float], wanted: int) -> dict[int, Logprob]:
     return found
 
 
+def _read_routes(npy: bytes) -> NDArray[np.int32]:
+    """`np.load` reads the header with `ast`, which in some Pythons is not safe among threads."""
+    start = 10 + int.from_bytes(npy[8:10], "little")
+    dtype, *shape = re.findall(r"[|<]u\d|\d+", npy[10:start].decode())
+    return np.frombuffer(npy[start:], dtype).reshape(list(map(int, shape))).astype(np.int32)
+
+
 def _sample(choice: dict[str, Any], params: SamplingParams) -> CompletionOutput:
     scores, routes = choice["logprobs"], choice.get("routed_experts")
     values = np.array(scores["token_logprobs"], np.float32) if scores else None
     rows = scores and [_position(row, params.logprobs or 0) for row in scores["top_logprobs"]]
     if routes and params.return_routed_experts:
-        routes = np.load(io.BytesIO(base64.b64decode(routes))).astype(np.int32)
+        routes = _read_routes(base64.b64decode(routes))
     else:
         routes = None
     return CompletionOutput(
