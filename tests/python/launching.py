@@ -28,6 +28,11 @@ LOCAL = {
 }
 
 
+def without_noise(errors):
+    """mpirun's libevent sometimes warns of a descriptor that was closed as a rank left."""
+    return re.sub(r"^\[warn\] Epoll .*\n", "", errors, flags=re.M)
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -14,7 +14,7 @@ import tempfile
 import time
 
 import pytest
-from launching import Job
+from launching import Job, without_noise
 from native import COMMAND
 
 # Python can't load a library built with ThreadSanitizer, so such a server is named on its own.
@@ -122,7 +122,7 @@ class Server:
 
     def log(self):
         size = os.fstat(self.errors.fileno()).st_size
-        return os.pread(self.errors.fileno(), size, 0).decode()
+        return without_noise(os.pread(self.errors.fileno(), size, 0).decode())
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import write_json
-from launching import Job, is_running, needs_mpi
+from launching import Job, is_running, needs_mpi, without_noise
 from models import EXPERTS, LAYERS
 from native import BUILD, COMMAND
 from rollouts import (
@@ -48,7 +48,7 @@ def mpirun(ranks, *words, program=COMMAND, flags=(), expect=0):
             job.kill()
     assert job.returncode == expect, output + errors
     assert "Sanitizer" not in errors and "runtime error" not in errors
-    return output, errors
+    return output, without_noise(errors)
 
 
 def complaints(text):
