@@ -77,6 +77,7 @@ def read_json(path):
 
 def write_json(path, value):
     path.write_text(json.dumps(value, indent=2))
+    return path
 
 
 def edit_json(path, **changes):

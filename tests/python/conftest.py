@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
+from commanding import moe, reciter  # noqa: F401 (fixtures)
+from downloading import hub, user  # noqa: F401 (fixtures)
 from generating import NAME, with_template
 from gpus import gpu, on_gpu  # noqa: F401 (fixtures)
 from models import Models

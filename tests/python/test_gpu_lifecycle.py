@@ -3,17 +3,17 @@
 import json
 from ctypes import c_size_t, c_void_p
 
+import commanding
 import numpy as np
 import pytest
-import test_command
 from berth import LLM
 from checkpoints import EMBEDDING, HEAD, NORM, read_tensors, serialized, spoiled, widened
+from commanding import berth
 from engine import KV_CACHE, Dtype, Engine, State, inspect
 from gpus import GIB, ON_GPU, REAL, counts, environment, on_device, only_stand_in, set_gpus, some
 from models import libraries
 from native import Status, call
 from quantized import ON_WRITE, SLOT_FORMATS
-from test_command import berth
 from test_random_walk import WALKS, walk_and_check
 from traffic import answers, condition, prompt_of, random_placement, refused, send, small_engine
 
@@ -22,7 +22,7 @@ SHORT = [prompt_of(3)], 2
 
 @pytest.fixture
 def command(monkeypatch):
-    monkeypatch.setattr(test_command, "ENVIRONMENT", test_command.ENVIRONMENT | environment())
+    monkeypatch.setattr(commanding, "ENVIRONMENT", commanding.ENVIRONMENT | environment())
     return berth
 
 
@@ -208,6 +208,6 @@ def test_auto_stays_on_the_cpu_even_with_a_gpu(model_a, command):
 
 
 def test_cuda_without_a_gpu_is_a_plain_error(model_a, monkeypatch):
-    monkeypatch.setitem(test_command.ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setitem(commanding.ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
     said = berth("run", model_a, "--device", "cuda", "-p", "a", expect=1).stderr
     assert said.startswith("berth: device cuda") and said.count("\n") == 1

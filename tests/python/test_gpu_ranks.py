@@ -4,9 +4,9 @@ import json
 
 import pytest
 import test_mpi
+from commanding import all_held, verdicts
 from gpus import environment, only_real, some
 from models import libraries
-from test_command import all_held, verdicts
 from test_gpu_lifecycle import walk_on_gpu, walks
 from test_mpi import mpirun
 from test_random_walk import WALKS

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import write_json
+from commanding import ENVIRONMENT, SANITIZED, all_held, berth, verdicts
 from launching import Job, is_running, needs_mpi, without_noise
 from models import EXPERTS, LAYERS
 from native import BUILD, COMMAND
@@ -28,7 +29,6 @@ from rollouts import (
     safetensors,
 )
 from serving import PATIENCE, Server, eventually
-from test_command import ENVIRONMENT, SANITIZED, all_held, berth, verdicts
 from traffic import PROMPTS, prompt_of
 
 pytestmark = needs_mpi
