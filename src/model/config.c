@@ -293,8 +293,7 @@ static const char *first_difference(const model_config *a, const model_config *b
     return NULL;
 }
 
-/* A slot reads codes by its own scheme, and their tensors don't always show that they have another.
- */
+/* A slot reads codes by its own scheme, and tensors don't always show that they have another. */
 static berth_status check_same_schemes(const char *folder, const model_config *running,
                                        const model_config *other, berth_error *error) {
     for (tensor_key key = {0}; key.layer < running->layers; key.layer++)

@@ -52,12 +52,10 @@ typedef enum format_id {
 
 const stored_format *format_at(format_id id);
 
-/* GPTQ's first layout stores a zero point less one, and its writers part ways at a zero point of 0.
- */
+/* GPTQ's first layout stores a zero point less one. Its writers part ways where that is 0. */
 typedef enum stored_zeros {
     ZEROS_PLAIN,
-    ZEROS_BORROWED, /* GPTQModel subtracts from the whole word, so a 0 borrows from the next nibble
-                     */
+    ZEROS_BORROWED, /* GPTQModel subtracts from the word, so a 0 borrows from the next nibble */
     ZEROS_LESS_ONE  /* AutoGPTQ overwrites the nibbles above a 0, and others leave them alone */
 } stored_zeros;
 
