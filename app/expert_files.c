@@ -6,7 +6,6 @@
 
 #include "app/output.h"
 #include "base/error.h"
-#include "base/file.h"
 #include "base/sizes.h"
 
 #define LARGEST_FILE (64 * MIB)
@@ -186,7 +185,7 @@ static berth_status refuse_torch_file(const char *path, berth_error *error) {
     const char *ending = strrchr(path, '.');
     if (!ending || strcmp(ending, ".pt") != 0)
         return BERTH_OK;
-    return fail(error, BERTH_UNSUPPORTED,
+    return fail(error, BERTH_INVALID,
                 "%.300s is a PyTorch file, and Berth reads JSON. Convert SGLang's dump with: "
                 "python -c \"import json, sys, torch; print(json.dumps({'logical_count': "
                 "torch.load(sys.argv[1], 'cpu', weights_only=True)['logical_count']"
@@ -198,17 +197,9 @@ berth_status expert_file_read(const char *path, expert_want want, expert_file *f
                               berth_error *error) {
     *file = (expert_file){0};
     TRY(refuse_torch_file(path, error));
-    buffer text = {0};
-    TRY(file_read_text(path, LARGEST_FILE, &text, error));
     json_object *document = NULL;
-    berth_status status =
-        json_tree_bytes(text.data, text.length) > json_tree_budget(LARGEST_FILE)
-            ? fail(error, BERTH_INVALID,
-                   "%s has too many values to read; if it is a load, sum it over its steps", path)
-            : json_load_text(text.data, text.length, path, &document, error);
-    buffer_free(&text);
-    if (status == BERTH_OK)
-        status = expert_file_parse(document, path, want, file, error);
+    TRY(json_load_file(path, LARGEST_FILE, &document, error));
+    berth_status status = expert_file_parse(document, path, want, file, error);
     json_object_put(document);
     return status;
 }

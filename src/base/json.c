@@ -1,16 +1,19 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <utf8proc.h>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
+#include "base/system.h"
 
 static size_t line_at(const char *text, size_t offset) {
     size_t line = 1;
@@ -91,7 +94,9 @@ static berth_status parse(const char *text, size_t length, const char *source, j
     if (!tokener)
         return fail_memory(error, source);
     json_tokener_set_flags(tokener, JSON_TOKENER_VALIDATE_UTF8);
+    errno = 0;
     json_object *root = json_tokener_parse_ex(tokener, text, (int)length);
+    bool starved = errno == ENOMEM; /* before 0.17, json-c has no error for that */
     enum json_tokener_error problem = json_tokener_get_error(tokener);
     size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
@@ -109,6 +114,8 @@ static berth_status parse(const char *text, size_t length, const char *source, j
         reason = "a key holds a NUL character";
     if (reason) {
         json_object_put(root);
+        if (starved)
+            return fail_memory(error, source);
         return fail(error, BERTH_INVALID, "%s is not a JSON object: %s (line %zu)", source, reason,
                     line_at(text, end < length ? end : length));
     }
@@ -116,8 +123,26 @@ static berth_status parse(const char *text, size_t length, const char *source, j
     return BERTH_OK;
 }
 
-berth_status json_load_text(const char *text, size_t length, const char *source,
-                            json_object **object, berth_error *error) {
+/* When an allocation fails, json-c may drop a member, cut a string short or crash. So a large
+ * tree's memory is asked for first, with room for the tables and the string that are being doubled.
+ */
+static bool has_room_for(size_t tree_bytes, size_t text_bytes) {
+    size_t bytes = tree_bytes + tree_bytes / 2 + 2 * text_bytes;
+    if (bytes < MIB)
+        return true;
+    void *trial = bytes <= available_memory() ? map_sparsely(bytes) : NULL;
+    return trial && munmap(trial, bytes) == 0;
+}
+
+berth_status json_load_within(const char *text, size_t length, size_t limit, const char *source,
+                              json_object **object, berth_error *error) {
+    size_t needed = json_tree_bytes(text, length), budget = json_tree_budget(limit);
+    if (needed > budget)
+        return fail(error, BERTH_INVALID,
+                    "%s has too many values: they would take %zu MiB, and the limit is %zu", source,
+                    divide_up(needed, MIB), budget / MIB);
+    if (!has_room_for(needed, length))
+        return fail_memory(error, source);
     buffer plain = {0};
     if (length > 0)
         unescape_lookalikes(text, length, &plain);
@@ -128,11 +153,16 @@ berth_status json_load_text(const char *text, size_t length, const char *source,
     return status;
 }
 
+berth_status json_load_text(const char *text, size_t length, const char *source,
+                            json_object **object, berth_error *error) {
+    return json_load_within(text, length, SIZE_MAX, source, object, error);
+}
+
 berth_status json_load_file(const char *path, size_t limit, json_object **object,
                             berth_error *error) {
     buffer text = {0};
     TRY(file_read_text(path, limit, &text, error));
-    berth_status status = json_load_text(text.data, text.length, path, object, error);
+    berth_status status = json_load_within(text.data, text.length, limit, path, object, error);
     buffer_free(&text);
     return status;
 }
@@ -154,8 +184,7 @@ size_t json_tree_bytes(const char *text, size_t length) {
         else if (!quote && (text[at] == '"' || text[at] == '\''))
             quote = text[at];
     }
-    /* json-c takes comments, and a quote in one opens no string. So after one, everything counts.
-     */
+    /* json-c takes comments, where a quote opens no string. So after one, everything counts. */
     for (; at < length; at++)
         bytes += 1 + (size_t)weights[(uint8_t)text[at]];
     return bytes;

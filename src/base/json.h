@@ -9,10 +9,13 @@
 
 enum { JSON_MAX_DEPTH = 64 };
 
-/* Both give an object, which the caller releases with json_object_put. `source` names the text in
- * messages. A file that does not exist is BERTH_NOT_FOUND. */
+/* These give an object, which the caller releases with json_object_put. `source` names the text in
+ * messages. A `limit` is the caller's on the bytes of such texts, and bounds the tree by its
+ * budget. A file that does not exist is BERTH_NOT_FOUND. */
 berth_status json_load_text(const char *text, size_t length, const char *source,
                             json_object **object, berth_error *error);
+berth_status json_load_within(const char *text, size_t length, size_t limit, const char *source,
+                              json_object **object, berth_error *error);
 berth_status json_load_file(const char *path, size_t limit, json_object **object,
                             berth_error *error);
 

@@ -7,15 +7,10 @@
 #include <utf8proc.h>
 
 #include "base/sizes.h"
+#include "base/utf8.h"
 
 bool is_valid_utf8(const char *text, size_t length) {
-    utf8proc_int32_t code;
-    for (utf8proc_ssize_t width; length > 0; text += width, length -= (size_t)width) {
-        width = utf8proc_iterate((const utf8proc_uint8_t *)text, (utf8proc_ssize_t)length, &code);
-        if (width < 1)
-            return false;
-    }
-    return true;
+    return utf8_valid_length(text, length) == length;
 }
 
 /* The width of the character at `text` if it may stand in a string as it is, or else 0. */

@@ -129,7 +129,7 @@ berth_status safetensors_parse(const char *text, size_t length, const char *name
                                tensor_source **tensors, size_t *count, size_t *end,
                                berth_error *error) {
     json_object *header = NULL;
-    TRY(json_load_text(text, length, name, &header, error));
+    TRY(json_load_within(text, length, MAX_HEADER_BYTES, name, &header, error));
     json_object_object_del(header, "__metadata__");
 
     size_t entries = (size_t)json_object_object_length(header), name_bytes = 1;

@@ -58,7 +58,8 @@ DENSE = {
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}v"
 
 
-def berth(*arguments, expect=0, text=""):
+def berth(*arguments, expect=0, text="", **options):
+    """`expect` is the exit status, or a tuple of those that will do."""
     result = subprocess.run(
         [COMMAND, *map(str, arguments)],
         input=text,
@@ -66,8 +67,9 @@ def berth(*arguments, expect=0, text=""):
         encoding="utf-8",
         env=ENVIRONMENT,
         timeout=PATIENCE,
+        **options,
     )
-    assert result.returncode == expect, result.stdout + result.stderr
+    assert result.returncode in np.atleast_1d(expect), result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr and "runtime error" not in result.stderr
     return result
 
