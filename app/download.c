@@ -14,8 +14,9 @@ typedef struct download_settings {
 static berth_status download(const char *model, void *parsed, berth_error *error) {
     const download_settings *settings = parsed;
     char folder[PATH_MAX];
-    TRY(hub_resolve(model, settings->revision, settings->config_only ? HUB_CONFIG : HUB_EVERYTHING,
-                    folder, error));
+    hub_order order = {model, settings->revision,
+                       .files = settings->config_only ? HUB_CONFIG : HUB_EVERYTHING};
+    TRY(hub_resolve(order, folder, error));
     puts(folder);
     return BERTH_OK;
 }

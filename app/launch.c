@@ -161,15 +161,9 @@ static berth_status arrange_experts(launch *self, const expert_file *file, berth
 }
 
 /* A model that can't be run is refused from its config, before its weights are downloaded. */
-static berth_status find_folder(launch *self, const char *model, hub_files files,
-                                berth_error *error) {
-    TRY(hub_resolve(model, self->revision, HUB_CONFIG, self->folder, error));
-    if (files == HUB_CONFIG || strcmp(self->folder, model) == 0)
-        return BERTH_OK;
+static berth_status refuse_unsupported(const void *options, berth_error *error) {
     berth_info info = {.size = sizeof info};
-    if (berth_inspect(&self->options, &info, error) == BERTH_UNSUPPORTED)
-        return BERTH_UNSUPPORTED;
-    return hub_resolve(model, self->revision, files, self->folder, error);
+    return berth_inspect(options, &info, error) == BERTH_UNSUPPORTED ? BERTH_UNSUPPORTED : BERTH_OK;
 }
 
 berth_status launch_resolve(launch *self, const char *model, hub_files files, berth_error *error) {
@@ -190,7 +184,9 @@ berth_status launch_resolve(launch *self, const char *model, hub_files files, be
     expert_file file = {0};
     if (self->placement_file)
         TRY(expert_file_read(self->placement_file, WANT_EITHER, &file, error));
-    berth_status status = find_folder(self, model, files, error);
+    hub_order order = {model, self->revision, files,
+                       files == HUB_CONFIG ? NULL : refuse_unsupported, &self->options};
+    berth_status status = hub_resolve(order, self->folder, error);
     if (status == BERTH_OK)
         status = arrange_experts(self, &file, error);
     expert_file_free(&file);

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -15,18 +14,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
-
-__attribute__((format(printf, 3, 4))) static berth_status
-format_path(char path[PATH_MAX], berth_error *error, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(path, PATH_MAX, format, arguments);
-    va_end(arguments);
-    if (length >= PATH_MAX)
-        return fail(error, BERTH_INVALID, "a path is longer than %d bytes: %.200s", PATH_MAX - 1,
-                    path);
-    return BERTH_OK;
-}
 
 /* SIZE_MAX unless `path` leads to a regular file. */
 static size_t size_of(const char *path) {
@@ -51,10 +38,10 @@ berth_status hub_cache_locate(hub_cache *cache, const char *root, const char *id
                               berth_error *error) {
     char name[PATH_MAX];
     int first = (int)strcspn(id, "/");
-    TRY(id[first] ? format_path(name, error, "models--%.*s--%s", first, id, id + first + 1)
-                  : format_path(name, error, "models--%s", id));
+    TRY(id[first] ? path_format(name, error, "models--%.*s--%s", first, id, id + first + 1)
+                  : path_format(name, error, "models--%s", id));
     TRY(path_join(cache->folder, root, name, error));
-    return format_path(cache->locks, error, "%s/.locks/%s", root, name);
+    return path_format(cache->locks, error, "%s/.locks/%s", root, name);
 }
 
 size_t hub_cache_free_bytes(const hub_cache *cache) {
@@ -72,7 +59,7 @@ berth_status hub_snapshot_locate(hub_snapshot *snapshot, const hub_cache *cache,
                                  berth_error *error) {
     snapshot->cache = cache;
     snprintf(snapshot->commit, sizeof snapshot->commit, "%s", commit);
-    return format_path(snapshot->folder, error, "%s/snapshots/%s", cache->folder, commit);
+    return path_format(snapshot->folder, error, "%s/snapshots/%s", cache->folder, commit);
 }
 
 bool hub_snapshot_find(hub_snapshot *snapshot, const hub_cache *cache, const char *revision) {
@@ -80,7 +67,7 @@ bool hub_snapshot_find(hub_snapshot *snapshot, const hub_cache *cache, const cha
     buffer text = {0};
     const char *commit = revision;
     if (!hub_is_commit(revision) &&
-        format_path(path, NULL, "%s/refs/%s", cache->folder, revision) == BERTH_OK &&
+        path_format(path, NULL, "%s/refs/%s", cache->folder, revision) == BERTH_OK &&
         file_read_text(path, KIB, &text, NULL) == BERTH_OK) {
         /* A ref that was written with `echo` ends in a newline. */
         buffer_truncate(&text, strcspn(text.data, "\r\n"));
@@ -99,8 +86,8 @@ berth_status hub_snapshot_publish(const hub_snapshot *snapshot, const char *revi
      * because containers that share a cache often share process ids too. */
     char path[PATH_MAX];
     char draft[PATH_MAX];
-    TRY(format_path(path, error, "%s/refs/%s", snapshot->cache->folder, revision));
-    TRY(format_path(draft, error, "%s/ref.%ld.%.9f", snapshot->cache->folder, (long)getpid(),
+    TRY(path_format(path, error, "%s/refs/%s", snapshot->cache->folder, revision));
+    TRY(path_format(draft, error, "%s/ref.%ld.%.9f", snapshot->cache->folder, (long)getpid(),
                     clock_seconds()));
     TRY(make_parents(path, error));
     berth_status status = write_text(draft, snapshot->commit, error);
@@ -142,7 +129,7 @@ berth_status hub_snapshot_link(const hub_snapshot *snapshot, const char *name, c
 }
 
 static bool locate_mark(char path[PATH_MAX], const hub_snapshot *snapshot, const char *name) {
-    return format_path(path, NULL, "%s/.no_exist/%s/%s", snapshot->cache->folder, snapshot->commit,
+    return path_format(path, NULL, "%s/.no_exist/%s/%s", snapshot->cache->folder, snapshot->commit,
                        name) == BERTH_OK;
 }
 
@@ -160,7 +147,7 @@ bool hub_snapshot_is_marked_absent(const hub_snapshot *snapshot, const char *nam
 json_object *hub_snapshot_saved_listing(const hub_snapshot *snapshot) {
     char path[PATH_MAX];
     json_object *saved = NULL;
-    if (format_path(path, NULL, "%s/trees/%s.json", snapshot->cache->folder, snapshot->commit) !=
+    if (path_format(path, NULL, "%s/trees/%s.json", snapshot->cache->folder, snapshot->commit) !=
             BERTH_OK ||
         json_load_file(path, 64 * MIB, &saved, NULL) != BERTH_OK)
         return NULL;
@@ -176,9 +163,9 @@ json_object *hub_snapshot_saved_listing(const hub_snapshot *snapshot) {
 
 berth_status hub_blob_locate(hub_blob *blob, const hub_cache *cache, const char *etag,
                              berth_error *error) {
-    TRY(format_path(blob->path, error, "%s/blobs/%s", cache->folder, etag));
-    TRY(format_path(blob->partial, error, "%s.incomplete", blob->path));
-    return format_path(blob->lock, error, "%s/%s.lock", cache->locks, etag);
+    TRY(path_format(blob->path, error, "%s/blobs/%s", cache->folder, etag));
+    TRY(path_format(blob->partial, error, "%s.incomplete", blob->path));
+    return path_format(blob->lock, error, "%s/%s.lock", cache->locks, etag);
 }
 
 berth_status hub_blob_lock(const hub_blob *blob, const char *name, int *descriptor,

@@ -260,7 +260,7 @@ berth_status hub_client_send(hub_client *client, const hub_request *request, hub
 #else
 
 static berth_status refuse(berth_error *error) {
-    return fail(error, BERTH_UNSUPPORTED,
+    return fail(error, BERTH_IO,
                 "this build can't download, because libcurl was not found when it was made");
 }
 

@@ -46,41 +46,41 @@ static void publish(const hub_snapshot *snapshot, const cached_copy *old, const 
 }
 
 static berth_status fill_snapshot(const hub_remote *remote, const hub_snapshot *snapshot,
-                                  json_object *listing, hub_files files, json_object *chosen,
-                                  berth_error *error) {
+                                  json_object *listing, hub_files files, berth_error *error) {
     TRY(hub_listing_check(listing, files, error));
     const char *index_name = hub_select_index(listing, files);
-    if (index_name) {
-        json_object *index = json_object_new_object();
-        berth_status status = hub_listing_add(index, index_name, error);
-        if (status == BERTH_OK)
-            status = hub_download(remote, snapshot, index, error);
-        json_object_put(index);
-        TRY(status);
-    }
-    TRY(hub_select(snapshot, listing, files, chosen, error));
-    TRY(hub_download(remote, snapshot, chosen, error));
-    if (files >= HUB_WITHOUT_WEIGHTS)
+    json_object *chosen = json_object_new_object();
+    berth_status status = index_name ? hub_listing_add(chosen, index_name, error) : BERTH_OK;
+    if (status == BERTH_OK && index_name)
+        status = hub_download(remote, snapshot, chosen, error);
+    if (status == BERTH_OK)
+        status = hub_select(snapshot, listing, files, chosen, error);
+    if (status == BERTH_OK)
+        status = hub_download(remote, snapshot, chosen, error);
+    if (status == BERTH_OK && files >= HUB_WITHOUT_WEIGHTS)
         hub_snapshot_note_listing(snapshot, listing);
-    return BERTH_OK;
+    json_object_put(chosen);
+    return status;
 }
 
 static berth_status download_revision(const hub_remote *remote, const hub_cache *cache,
                                       const cached_copy *cached, json_object *listing,
-                                      hub_files files, char folder[PATH_MAX], berth_error *error) {
+                                      const hub_order *order, char folder[PATH_MAX],
+                                      berth_error *error) {
     hub_snapshot snapshot;
     TRY(hub_snapshot_locate(&snapshot, cache, remote->commit, error));
-    json_object *chosen = json_object_new_object();
-    berth_status status = fill_snapshot(remote, &snapshot, listing, files, chosen, error);
-    json_object_put(chosen);
-    TRY(status);
-    publish(&snapshot, cached, remote->revision, files);
     memcpy(folder, snapshot.folder, PATH_MAX);
+    if (order->vet) {
+        TRY(fill_snapshot(remote, &snapshot, listing, HUB_CONFIG, error));
+        TRY(order->vet(order->context, error));
+    }
+    TRY(fill_snapshot(remote, &snapshot, listing, order->files, error));
+    publish(&snapshot, cached, remote->revision, order->files);
     return BERTH_OK;
 }
 
-static berth_status resolve_id(const char *id, const char *revision, hub_files files,
-                               char folder[PATH_MAX], berth_error *error) {
+static berth_status resolve_id(const hub_order *order, char folder[PATH_MAX], berth_error *error) {
+    const char *id = order->model, *revision = order->revision ? order->revision : "main";
     if (!hub_is_inner_path(revision))
         return fail(error, BERTH_INVALID, "\"%.200s\" can't be a branch, tag or commit", revision);
     hub_settings settings;
@@ -88,7 +88,7 @@ static berth_status resolve_id(const char *id, const char *revision, hub_files f
     cached_copy cached;
     TRY(hub_settings_read(&settings, error));
     TRY(hub_cache_locate(&cache, settings.cache, id, error));
-    find_cached(&cached, &cache, revision, files);
+    find_cached(&cached, &cache, revision, order->files);
 
     hub_remote remote = {.settings = &settings, .id = id, .revision = revision};
     json_object *listing = json_object_new_object();
@@ -101,7 +101,7 @@ static berth_status resolve_id(const char *id, const char *revision, hub_files f
         status = hub_remote_list(&remote, !cached.is_complete, listing, &refusal);
 
     if (status == BERTH_OK) {
-        status = download_revision(&remote, &cache, &cached, listing, files, folder, error);
+        status = download_revision(&remote, &cache, &cached, listing, order, folder, error);
     } else if (cached.is_complete) {
         if (remote.client)
             fprintf(stderr, "Using the cached copy of %s: %s\n", id, refusal.message);
@@ -117,8 +117,8 @@ static berth_status resolve_id(const char *id, const char *revision, hub_files f
     return status;
 }
 
-berth_status hub_resolve(const char *model, const char *revision, hub_files files,
-                         char folder[PATH_MAX], berth_error *error) {
+berth_status hub_resolve(hub_order order, char folder[PATH_MAX], berth_error *error) {
+    const char *model = order.model;
     struct stat facts;
     TRY(hub_expand_home(folder, model, error));
     if (stat(folder, &facts) == 0)
@@ -139,7 +139,7 @@ berth_status hub_resolve(const char *model, const char *revision, hub_files file
                     "\"%s\" is neither a folder nor a Hub id, which has the form OWNER/NAME",
                     model);
 
-    berth_status status = resolve_id(model, revision ? revision : "main", files, folder, error);
+    berth_status status = resolve_id(&order, folder, error);
     if (status != BERTH_OK)
         error_prefix(error, "%s", model);
     return status;

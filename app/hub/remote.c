@@ -1,7 +1,6 @@
 #include "app/hub/remote.h"
 
 #include <ctype.h>
-#include <math.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +11,10 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-enum { MOST_ATTEMPTS = 5, LONGEST_PAUSE_SECONDS = 300, LISTING_LIMIT = 64 * MIB };
+enum { LISTING_LIMIT = 64 * MIB, LONGEST_PAUSE_SECONDS = 300, LONGEST_SILENT_PAUSE_SECONDS = 2 };
+
+/* Between attempts, unless the Hub says. They last through a minute's outage. */
+static const double usual_pauses[] = {0.1, 0.5, 2, 4, 8, 16, 30};
 
 /* Reads a decimal number that the character `end` follows. */
 static bool read_size(const char *text, char end, size_t *size) {
@@ -45,9 +47,14 @@ static berth_status judge(const hub_remote *remote, const hub_reply *reply, bert
     if (strcmp(reply->error_code, "RevisionNotFound") == 0)
         return fail(error, BERTH_NOT_FOUND, "the Hub has no branch, tag or commit named \"%s\"",
                     remote->revision);
+    /* An expired token fails even a request that needs none. */
+    if (status == 401 && strstr(reply->error_message, "Invalid credentials"))
+        return fail(error, BERTH_IO,
+                    "the Hub rejects the token in HF_TOKEN or the token file; replace it, or for a "
+                    "public model set HF_HUB_DISABLE_IMPLICIT_TOKEN=1");
     /* The Hub hides a private repository by answering as it does for a missing one. */
-    if (strcmp(reply->error_code, "RepoNotFound") == 0 || status == 401 ||
-        (status == 404 && !remote->commit[0]))
+    if (strcmp(reply->error_code, "RepoNotFound") == 0 ||
+        ((status == 401 || status == 404) && !remote->commit[0]))
         return fail(error, BERTH_NOT_FOUND,
                     "no folder has this name, and the Hub shows no such model (HTTP %ld); check "
                     "the spelling or, if it is private, %s",
@@ -65,30 +72,33 @@ static berth_status attempt(const hub_remote *remote, const hub_request *request
     return judge(remote, reply, error);
 }
 
-/* The Hub's own limits say when their window ends, as in `"api";r=0;t=55`. */
-static bool read_pause(const hub_reply *reply, size_t *seconds) {
-    const char *window = reply->status == 429 ? strstr(reply->rate_limit, "t=") : NULL;
-    return read_size(reply->retry_after, '\0', seconds) ||
-           (window && read_size(window + strlen("t="), '\0', seconds));
+/* Every reply says what is left of a limit and when its window ends, as in `"api";r=0;t=55`. That
+ * explains a 429 only if nothing is left. The seconds are rounded, so one is added. */
+static bool read_window(const hub_reply *reply, size_t *seconds) {
+    char digits[10];
+    const char *fields = strchr(reply->rate_limit, ';');
+    if (reply->status != 429 || !fields || sscanf(fields, "; r = 0 ; t = %9[0-9]", digits) != 1)
+        return false;
+    *seconds = strtoul(digits, NULL, 10) + 1;
+    return true;
 }
 
 /* Counts an attempt's result, and waits if it deserves another. Giving up is BERTH_IO. */
-static bool try_again(berth_status *status, int *failures, const hub_reply *reply,
+static bool try_again(berth_status *status, size_t *failures, const hub_reply *reply,
                       berth_error *error) {
     if (*status != BERTH_BUSY)
         return false;
-    if (++*failures >= MOST_ATTEMPTS) {
-        *status = BERTH_IO;
-        if (error)
-            error->status = BERTH_IO;
-        error_prefix(error, "gave up after %d attempts", MOST_ATTEMPTS);
+    if (++*failures > COUNT_OF(usual_pauses)) {
+        *status = error->status = BERTH_IO;
+        error_prefix(error, "gave up after %zu attempts", *failures);
         return false;
     }
     size_t asked = 0;
-    double seconds = read_pause(reply, &asked) ? fmin((double)asked, LONGEST_PAUSE_SECONDS)
-                                               : 0.1 * pow(3, *failures - 1);
-    if (seconds > 5)
-        fprintf(stderr, "The Hub is busy; trying again in %g s\n", seconds);
+    double seconds = read_window(reply, &asked) || read_size(reply->retry_after, '\0', &asked)
+                         ? (double)size_min(asked, LONGEST_PAUSE_SECONDS)
+                         : usual_pauses[*failures - 1];
+    if (seconds > LONGEST_SILENT_PAUSE_SECONDS)
+        fprintf(stderr, "Trying again in %g s: %s\n", seconds, error->message);
     poll(NULL, 0, (int)(seconds * 1000));
     return true;
 }
@@ -139,7 +149,7 @@ berth_status hub_remote_list(hub_remote *remote, bool may_retry, json_object *li
                            .context = &text};
     hub_reply reply = {0};
     berth_status status = BERTH_OK;
-    int failures = 0;
+    size_t failures = 0;
     do {
         buffer_free(&text);
         status = path.failed ? fail_memory(error, "a request")
@@ -148,7 +158,8 @@ berth_status hub_remote_list(hub_remote *remote, bool may_retry, json_object *li
 
     json_object *model = NULL;
     if (status == BERTH_OK)
-        status = json_load_text(text.data, text.length, "the Hub's reply", &model, error);
+        status = json_load_within(text.data, text.length, LISTING_LIMIT, "the Hub's reply", &model,
+                                  error);
     if (status == BERTH_OK)
         status = read_listing(remote, model, listing, error);
     json_object_put(model);
@@ -192,7 +203,7 @@ berth_status hub_remote_describe(const hub_remote *remote, const char *name, hub
     hub_request request = {.path = path, .timeout = remote->settings->lookup_timeout};
     hub_reply reply;
     berth_status status = BERTH_OK;
-    int failures = 0;
+    size_t failures = 0;
     do
         status = attempt(remote, &request, &reply, error);
     while (try_again(&status, &failures, &reply, error));
@@ -248,7 +259,7 @@ berth_status hub_remote_read(const hub_remote *remote, const hub_file *file, siz
                            .context = &state};
     hub_reply reply;
     berth_status status = BERTH_OK;
-    int failures = 0;
+    size_t failures = 0;
     size_t furthest = offset;
     do {
         /* Each attempt starts at the Hub, because the address that it redirects to expires. */

@@ -1,4 +1,5 @@
-/* One repository on the Hub: its requests, when to repeat them, and what their refusals mean. */
+/* One repository on the Hub: its requests, when to repeat them, and what their refusals mean.
+ * No `error` may be NULL. */
 #ifndef BERTH_APP_HUB_REMOTE_H
 #define BERTH_APP_HUB_REMOTE_H
 

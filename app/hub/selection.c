@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/model_files.h"
+#include "base/shard_index.h"
 #include "base/sizes.h"
 
 typedef struct side_file {
@@ -82,18 +83,11 @@ static berth_status choose_side_file(json_object *listing, const char *pattern, 
     return BERTH_OK;
 }
 
-static berth_status choose_shards(json_object *index, const char *name, json_object *chosen,
+static berth_status choose_shards(const shard_index *index, const char *source, json_object *chosen,
                                   berth_error *error) {
-    json_object *map = json_member(index, "weight_map");
-    if (!json_object_is_type(map, json_type_object) || json_object_object_length(map) == 0)
-        return fail(error, BERTH_INVALID, "%s has no weight_map that names a shard", name);
-    json_reader reader = {.source = name, .error = error};
     json_object_iter entry;
-    json_object_object_foreachC(map, entry) {
-        reader_require(&reader, map, entry.key);
-        const char *shard = reader_string(&reader, map, entry.key, "");
-        TRY(reader.status);
-        TRY(choose(chosen, shard, name, error));
+    json_object_object_foreachC(index->shards, entry) {
+        TRY(choose(chosen, entry.key, source, error));
     }
     return BERTH_OK;
 }
@@ -109,11 +103,11 @@ berth_status hub_select(const hub_snapshot *snapshot, json_object *listing, hub_
         return weights ? hub_listing_add(chosen, weights->name, error) : BERTH_OK;
 
     char path[PATH_MAX];
-    json_object *index = NULL;
+    shard_index index;
     TRY(path_join(path, snapshot->folder, weights->name, error));
-    TRY(json_load_file(path, 256 * MIB, &index, error));
-    berth_status status = choose_shards(index, weights->name, chosen, error);
-    json_object_put(index);
+    TRY(shard_index_read(path, &index, error));
+    berth_status status = choose_shards(&index, weights->name, chosen, error);
+    shard_index_free(&index);
     return status;
 }
 

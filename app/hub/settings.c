@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <math.h>
 #include <pwd.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -44,10 +43,7 @@ berth_status hub_expand_home(char path[PATH_MAX], const char *text, berth_error 
         }
         text++;
     }
-    if (snprintf(path, PATH_MAX, "%s%s", home, text) >= PATH_MAX)
-        return fail(error, BERTH_INVALID, "a path is longer than %d bytes: %.200s", PATH_MAX - 1,
-                    path);
-    return BERTH_OK;
+    return path_format(path, error, "%s%s", home, text);
 }
 
 /* The value of the $NAME or ${NAME} that `text` starts with; NULL if there is no such thing. */

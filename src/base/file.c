@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -10,12 +11,20 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
-                       berth_error *error) {
-    if (snprintf(path, PATH_MAX, "%s/%s", folder, name) >= PATH_MAX)
+berth_status path_format(char path[PATH_MAX], berth_error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path, PATH_MAX, format, arguments);
+    va_end(arguments);
+    if (length >= PATH_MAX)
         return fail(error, BERTH_INVALID, "a path is longer than %d bytes: %.200s", PATH_MAX - 1,
                     path);
     return BERTH_OK;
+}
+
+berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
+                       berth_error *error) {
+    return path_format(path, error, "%s/%s", folder, name);
 }
 
 static bool starts_with(const char *text, const char *prefix) {

@@ -7,6 +7,8 @@
 #include "base/buffer.h"
 #include "berth.h"
 
+__attribute__((format(printf, 3, 4))) berth_status
+path_format(char path[PATH_MAX], berth_error *error, const char *format, ...);
 berth_status path_join(char path[PATH_MAX], const char *folder, const char *name,
                        berth_error *error);
 

@@ -8,13 +8,11 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/json.h"
 #include "base/model_files.h"
+#include "base/shard_index.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "checkpoint/safetensors.h"
-
-enum { MAX_SHARDS = 4096 };
 
 /* True also if that can't be told, so that opening the file says why. */
 static bool folder_has(const char *folder, const char *name) {
@@ -57,41 +55,16 @@ static berth_status add_shard(checkpoint *self, const char *folder, const char *
     return BERTH_OK;
 }
 
-/* Collects the shards' names as the keys of `files`. */
-static berth_status name_shards(json_object *map, const char *index, json_object *files,
-                                berth_error *error) {
-    json_reader reader = {.source = index, .error = error};
-    json_object_iter member;
-    json_object_object_foreachC(map, member) {
-        reader_require(&reader, map, member.key);
-        const char *name = reader_string(&reader, map, member.key, "");
-        TRY(reader.status);
-        if (name[0] == '\0' || name[0] == '/' || strstr(name, "../"))
-            return fail(error, BERTH_INVALID, "%s puts %s in \"%s\", which is not in the folder",
-                        index, member.key, name);
-        if (json_object_object_add(files, name, NULL) != 0)
-            return fail_memory(error, "the list of shards");
-        if (json_object_object_length(files) > MAX_SHARDS)
-            return fail(error, BERTH_UNSUPPORTED, "%s names over %d shards", index, MAX_SHARDS);
-    }
-    return BERTH_OK;
-}
-
 static berth_status follow_index(checkpoint *self, const char *folder, const char *path,
-                                 json_object *index, json_object *files, berth_error *error) {
-    json_reader reader = {.source = path, .error = error};
-    reader_require(&reader, index, "weight_map");
-    json_object *map = reader_object(&reader, index, "weight_map");
-    TRY(reader.status);
-    TRY(name_shards(map, path, files, error));
-    self->shards = calloc((size_t)json_object_object_length(files) + 1, sizeof *self->shards);
+                                 const shard_index *index, berth_error *error) {
+    self->shards = calloc((size_t)json_object_object_length(index->shards), sizeof *self->shards);
     if (!self->shards)
         return fail_memory(error, "the list of shards");
     json_object_iter member;
-    json_object_object_foreachC(files, member) {
-        TRY(add_shard(self, folder, member.key, map, error));
+    json_object_object_foreachC(index->shards, member) {
+        TRY(add_shard(self, folder, member.key, index->homes, error));
     }
-    json_object_object_foreachC(map, member) {
+    json_object_object_foreachC(index->homes, member) {
         return fail(error, BERTH_INVALID, "%s puts %s in %s, which does not hold it", path,
                     member.key, json_object_get_string(member.val));
     }
@@ -101,14 +74,11 @@ static berth_status follow_index(checkpoint *self, const char *folder, const cha
 static berth_status open_indexed(checkpoint *self, const char *folder, const char *index_name,
                                  berth_error *error) {
     char path[PATH_MAX];
-    json_object *index = NULL;
+    shard_index index;
     TRY(path_join(path, folder, index_name, error));
-    TRY(json_load_file(path, 128 * MIB, &index, error));
-    json_object *files = json_object_new_object();
-    berth_status status = files ? follow_index(self, folder, path, index, files, error)
-                                : fail_memory(error, "the list of shards");
-    json_object_put(files);
-    json_object_put(index);
+    TRY(shard_index_read(path, &index, error));
+    berth_status status = follow_index(self, folder, path, &index, error);
+    shard_index_free(&index);
     return status;
 }
 
@@ -127,8 +97,7 @@ static berth_status open_files(checkpoint *self, const char *folder, berth_error
                 "%s has neither model.safetensors nor model.safetensors.index.json", folder);
 }
 
-/* Each file is opened by its path, and a trainer may point `latest` at its next folder meanwhile.
- */
+/* Files are opened by their paths, and a trainer may point `latest` elsewhere meanwhile. */
 static berth_status open_one_folder(checkpoint *self, const char *folder, berth_error *error) {
     struct stat before, after;
     bool found = stat(folder, &before) == 0;

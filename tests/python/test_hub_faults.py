@@ -27,13 +27,19 @@ from mock_hub import Reply
 from native import COMMAND
 
 
-def test_a_disk_that_fills_is_named_and_the_download_resumes(user, hub):
+def test_a_disk_that_fills_is_named_and_nothing_is_lost(user, hub):
+    older = NEEDED | {FIRST: noise(77)}
+    hub.publish(older)
+    user.download()
+    hub.publish(NEEDED)
     script = 'trap "" XFSZ; ulimit -f 1000; exec "$@"'
     user.finish(user.spawn(["/bin/sh", "-c", script, "sh", COMMAND, "download", MODEL]), status=1)
     assert f"{FIRST_ETAG}.incomplete: File too large" in user.stderr
-    assert 0 < user.partial.stat().st_size < len(WEIGHTS[FIRST])
+    held = user.partial.stat().st_size
+    assert 0 < held < len(WEIGHTS[FIRST])
+    assert contents(user.download(HF_HUB_OFFLINE=1)) == older
     assert contents(user.download()) == NEEDED
-    assert len(set(ranges(hub))) == 2
+    assert ranges(hub)[-1] == f"bytes={held}-"
 
 
 def test_a_killed_download_resumes(user, hub):
@@ -105,22 +111,43 @@ def test_a_stalled_request_is_made_again(user, hub, pattern, variable):
 @pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
 def test_passing_errors_are_retried(user, hub, status):
     for method, pattern in ("GET", "/revision/"), ("HEAD", FIRST_ON_HUB), ("GET", FIRST_IN_STORE):
-        hub.spoil(method, pattern, busy(status), times=4)
+        hub.spoil(method, pattern, busy(status), times=7)
     assert contents(user.download()) == NEEDED
 
 
 def test_retries_end(user, hub):
     hub.spoil("GET", FIRST_IN_STORE, busy(503))
-    assert f"{FIRST}: gave up after 5 attempts: the Hub answered HTTP 503" in user.failure()
-    assert len(ranges(hub)) == 5
+    assert f"{FIRST}: gave up after 8 attempts: the Hub answered HTTP 503" in user.failure()
+    assert len(ranges(hub)) == 8
 
 
-@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"api";r=0;t=1'}], ids=str)
+@pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"api";r=0;t=0'}], ids=str)
 def test_a_retry_waits_as_long_as_it_is_asked_to(user, hub, header):
     hub.spoil("GET", "/revision/", lambda reply: Reply(429, dict(header)), times=1)
     start = time.monotonic()
     user.download("--config-only")
     assert time.monotonic() - start >= 1
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (503, {}, 30),
+        (503, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
+        (503, {"Retry-After": 40, "RateLimit": '"api";r=0;t=55'}, 40),
+        (429, {"Retry-After": 86400}, 300),
+        (429, {"Retry-After": 40, "RateLimit": '"api"; r=0; t=55, "pages";r=9;t=2'}, 56),
+        (429, {"RateLimit": '"api";r=499;t=200'}, 30),
+    ],
+    ids=str,
+)
+def test_a_long_pause_is_announced_with_its_cause(user, hub, status, headers, seconds):
+    hub.spoil("GET", "/revision/", busy(503), times=6)
+    hub.spoil("GET", "/revision/", lambda reply: Reply(status, headers))
+    with user.start() as process:
+        line = process.stderr.readline()
+        process.kill()
+    assert line == f"Trying again in {seconds} s: the Hub answered HTTP {status}\n"
 
 
 @pytest.mark.parametrize(

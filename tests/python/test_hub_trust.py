@@ -44,6 +44,9 @@ def test_refusals_say_what_to_do(user, hub):
         f"ask for access at https://huggingface.co/{MODEL}, then check that your token" in message
     )
     assert "hf_wrong" not in message
+    expired = Reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+    hub.spoil("GET", "/revision/", lambda reply: expired)
+    assert "the Hub rejects the token" in user.failure(HF_TOKEN="hf_old")
 
 
 @pytest.mark.parametrize(

@@ -71,9 +71,9 @@ def test_a_folder_may_have_any_name(serve, model_a, model_b, fresh_a, fresh_b, t
 
 def test_each_tensor_may_be_a_link_in_a_subfolder(altered, model_a, tensors_a, fresh_a):
     folder = altered(model_a)
-    (folder / "shards").mkdir()
+    (folder / "shards..").mkdir()
     for path in write_shards(folder, tensors_a, len(tensors_a)):
-        (folder / "shards" / path.name).symlink_to(f"../{path.name}")
+        (folder / "shards.." / path.name).symlink_to(f"../{path.name}")
     homes = read_json(folder / INDEX_FILE)["weight_map"]
-    edit_json(folder / INDEX_FILE, weight_map={name: f"shards/{homes[name]}" for name in homes})
+    edit_json(folder / INDEX_FILE, weight_map={name: f"shards../{homes[name]}" for name in homes})
     assert fresh(folder) == fresh_a
