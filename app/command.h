@@ -12,6 +12,8 @@ typedef struct command {
     const flag_group *groups;
     const void *defaults; /* its settings before any flag; `run` gets a changed copy */
     size_t settings_size;
+    /* Refuses flags that can't go together, or are missing, as bad usage. May be NULL. */
+    berth_status (*check_usage)(const void *settings, berth_error *error);
     berth_status (*run)(const char *operand, void *settings, berth_error *error);
 } command;
 

@@ -79,10 +79,18 @@ static void put_info(json_object *reply, const berth_info *info) {
     put_size(reply, "max_num_batched_tokens", info->max_batch_tokens);
 }
 
-static berth_status report(const launch *engine, json_object *reply, berth_error *error) {
+/* A verdict on the model is a result. Any other failure, such as the network's, leaves none. */
+static berth_status report(launch *engine, const char *model, json_object *reply,
+                           berth_error *error) {
     berth_info info = {.size = sizeof info};
-    berth_status status = berth_inspect(&engine->options, &info, error);
-    if (status != BERTH_OK && status != BERTH_UNSUPPORTED)
+    berth_status status = launch_resolve(engine, model, HUB_CONFIG, error);
+    bool has_verdict = status == BERTH_UNSUPPORTED;
+    if (status == BERTH_OK) {
+        status = berth_inspect(&engine->options, &info, error);
+        has_verdict =
+            status == BERTH_OK || status == BERTH_UNSUPPORTED || status == BERTH_NOT_FOUND;
+    }
+    if (!has_verdict)
         return status;
     put_boolean(reply, "supported", status == BERTH_OK);
     if (status != BERTH_OK) {
@@ -107,10 +115,8 @@ static berth_status inspect(const char *model, void *parsed, berth_error *error)
         ranks->on_this_host = ranks->on_its_cores = ranks->count;
         settings->engine.options.ranks = ranks;
     }
-    TRY(launch_resolve(&settings->engine, model, HUB_CONFIG, error));
-    berth_status status = reply_start(settings->json, model, &reply, error);
-    if (status == BERTH_OK)
-        status = report(&settings->engine, reply, error);
+    TRY(reply_start(settings->json, model, &reply, error));
+    berth_status status = report(&settings->engine, model, reply, error);
     launch_close(&settings->engine);
     json_object_put(reply);
     return status;

@@ -43,6 +43,8 @@ static int parse_and_run(const command *self, char **words, void *settings) {
     }
     if (status == BERTH_OK && !found.operand)
         status = fail(&error, BERTH_INVALID, "%s needs a %s", self->name, self->operand);
+    if (status == BERTH_OK && self->check_usage)
+        status = self->check_usage(settings, &error);
     if (status != BERTH_OK) {
         notice("%s; see `berth %s --help`", error.message, self->name);
         return EXIT_USAGE;
@@ -67,7 +69,7 @@ static int start(const command *self, char **words) {
 }
 
 static int dispatch(const char *name, char **words) {
-    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
         print_overview(stdout);
         return EXIT_SUCCESS;
     }

@@ -32,6 +32,7 @@ static size_t find_dense_layers(const expert_file *load, bool *has_experts) {
     }
     if (dense < load->rows)
         return dense;
+    notice("%s counts no tokens, so any placement is as good as another", load->source);
     for (size_t row = 0; row < load->rows; row++)
         has_experts[row] = true;
     return 0;
@@ -44,7 +45,8 @@ static berth_status describe_model(const plan_settings *settings, plan_job *job,
     model->experts = job->load.width;
     model->ranks = settings->ranks ? settings->ranks : job->from.ranks;
     if (model->ranks == 0)
-        return fail(error, BERTH_INVALID, "plan needs --ranks; see `berth plan --help`");
+        return fail(error, BERTH_INVALID, "%s does not say how many ranks it is for; give --ranks",
+                    settings->from);
     size_t asked = settings->redundant == NOT_GIVEN ? size_max(model->experts, job->from.width)
                                                     : model->experts + settings->redundant;
     model->expert_slots = round_up(asked, model->ranks);
@@ -77,24 +79,51 @@ static berth_status start_placements(plan_job *job, berth_error *error) {
     return BERTH_OK;
 }
 
+/* Over the layers with experts: a dense one would count as perfectly balanced. */
+typedef struct summary {
+    double before, after; /* the mean balancedness */
+    size_t layers, moved;
+} summary;
+
+static berth_status summarise(berth_planning planning, const plan_job *job, summary *sum,
+                              berth_error *error) {
+    planning.layers = 1;
+    for (size_t layer = 0; layer < job->model.layers; layer++) {
+        if (!job->model.has_experts[layer])
+            continue;
+        const int32_t *old = job->before + layer * planning.slots;
+        const int32_t *new = job->after + layer *planning.slots;
+        double before = 0, after = 0;
+        planning.load = job->load.load + layer * planning.experts;
+        TRY(berth_measure_placement(&planning, old, &before, NULL, error));
+        TRY(berth_measure_placement(&planning, new, &after, NULL, error));
+        sum->before += before;
+        sum->after += after;
+        sum->layers++;
+        for (size_t slot = 0; slot < planning.slots; slot++)
+            sum->moved += old[slot] != new[slot];
+    }
+    sum->before /= (double)sum->layers;
+    sum->after /= (double)sum->layers;
+    return BERTH_OK;
+}
+
 static berth_status report(const berth_planning *planning, const plan_job *job,
                            berth_error *error) {
-    double before = 0, after = 0;
-    TRY(berth_measure_placement(planning, job->before, &before, NULL, error));
-    TRY(berth_measure_placement(planning, job->after, &after, NULL, error));
-    size_t count = planning->layers * planning->slots, moved = 0;
-    for (size_t i = 0; i < count; i++)
-        moved += job->before[i] != job->after[i];
+    summary sum = {0};
+    TRY(summarise(*planning, job, &sum, error));
+    size_t count = sum.layers * planning->slots;
     if (planning->ranks % planning->nodes != 0 || planning->groups % planning->nodes != 0)
         notice("--ranks %zu and --groups %zu don't both divide by --nodes %zu, so groups may span "
                "nodes",
                planning->ranks, planning->groups, planning->nodes);
-    else if (job->from.placement && after < before)
+    else if (job->from.placement && sum.after < sum.before)
         notice("%s has groups that span nodes, and keeping each in one costs some balance",
                job->from.source);
-    notice("balancedness %.4f before%s, %.4f after", before,
-           job->from.placement ? "" : " (experts in order)", after);
-    notice("moves: %zu of %zu slots (%.1f%%)", moved, count, 100 * (double)moved / (double)count);
+    notice("balancedness %.4f before%s, %.4f after", sum.before,
+           job->from.placement ? "" : " (experts in order)", sum.after);
+    notice("moves: %zu of %zu slots (%.1f%%)", sum.moved, count,
+           100 * (double)sum.moved / (double)count);
     return BERTH_OK;
 }
 
@@ -145,13 +174,19 @@ static berth_status plan(const char *path, void *parsed, berth_error *error) {
     return status;
 }
 
+static berth_status check_usage(const void *parsed, berth_error *error) {
+    const plan_settings *settings = parsed;
+    return settings->ranks || settings->from ? BERTH_OK
+                                             : fail(error, BERTH_INVALID, "plan needs --ranks");
+}
+
 #define COUNT(field, from, to)                                                                     \
     .parse = parse_size, .offset = offsetof(plan_settings, field), .least = (from), .most = (to)
 
 /* clang-format off */
 static const flag plan_flags[] = {
     {.name = "--ranks", .value = "G", COUNT(ranks, 1, BERTH_MAX_RANKS),
-     .help = "Ranks that share the experts; needed unless --from says"},
+     .help = "Ranks that share the experts; needed unless --from is vllm-ascend's"},
     {.name = "--redundant", .value = "R", COUNT(redundant, 0, 8192),
      .help = "Extra slots in a layer, over all ranks; default: as in --from, or 0"},
     {.name = "--nodes", .value = "N", COUNT(nodes, 1, BERTH_MAX_RANKS),
@@ -177,5 +212,6 @@ const command plan_command = {
     .groups = (const flag_group[]){{"Flags", plan_flags, 0}, {0}},
     .defaults = &(const plan_settings){.redundant = NOT_GIVEN, .nodes = 1, .groups = 1},
     .settings_size = sizeof(plan_settings),
+    .check_usage = check_usage,
     .run = plan,
 };

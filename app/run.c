@@ -11,6 +11,7 @@
 #include "app/launch.h"
 #include "app/output.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/sizes.h"
 
 typedef struct run_settings {
@@ -100,8 +101,9 @@ static berth_status converse(chat *self, berth_error *error) {
         }
         while (length > 0 && (line[length - 1] == '\n' || line[length - 1] == '\r'))
             length--;
-        if (length > 0)
-            status = take_turn(self, line, (size_t)length, error);
+        size_t mark = byte_order_mark(line);
+        if ((size_t)length > mark)
+            status = take_turn(self, line + mark, (size_t)length - mark, error);
     }
     if (self->interactive)
         fputc('\n', stderr);

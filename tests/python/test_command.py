@@ -16,7 +16,7 @@ def test_version_and_overview():
     assert re.fullmatch(r"berth \d+\.\d+\.\d+\n", berth("--version").stdout)
     overview = berth("--help").stdout
     assert all(f"\n  {command} " in overview for command in COMMANDS)
-    assert berth(expect=2).stderr == overview
+    assert berth(expect=2).stderr == berth("help").stdout == overview
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -32,6 +32,7 @@ def test_every_flag_in_the_help_is_in_the_reference(command):
     [
         (["fly"], 'unknown command "fly"'),
         (["run"], "run needs a MODEL"),
+        (["plan", "load.json"], "plan needs --ranks; see `berth plan --help`"),
         (["run", "a", "b"], 'unexpected argument "b"'),
         (["run", "m", "--thread=2"], "unknown flag --thread;"),
         (["run", "m", "--threads"], "--threads needs a value"),

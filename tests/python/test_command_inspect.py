@@ -80,6 +80,8 @@ def test_inspect_describes_one_of_several_ranks(moe):
 
 
 def test_inspect_says_why_a_model_is_not_supported(tmp_path):
+    found = berth_json("inspect", tmp_path, expect=1)
+    assert not found["supported"] and "config.json does not exist" in found["reason"]
     write_json(tmp_path / "config.json", MOE | {"model_type": "mamba"})
     found = berth_json("inspect", tmp_path, expect=1)
     assert not found["supported"] and "mamba" in found["reason"]

@@ -65,7 +65,7 @@ def test_sampling_follows_the_model_until_a_flag_is_given(moe, tmp_path):
 
 
 def test_a_piped_chat_keeps_its_history(reciter):
-    result = berth("run", reciter, text="one\n\ntwo\r\n")
+    result = berth("run", reciter, text="\ufeffone\n\ntwo\r\n")
     assert result.stdout == "wxyz\nwxyz\n"
     assert prompt_lengths(result.stderr) == [
         len("user:one;v"),

@@ -1,6 +1,7 @@
 """What `berth download` fetches and shows, against a Hub on loopback."""
 
 import contextlib
+import json
 import os
 import pty
 import termios
@@ -116,6 +117,26 @@ def test_a_repository_without_safetensors_gives_its_config_and_nothing_more(user
 def test_a_repository_without_a_config_is_refused(user, hub):
     hub.publish(stand_ins("model.gguf"))
     assert "has no config.json" in user.failure("--config-only")
+    inspect = [COMMAND, "inspect", MODEL, "--json"]
+    found = json.loads(user.finish(user.spawn(inspect), status=1))
+    assert not found["supported"] and "has no config.json" in found["reason"]
+    hub.close()
+    assert user.finish(user.spawn(inspect), status=1) == "", "no Hub is no verdict"
+
+
+def test_a_run_asks_once_which_commit_it_is_for(user, hub, reciter):
+    hub.publish(contents(reciter))
+    run = [COMMAND, "run", MODEL, "-p", "hi"]
+    assert user.finish(user.spawn(run)) == "wxyz\n"
+    assert len(hub.seen("GET", "/revision/")) == 1
+    hub.close()
+    assert user.finish(user.spawn(run)) == "wxyz\n"
+    assert user.stderr.count("Using the cached copy") == 1
+
+
+def test_too_many_shards_are_not_asked_for(user, hub):
+    hub.publish(NEEDED | {INDEX: index_of(*map(str, range(4097)))})
+    assert "names over 4096 shards" in user.failure()
 
 
 def test_a_missing_shard_is_found_before_any_weights_are_downloaded(user, hub):

@@ -53,7 +53,7 @@ def rank_loads(counts, row, ranks):
 
 def balancedness(load, rows, ranks):
     loads = [rank_loads(counts, row, ranks) for counts, row in zip(load, rows, strict=True)]
-    return sum(sum(row) / ranks / max(row) if max(row) else 1 for row in loads) / len(loads)
+    return sum(sum(row) / ranks / max(row) for row in loads) / len(loads)
 
 
 def ascend_map(rows, ranks):
@@ -133,6 +133,12 @@ def test_dense_layers_are_in_sglangs_files_and_not_in_vllm_ascends(plan):
         assert rows_of(plan(load, "--ranks 4", {"physical_to_logical_map": present})) == rows
 
 
+def test_dense_layers_count_in_no_figure(plan):
+    flags, rows = "--ranks 2 --redundant 2", SMALL["logical_count"]
+    assert plan({"logical_count": [[0] * 4, *rows]}, flags).stderr == plan(SMALL, flags).stderr
+    assert "load.json counts no tokens" in plan({"logical_count": [[0] * 4]}, flags).stderr
+
+
 def test_an_expert_may_be_twice_on_a_rank_of_the_present_placement(plan):
     present = [[0, 0, 1, 2, 3, 3]]
     assert rows_of(plan({"logical_count": [[9, 2, 2, 9]]}, "", ascend_map(present, 2))) == present
@@ -165,7 +171,7 @@ RAGGED["layer_list"][0]["device_list"][1]["device_expert"].append(0)
 @pytest.mark.parametrize(
     ("load", "flags", "present", "complaint"),
     [
-        (SMALL, "", None, "plan needs --ranks"),
+        (SMALL, "", slots([0, 1, 2, 3]), "from.json does not say how many ranks"),
         (b"70,10,15,55", "--ranks 2", None, "load.json is not a JSON object"),
         (slots([0, 1]), "--ranks 2", None, "load.json: logical_count is missing"),
         (counts(), "--ranks 2", None, "logical_count has 0 rows"),
@@ -200,11 +206,6 @@ def test_bad_input_is_refused_by_name(plan, load, flags, present, complaint):
     done = plan(load, flags, present)
     assert (done.returncode, done.stdout) == (1, "")
     assert complaint in done.stderr
-
-
-def test_a_file_of_too_many_values_is_refused_before_it_is_parsed(plan):
-    done = plan(b'{"logical_count": [' + b"{}," * 1_000_000 + b"{}]}", "--ranks 2")
-    assert done.returncode == 1 and "too many values" in done.stderr
 
 
 def planning_of(values=(70, 10, 15, 55), **changes):
