@@ -71,6 +71,7 @@ typedef struct draw {
     draw_answer *answer;
     berth_token_value *top; /* room for rules.top_logprobs */
     int32_t *mask;          /* room for mask_room, or NULL */
+    int32_t *next_input;    /* where in the batch the chosen token also goes, or NULL */
 } draw;
 
 /* The most tokens that the filters of a draw can leave in its mask. */
@@ -131,6 +132,7 @@ struct backend {
     void (*upload)(const backend *self, void *address, const void *host, size_t bytes);
     /* The bytes at `address`, where they are or in `room`, until the next replay or write. */
     const void *(*view)(const backend *self, const void *address, size_t bytes, void *room);
+    /* Unlike the others, this does not wait for earlier replays. */
     void (*gather)(const backend *self, const char *const *addresses, size_t count, comb shape,
                    char *to);
     void (*copy)(const backend *self, void *address, const void *from, size_t bytes);
@@ -172,14 +174,18 @@ struct backend {
     berth_status (*connect)(backend *self, berth_error *error);
     /* Until all calls have taken effect. BERTH_RANK_LOST if any has ever failed. */
     berth_status (*wait)(const backend *self, berth_error *error);
+    /* The same answer for the calls that have taken effect so far. */
+    berth_status (*health)(const backend *self, berth_error *error);
 
     berth_status (*measure)(const backend *self, berth_limit limit, double *rate,
                             berth_error *error);
 
     /* The workspace that a plan needs, or why it can't be run. Its addresses are made up. */
     berth_status (*size_plan)(const plan_source *source, size_t *bytes, berth_error *error);
-    /* Only the draws' logits are on the device. Each draw fits in a thread's workspace. */
-    void (*sample)(plan *self, const draw *draws, size_t count);
+    /* Only the draws' logits and next_input are on the device. Each draw fits in a thread's
+     * workspace. Given the counts of a `next` batch, it replays the plan's only segment right
+     * behind the draws, and returns while that runs. */
+    void (*sample)(plan *self, const draw *draws, size_t count, const batch_counts *next);
 
     /* Copies one region to the host. While it is then released, the calls above reach the copy at
      * the region's own addresses. */

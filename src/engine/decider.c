@@ -212,6 +212,14 @@ static bool collect_mail(berth_engine *self, bool idle) {
     return !closing;
 }
 
+static bool take_step(berth_engine *self, uint64_t barrier, bool may_begin_next) {
+    double start = clock_seconds();
+    if (!engine_step(self, barrier, may_begin_next))
+        return false;
+    append_commands(&self->commands, balancer_after_step(self, clock_seconds() - start));
+    return true;
+}
+
 /* Requests that can't run never hold a command up. */
 static bool must_wait(const berth_engine *self, const command *order) {
     if (command_drains(order) && state_of(self) == BERTH_STATE_SERVING && self->requests.first &&
@@ -227,6 +235,8 @@ static bool run_commands(berth_engine *self, uint64_t *barrier) {
     for (command **link = &self->commands, *order; (order = *link);) {
         bool waits = !order->overruled && must_wait(self, order);
         if (!waits) {
+            if (self->next_step == NEXT_RUNNING)
+                take_step(self, *barrier, false);
             command_run(order, self);
             any = true;
         } else if (command_drains(order) && order->ticket < *barrier) {
@@ -246,14 +256,6 @@ static bool run_commands(berth_engine *self, uint64_t *barrier) {
     return any;
 }
 
-static bool take_step(berth_engine *self, uint64_t barrier) {
-    double start = clock_seconds();
-    if (!engine_step(self, barrier))
-        return false;
-    append_commands(&self->commands, balancer_after_step(self, clock_seconds() - start));
-    return true;
-}
-
 void *engine_decide(void *engine) {
     berth_engine *self = engine;
     fesetenv(FE_DFL_ENV);
@@ -261,7 +263,7 @@ void *engine_decide(void *engine) {
         uint64_t barrier = UINT64_MAX;
         busy = run_commands(self, &barrier);
         busy |= update_expire(self);
-        busy |= state_of(self) == BERTH_STATE_SERVING && take_step(self, barrier);
+        busy |= state_of(self) == BERTH_STATE_SERVING && take_step(self, barrier, true);
         if (clock_seconds() >= self->ranks.ping_due)
             team_call(&self->ranks, NULL);
         if (state_of(self) == BERTH_STATE_FAILED) {

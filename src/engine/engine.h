@@ -46,6 +46,10 @@ typedef struct update {
     berth_error failure;
 } update;
 
+/* A step that starts ahead of its turn, which then only has to sample it. Between turns it is never
+ * merely planned, and no command runs while it is running. */
+typedef enum next_step_stage { NEXT_NONE, NEXT_PLANNED, NEXT_RUNNING } next_step_stage;
+
 struct berth_engine {
     blueprint design;
     berth_tokenizer *tokenizer;
@@ -57,6 +61,7 @@ struct berth_engine {
     fleet lines;
     char *step_memory;
     batch step; /* one rank's, on its way into an order */
+    next_step_stage next_step;
     ledger validity;
     balancer balance;
     request_list requests;
@@ -94,8 +99,10 @@ size_t engine_abort(berth_engine *self, uint64_t ticket);
 
 /* ---- step.c ---- */
 
-/* Schedules, runs and samples one step; false if there was nothing to do, or a rank was lost. */
-bool engine_step(berth_engine *self, uint64_t barrier);
+/* Schedules and runs one step, unless it has begun, and samples it; false if there was nothing to
+ * do, or a rank was lost. With `may_begin_next`, a device that works by itself is given the step
+ * after it too, so that it does not wait while the host takes in the tokens. */
+bool engine_step(berth_engine *self, uint64_t barrier, bool may_begin_next);
 
 /* ---- experts.c ---- */
 

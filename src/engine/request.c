@@ -158,6 +158,7 @@ static sample lay_out_sample(arena *room, const order *given) {
     size_t routed_rows = rules->routed_experts ? longest : 0;
     sample made = {.line = {.prompt_length = given->count,
                             .length = given->count,
+                            .final_length = longest,
                             .wanted_from = given->count - 1}};
     made.line.pages = take(room, divide_up(longest, PAGE_TOKENS), sizeof *made.line.pages);
     made.line.output = made.tokens = take(room, tokens, sizeof *made.tokens);

@@ -3,9 +3,14 @@
 #include "engine/engine.h"
 #include "rank/sampler.h"
 
-static void order_step(berth_engine *self, size_t rank) {
+static void order_step(berth_engine *self, size_t rank, order_kind kind) {
     const batch *step = &self->step;
-    message *order = team_order(&self->ranks, rank, ORDER_STEP);
+    const scheduler *line = &self->lines.lines[rank];
+    for (size_t i = 0; i < line->stint_count; i++)
+        if (line->stints[i].admitted)
+            memcpy(((sample *)line->stints[i].owner)->kv_version, self->version,
+                   sizeof self->version);
+    message *order = team_order(&self->ranks, rank, kind);
     message_put(order, step->counts, sizeof *step->counts);
     message_put(order, step->tokens, step->counts->rows * sizeof *step->tokens);
     message_put(order, step->positions, step->counts->rows * sizeof *step->positions);
@@ -19,21 +24,26 @@ static bool plan_steps(berth_engine *self, uint64_t barrier) {
     fleet_assign(&self->lines);
     size_t ordered = 0;
     for (size_t rank = 0; rank < self->lines.ranks; rank++) {
-        scheduler *line = &self->lines.lines[rank];
-        if (!scheduler_plan(line, barrier, &self->step))
+        if (!scheduler_plan(&self->lines.lines[rank], barrier, &self->step))
             continue;
-        for (size_t i = 0; i < line->stint_count; i++)
-            if (line->stints[i].admitted)
-                memcpy(((sample *)line->stints[i].owner)->kv_version, self->version,
-                       sizeof self->version);
-        order_step(self, rank);
+        order_step(self, rank, ORDER_STEP);
         ordered++;
     }
     *self->step.counts = (batch_counts){0};
     for (size_t rank = 0; ordered > 0 && rank < self->lines.ranks; rank++)
         if (!self->ranks.members[rank].has_order)
-            order_step(self, rank);
+            order_step(self, rank, ORDER_STEP);
     return ordered > 0;
+}
+
+/* With several ranks the host takes part in every layer, so it could not get ahead. */
+static berth_status plan_next_step(berth_engine *self, uint64_t barrier) {
+    if (self->lines.ranks > 1 || !has_own_memory(&self->design.device) ||
+        !scheduler_plan_ahead(self->lines.lines, barrier, &self->step))
+        return BERTH_OK;
+    self->next_step = NEXT_PLANNED;
+    order_step(self, 0, ORDER_NEXT_STEP);
+    return team_call(&self->ranks, NULL);
 }
 
 static bool scores_prompt(wanted_row row) {
@@ -41,11 +51,12 @@ static bool scores_prompt(wanted_row row) {
 }
 
 static bool ends_sequence(wanted_row row) {
-    return row.position + 1 == row.owner->length;
+    return row.owner && row.position + 1 == row.owner->length;
 }
 
 static bool needs_draw(wanted_row row) {
-    return scores_prompt(row) || ((const sample *)row.owner)->request->rules.max_tokens > 0;
+    return row.owner &&
+           (scores_prompt(row) || ((const sample *)row.owner)->request->rules.max_tokens > 0);
 }
 
 /* Only what the sampler will look at travels. */
@@ -55,14 +66,18 @@ static draw_order describe_draw(wanted_row row, size_t index) {
     if (scores_prompt(row))
         return (draw_order){.rules.top_logprobs = rules->top_logprobs,
                             .row = index,
-                            .given = owner->line.prompt[row.position + 1]};
+                            .given = owner->line.prompt[row.position + 1],
+                            .next_row = -1};
     draw_order order = {.rules = *rules,
                         .row = index,
                         .sample_index = owner->index,
                         .prompt_length = owner->line.prompt_length,
                         .length = owner->line.length,
                         .known_tokens = has_penalties(rules) ? owner->line.length : 0,
-                        .given = -1};
+                        .given = -1,
+                        .next_row = -1};
+    if (sequence_is_awaited(&owner->line))
+        order.next_row = (int32_t)owner->line.awaiting_row;
     if (owner->own.token_count >= rules->min_tokens)
         order.rules.stop_token_count = 0;
     return order;
@@ -78,22 +93,35 @@ static void put_draw(message *to, const draw_order *order, const sequence *owner
         history[at] = sequence_token(owner, at);
 }
 
-/* Orders as many of a rank's draws as its messages hold, from its progress on. */
+static sample_order *order_sampling(berth_engine *self, size_t rank) {
+    member *to = &self->ranks.members[rank];
+    if (!to->has_order)
+        message_put(team_order(&self->ranks, rank, ORDER_SAMPLE), &(sample_order){0},
+                    sizeof(sample_order));
+    return (sample_order *)(to->order->data + padded(sizeof(order_head)));
+}
+
+/* Orders as many of a rank's draws as its messages hold, from its progress on. The next step would
+ * overwrite the logits, so it starts behind the last of them. */
 static void order_draws(berth_engine *self, const scheduler *line, size_t rank) {
     member *to = &self->ranks.members[rank];
     size_t answer_bytes = padded(sizeof(answer_head));
-    for (size_t index = to->progress; index < line->wanted_count; index++) {
-        if (!needs_draw(line->wanted[index]))
+    for (size_t index = to->progress; index < line->wanted.count; index++) {
+        wanted_row row = line->wanted.rows[index];
+        if (!needs_draw(row))
             continue;
-        if (!to->has_order)
-            team_order(&self->ranks, rank, ORDER_SAMPLE);
-        draw_order order = describe_draw(line->wanted[index], index);
+        order_sampling(self, rank);
+        draw_order order = describe_draw(row, index);
         answer_bytes += draw_answer_bytes(&order.rules,
                                           mask_room(&order.rules, self->design.config.vocabulary));
         if (size_max(answer_bytes, to->order->length + draw_order_bytes(&order)) >
             self->design.message_bytes)
             return;
-        put_draw(to->order, &order, line->wanted[index].owner);
+        put_draw(to->order, &order, row.owner);
+    }
+    if (self->next_step == NEXT_PLANNED) {
+        order_sampling(self, rank)->starts_next_step = true;
+        self->next_step = NEXT_RUNNING;
     }
 }
 
@@ -126,16 +154,16 @@ static void take_draw(wanted_row row, message *from) {
 static void take_draws(berth_engine *self, const scheduler *line, size_t rank) {
     member *from = &self->ranks.members[rank];
     for (; message_has_more(from->answer); from->progress++)
-        if (needs_draw(line->wanted[from->progress]))
-            take_draw(line->wanted[from->progress], from->answer);
+        if (needs_draw(line->wanted.rows[from->progress]))
+            take_draw(line->wanted.rows[from->progress], from->answer);
 }
 
 /* A row is copied when it first leads to a token, and never again: if the sample is computed again
  * on other weights, its tokens keep the routing that produced them. */
-static size_t routing_end(wanted_row row) {
-    const sample *owner = (const sample *)row.owner;
+static sample *routed_sample(wanted_row row) {
+    sample *owner = (sample *)row.owner;
     bool wanted = ends_sequence(row) && owner->request->rules.routed_experts && !owner->broken;
-    return wanted ? owner->line.length : 0;
+    return wanted ? owner : NULL;
 }
 
 static size_t routing_bytes(const berth_engine *self) {
@@ -145,9 +173,12 @@ static size_t routing_bytes(const berth_engine *self) {
 static void order_routing(berth_engine *self, const scheduler *line, size_t rank) {
     member *to = &self->ranks.members[rank];
     size_t room = MIB / padded(routing_bytes(self) + 1) + 1;
-    for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++) {
-        const sample *owner = (const sample *)row->owner;
-        for (size_t at = owner->own.routed_rows; at < routing_end(*row) && room > 0; at++, room--) {
+    for (size_t index = 0; index < line->wanted.count; index++) {
+        const sample *owner = routed_sample(line->wanted.rows[index]);
+        if (!owner)
+            continue;
+        for (size_t at = owner->own.routed_rows; at < owner->line.length && room > 0;
+             at++, room--) {
             uint32_t cell = sequence_cell(&owner->line, at);
             message_put(to->has_order ? to->order : team_order(&self->ranks, rank, ORDER_ROUTING),
                         &cell, sizeof cell);
@@ -158,9 +189,10 @@ static void order_routing(berth_engine *self, const scheduler *line, size_t rank
 static void take_routing(berth_engine *self, const scheduler *line, size_t rank) {
     message *from = self->ranks.members[rank].answer;
     size_t bytes = routing_bytes(self);
-    for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++) {
-        sample *owner = (sample *)row->owner;
-        while (owner->own.routed_rows < routing_end(*row) && (bytes == 0 || message_has_more(from)))
+    for (size_t index = 0; index < line->wanted.count; index++) {
+        sample *owner = routed_sample(line->wanted.rows[index]);
+        while (owner && owner->own.routed_rows < owner->line.length &&
+               (bytes == 0 || message_has_more(from)))
             memcpy((char *)owner->routed + owner->own.routed_rows++ * bytes,
                    message_take(from, bytes), bytes);
     }
@@ -217,18 +249,24 @@ static void advance(berth_engine *self, sample *owner) {
         engine_end_sample(self, owner, finish);
 }
 
-bool engine_step(berth_engine *self, uint64_t barrier) {
-    if (!plan_steps(self, barrier))
+bool engine_step(berth_engine *self, uint64_t barrier, bool may_begin_next) {
+    bool begun = self->next_step == NEXT_RUNNING;
+    self->next_step = NEXT_NONE;
+    if (!begun && (!plan_steps(self, barrier) || team_call(&self->ranks, NULL) != BERTH_OK))
         return false;
-    if (team_call(&self->ranks, NULL) != BERTH_OK ||
+    if ((may_begin_next && plan_next_step(self, barrier) != BERTH_OK) ||
         fetch(self, order_draws, take_draws) != BERTH_OK ||
-        fetch(self, order_routing, take_routing) != BERTH_OK)
+        fetch(self, order_routing, take_routing) != BERTH_OK) {
+        self->next_step = NEXT_NONE;
         return false;
+    }
     self->steps++;
     for (const scheduler *line = self->lines.lines; line < self->lines.lines + self->lines.ranks;
          line++)
-        for (const wanted_row *row = line->wanted; row < line->wanted + line->wanted_count; row++)
-            if (ends_sequence(*row))
-                advance(self, (sample *)row->owner);
+        for (size_t index = 0; index < line->wanted.count; index++)
+            if (ends_sequence(line->wanted.rows[index]))
+                advance(self, (sample *)line->wanted.rows[index].owner);
+    if (self->next_step == NEXT_RUNNING)
+        scheduler_catch_up(self->lines.lines);
     return true;
 }

@@ -13,6 +13,9 @@ static draw read_draw(worker *self) {
                   .length = order->length,
                   .sample_index = order->sample_index,
                   .given = order->given};
+    if (order->next_row >= 0)
+        taken.next_input =
+            batch_in(self->scratch.base, &self->design->scratch).tokens + order->next_row;
     berth_sampling *rules = &taken.rules;
     rules->logit_bias = message_take(orders, rules->logit_bias_count * sizeof *rules->logit_bias);
     rules->stop_tokens = message_take(orders, rules->stop_token_count * sizeof(int32_t));
@@ -47,11 +50,13 @@ static void make_draw(void *context, size_t index, void *workspace) {
 
 berth_status obey_sample(worker *self, berth_error *error) {
     (void)error;
+    const sample_order *asked = message_take(&self->order, sizeof *asked);
     size_t count = 0, start = self->answer.length;
     while (message_has_more(&self->order))
         self->draws[count++] = read_draw(self);
+    self->ahead = asked->starts_next_step;
     if (self->device.sample)
-        self->device.sample(self->forward, self->draws, count);
+        self->device.sample(self->forward, self->draws, count, self->ahead ? &self->counts : NULL);
     else
         pool_for(self->threads, count, make_draw, self);
     /* Masks had room for the most that they might hold. */

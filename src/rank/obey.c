@@ -51,29 +51,34 @@ static void upload_next(worker *self, void *address, size_t bytes) {
     self->device.upload(&self->device, address, message_take(&self->order, bytes), bytes);
 }
 
-/* The device may still be at work when this returns, but is never more than one step behind. */
-static berth_status obey_step(worker *self, berth_error *error) {
-    const backend *device = &self->device;
-    const scratch_layout *scratch = &self->design->scratch;
-    double start = clock_seconds();
-    TRY(backend_wait(device, error));
-    batch to = batch_in(self->scratch.base, scratch);
-    batch_counts counts = *(batch_counts *)message_take(&self->order, sizeof counts);
-    device->upload(device, to.counts, &counts, sizeof counts);
+static berth_status obey_next_step(worker *self, berth_error *error) {
+    (void)error;
+    batch to = batch_in(self->scratch.base, &self->design->scratch);
+    batch_counts counts = self->counts = *(batch_counts *)message_take(&self->order, sizeof counts);
+    self->device.upload(&self->device, to.counts, &counts, sizeof counts);
     upload_next(self, to.tokens, counts.rows * sizeof *to.tokens);
     upload_next(self, to.positions, counts.rows * sizeof *to.positions);
     upload_next(self, to.cells, counts.rows * sizeof *to.cells);
     upload_next(self, to.spans, counts.spans * sizeof *to.spans);
     upload_next(self, to.pages, counts.pages * sizeof *to.pages);
+    return BERTH_OK;
+}
+
+/* The device may still be at work when this returns, but is never more than one step behind. */
+static berth_status obey_step(worker *self, berth_error *error) {
+    double start = clock_seconds();
+    TRY(backend_wait(&self->device, error));
+    TRY(obey_next_step(self, error));
     if (self->carrier)
-        TRY(courier_run(self->carrier, self->forward, counts, error));
-    device->replay(self->forward, self->segments - 1, counts);
+        TRY(courier_run(self->carrier, self->forward, self->counts, error));
+    self->device.replay(self->forward, self->segments - 1, self->counts);
     self->totals.step_seconds += clock_seconds() - start;
     return BERTH_OK;
 }
 
 static berth_status obey_routing(worker *self, berth_error *error) {
-    (void)error;
+    if (!self->ahead)
+        TRY(backend_wait(&self->device, error));
     const blueprint *design = self->design;
     size_t layers = design->config.layers, bytes = design->config.per_token * sizeof(uint16_t);
     comb record = {layers, bytes, PAGE_TOKENS * bytes, padded(layers * bytes)};
@@ -176,16 +181,26 @@ static berth_status obey_report(worker *self, berth_error *error) {
 }
 
 static berth_status (*const duties[])(worker *self, berth_error *error) = {
-    [ORDER_PING] = obey_nothing,    [ORDER_CLOSE] = obey_close,
-    [ORDER_CONNECT] = obey_connect, [ORDER_WAKE] = obey_wake,
-    [ORDER_RELEASE] = obey_release, [ORDER_SAVE] = obey_save,
-    [ORDER_RESTORE] = obey_restore, [ORDER_STEP] = obey_step,
-    [ORDER_SAMPLE] = obey_sample,   [ORDER_ROUTING] = obey_routing,
-    [ORDER_OPEN] = obey_open,       [ORDER_WRITE] = obey_write,
-    [ORDER_DROP] = obey_drop,       [ORDER_READ] = obey_read,
-    [ORDER_DIGEST] = obey_digest,   [ORDER_MOVE] = obey_move,
-    [ORDER_REPORT] = obey_report,   [ORDER_FINGERPRINT] = obey_fingerprint,
+    [ORDER_PING] = obey_nothing,        [ORDER_CLOSE] = obey_close,
+    [ORDER_CONNECT] = obey_connect,     [ORDER_WAKE] = obey_wake,
+    [ORDER_RELEASE] = obey_release,     [ORDER_SAVE] = obey_save,
+    [ORDER_RESTORE] = obey_restore,     [ORDER_STEP] = obey_step,
+    [ORDER_SAMPLE] = obey_sample,       [ORDER_ROUTING] = obey_routing,
+    [ORDER_OPEN] = obey_open,           [ORDER_WRITE] = obey_write,
+    [ORDER_DROP] = obey_drop,           [ORDER_READ] = obey_read,
+    [ORDER_DIGEST] = obey_digest,       [ORDER_MOVE] = obey_move,
+    [ORDER_REPORT] = obey_report,       [ORDER_FINGERPRINT] = obey_fingerprint,
+    [ORDER_NEXT_STEP] = obey_next_step,
 };
+
+/* Waits for the device, unless the order was meant to leave it at work. */
+static berth_status settle(const worker *self, order_kind kind, berth_error *error) {
+    const backend *device = &self->device;
+    if (kind == ORDER_STEP)
+        return BERTH_OK;
+    return kind == ORDER_NEXT_STEP || self->ahead ? device->health(device, error)
+                                                  : backend_wait(device, error);
+}
 
 order_kind worker_obey(worker *self) {
     berth_error error;
@@ -193,11 +208,12 @@ order_kind worker_obey(worker *self) {
     const order_head *asked = message_take(&self->order, sizeof *asked);
     answer_head *head = message_add(&self->answer, sizeof *head);
     *head = (answer_head){.number = ++self->orders_obeyed};
+    self->ahead &= asked->kind == ORDER_ROUTING;
     head->status = asked->number == head->number && asked->kind < COUNT_OF(duties)
                        ? duties[asked->kind](self, &error)
                        : fail(&error, BERTH_RANK_LOST, "an order from rank 0 came out of turn");
     /* A lost device explains any other failure, and spoils any answer. */
-    if (asked->kind != ORDER_STEP && backend_wait(&self->device, &error) != BERTH_OK)
+    if (settle(self, asked->kind, &error) != BERTH_OK)
         head->status = BERTH_RANK_LOST;
     if (head->status != BERTH_OK) {
         self->answer.length = padded(sizeof *head);

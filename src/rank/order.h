@@ -20,7 +20,8 @@ typedef enum order_kind {
     ORDER_SAVE,        /* a copy of the weights, in the host's memory */
     ORDER_RESTORE,     /* the weights, from any such copy */
     ORDER_STEP,        /* batch_counts, and the batch's arrays */
-    ORDER_SAMPLE,      /* a draw_order for each row; answered by a draw_answer for each */
+    ORDER_NEXT_STEP,   /* the same, to be run behind the draws of the step that is running */
+    ORDER_SAMPLE,      /* sample_order, and a draw_order for each row; answered by draw_answers */
     ORDER_ROUTING,     /* uint32_t cells; answered by uint16_t [layers][per_token] for each */
     ORDER_OPEN,        /* a folder's path, empty for dummy weights; answered by its identity */
     ORDER_FINGERPRINT, /* of the folder that is open */
@@ -48,12 +49,17 @@ typedef struct release_order {
     bool keeps_saved; /* the copy of the weights */
 } release_order;
 
+typedef struct sample_order {
+    bool starts_next_step;
+} sample_order;
+
 /* Followed by the rules' logit_bias and stop_tokens, and by `known_tokens` of the history. */
 typedef struct draw_order {
     berth_sampling rules; /* its pointers mean nothing */
     size_t row, sample_index;
     size_t prompt_length, length, known_tokens;
-    int32_t given; /* the token to score, or -1 to choose one */
+    int32_t given;    /* the token to score, or -1 to choose one */
+    int32_t next_row; /* of the next step, which reads the chosen token; or -1 */
 } draw_order;
 
 /* Followed by its rows' bytes. The pointers mean nothing. */

@@ -23,6 +23,8 @@ typedef struct worker {
     message order, answer;
     uint64_t orders_obeyed;
     draw *draws;
+    batch_counts counts; /* of the latest batch */
+    bool ahead;          /* the device runs a step that later orders need not wait for */
     /* What it is writing from its own sources. Rank 0 is lent its parcel; the others open one. */
     parcel_cursor writing;
     checkpoint files;

@@ -11,8 +11,9 @@ berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages,
     *self = (scheduler){.limits = limits,
                         .caching = caching,
                         .stints = calloc(limits.sequences, sizeof *self->stints),
-                        .wanted = calloc(limits.wanted_rows, sizeof *self->wanted)};
-    if (!self->stints || !self->wanted)
+                        .wanted.rows = calloc(limits.wanted_rows, sizeof(wanted_row)),
+                        .wanted_ahead.rows = calloc(limits.wanted_rows, sizeof(wanted_row))};
+    if (!self->stints || !self->wanted.rows || !self->wanted_ahead.rows)
         return fail_memory(error, "the scheduler");
     return pages_create(&self->pool, pages, error);
 }
@@ -20,11 +21,19 @@ berth_status scheduler_create(scheduler *self, step_limits limits, size_t pages,
 void scheduler_destroy(scheduler *self) {
     pages_destroy(&self->pool);
     free(self->stints);
-    free(self->wanted);
+    free(self->wanted.rows);
+    free(self->wanted_ahead.rows);
+}
+
+/* The positions to compute. If all are done, a token is being drawn, and only the last needs none.
+ */
+static size_t reach(const sequence *owner) {
+    return owner->length +
+           (owner->computed == owner->length && owner->length + 1 < owner->final_length);
 }
 
 static size_t pages_for(const sequence *owner) {
-    return divide_up(owner->length, PAGE_TOKENS);
+    return divide_up(reach(owner), PAGE_TOKENS);
 }
 
 static void start_waiting(scheduler *self, const sequence *owner) {
@@ -59,10 +68,19 @@ static void release(scheduler *self, sequence *holder) {
     start_waiting(self, holder);
 }
 
+static void disown(wanted_rows wanted, const sequence *owner) {
+    for (wanted_row *row = wanted.rows; row < wanted.rows + wanted.count; row++)
+        if (row->owner == owner)
+            row->owner = NULL;
+}
+
 void scheduler_remove(sequence *removed) {
     scheduler *self = removed->line;
-    if (removed->running)
+    if (removed->running) {
         release(self, removed);
+        disown(self->wanted, removed);
+        disown(self->wanted_ahead, removed);
+    }
     if (self->first_waiting == removed)
         self->first_waiting = removed->after;
     *(removed->before ? &removed->before->after : &self->first) = removed->after;
@@ -156,27 +174,32 @@ typedef struct step_size {
     size_t stints, rows, wanted;
 } step_size;
 
+/* Pages are published before they are filled. A layer stores all its keys before it attends, so a
+ * sequence that joins this same step can share them: n samples prefill once. */
+static void publish(scheduler *self, sequence *owner) {
+    bool current = self->caching && owner->epoch == self->pool.epoch;
+    size_t known = size_min(owner->computed, owner->length);
+    for (; current && owner->published < known / PAGE_TOKENS; owner->published++) {
+        page_key key = next_key(owner);
+        owner->parent = pages_publish(&self->pool, owner->pages[owner->published], &key);
+    }
+}
+
 /* Adds as much of a running sequence as the step has room for; false if that is not all. */
 static bool add_stint(scheduler *self, sequence *owner, bool admitted, step_size *size) {
     size_t first = owner->computed, first_wanted = size_max(first, owner->wanted_from);
-    size_t end = size_min(owner->length, first + self->limits.rows - size->rows);
+    size_t all = reach(owner), end = size_min(all, first + self->limits.rows - size->rows);
     end = size_min(end, first_wanted + self->limits.wanted_rows - size->wanted);
     if (end == first)
-        return false;
+        return end == all;
     stint added = {owner, first, end - first, end - size_min(end, first_wanted), admitted};
     self->stints[size->stints++] = added;
     size->rows += added.rows;
     size->wanted += added.wanted;
     owner->computed = end;
     owner->wanted_from = size_max(owner->wanted_from, end);
-    /* Pages are published before they are filled. A layer stores all its keys before it attends,
-     * so a sequence that joins this same step can share them: n samples prefill once. */
-    bool current = self->caching && owner->epoch == self->pool.epoch;
-    for (; current && owner->published < end / PAGE_TOKENS; owner->published++) {
-        page_key key = next_key(owner);
-        owner->parent = pages_publish(&self->pool, owner->pages[owner->published], &key);
-    }
-    return end == owner->length;
+    publish(self, owner);
+    return end == all;
 }
 
 static void add_span(const batch *step, const sequence *owner, size_t first, size_t rows,
@@ -185,19 +208,20 @@ static void add_span(const batch *step, const sequence *owner, size_t first, siz
         step->spans[step->counts->spans++] =
             (span){*next_row, (uint32_t)rows, (uint32_t)first, step->counts->pages};
     for (size_t position = first; position < first + rows; position++, ++*next_row) {
-        step->tokens[*next_row] = sequence_token(owner, position);
+        step->tokens[*next_row] = position < owner->length ? sequence_token(owner, position) : 0;
         step->positions[*next_row] = (uint32_t)position;
         step->cells[*next_row] = sequence_cell(owner, position);
     }
 }
 
-static void write_batch(scheduler *self, step_size size, const batch *step) {
+static void write_batch(scheduler *self, step_size size, const batch *step, wanted_row *wanted) {
     *step->counts = (batch_counts){.rows = (uint32_t)size.rows, .wanted = (uint32_t)size.wanted};
     uint32_t next_wanted = 0, next_other = (uint32_t)size.wanted;
     for (const stint *part = self->stints; part < self->stints + size.stints; part++) {
         size_t end = part->first + part->rows, first_wanted = end - part->wanted;
         for (size_t i = 0; i < part->wanted; i++)
-            self->wanted[next_wanted + i] = (wanted_row){part->owner, first_wanted + i};
+            wanted[next_wanted + i] = (wanted_row){part->owner, first_wanted + i};
+        part->owner->awaiting_row = next_wanted;
         add_span(step, part->owner, part->first, part->rows - part->wanted, &next_other);
         add_span(step, part->owner, first_wanted, part->wanted, &next_wanted);
         size_t pages = divide_up(end, PAGE_TOKENS);
@@ -206,7 +230,7 @@ static void write_batch(scheduler *self, step_size size, const batch *step) {
     }
 }
 
-bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
+static bool plan_step(scheduler *self, uint64_t barrier, const batch *step, wanted_rows *wanted) {
     step_size size = {0};
     bool room = true;
     uint64_t preemptions = self->preemptions;
@@ -222,9 +246,29 @@ bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
         sequence *next = self->first_waiting;
         room = admit_next(self) && add_stint(self, next, true, &size);
     }
-    write_batch(self, size, step);
+    write_batch(self, size, step, wanted->rows);
     self->stint_count = size.stints;
-    self->wanted_count = size.wanted;
+    wanted->count = size.wanted;
     self->computed_tokens += size.rows;
     return size.rows > 0;
+}
+
+bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step) {
+    return plan_step(self, barrier, step, &self->wanted);
+}
+
+bool scheduler_plan_ahead(scheduler *self, uint64_t barrier, const batch *step) {
+    size_t needed = 0;
+    for (const sequence *next = self->first; next && next->running; next = next->after)
+        needed += pages_for(next) - next->page_count;
+    return needed <= self->pool.unused && plan_step(self, barrier, step, &self->wanted_ahead);
+}
+
+void scheduler_catch_up(scheduler *self) {
+    wanted_row *spare = self->wanted.rows;
+    self->wanted = self->wanted_ahead;
+    self->wanted_ahead = (wanted_rows){spare, 0};
+    for (size_t row = 0; row < self->wanted.count; row++)
+        if (self->wanted.rows[row].owner)
+            publish(self, self->wanted.rows[row].owner);
 }

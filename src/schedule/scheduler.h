@@ -16,10 +16,11 @@ struct sequence {
     /* The owner sets these, and after a step that wanted the last position, adds a token. */
     const int32_t *prompt, *output;
     size_t prompt_length, length;
-    size_t wanted_from; /* the first position whose logits are still wanted */
-    bool scoring;       /* every position is wanted, until the owner has all of the prompt's */
-    uint32_t *pages;    /* with room for its greatest length */
-    uint64_t ticket;    /* never lower than that of a sequence added before */
+    size_t final_length; /* the most that it will have */
+    size_t wanted_from;  /* the first position whose logits are still wanted */
+    bool scoring;        /* every position is wanted, until the owner has all of the prompt's */
+    uint32_t *pages;     /* with room for its greatest length */
+    uint64_t ticket;     /* never lower than that of a sequence added before */
     uint64_t salt;
 
     /* The scheduler's own, zero at first. */
@@ -32,7 +33,14 @@ struct sequence {
     uint64_t epoch;    /* when it was admitted */
     size_t first_hits; /* tokens found in the cache when it was first admitted */
     size_t preemptions;
+    size_t awaiting_row; /* see sequence_is_awaited */
 };
+
+/* Whether a step that was planned ahead has a row for the token that the sequence has yet to get.
+ */
+static inline bool sequence_is_awaited(const sequence *self) {
+    return self->computed > self->length;
+}
 
 static inline int32_t sequence_token(const sequence *self, size_t position) {
     return position < self->prompt_length ? self->prompt[position]
@@ -52,9 +60,14 @@ typedef struct stint {
 } stint;
 
 typedef struct wanted_row {
-    sequence *owner;
+    sequence *owner; /* NULL if it has left since */
     size_t position;
 } wanted_row;
+
+typedef struct wanted_rows {
+    wanted_row *rows;
+    size_t count;
+} wanted_rows;
 
 struct scheduler {
     step_limits limits;
@@ -64,11 +77,9 @@ struct scheduler {
     size_t running, waiting;
     size_t waiting_pages; /* that the waiting would take, if they shared none */
     uint64_t computed_tokens, cached_tokens, preemptions;
-    /* The latest step. */
-    stint *stints;
+    stint *stints; /* of the step that was planned last */
     size_t stint_count;
-    wanted_row *wanted;
-    size_t wanted_count;
+    wanted_rows wanted, wanted_ahead; /* of the current step, and of the one after it */
 };
 
 /* `pages` must hold the longest sequence. Destroy the scheduler even if this fails. */
@@ -92,5 +103,12 @@ void scheduler_retract(scheduler *self);
 /* Fills in the next step, which must then be run; false if there is nothing to do. A sequence whose
  * ticket is `barrier` or later is not admitted. */
 bool scheduler_plan(scheduler *self, uint64_t barrier, const batch *step);
+
+/* The same for the step after the current one, whose tokens are not known yet. It supposes that
+ * every sequence goes on that may, and gives each a row whose token the caller must fill in. False
+ * also if that would preempt a sequence. Once the owners have their tokens, or have removed their
+ * sequences, scheduler_catch_up makes it the current step. */
+bool scheduler_plan_ahead(scheduler *self, uint64_t barrier, const batch *step);
+void scheduler_catch_up(scheduler *self);
 
 #endif

@@ -15,7 +15,7 @@ typedef struct client {
     bool live;
     int32_t tokens[LONGEST];
     uint32_t pages[TABLE];
-    size_t final_length, next_wanted;
+    size_t stop_length, next_wanted; /* it may stop before its final length */
     uint64_t scored_on;
 } client;
 
@@ -24,6 +24,8 @@ typedef struct world {
     client clients[CLIENTS];
     uint64_t cells[PAGES * PAGE_TOKENS];
     uint64_t seed, draws, tickets, weights, finished;
+    bool plans_ahead, begun; /* the second: the current step has run, and is yet to be sampled */
+    size_t steps_ahead, rows_in_vain;
     batch_counts counts;
     int32_t tokens[MOST_ROWS];
     uint32_t positions[MOST_ROWS], row_cells[MOST_ROWS], tables[CLIENTS * TABLE];
@@ -42,13 +44,14 @@ static uint64_t prefix_hash(const world *self, const sequence *owner, size_t pos
 }
 
 static void submit(world *self, client *who, size_t prompt, size_t output, size_t group) {
-    *who = (client){.live = true, .final_length = prompt + output, .next_wanted = prompt - 1};
+    *who = (client){.live = true, .stop_length = prompt + output, .next_wanted = prompt - 1};
     for (size_t i = 0; i < prompt; i++) /* groups share their first page, then part ways */
         who->tokens[i] = (int32_t)(i < 20 ? i : i * (group + 1));
     who->line = (sequence){.prompt = who->tokens,
                            .output = who->tokens + prompt,
                            .prompt_length = prompt,
                            .length = prompt,
+                           .final_length = prompt + output,
                            .wanted_from = prompt - 1,
                            .pages = who->pages,
                            .ticket = self->tickets++};
@@ -86,35 +89,69 @@ static void run_model(world *self) {
     }
 }
 
-static bool step(world *self) {
+static bool plan_with(world *self, bool (*planner)(scheduler *, uint64_t, const batch *)) {
     batch input = {&self->counts,   self->tokens, self->positions,
                    self->row_cells, self->spans,  self->tables};
-    if (!scheduler_plan(&self->line, UINT64_MAX, &input))
+    if (!planner(&self->line, UINT64_MAX, &input))
         return false;
     assert_in_range(self->counts.rows, 1, self->line.limits.rows);
     assert_in_range(self->counts.wanted, 0, self->line.limits.wanted_rows);
     assert_in_range(self->line.running, 1, self->line.limits.sequences);
-    run_model(self);
-    for (size_t row = 0; row < self->counts.wanted; row++) {
-        client *who = (client *)self->line.wanted[row].owner;
-        size_t position = self->line.wanted[row].position;
-        assert_int_equal(position, self->positions[row]);
-        if (position == 0)
-            who->scored_on = self->weights;
-        if (who->line.scoring)
-            assert_int_equal(who->scored_on, self->weights);
-        assert_true(position == who->next_wanted || (position == 0 && who->line.scoring));
-        who->next_wanted = position + 1;
-        if (position + 1 < who->line.length)
-            continue;
-        who->line.scoring = false;
-        who->tokens[who->line.length++] = (int32_t)pick(self, 0, 1);
-        if (who->line.length == who->final_length) {
-            leave(who);
-            self->finished++;
-        }
+    return true;
+}
+
+static void sample_row(world *self, client *who, size_t position) {
+    if (position == 0)
+        who->scored_on = self->weights;
+    if (who->line.scoring)
+        assert_int_equal(who->scored_on, self->weights);
+    assert_true(position == who->next_wanted || (position == 0 && who->line.scoring));
+    who->next_wanted = position + 1;
+    if (position + 1 < who->line.length)
+        return;
+    bool awaited = sequence_is_awaited(&who->line);
+    int32_t token = (int32_t)pick(self, 1, 2);
+    if (awaited)
+        self->tokens[who->line.awaiting_row] = token;
+    who->line.scoring = false;
+    who->tokens[who->line.length++] = token;
+    assert_false(awaited && who->line.length == who->line.final_length);
+    if (who->line.length == who->stop_length) {
+        leave(who);
+        self->finished++;
+        self->rows_in_vain += awaited;
+    }
+}
+
+static bool step(world *self) {
+    if (!self->begun && !plan_with(self, scheduler_plan))
+        return false;
+    if (!self->begun)
+        run_model(self);
+    const wanted_rows *wanted = &self->line.wanted;
+    for (size_t row = 0; row < wanted->count; row++)
+        assert_int_equal(wanted->rows[row].position, self->positions[row]);
+    uint64_t preemptions = self->line.preemptions;
+    self->begun = self->plans_ahead && plan_with(self, scheduler_plan_ahead);
+    assert_int_equal(self->line.preemptions, preemptions);
+    for (size_t row = 0; row < wanted->count; row++)
+        if (wanted->rows[row].owner)
+            sample_row(self, (client *)wanted->rows[row].owner, wanted->rows[row].position);
+    if (self->begun) {
+        scheduler_catch_up(&self->line);
+        run_model(self);
+        self->steps_ahead++;
     }
     return true;
+}
+
+/* As before any command. */
+static void finish_step(world *self) {
+    bool plans_ahead = self->plans_ahead;
+    self->plans_ahead = false;
+    if (self->begun)
+        step(self);
+    self->plans_ahead = plans_ahead;
 }
 
 static void act(world *self) {
@@ -123,6 +160,7 @@ static void act(world *self) {
     if (action < 30 && !who->live) {
         size_t prompt = pick(self, 1, 60), output = pick(self, 1, LONGEST - prompt);
         submit(self, who, prompt, output, pick(self, 0, 2));
+        who->stop_length -= pick(self, 0, 1) * pick(self, 0, output - 1);
         who->line.salt = pick(self, 0, 3) == 0;
         who->line.scoring = pick(self, 0, 4) == 0;
         if (who->line.scoring)
@@ -130,19 +168,20 @@ static void act(world *self) {
     } else if (action < 2) {
         leave(who);
     } else if (action == 99) {
+        finish_step(self);
         scheduler_retract(&self->line);
         pages_advance_epoch(&self->line.pool);
         self->weights++;
     } else {
-        bool has_work = self->line.first != NULL;
+        bool has_work = self->line.first || self->begun;
         assert_int_equal(step(self), has_work);
     }
 }
 
 static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
     (void)state;
-    for (uint64_t seed = 1; seed <= 30; seed++) {
-        world self = {.seed = random_mix(seed)};
+    for (uint64_t seed = 1; seed <= 40; seed++) {
+        world self = {.seed = random_mix(seed), .plans_ahead = seed % 2};
         step_limits limits = {.rows = pick(&self, 1, 48), .sequence_pages = TABLE};
         limits.sequences = pick(&self, 1, size_min(limits.rows, CLIENTS));
         limits.wanted_rows = pick(&self, limits.sequences, limits.rows);
@@ -156,6 +195,7 @@ static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
         assert_int_equal(self.line.running + self.line.waiting, 0);
         assert_int_equal(self.line.pool.unused, pages);
         assert_true(self.finished > 0 && self.line.preemptions > 0);
+        assert_int_equal(self.steps_ahead > 0 && self.rows_in_vain > 0, self.plans_ahead);
         assert_true(seed % 5 || self.line.cached_tokens == 0);
         scheduler_destroy(&self.line);
     }
@@ -189,11 +229,29 @@ static void a_sequence_carried_across_an_update_publishes_nothing(void **state) 
     scheduler_destroy(&self.line);
 }
 
+static void planning_ahead_publishes_the_same_pages(void **state) {
+    (void)state;
+    for (int ahead = 0; ahead < 2; ahead++) {
+        world self = {.plans_ahead = ahead};
+        assert_int_equal(scheduler_create(&self.line, roomy, PAGES, true, NULL), BERTH_OK);
+        client *who = &self.clients[0];
+        submit(&self, who, 10, 2 * PAGE_TOKENS + 1 - 10, 0);
+        while (step(&self))
+            continue;
+        sequence again = {.prompt = who->tokens,
+                          .prompt_length = who->stop_length,
+                          .wanted_from = who->stop_length - 1};
+        assert_int_equal(scheduler_cached_pages(&self.line, &again), 2);
+        scheduler_destroy(&self.line);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_row_reads_its_own_prefix_and_no_page_leaks),
         cmocka_unit_test(samples_of_one_prompt_prefill_once_in_one_step),
         cmocka_unit_test(a_sequence_carried_across_an_update_publishes_nothing),
+        cmocka_unit_test(planning_ahead_publishes_the_same_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

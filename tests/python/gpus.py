@@ -28,7 +28,7 @@ def some(cases, *emulated):
 
 
 TALLIES = "objects calls failures graphs_made graph_runs early_launches waits bytes_to_device"
-TALLIES += " bytes_to_host bytes_by_network signal_thieves"
+TALLIES += " bytes_to_host bytes_by_network signal_thieves graph_runs_ahead"
 
 
 class Counts(ctypes.Structure):

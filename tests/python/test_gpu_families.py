@@ -80,6 +80,37 @@ def test_the_bits_do_not_depend_on_batch_chunks_or_cache(model_a, on_gpu):
     assert scored.scores()[0][7:].tobytes() == expected[1].logprobs.tobytes()
 
 
+def test_steps_that_start_ahead_equal_tokens_asked_for_one_at_a_time(models, on_gpu):
+    """Samples stop while their next row runs, and that row's page goes to one that was waiting."""
+    shape = {"num_hidden_layers": 1, "mlp_only_layers": [], "hidden_size": 24, "head_dim": 8}
+    engine = on_gpu(models(dtype="bfloat16", **shape), max_total_tokens=64, max_num_seqs=3)
+    rules = {"repetition_penalty": 1.5, "top_k": 9, "sampling_mask": True}
+    cases = [(prompt_of(length), count) for length, count in [(14, 3), (13, 6), (15, 5), (9, 2)]]
+    expected = []
+    for prompt, count in cases:
+        singles = []
+        for _ in range(count):
+            so_far = [token for single in singles for token in single.result().tokens]
+            singles.append(submit(engine, prompt + so_far, 1, **rules))
+        expected.append(singles)
+    engine.flush_cache()
+
+    engine.pause()
+    requests = [
+        submit(engine, prompt, 30, stop_tokens=singles[-1].result().tokens, **rules)
+        for (prompt, _), singles in zip(cases, expected, strict=True)
+    ]
+    engine.resume()
+    for request, singles in zip(requests, expected, strict=True):
+        output, parts = request.result(), [single.result() for single in singles]
+        assert output.tokens == [part.tokens[0] for part in parts]
+        assert output.top.tobytes() == b"".join(part.top.tobytes() for part in parts)
+        assert output.routed.tobytes() == parts[-1].routed.tobytes()
+        assert request.masks() == [single.masks()[0] for single in singles]
+    report = engine.report()
+    assert report.preemptions > 0 and report.kv_tokens_used == 0
+
+
 def test_every_rule_of_sampling_reaches_the_device(models, on_gpu):
     """All in one batch, each against numpy on the raw logprobs that the engine itself reports."""
     engine = on_gpu(models(dtype="bfloat16", num_hidden_layers=1))
@@ -121,11 +152,11 @@ def test_a_repetition_penalty_lowers_the_tokens_that_were_seen_and_no_others(mod
 
 
 def test_draws_that_overflow_the_buffers_take_turns(models, on_gpu):
-    """Each of these masks has room for 1 MiB."""
+    """Each of these masks has room for 1 MiB. The second step must wait for the last turn."""
     shape = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     engine = on_gpu(models("llama", dtype="bfloat16", vocab_size=2**18, **shape))
     rules = {"n": 6, "min_p": 0.5, "sampling_mask": True, "top_logprobs": 0}
-    request = submit(engine, [1], 1, **rules)
+    request = submit(engine, [1], 2, **rules)
     outputs = request.results()
     masks = [request.masks(index)[0] for index in range(6)]
     assert all(mask == masks[0] and len(mask) < 2**12 for mask in masks)

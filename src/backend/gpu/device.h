@@ -44,6 +44,7 @@ struct device_state {
     pthread_cond_t lane_returned;
     lane *idle;
     lane main;       /* it has no device buffer */
+    gpu_mark *mark;  /* in its stream */
     size_t uploaded; /* bytes of its host buffer that queued copies have yet to read */
     bool busy, networking;
 };
@@ -56,6 +57,8 @@ void lanes_destroy(const backend *self);
 /* The main stream, for the thread that gives the orders to queue work on. */
 lane *main_lane(device_state *self);
 void main_drain(device_state *self);
+/* Queues `behind`, unless that is NULL, and waits for all that came before it. */
+void main_catch_up(device_state *self, gpu_graph *behind);
 
 /* Waits for a lane, but not for the main stream. */
 lane *lane_borrow(device_state *self);
@@ -70,6 +73,7 @@ void lane_receive(lane *self, void *host, const void *address, size_t bytes);
 
 void gpu_upload(const backend *self, void *address, const void *host, size_t bytes);
 berth_status gpu_wait(const backend *self, berth_error *error);
+berth_status gpu_health(const backend *self, berth_error *error);
 
 /* ---- memory.c ---- */
 
@@ -105,12 +109,12 @@ berth_status gpu_capture(const backend *self, const plan_source *source, pool *t
                          plan **captured, berth_error *error);
 void gpu_replay(plan *self, size_t index, batch_counts counts);
 void gpu_discard(plan *self);
-void gpu_sample(plan *self, const draw *draws, size_t count);
+void gpu_sample(plan *self, const draw *draws, size_t count, const batch_counts *next);
 
 /* ---- draws.c ---- */
 
 void run_draws(device_state *self, const draw *draws, size_t count, size_t vocabulary,
-               void *workspace);
+               void *workspace, gpu_graph *behind);
 
 /* ---- exchange.c ---- */
 

@@ -1,4 +1,5 @@
-/* Sampling is queued right behind the step, so the host waits once for both.
+/* Sampling is queued right behind the step, so the host waits once for both, and the next step
+ * right behind the sampling, so the GPU does not wait for the host.
  *
  * A lane's two buffers are laid out alike: the draws, the lists that they read, their answers, and
  * last their masks, of which only the part that is used comes back. */
@@ -60,7 +61,7 @@ static void *on_host(const lane *way, const void *address) {
 }
 
 static void run_some(lane *way, const draw *draws, size_t count, extent bytes, size_t vocabulary,
-                     void *workspace) {
+                     void *workspace, gpu_graph *behind) {
     device_state *state = way->owner;
     size_t lists = round_up(bytes.draws, 64), answers = lists + bytes.lists;
     extent next = {0, lists, answers, answers + bytes.answers};
@@ -72,19 +73,21 @@ static void run_some(lane *way, const draw *draws, size_t count, extent bytes, s
     gpu_launch_draws(&step->queue, (const draw *)way->device, count, vocabulary, workspace);
     vendor_copy(state->card, step->stream, way->host + answers, way->device + answers,
                 bytes.answers);
-    main_drain(state);
+    main_catch_up(state, behind);
 
-    bool lost = vendor_health(state->card, NULL) != BERTH_OK;
+    bool lost = vendor_health(state->card, NULL) != BERTH_OK, has_masks = false;
     for (size_t i = 0; i < count; i++) {
         const draw_answer *given = on_host(way, staged[i].answer);
         draw_answer answer = *draws[i].answer = !lost && given->sound ? *given : (draw_answer){0};
         memcpy(draws[i].top, on_host(way, staged[i].top),
                draws[i].rules.top_logprobs * sizeof *draws[i].top);
         if (answer.mask_count > 0)
-            vendor_copy(state->card, main_lane(state)->stream, on_host(way, staged[i].mask),
-                        staged[i].mask, answer.mask_count * sizeof *staged[i].mask);
+            vendor_copy(state->card, way->stream, on_host(way, staged[i].mask), staged[i].mask,
+                        answer.mask_count * sizeof *staged[i].mask);
+        has_masks |= answer.mask_count > 0;
     }
-    main_drain(state);
+    if (has_masks)
+        lane_wait(way);
     for (size_t i = 0; i < count; i++)
         if (draws[i].answer->mask_count > 0)
             memcpy(draws[i].mask, on_host(way, staged[i].mask),
@@ -92,7 +95,11 @@ static void run_some(lane *way, const draw *draws, size_t count, extent bytes, s
 }
 
 void run_draws(device_state *self, const draw *draws, size_t count, size_t vocabulary,
-               void *workspace) {
+               void *workspace, gpu_graph *behind) {
+    if (count == 0) {
+        main_catch_up(self, behind);
+        return;
+    }
     lane *way = lane_borrow(self);
     for (size_t first = 0, end; first < count; first = end) {
         extent bytes = with_draw((extent){0}, &draws[first], vocabulary);
@@ -102,7 +109,8 @@ void run_draws(device_state *self, const draw *draws, size_t count, size_t vocab
                 break;
             bytes = more;
         }
-        run_some(way, draws + first, end - first, bytes, vocabulary, workspace);
+        run_some(way, draws + first, end - first, bytes, vocabulary, workspace,
+                 end == count ? behind : NULL);
     }
     lane_return(way);
 }

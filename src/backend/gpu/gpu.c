@@ -142,6 +142,7 @@ berth_status gpu_backend(berth_options *options, const berth_ranks *peers, backe
         .close = close_device,
         .connect = gpu_connect,
         .wait = gpu_wait,
+        .health = gpu_health,
         .size_plan = gpu_size_plan,
         .sample = gpu_sample,
         .save = gpu_save,

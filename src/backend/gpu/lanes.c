@@ -28,6 +28,7 @@ berth_status lanes_create(const backend *self, berth_error *error) {
         return fail_memory(error, "pinned buffers");
     }
     start_lane(state, &state->main, state->host_buffers, NULL);
+    state->mark = vendor_create_mark(state->card);
     state->device_buffers = (region){.name = "staging", .bytes = count * state->lane_bytes};
     TRY(gpu_reserve(self, &state->device_buffers, error));
     TRY(gpu_commit(self, &state->device_buffers, error));
@@ -48,6 +49,7 @@ void lanes_destroy(const backend *self) {
     for (size_t i = 0; i < MOST_LANES; i++)
         vendor_destroy_stream(state->card, state->lanes[i].stream);
     vendor_destroy_stream(state->card, state->main.stream);
+    vendor_destroy_mark(state->card, state->mark);
     vendor_unpin(state->card, state->pinned_workspaces);
     vendor_free_host(state->card, state->host_buffers);
 }
@@ -74,9 +76,28 @@ void main_drain(device_state *self) {
     pthread_mutex_unlock(&self->lock);
 }
 
+void main_catch_up(device_state *self, gpu_graph *behind) {
+    pthread_mutex_lock(&self->lock);
+    if (behind) {
+        vendor_set_mark(self->card, self->main.stream, self->mark);
+        vendor_run_graph(self->card, self->main.stream, behind);
+        vendor_await_mark(self->card, self->mark);
+        self->busy = true;
+        self->uploaded = 0;
+    }
+    /* The mark may not have been set, and the stream may still be using the caller's buffers. */
+    if (!behind || vendor_health(self->card, NULL) != BERTH_OK)
+        drain_locked(self);
+    pthread_mutex_unlock(&self->lock);
+}
+
+berth_status gpu_health(const backend *self, berth_error *error) {
+    return vendor_health(self->state->card, error);
+}
+
 berth_status gpu_wait(const backend *self, berth_error *error) {
     main_drain(self->state);
-    return vendor_health(self->state->card, error);
+    return gpu_health(self, error);
 }
 
 void gpu_upload(const backend *self, void *address, const void *host, size_t bytes) {

@@ -78,16 +78,21 @@ berth_status gpu_capture(const backend *self, const plan_source *source, pool *t
     return status;
 }
 
-void gpu_replay(plan *self, size_t index, batch_counts counts) {
-    const segment_graphs *graphs = &self->segments[index];
+/* NULL if there are no rows. */
+static gpu_graph *graph_for(const segment_graphs *graphs, batch_counts counts) {
     size_t rows = graphs->counts_tray ? counts.tray : counts.rows;
-    if (rows > 0)
-        vendor_run_graph(self->state->card, main_lane(self->state)->stream,
-                         graphs->buckets[bucket_of(rows)]);
+    return rows > 0 ? graphs->buckets[bucket_of(rows)] : NULL;
 }
 
-void gpu_sample(plan *self, const draw *draws, size_t count) {
-    run_draws(self->state, draws, count, self->vocabulary, self->draws_workspace);
+void gpu_replay(plan *self, size_t index, batch_counts counts) {
+    gpu_graph *graph = graph_for(&self->segments[index], counts);
+    if (graph)
+        vendor_run_graph(self->state->card, main_lane(self->state)->stream, graph);
+}
+
+void gpu_sample(plan *self, const draw *draws, size_t count, const batch_counts *next) {
+    run_draws(self->state, draws, count, self->vocabulary, self->draws_workspace,
+              next ? graph_for(self->segments, *next) : NULL);
 }
 
 void gpu_discard(plan *self) {

@@ -20,7 +20,7 @@ const void *gpu_view(const backend *self, const void *address, size_t bytes, voi
 void gpu_gather(const backend *self, const char *const *addresses, size_t count, comb shape,
                 char *to) {
     size_t most = (self->state->lane_bytes - 64) / (sizeof *addresses + shape.room_bytes);
-    lane *way = lane_take(self->state);
+    lane *way = lane_borrow(self->state);
     for (size_t at = 0; at < count; at += most) {
         size_t some = size_min(most, count - at), list_bytes = some * sizeof *addresses;
         char *gathered = way->device + round_up(list_bytes, 64);

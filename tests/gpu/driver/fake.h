@@ -28,6 +28,7 @@ typedef struct fake_counts {
     size_t bytes_to_device, bytes_to_host, bytes_by_network;
     /* Calls that start threads, made by a thread whose signals those would then take. */
     size_t signal_thieves;
+    size_t graph_runs_ahead; /* queued while another had yet to run */
 } fake_counts;
 
 typedef enum fake_trouble {

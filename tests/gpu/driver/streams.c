@@ -7,11 +7,11 @@
 
 enum { MOST_KERNELS = 256, MOST_ARGUMENT_BYTES = 4096 };
 
-typedef enum task_kind { COPY, FILL, KERNEL, GRAPH, ERRAND } task_kind;
+typedef enum task_kind { COPY, FILL, KERNEL, GRAPH, MARK, ERRAND } task_kind;
 
 typedef struct task {
     task_kind kind;
-    void *to; /* or an errand's context */
+    void *to; /* or an event, or an errand's context */
     const void *from;
     size_t bytes;
     int value;
@@ -42,6 +42,10 @@ struct CUstream_st {
     size_t errands;
     CUgraph capturing;
     CUstream next;
+};
+
+struct CUevent_st {
+    CUstream queued_in; /* or NULL, once it has been passed */
 };
 
 struct CUfunc_st {
@@ -104,10 +108,13 @@ static void run(const task *work) {
     }
 }
 
-/* Gets as far as it can. A stream that has failed drops its work. */
-static void advance(CUstream stream, bool dropped) {
-    for (task *work; (work = stream->waiting.first); remove_first(&stream->waiting)) {
-        if (work->kind == ERRAND) {
+/* Gets as far as it can, or just past `goal`. A stream that has failed drops its work. */
+static void advance(CUstream stream, bool dropped, CUevent goal) {
+    for (task *work; (work = stream->waiting.first) && (!goal || goal->queued_in);
+         remove_first(&stream->waiting)) {
+        if (work->kind == MARK) {
+            ((CUevent)work->to)->queued_in = NULL;
+        } else if (work->kind == ERRAND) {
             if (!work->advance(work->to, dropped))
                 return;
             stream->errands--;
@@ -126,10 +133,10 @@ static bool try_to_finish(CUstream stream, bool dropped) {
     if (!stream->waiting.first)
         return true;
     open_device_memory(true);
-    advance(stream, dropped);
+    advance(stream, dropped, NULL);
     for (CUstream other = streams; other && stream->waiting.first; other = other->next)
         if (other->errands > 0)
-            advance(other, false);
+            advance(other, false, NULL);
     open_device_memory(false);
     return !stream->waiting.first;
 }
@@ -186,6 +193,40 @@ CUresult cuStreamQuery(CUstream stream) {
     ENTER_OR_FAIL(false);
     require_own(stream);
     return leave(try_to_finish(stream, false) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    ENTER_OR_FAIL(false);
+    require(flags == CU_EVENT_DISABLE_TIMING, "an event keeps no time, which would be slower");
+    *event = make_object(sizeof **event);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    CUresult fate = enter(false);
+    require(!event->queued_in, "an event is destroyed after it has been passed");
+    free_object(event);
+    return leave(fate);
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(!event->queued_in, "an event is in one place at a time");
+    queue(stream, (task){.kind = MARK, .to = event});
+    event->queued_in = stream;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    CUresult fate = enter(false);
+    counts.waits++;
+    open_device_memory(true);
+    if (event->queued_in)
+        advance(event->queued_in, fate != CUDA_SUCCESS, event);
+    open_device_memory(false);
+    require(!event->queued_in, "nobody waits for an event behind another rank");
+    return leave(fate);
 }
 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
@@ -322,6 +363,10 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
     ENTER_OR_FAIL(false);
     require_own(stream);
     require(graph && graph->gpu == stream->gpu, "a graph runs on its own GPU");
+    const task *earlier = stream->waiting.first;
+    while (earlier && earlier->kind != GRAPH)
+        earlier = earlier->next;
+    counts.graph_runs_ahead += earlier != NULL;
     queue(stream, (task){.kind = GRAPH, .graph = graph});
     graph->queued++;
     counts.graph_runs++;

@@ -195,6 +195,18 @@ static void a_step_is_one_graph_and_one_wait_and_its_logits_stay(void **state) {
     berth_close(engine);
 }
 
+static void a_step_is_queued_while_the_one_before_it_runs(void **state) {
+    (void)state;
+    enum { STEPS = 6 };
+    berth_engine *engine = open_engine();
+    for (int routed = 0; routed < 2; routed++) {
+        size_t before = counted().graph_runs_ahead;
+        assert_int_equal(generate(engine, STEPS, routed, &(float){0}), BERTH_OK);
+        assert_int_equal(counted().graph_runs_ahead - before, STEPS - 1);
+    }
+    berth_close(engine);
+}
+
 static void only_the_gpus_that_the_kernels_are_for_are_taken(void **state) {
     (void)state;
     berth_engine *engine = NULL;
@@ -330,6 +342,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(graphs_outlive_sleep_reloads_and_moves),
         TEST(a_step_is_one_graph_and_one_wait_and_its_logits_stay),
+        TEST(a_step_is_queued_while_the_one_before_it_runs),
         TEST(only_the_gpus_that_the_kernels_are_for_are_taken),
         TEST(any_call_may_fail_once),
         TEST(every_call_may_fail_from_some_point_on),

@@ -131,6 +131,8 @@ DEVICE void make_draws(const draws_job &job) {
                                  : choose(job, work);
         if (thread_index() == 0)
             *work.answer = answer;
+        if (thread_index() == 0 && work.next_input)
+            *work.next_input = answer.sound ? answer.token : 0;
         block_barrier();
     }
 }
