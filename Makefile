@@ -7,7 +7,7 @@ PYTEST_FLAGS ?=
 PARTS ?=
 SECONDS ?= 600
 
-.PHONY: build run test test-install soak lint fuzz gpu-check python clean
+.PHONY: build run test test-install coverage soak lint fuzz gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -33,6 +33,13 @@ test-install:
 	@tools/install-packages test
 	@$(MAKE) --no-print-directory -j2 python build
 	BERTH_BUILD=$(BUILD) BERTH_TEST_PACKAGES=1 .venv/bin/pytest -v tests/python/test_install.py
+
+# Counts left by an earlier run would add to this one's.
+coverage:
+	@[ ! -d build/coverage ] || find build/coverage -name '*.gcda' -delete
+	@$(MAKE) --no-print-directory test BUILD=build/coverage \
+	    CMAKE_FLAGS='-DCMAKE_C_FLAGS=--coverage -DCMAKE_C_FLAGS_RELEASE=-O1 $(CMAKE_FLAGS)'
+	.venv/bin/gcovr build/coverage --html-details build/coverage/report/ --print-summary
 
 soak: SECONDS = 1800
 soak:
