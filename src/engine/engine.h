@@ -104,6 +104,12 @@ size_t engine_abort(berth_engine *self, uint64_t ticket);
  * after it too, so that it does not wait while the host takes in the tokens. */
 bool engine_step(berth_engine *self, uint64_t barrier, bool may_begin_next);
 
+/* ---- results.c ---- */
+
+/* Has the current step sampled, and starts one that is planned behind it. Each token goes after its
+ * sample's others, where no reader looks yet. */
+berth_status engine_fetch_results(berth_engine *self);
+
 /* ---- experts.c ---- */
 
 berth_status check_placement(const blueprint *design, const int32_t *placement, size_t count,

@@ -66,6 +66,13 @@ void request_let_go(berth_request *self);
 /* Shows readers the decider's view of one sample, and of the request. */
 void request_show(sample *changed);
 
+/* ---- rules.c ---- */
+
+/* Checks a caller's rules and prompt, and fills in the defaults. Its lists stay the caller's. */
+berth_status rules_read(berth_sampling *rules, const berth_sampling *theirs,
+                        const blueprint *design, bool has_text, const int32_t *prompt, size_t count,
+                        berth_error *error);
+
 /* ---- stopping.c ---- */
 
 /* Takes in the token that the sampler has put after the sample's others: decodes it, and says

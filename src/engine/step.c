@@ -1,7 +1,5 @@
 /* One step: schedule every rank, have them replay and sample, and show the results. */
-#include "base/error.h"
 #include "engine/engine.h"
-#include "rank/sampler.h"
 
 static void order_step(berth_engine *self, size_t rank, order_kind kind) {
     const batch *step = &self->step;
@@ -46,181 +44,6 @@ static berth_status plan_next_step(berth_engine *self, uint64_t barrier) {
     return team_call(&self->ranks, NULL);
 }
 
-static bool scores_prompt(wanted_row row) {
-    return row.position + 1 < row.owner->prompt_length;
-}
-
-static bool ends_sequence(wanted_row row) {
-    return row.owner && row.position + 1 == row.owner->length;
-}
-
-static bool needs_draw(wanted_row row) {
-    return row.owner &&
-           (scores_prompt(row) || ((const sample *)row.owner)->request->rules.max_tokens > 0);
-}
-
-/* Only what the sampler will look at travels. */
-static draw_order describe_draw(wanted_row row, size_t index) {
-    const sample *owner = (const sample *)row.owner;
-    const berth_sampling *rules = &owner->request->rules;
-    if (scores_prompt(row))
-        return (draw_order){.rules.top_logprobs = rules->top_logprobs,
-                            .row = index,
-                            .given = owner->line.prompt[row.position + 1],
-                            .next_row = -1};
-    draw_order order = {.rules = *rules,
-                        .row = index,
-                        .sample_index = owner->index,
-                        .prompt_length = owner->line.prompt_length,
-                        .length = owner->line.length,
-                        .known_tokens = has_penalties(rules) ? owner->line.length : 0,
-                        .given = -1,
-                        .next_row = -1};
-    if (sequence_is_awaited(&owner->line))
-        order.next_row = (int32_t)owner->line.awaiting_row;
-    if (owner->own.token_count >= rules->min_tokens)
-        order.rules.stop_token_count = 0;
-    return order;
-}
-
-static void put_draw(message *to, const draw_order *order, const sequence *owner) {
-    const berth_sampling *rules = &order->rules;
-    message_put(to, order, sizeof *order);
-    message_put(to, rules->logit_bias, rules->logit_bias_count * sizeof *rules->logit_bias);
-    message_put(to, rules->stop_tokens, rules->stop_token_count * sizeof *rules->stop_tokens);
-    int32_t *history = message_add(to, order->known_tokens * sizeof *history);
-    for (size_t at = 0; at < order->known_tokens; at++)
-        history[at] = sequence_token(owner, at);
-}
-
-static sample_order *order_sampling(berth_engine *self, size_t rank) {
-    member *to = &self->ranks.members[rank];
-    if (!to->has_order)
-        message_put(team_order(&self->ranks, rank, ORDER_SAMPLE), &(sample_order){0},
-                    sizeof(sample_order));
-    return (sample_order *)(to->order->data + padded(sizeof(order_head)));
-}
-
-/* Orders as many of a rank's draws as its messages hold, from its progress on. The next step would
- * overwrite the logits, so it starts behind the last of them. */
-static void order_draws(berth_engine *self, const scheduler *line, size_t rank) {
-    member *to = &self->ranks.members[rank];
-    size_t answer_bytes = padded(sizeof(answer_head));
-    for (size_t index = to->progress; index < line->wanted.count; index++) {
-        wanted_row row = line->wanted.rows[index];
-        if (!needs_draw(row))
-            continue;
-        order_sampling(self, rank);
-        draw_order order = describe_draw(row, index);
-        answer_bytes += draw_answer_bytes(&order.rules,
-                                          mask_room(&order.rules, self->design.config.vocabulary));
-        if (size_max(answer_bytes, to->order->length + draw_order_bytes(&order)) >
-            self->design.message_bytes)
-            return;
-        put_draw(to->order, &order, row.owner);
-    }
-    if (self->next_step == NEXT_PLANNED) {
-        order_sampling(self, rank)->starts_next_step = true;
-        self->next_step = NEXT_RUNNING;
-    }
-}
-
-/* The token goes after the sample's others, where no reader looks yet. */
-static void take_draw(wanted_row row, message *from) {
-    sample *owner = (sample *)row.owner;
-    const berth_request *request = owner->request;
-    size_t top_count = request->rules.top_logprobs, made = owner->own.token_count;
-    size_t top_bytes = top_count * sizeof(berth_token_value);
-    const draw_answer *answer = message_take(from, sizeof *answer);
-    const void *top = message_take(from, top_bytes);
-    const void *mask = message_take(from, answer->mask_count * sizeof(int32_t));
-    owner->broken |= !answer->sound;
-    if (scores_prompt(row)) {
-        request->prompt_logprobs[row.position + 1] = answer->logprob;
-        request->prompt_ranks[row.position + 1] = answer->rank;
-        memcpy(request->prompt_top + (row.position + 1) * top_count, top, top_bytes);
-        return;
-    }
-    owner->tokens[made] = answer->token;
-    owner->logprobs[made] = answer->logprob;
-    memcpy(owner->top + made * top_count, top, top_bytes);
-    if (request->rules.sampling_mask) {
-        memcpy(owner->mask_tokens + owner->mask_starts[made], mask,
-               answer->mask_count * sizeof(int32_t));
-        owner->mask_starts[made + 1] = owner->mask_starts[made] + answer->mask_count;
-    }
-}
-
-static void take_draws(berth_engine *self, const scheduler *line, size_t rank) {
-    member *from = &self->ranks.members[rank];
-    for (; message_has_more(from->answer); from->progress++)
-        if (needs_draw(line->wanted.rows[from->progress]))
-            take_draw(line->wanted.rows[from->progress], from->answer);
-}
-
-/* A row is copied when it first leads to a token, and never again: if the sample is computed again
- * on other weights, its tokens keep the routing that produced them. */
-static sample *routed_sample(wanted_row row) {
-    sample *owner = (sample *)row.owner;
-    bool wanted = ends_sequence(row) && owner->request->rules.routed_experts && !owner->broken;
-    return wanted ? owner : NULL;
-}
-
-static size_t routing_bytes(const berth_engine *self) {
-    return self->design.config.layers * self->design.config.per_token * sizeof(uint16_t);
-}
-
-static void order_routing(berth_engine *self, const scheduler *line, size_t rank) {
-    member *to = &self->ranks.members[rank];
-    size_t room = MIB / padded(routing_bytes(self) + 1) + 1;
-    for (size_t index = 0; index < line->wanted.count; index++) {
-        const sample *owner = routed_sample(line->wanted.rows[index]);
-        if (!owner)
-            continue;
-        for (size_t at = owner->own.routed_rows; at < owner->line.length && room > 0;
-             at++, room--) {
-            uint32_t cell = sequence_cell(&owner->line, at);
-            message_put(to->has_order ? to->order : team_order(&self->ranks, rank, ORDER_ROUTING),
-                        &cell, sizeof cell);
-        }
-    }
-}
-
-static void take_routing(berth_engine *self, const scheduler *line, size_t rank) {
-    message *from = self->ranks.members[rank].answer;
-    size_t bytes = routing_bytes(self);
-    for (size_t index = 0; index < line->wanted.count; index++) {
-        sample *owner = routed_sample(line->wanted.rows[index]);
-        while (owner && owner->own.routed_rows < owner->line.length &&
-               (bytes == 0 || message_has_more(from)))
-            memcpy((char *)owner->routed + owner->own.routed_rows++ * bytes,
-                   message_take(from, bytes), bytes);
-    }
-}
-
-typedef void rank_errand(berth_engine *self, const scheduler *line, size_t rank);
-
-/* Messages are bounded, so this takes as many calls as it needs, which is nearly always one. */
-static berth_status fetch(berth_engine *self, rank_errand *order, rank_errand *take) {
-    team *ranks = &self->ranks;
-    size_t count = ranks->count;
-    for (size_t rank = 0; rank < count; rank++)
-        ranks->members[rank].progress = 0;
-    for (;;) {
-        bool asked[BERTH_MAX_RANKS], any = false;
-        for (size_t rank = 0; rank < count; rank++) {
-            order(self, &self->lines.lines[rank], rank);
-            any |= asked[rank] = ranks->members[rank].has_order;
-        }
-        if (!any)
-            return BERTH_OK;
-        TRY(team_call(ranks, NULL));
-        for (size_t rank = 0; rank < count; rank++)
-            if (asked[rank])
-                take(self, &self->lines.lines[rank], rank);
-    }
-}
-
 /* Called once the logits of the sample's last position have been used. */
 static void advance(berth_engine *self, sample *owner) {
     berth_request *request = owner->request;
@@ -255,8 +78,7 @@ bool engine_step(berth_engine *self, uint64_t barrier, bool may_begin_next) {
     if (!begun && (!plan_steps(self, barrier) || team_call(&self->ranks, NULL) != BERTH_OK))
         return false;
     if ((may_begin_next && plan_next_step(self, barrier) != BERTH_OK) ||
-        fetch(self, order_draws, take_draws) != BERTH_OK ||
-        fetch(self, order_routing, take_routing) != BERTH_OK) {
+        engine_fetch_results(self) != BERTH_OK) {
         self->next_step = NEXT_NONE;
         return false;
     }
@@ -264,7 +86,7 @@ bool engine_step(berth_engine *self, uint64_t barrier, bool may_begin_next) {
     for (const scheduler *line = self->lines.lines; line < self->lines.lines + self->lines.ranks;
          line++)
         for (size_t index = 0; index < line->wanted.count; index++)
-            if (ends_sequence(line->wanted.rows[index]))
+            if (row_ends_sequence(line->wanted.rows[index]))
                 advance(self, (sample *)line->wanted.rows[index].owner);
     if (self->next_step == NEXT_RUNNING)
         scheduler_catch_up(self->lines.lines);

@@ -64,6 +64,10 @@ typedef struct wanted_row {
     size_t position;
 } wanted_row;
 
+static inline bool row_ends_sequence(wanted_row row) {
+    return row.owner && row.position + 1 == row.owner->length;
+}
+
 typedef struct wanted_rows {
     wanted_row *rows;
     size_t count;
