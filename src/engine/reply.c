@@ -13,7 +13,7 @@ void request_show(sample *changed) {
     pthread_mutex_lock(&self->lock);
     changed->shown = changed->own;
     self->shown = self->own;
-    if (self->rules.notify)
+    if (!self->closed && self->rules.notify)
         self->rules.notify(self->rules.notify_context);
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
@@ -44,7 +44,7 @@ void berth_request_close(berth_request *request) {
     if (!request)
         return;
     pthread_mutex_lock(&request->lock);
-    request->rules.notify = NULL;
+    request->closed = true;
     pthread_mutex_unlock(&request->lock);
     berth_request_cancel(request);
     request_let_go(request);

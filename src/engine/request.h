@@ -49,10 +49,11 @@ struct berth_request {
     size_t unfinished;
     berth_reply own;
 
-    pthread_mutex_t lock; /* for the rest, the samples' `shown`, and rules.notify */
+    pthread_mutex_t lock; /* for the rest, and the samples' `shown` */
     pthread_cond_t changed;
     berth_engine *engine; /* valid until `shown` says that the request has ended */
     berth_reply shown;
+    bool closed; /* by the caller, who is then not notified */
 };
 
 /* Checks and copies everything that it is given. `tokenizer` may be NULL. */
