@@ -195,7 +195,7 @@ def test_one_connection_carries_requests_sent_ahead(shared_server):
     bodies = generation(), generation(stream=True), generation()
     with shared_server.connect() as link:
         link.sendall(b"".join(raw_request("/generate", body) for body in bodies))
-        link.sendall(b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n")
+        link.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         replies = b"".join(iter(lambda: link.recv(65536), b""))
     assert replies.count(b"HTTP/1.1 200 OK") == 4 and replies.count(b'"type":"length"') == 3
 

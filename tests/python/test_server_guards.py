@@ -200,7 +200,7 @@ def test_a_rebound_name_is_refused_on_every_address(serve, model_a):
 def test_chunks_without_an_end_are_cut_off(serve, model_a):
     server = serve(model_a, "--max-body-bytes", 1000)
     with server.connect() as link, pytest.raises(ConnectionError):
-        link.sendall(b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        link.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n")
         for _ in range(1024):
             link.sendall(b"10000\r\n" + b" " * 0x10000 + b"\r\n")
 
