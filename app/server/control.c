@@ -79,8 +79,8 @@ bool control_is_held(const exchange *call, hold reason) {
     return atomic_load(&controls_of(call)->holds) & 1U << reason;
 }
 
-size_t control_abort(exchange *call, const char *id) {
-    return submissions_cancel(call->server, id);
+berth_status control_abort(exchange *call, json_object *ids, size_t *count, berth_error *error) {
+    return submissions_abort(call, ids, count, error);
 }
 
 berth_status control_abort_all(exchange *call, size_t *count, berth_error *error) {

@@ -8,9 +8,6 @@
 
 #include "app/server/http.h"
 
-#define JSON_TYPE "application/json"
-#define TEXT_TYPE "text/plain; charset=utf-8"
-
 /* The engine has one pause, and clients have two reasons for it, which are lifted separately. */
 typedef enum hold { HOLD_PAUSE, HOLD_LEVEL_0_SLEEP, HOLD_KINDS } hold;
 
@@ -55,8 +52,8 @@ berth_status control_hold(exchange *call, hold reason, berth_pause_mode mode, be
 berth_status control_lift(exchange *call, hold reason, berth_error *error);
 bool control_is_held(const exchange *call, hold reason);
 
-/* Aborts the requests called `id`, and counts them. */
-size_t control_abort(exchange *call, const char *id);
+/* Aborts the requests that `ids` names, and counts them. It is a string, or a list of strings. */
+berth_status control_abort(exchange *call, json_object *ids, size_t *count, berth_error *error);
 
 /* `count` may be NULL. */
 berth_status control_abort_all(exchange *call, size_t *count, berth_error *error);

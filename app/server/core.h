@@ -69,7 +69,7 @@ typedef struct server {
     pthread_mutex_t submissions_lock;
     ring submissions; /* of every exchange, for aborts */
     ring preparing;   /* exchanges that may yet submit, oldest first */
-    ring aborted_ids; /* oldest first, kept while an exchange from before them prepares */
+    ring aborts;      /* by name, oldest first, kept while an exchange from before them prepares */
     uint64_t abort_epoch, all_aborted_before; /* every abort starts an epoch */
 
     /* The loop's own. */
@@ -189,8 +189,10 @@ size_t submissions_forestall(server *self);
 
 bool submissions_ended(exchange *call);
 
-/* Cancels the requests called `id`, or all for NULL, and counts those that had not ended. */
-size_t submissions_cancel(server *self, const char *id);
+/* As control_abort. */
+berth_status submissions_abort(exchange *call, json_object *ids, size_t *count, berth_error *error);
+
+void submissions_cancel_all(server *self);
 
 /* Closes the exchange's requests, counts them in the metrics, and describes them in `summary`. */
 void submissions_close(exchange *call, buffer *summary);

@@ -116,6 +116,9 @@ berth_status exchange_read(exchange *call, const void **bytes, size_t *count, be
 
 /* ---- Replying ------------------------------------------------------------------------------ */
 
+#define JSON_TYPE "application/json"
+#define TEXT_TYPE "text/plain; charset=utf-8"
+
 /* Takes the bytes of `body`; if that buffer has failed, the reply is a 500. `type` is static. */
 void exchange_reply(exchange *call, unsigned code, const char *type, buffer *body);
 

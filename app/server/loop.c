@@ -62,7 +62,7 @@ static bool drain(server *self, double deadline) {
     double late = clock_seconds() - deadline;
     if (late > 0 ||
         (self->admitted[LANE_CONTROL] == 0 && self->logged.state != BERTH_STATE_SERVING))
-        submissions_cancel(self, NULL);
+        submissions_cancel_all(self);
     if (late > FAREWELL_SECONDS)
         for (ring *at = self->exchanges.after; at->owner; at = at->after)
             connection_drop(at->owner);
@@ -184,8 +184,8 @@ berth_status server_run(const service *served, const server_options *options, li
                    .submissions_lock = PTHREAD_MUTEX_INITIALIZER,
                    .doorbell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
                    .poller = epoll_create1(EPOLL_CLOEXEC)};
-    ring *lists[] = {&self.mail,        &self.submissions, &self.preparing,
-                     &self.aborted_ids, &self.exchanges,   &self.idle_sockets};
+    ring *lists[] = {&self.mail,   &self.submissions, &self.preparing,
+                     &self.aborts, &self.exchanges,   &self.idle_sockets};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         ring_init(lists[i], NULL);
     fit_descriptors(&self.served.limits);

@@ -62,7 +62,7 @@ static berth_status abort_request(exchange *call, berth_error *error) {
     if (all)
         TRY(control_abort_all(call, NULL, error));
     else if (id)
-        control_abort(call, id);
+        TRY(control_abort(call, json_member(exchange_body(call), "rid"), &(size_t){0}, error));
     return BERTH_OK;
 }
 

@@ -7,11 +7,30 @@
 #include "base/error.h"
 #include "base/sizes.h"
 
-typedef struct aborted_id {
+/* One call's abort by name. */
+typedef struct named_abort {
     ring in_server;
-    uint64_t before; /* the epoch that its abort started */
-    char id[];
-} aborted_id;
+    uint64_t before;  /* the epoch that it started */
+    json_object *ids; /* as keys, so that a thousand cost a request no more than one */
+} named_abort;
+
+static void forget(named_abort *self) {
+    ring_leave(&self->in_server);
+    json_object_put(self->ids);
+    free(self);
+}
+
+/* Needs `submissions_lock`. */
+static void forget_old_aborts(server *self) {
+    const exchange *oldest = self->preparing.after->owner;
+    for (ring *at = self->aborts.after; at->owner;) {
+        named_abort *entry = at->owner;
+        if (oldest && oldest->epoch < entry->before)
+            break;
+        at = at->after;
+        forget(entry);
+    }
+}
 
 void submissions_expect(exchange *call) {
     server *owner = call->server;
@@ -25,15 +44,7 @@ void submissions_complete(exchange *call) {
     server *owner = call->server;
     pthread_mutex_lock(&owner->submissions_lock);
     ring_leave(&call->in_preparing);
-    const exchange *oldest = owner->preparing.after->owner;
-    for (ring *at = owner->aborted_ids.after; at->owner;) {
-        aborted_id *entry = at->owner;
-        if (oldest && oldest->epoch < entry->before)
-            break;
-        at = at->after;
-        ring_leave(&entry->in_server);
-        free(entry);
-    }
+    forget_old_aborts(owner);
     pthread_mutex_unlock(&owner->submissions_lock);
 }
 
@@ -60,22 +71,15 @@ size_t submissions_forestall(server *self) {
     return count;
 }
 
-/* This and the next need `submissions_lock`. */
-static void remember_abort(server *self, const char *id) {
-    size_t id_bytes = strlen(id) + 1;
-    aborted_id *entry = self->preparing.after->owner ? malloc(sizeof *entry + id_bytes) : NULL;
-    if (!entry)
-        return;
-    ring_init(&entry->in_server, entry);
-    entry->before = ++self->abort_epoch;
-    memcpy(entry->id, id, id_bytes);
-    ring_append(&self->aborted_ids, &entry->in_server);
+static bool names(const named_abort *self, const char *id) {
+    return json_object_object_get_ex(self->ids, id, NULL);
 }
 
+/* Needs `submissions_lock`. */
 static bool was_aborted(const exchange *call, const char *id) {
-    for (const ring *at = call->server->aborted_ids.after; at->owner; at = at->after) {
-        const aborted_id *entry = at->owner;
-        if (call->epoch < entry->before && strcmp(entry->id, id) == 0)
+    for (const ring *at = call->server->aborts.after; at->owner; at = at->after) {
+        const named_abort *entry = at->owner;
+        if (call->epoch < entry->before && names(entry, id))
             return true;
     }
     return call->epoch < call->server->all_aborted_before;
@@ -129,20 +133,55 @@ bool submissions_ended(exchange *call) {
     return !call->unended;
 }
 
-size_t submissions_cancel(server *self, const char *id) {
+/* Needs `submissions_lock`. NULL stands for every request. */
+static size_t cancel(server *self, const named_abort *which) {
     size_t count = 0;
-    pthread_mutex_lock(&self->submissions_lock);
-    if (id)
-        remember_abort(self, id);
     for (ring *at = self->submissions.after; at->owner; at = at->after) {
         submission *next = at->owner;
-        if ((!id || strcmp(id, next->id) == 0) && !berth_request_wait(next->request, 0)) {
+        if ((!which || names(which, next->id)) && !berth_request_wait(next->request, 0)) {
             berth_request_cancel(next->request);
             count++;
         }
     }
-    pthread_mutex_unlock(&self->submissions_lock);
     return count;
+}
+
+void submissions_cancel_all(server *self) {
+    pthread_mutex_lock(&self->submissions_lock);
+    cancel(self, NULL);
+    pthread_mutex_unlock(&self->submissions_lock);
+}
+
+/* NULL if memory ran out. */
+static json_object *as_keys(json_object *ids) {
+    bool is_list = json_object_is_type(ids, json_type_array);
+    json_object *keys = json_object_new_object();
+    for (size_t i = 0; keys && i < (is_list ? json_length(ids) : 1); i++) {
+        json_object *id = is_list ? json_object_array_get_idx(ids, i) : ids;
+        if (json_object_object_add(keys, json_object_get_string(id), NULL) != 0) {
+            json_object_put(keys);
+            return NULL;
+        }
+    }
+    return keys;
+}
+
+berth_status submissions_abort(exchange *call, json_object *ids, size_t *count,
+                               berth_error *error) {
+    server *owner = call->server;
+    named_abort *entry = malloc(sizeof *entry);
+    if (!entry || !(entry->ids = as_keys(ids))) {
+        free(entry);
+        return fail_memory(error, "the ids");
+    }
+    ring_init(&entry->in_server, entry);
+    pthread_mutex_lock(&owner->submissions_lock);
+    entry->before = ++owner->abort_epoch;
+    ring_append(&owner->aborts, &entry->in_server);
+    *count = cancel(owner, entry);
+    forget_old_aborts(owner);
+    pthread_mutex_unlock(&owner->submissions_lock);
+    return BERTH_OK;
 }
 
 /* A sample that has not ended by now is about to be cancelled. */

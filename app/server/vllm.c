@@ -69,8 +69,8 @@ static berth_status abort_requests(exchange *call, berth_error *error) {
     size_t count = 0;
     if (json_length(ids) == 0)
         TRY(control_abort_all(call, &count, error));
-    for (size_t i = 0; i < json_length(ids); i++)
-        count += control_abort(call, reader_list_string(&body, ids, "request_ids", i));
+    else
+        TRY(control_abort(call, ids, &count, error));
     json_object *reply = json_object_new_object();
     put_text(reply, "status", "aborted");
     put_size(reply, "aborted", count);

@@ -1,6 +1,7 @@
 """Starts `berth serve` on a free loopback port, and talks to it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import http.client
@@ -9,9 +10,11 @@ import os
 import re
 import signal
 import socket
+import struct
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from launching import Job, without_noise
@@ -55,13 +58,13 @@ class Response:
 
 
 class Call:
-    """A request that has been sent, on a connection of its own."""
+    """A request that has been sent, on a connection of its own unless that is `kept`."""
 
-    def __init__(self, connection):
-        self.connection = connection
+    def __init__(self, connection, kept=False):
+        self.connection, self.kept = connection, kept
 
     def response(self):
-        with contextlib.closing(self.connection):
+        with contextlib.nullcontext() if self.kept else contextlib.closing(self.connection):
             reply = self.connection.getresponse()
             return Response(reply.status, reply.headers, reply.read())
 
@@ -75,17 +78,24 @@ class Call:
     def hang_up(self):
         self.connection.close()
 
+    def reset(self):
+        """As when a process is killed with bytes unread."""
+        self.connection.sock.setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+        )
+        self.connection.close()
+
 
 class Server:
     """Leaving its `with` stops it, and fails unless it exits cleanly with no sanitizer's report."""
 
-    def __init__(self, model, *flags, environment=None, stderr=None, ranks=RANKS):
+    def __init__(self, model, *flags, environment=None, stderr=None, ranks=RANKS, launcher=()):
         flags = [str(flag) for flag in flags]
         defaults = [f"{name}={value}" for name, value in SMALL.items() if name not in flags]
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
         start = functools.partial(Job, ranks=ranks) if ranks > 1 else subprocess.Popen
         self.process = start(
-            [SERVER, "serve", model, "--port=0", *defaults, *flags],
+            [*launcher, SERVER, "serve", model, "--port=0", *defaults, *flags],
             stdout=subprocess.PIPE,
             stderr=stderr or self.errors,
             text=True,
@@ -98,6 +108,7 @@ class Server:
             with self.errors:
                 raise RuntimeError(self.log())
         self.port = int(found[1])
+        self.link = None
         self.url = f"http://127.0.0.1:{self.port}"
 
     def __enter__(self):
@@ -120,6 +131,17 @@ class Server:
         """Of each rank."""
         return self.process.pids() if isinstance(self.process, Job) else [self.process.pid]
 
+    def memory(self, field):
+        """Rank 0's, in bytes."""
+        status = Path(f"/proc/{self.pids()[0]}/status").read_text()
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+    def descriptors(self):
+        """Rank 0's, once it has closed every connection."""
+        with self.session() as alone:
+            eventually(lambda: re.search(r"^berth:connections.* 1$", alone.get("/metrics"), re.M))
+            return len(os.listdir(f"/proc/{self.pids()[0]}/fd"))
+
     def log(self):
         size = os.fstat(self.errors.fileno()).st_size
         return without_noise(os.pread(self.errors.fileno(), size, 0).decode())
@@ -127,13 +149,23 @@ class Server:
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
 
+    def new_link(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+
+    @contextlib.contextmanager
+    def session(self):
+        """The same server, asked over one connection, and so one call at a time."""
+        same = copy.copy(self)
+        with contextlib.closing(self.new_link()) as same.link:
+            yield same
+
     def send(self, method, path, body=None, headers=None):
         """A dict or a list goes as JSON, bytes as they are, and an iterator of bytes in chunks."""
         if isinstance(body, dict | list):
             body = json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection = self.link or self.new_link()
         connection.request(method, path, body, headers or {})
-        return Call(connection)
+        return Call(connection, kept=self.link is not None)
 
     def request(self, method, path, body=None, headers=None):
         return self.send(method, path, body, headers).response()

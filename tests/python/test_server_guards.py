@@ -1,16 +1,17 @@
 """What keeps the server right when calls are refused, crowd each other, or come at a bad time."""
 
 import contextlib
-import http.client
 import re
 import secrets
 import select
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoints import NORM, WEIGHTS_FILE
 from rollouts import (
+    LONGEST,
     ROOMY,
     answers,
     begin_upload,
@@ -24,7 +25,7 @@ from rollouts import (
     requests_in,
     safetensors,
 )
-from serving import PATIENCE, eventually
+from serving import Call, eventually
 
 ADMIN = {"Authorization": "Bearer admin"}
 
@@ -135,6 +136,54 @@ def test_an_abort_covers_a_batch_that_is_being_prepared(serve, long_model, abort
     assert finish_of(server.post("/generate", generation(rid="0"))) == "length"
 
 
+def test_an_abort_of_many_ids_looks_at_each_request_once(serve, model_a):
+    """Compared pair by pair, these would take minutes, and the client would give up."""
+    server = serve(model_a)
+    server.post("/pause")
+    names = [f"request {number}" for number in range(300_000)]
+    batches = [names[at : at + 4096] for at in range(0, 16_384, 4096)]
+    bodies = [generation([[1]] * 4096, rid=ids, return_logprob=False) for ids in batches]
+    calls = [server.send("POST", "/generate", body) for body in bodies]
+    eventually(lambda: requests_in(server) == 16_384)
+    spared, *named = names
+    repeating = {"request_ids": named[:1] * 10 + named}
+    assert server.post("/abort_requests", repeating)["aborted"] == 16_383
+    eventually(lambda: requests_in(server) == 1)
+    server.post("/resume")
+    replies = [reply for call in calls for reply in call.result()]
+    assert [one["meta_info"]["id"] for one in replies if finish_of(one) != "abort"] == [spared]
+
+
+def test_a_client_that_dies_at_any_stage_leaves_nothing(serve, long_model, fresh_a):
+    server = serve(long_model, *ROOMY)
+    before = server.descriptors()
+    for die in Call.hang_up, Call.reset:
+        die(server.send("POST", "/generate", b'{"input_ids": [', {"Content-Length": "99"}))
+        die(endless(server))
+        eventually(lambda: requests_in(server) == 0)
+        # Far more than a socket holds, so the rest is still being written.
+        large = generation([1] * 500, 1, top_logprobs_num=250, logprob_start_len=0)
+        large["sampling_params"]["n"] = 4
+        for body in large, generation(tokens=LONGEST - 100, stream=True):
+            call = server.send("POST", "/generate", body)
+            assert call.connection.sock.recv(1) == b"H"
+            die(call)
+        eventually(lambda: requests_in(server) == 0)
+    assert server.descriptors() == before
+    assert server.status()["kv_tokens_used"] == 0
+    assert answers(server) == expected(fresh_a)
+
+
+def test_a_client_that_asks_first_is_told_whether_to_send(shared_server):
+    for length, status in (2**40, b"413"), (2, b"100"):
+        asking = {"Expect": "100-continue", "Content-Length": str(length)}
+        call = shared_server.send("POST", "/abort_request", None, asking)
+        assert call.connection.sock.recv(12, socket.MSG_PEEK | socket.MSG_WAITALL)[9:] == status
+        if status == b"100":
+            call.connection.send(b"{}")
+        assert call.response().status == (200 if status == b"100" else 413)
+
+
 def test_a_checksum_is_of_one_version(serve, model_a, model_b):
     server = serve(model_a)
 
@@ -167,14 +216,13 @@ def test_resetting_running_requests_leaves_a_drain_waiting(serve, long_model):
 
 
 def test_a_log_that_nobody_reads_stalls_nothing(serve, model_a):
-    server = serve(model_a, stderr=subprocess.PIPE)
-    link = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
-    with server.process.stderr, contextlib.closing(link):
+    # mpirun would read the pipe in its ranks' place.
+    server = serve(model_a, stderr=subprocess.PIPE, ranks=1)
+    with server.process.stderr, server.session() as client:
 
         def flood_drops_lines():
             for _ in range(500):
-                link.request("GET", "/" + "absent" * 40)
-                link.getresponse().read()
+                client.request("GET", "/" + "absent" * 40)
             return re.search(
                 r"^berth:log_lines_dropped_total.* [1-9]\d*$", server.get("/metrics"), re.M
             )
@@ -200,7 +248,9 @@ def test_a_rebound_name_is_refused_on_every_address(serve, model_a):
 def test_chunks_without_an_end_are_cut_off(serve, model_a):
     server = serve(model_a, "--max-body-bytes", 1000)
     with server.connect() as link, pytest.raises(ConnectionError):
-        link.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n")
+        link.sendall(
+            b"POST /generate HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        )
         for _ in range(1024):
             link.sendall(b"10000\r\n" + b" " * 0x10000 + b"\r\n")
 

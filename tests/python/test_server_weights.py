@@ -1,7 +1,6 @@
 """Live weights over HTTP: updates, uploads, reading tensors back, and moving experts."""
 
 import os
-from pathlib import Path
 
 import pytest
 from checkpoints import (
@@ -27,7 +26,7 @@ from rollouts import (
     safetensors,
 )
 from safetensors import deserialize
-from serving import eventually
+from serving import Call, eventually
 from traffic import PROMPTS, fresh
 
 EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
@@ -180,6 +179,26 @@ def test_an_upload_that_breaks_off_leaves_the_model_incomplete(serve, wide_model
     assert bits_of(server.post("/generate", generation())) == bits_of(before)
 
 
+@pytest.mark.parametrize("die", [Call.hang_up, Call.reset])
+def test_an_uploader_that_dies_lets_no_request_see_its_half(serve, wide_model, die):
+    content = (wide_model / WEIGHTS_FILE).read_bytes()
+    server = serve(wide_model, "--load-format", "dummy")
+    before = server.descriptors()
+    server.post("/start_weight_update")
+    waiting = queued(server)
+    call = server.send("POST", "/berth/weights", None, {"Transfer-Encoding": "chunked"})
+    call.connection.send(b"%x\r\n" % len(content) + content[:-1])
+    die(call)
+    eventually(lambda: condition(server) == ("incomplete", "default"))
+    refusal(server.request("POST", "/finish_weight_update", {"weight_version": "half"}), 409)
+    refusal(server.request("POST", "/generate", generation()), 503)
+    server.post("/berth/weights?weight_version=whole", content)
+    reply = waiting.result()
+    assert reply["meta_info"]["weight_version"] == "whole"
+    assert [bits_of(reply)] == expected(fresh(wide_model, PROMPTS[3:]))
+    assert server.descriptors() == before
+
+
 def test_an_upload_that_stalls_is_cut_off(serve, model_a, fresh_a):
     server = serve(model_a, "--idle-timeout", 1)
     call = begin_upload(server, (model_a / WEIGHTS_FILE).read_bytes(), 100_000)
@@ -217,9 +236,7 @@ def test_cycles_leave_no_descriptor_open(serve, model_a):
             server.post("/sleep?level=2")
             server.post("/wake_up")
             server.post(*UPDATES[way](model_a))
-        links = Path(f"/proc/{server.process.pid}/fd")
-        eventually(lambda at=links: sum(link.is_socket() for link in at.iterdir()) <= 1)
-        counts.append(len(list(links.iterdir())))
+        counts.append(server.descriptors())
     assert counts[0] == counts[1]
 
 
