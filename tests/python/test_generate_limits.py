@@ -1,7 +1,9 @@
 """A request can't take memory or time out of proportion to the limit on its body."""
 
 import json
+import os
 import re
+import resource
 
 import pytest
 from generating import (
@@ -11,15 +13,21 @@ from generating import (
     INFERENCE,
     ROUTES,
     SGLANG,
+    Scripted,
     body_for,
     events_of,
     tokens_of,
     with_logprobs,
 )
-from rollouts import refusal, requests_in
+from rollouts import ROOMY, refusal, requests_in
 from serving import Server, eventually
 
 BODY_BYTES = 100_000
+MIB = 2**20
+
+measured = pytest.mark.skipif(
+    "san" in os.environ.get("LD_PRELOAD", ""), reason="a sanitizer's memory would be measured too"
+)
 
 
 @pytest.fixture(scope="module")
@@ -124,3 +132,56 @@ def test_a_prompt_s_logprobs_are_bounded_while_they_are_written(server):
     body = body_for(INFERENCE, LONG, 1, {"prompt_logprobs": 30})
     assert "is past its limit" in refused(server, INFERENCE, body)
     assert "is past its limit" in events_of(server, INFERENCE, body)[-1]["error"]["message"]
+
+
+def test_tokenizing_and_its_reverse_have_the_same_limit(serve, tmp_path):
+    script = Scripted(tmp_path, {"long": ["x" * 1000], "escaped": ["\0" * 500]})
+    server = serve(tmp_path, "--max-body-bytes", BODY_BYTES)
+    for route in "/detokenize", CHAT:
+        tokens = script.ids["long"] * 801
+        assert "801000 bytes" in refused(server, route, {"tokens": tokens, "input_ids": tokens})
+    escaped = {"tokens": script.ids["escaped"] * 300}
+    assert "is past its limit" in refused(server, "/detokenize", escaped)
+    text = json.dumps({"prompt": "é" * 45_000, "return_token_strs": True}, ensure_ascii=False)
+    assert "is past its limit" in refused(server, "/tokenize", text.encode())
+
+
+def test_the_likeliest_tokens_are_limited_by_a_flag(serve, chat_model):
+    server = serve(chat_model, "--max-logprobs", 2)
+    for route in ROUTES:
+        server.post(route, with_logprobs(route, top=2))
+        assert "logprobs" in refused(server, route, with_logprobs(route, top=3))
+
+
+@measured
+def test_the_default_limits_refuse_before_memory_is_taken(serve, long_model):
+    """Each of these would take gigabytes."""
+    server = serve(long_model, *ROOMY)
+    server.post(COMPLETIONS, body_for(COMPLETIONS))
+    cap = server.memory("VmData") + 192 * MIB
+    resource.prlimit(server.pids()[0], resource.RLIMIT_DATA, (cap, cap))
+    objects = b'{"other": [' + b"{}," * 10_000_000 + b"{}]}"
+    assert "to parse" in refused(server, COMPLETIONS, objects, 413)
+    many, unsure = {"n": 1024}, {"n": 1024, "ignore_eos": False}
+    for words, body in {
+        "choices; the limit": body_for(COMPLETIONS, [[1]] * 4096, 30_000, many),
+        "at least": with_logprobs(COMPLETIONS, [1] * 30_000, 1, many, top=250, echo=True),
+        "over 64 GiB": with_logprobs(COMPLETIONS, [1], 30_000, unsure, top=1024),
+    }.items():
+        assert words in refused(server, COMPLETIONS, body)
+    assert len(tokens_of(server.post(COMPLETIONS, body_for(COMPLETIONS)))) == 6
+
+
+@measured
+def test_a_waiting_request_keeps_nothing_that_was_truncated(serve, chat_model):
+    server = serve(chat_model, environment={"MALLOC_MMAP_THRESHOLD_": "131072"})
+    server.post("/pause")
+    body = {"prompt": "a b " * 125_000, "truncate_prompt_tokens": 5}
+    calls, held = [], []
+    for _ in range(9):
+        calls.append(server.send("POST", COMPLETIONS, body))
+        eventually(lambda: requests_in(server) == len(calls))
+        held.append(server.memory("VmRSS"))
+    assert held[-1] - held[0] < 8 * MIB  # the tokens of eight such prompts are 16 MB
+    for call in calls:
+        call.hang_up()

@@ -110,6 +110,7 @@ def test_a_completion_stream_equals_the_whole_reply(client, echo):
     expected = [choice.model_dump(exclude={"weight_version"}) for choice in whole.choices]
     assert joined_completions(chunks) == expected
     assert (last.choices, last.usage) == ([], whole.usage)
+    assert {chunk.to_dict()["usage"] for chunk in chunks} == {None}
     assert {(chunk.id, chunk.weight_version) for chunk in chunks} == {(last.id, "default")}
 
 
@@ -186,6 +187,19 @@ def test_tool_calls_and_reasoning_are_parsed(actor, script):
         chat_both_ways(actor, tool_choice="none", **options).choices[0]
     )
     assert (content.count("<tool_call>"), none, finish) == (2, [], "stop")
+
+
+def test_replies_have_the_client_s_own_types(actor, script):
+    """The client builds its objects without checking them, unless it is told to."""
+    strict = actor.copy(_extra_kwargs={"_strict_response_validation": True})
+    assert [model.id for model in strict.models.list()] == [NAME]
+    options = {"model": NAME, "n": 2} | script.say("json")
+    assert len(strict.completions.create(prompt="Go", logprobs=2, **options).choices) == 2
+    options |= {"messages": HI, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}
+    whole = strict.chat.completions.create(**options)
+    usage = {"include_usage": True}
+    *_, last = strict.chat.completions.create(**options, stream=True, stream_options=usage)
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
 
 
 def test_markup_calls_follow_a_prompt_that_ends_in_think(actor, script):

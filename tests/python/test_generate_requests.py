@@ -77,6 +77,8 @@ def test_a_bad_value_is_refused_by_name(server, route):
         (COMPLETIONS, {"prompt": [[1]] * 4097}, "4097 prompts; the limit is 4096"),
         (COMPLETIONS, {"prompt": [[1]] * 17, "n": 1024}, "17408 choices; the limit is 16384"),
         (COMPLETIONS, {"prompt": [1], "request_id": "x" * 257}, "257 bytes"),
+        (COMPLETIONS, {"prompt": [1], "cache_salt": "x" * 4097}, "4097 bytes; the limit is 4096"),
+        (SGLANG, {"text": "a", "extra_key": "x" * 4097}, "4097 bytes; the limit is 4096"),
         (COMPLETIONS, {"prompt": [1], "routed_experts_format": "x"}, "vllm or prime-rl"),
         (COMPLETIONS, {"prompt": [1], "return_sampling_mask": True}, "needs min_p, top_k or top_p"),
         (CHAT, {"messages": HI, "top_logprobs": 2}, "logprobs is not true"),

@@ -23,7 +23,7 @@ from rollouts import (
     refusal,
     requests_in,
 )
-from serving import PATIENCE, Server, eventually
+from serving import PATIENCE, RANKS, Server, eventually
 
 OPEN = {"/", "/health"}
 READS_ONLY = re.compile(
@@ -133,8 +133,11 @@ def test_a_body_has_limits(serve, model_a):
     assert "1000 bytes" in refusal(server.request("POST", "/generate", iter([exact, b" "])), 413)
     unsent = server.request("POST", "/generate", None, {"Content-Length": str(2**40)})
     assert "--max-body-bytes" in refusal(unsent, 413)
-    deep = b'{"a":' + b"[" * 100 + b"]" * 100 + b"}"
+    server.post("/abort_request", b'{"a":' + b"[" * 63 + b"]" * 63 + b"}")
+    deep = b'{"a":' + b"[" * 64 + b"]" * 64 + b"}"
     assert "deep" in refusal(server.request("POST", "/generate", deep), 400)
+    assert server.request("GET", "/health", None, {"Padding": "x" * 16_000}).status == 200
+    assert server.request("GET", "/health", None, {"Padding": "x" * 33_000}).status == 431
     server.post("/berth/weights", (model_a / WEIGHTS_FILE).read_bytes())
 
     declared = {"Content-Length": "1000"}
@@ -157,6 +160,25 @@ def test_a_full_server_refuses_generation_but_not_control(serve, model_a, flag):
     server.post("/resume")
     assert [finish_of(call.result()) for call in calls] == ["length"] * 3
     server.post("/generate", generation())
+
+
+def test_the_queue_is_bounded_in_samples_too(serve, model_a):
+    server = serve(model_a, "--max-queued-requests", 3)
+    server.post("/pause")
+    body = generation([1], 1)
+    body["sampling_params"]["n"] = 128
+    call = queued(server, body)
+    assert "128 samples" in refusal(server.request("POST", "/generate", body), 429)
+    call.hang_up()
+
+
+def test_connections_are_lowered_to_the_files_that_may_be_open(serve, model_a):
+    server = serve(model_a, ranks=1, launcher=["prlimit", "--nofile=513"])
+    assert "--max-connections is lowered to 1," in server.log()
+    server.post("/pause")
+    call = queued(server)
+    assert "--max-connections" in refusal(server.request("POST", "/generate", generation()), 429)
+    call.hang_up()
 
 
 @pytest.mark.parametrize("sent", [b"", raw_request("/generate", {})[:-1]])
@@ -251,7 +273,7 @@ def test_metrics_and_the_log_count_what_was_served(serve, model_a):
     first, whole = "vllm:time_to_first_token_seconds_sum", "vllm:e2e_request_latency_seconds_sum"
     assert 0 < metric(server, first) < metric(server, whole)
     assert metric(server, "vllm:engine_sleep_state", sleep_state="discard_all") == 1
-    assert metric(server, "vllm:cache_config_info", kv_cache_size_tokens="8192") == 1
+    assert metric(server, "vllm:cache_config_info", kv_cache_size_tokens=str(8192 * RANKS)) == 1
     line = rf"POST /generate 200 \S+ ms prompt=37 cached={cached} output=8 length=1 id=second\n"
     eventually(lambda: "GET /metrics" in server.log())
     assert cached > 0 and re.search(line, server.log())

@@ -94,3 +94,9 @@ berth_status reply_reserve(size_t *total, const order *given, const job_prompt *
                 "--max-body-bytes); lower %s, or ask for fewer prompts or a lower n at a time",
                 *total, limit, REPLY_BODIES, culprit);
 }
+
+berth_status refuse_long_reply(const service *served, const char *advice, berth_error *error) {
+    return fail(error, BERTH_INVALID,
+                "the reply is past its limit of %zu bytes (%d times --max-body-bytes); %s",
+                reply_limit(served), REPLY_BODIES, advice);
+}

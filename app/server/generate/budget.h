@@ -18,4 +18,7 @@ static inline size_t reply_limit(const service *served) {
 berth_status reply_reserve(size_t *total, const order *given, const job_prompt *prompt,
                            berth_error *error);
 
+/* For a reply that passed the limit as it was written. */
+berth_status refuse_long_reply(const service *served, const char *advice, berth_error *error);
+
 #endif

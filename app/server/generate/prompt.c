@@ -1,5 +1,6 @@
 #include "app/server/generate/prompt.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "app/server/generate/budget.h"
@@ -159,6 +160,9 @@ void prompt_truncate(job_prompt *self, size_t count) {
         return;
     memmove(self->tokens, self->tokens + self->count - count, count * sizeof *self->tokens);
     self->count = count;
+    /* A request may wait for long, and what was cut off can be many times the context. */
+    int32_t *kept = realloc(self->tokens, size_max(count, 1) * sizeof *kept);
+    self->tokens = kept ? kept : self->tokens;
     berth_free(self->text);
     self->text = NULL;
     self->length = 0;

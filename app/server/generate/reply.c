@@ -24,10 +24,8 @@ static news look(job *self, const task *owner, size_t sample, size_t index) {
 static berth_status check_length(const buffer *out, const news *fresh, berth_error *error) {
     if (news_fits(fresh, out->length))
         return BERTH_OK;
-    return fail(error, BERTH_INVALID,
-                "the reply is past its limit of %zu bytes (%d times --max-body-bytes); ask for "
-                "fewer choices, tokens or logprobs at a time",
-                reply_limit(fresh->job->served), REPLY_BODIES);
+    return refuse_long_reply(fresh->job->served,
+                             "ask for fewer choices, tokens or logprobs at a time", error);
 }
 
 static berth_status write_choice(buffer *out, const news *fresh, berth_error *error) {
@@ -139,7 +137,7 @@ berth_status job_reply(exchange *call, void *state, berth_error *error) {
     buffer out = {0};
     berth_status status = write_reply(&out, state, error);
     if (status == BERTH_OK)
-        exchange_reply(call, 200, "application/json", &out);
+        exchange_reply(call, 200, JSON_TYPE, &out);
     else
         buffer_free(&out);
     return status;
@@ -157,6 +155,8 @@ static berth_status write_event(buffer *events, const news *fresh, berth_error *
         if (fresh->task->wishes.running_usage)
             write_usage(events, (usage){fresh->task->prompt.count, fresh->reply.cached_tokens,
                                         fresh->sample.token_count});
+        else if (fresh->task->wishes.usage)
+            member_text(events, "usage", NULL);
         member_versions(events, fresh);
         status = check_length(events, fresh, error);
     }

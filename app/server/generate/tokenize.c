@@ -5,11 +5,23 @@
 
 static void write_token_strings(buffer *out, const service *served, const job_prompt *prompt) {
     buffer_append_text(out, ",\"token_strs\":[");
-    for (size_t i = 0; i < prompt->count; i++) {
+    for (size_t i = 0; i < prompt->count && out->length <= reply_limit(served); i++) {
         emit_comma(out);
         emit_token(out, served, prompt->tokens[i], false);
     }
     buffer_append_text(out, "]");
+}
+
+/* Closes the object in `out`, and takes it. */
+static berth_status reply(exchange *call, buffer *out, berth_error *error) {
+    const service *served = exchange_service(call);
+    buffer_append_text(out, "}");
+    if (out->length > reply_limit(served)) {
+        buffer_free(out);
+        return refuse_long_reply(served, "send less at a time", error);
+    }
+    exchange_reply(call, 200, JSON_TYPE, out);
+    return BERTH_OK;
 }
 
 berth_status handle_tokenize(exchange *call, berth_error *error) {
@@ -32,8 +44,7 @@ berth_status handle_tokenize(exchange *call, berth_error *error) {
         member_ids(&out, "tokens", prompt.tokens, prompt.count);
         if (with_strings)
             write_token_strings(&out, served, &prompt);
-        buffer_append_text(&out, "}");
-        exchange_reply(call, 200, "application/json", &out);
+        status = reply(call, &out, error);
     }
     prompt_free(&prompt);
     return status;
@@ -50,8 +61,7 @@ berth_status handle_detokenize(exchange *call, berth_error *error) {
         buffer out = {0};
         buffer_append_text(&out, "{\"prompt\":");
         emit_string(&out, prompt.text, prompt.length);
-        buffer_append_text(&out, "}");
-        exchange_reply(call, 200, "application/json", &out);
+        status = reply(call, &out, error);
     }
     prompt_free(&prompt);
     return status;
