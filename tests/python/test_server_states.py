@@ -28,10 +28,12 @@ from rollouts import (
     requests_in,
     safetensors,
 )
-from serving import eventually
+from serving import RANKS, eventually
 from traffic import PROMPTS, fresh
 
 LAST_PROMPT = 3
+# Ranks have equal numbers of slots, and the spare ones hold copies.
+ROW = [slot % EXPERTS for slot in range(EXPERTS + -EXPERTS % RANKS)]
 
 
 def restore(server, folder, version="default"):
@@ -60,9 +62,10 @@ STATES = {
 }
 NO_WEIGHTS = {"level 2", "paused asleep", "weights awake", "KV awake", "woken empty"}
 NO_NORM = NO_WEIGHTS | {"failed update"}
-REFUSED = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
-/destroy_weights_update_group /update_weights_from_distributed /update_weights_from_tensor
-/update_weights_from_ipc /init_communicator/ /update_named_param/"""
+REFUSED_GROUPS = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
+/destroy_weights_update_group /init_communicator/"""
+REFUSED_WEIGHTS = """/update_weights_from_distributed /update_weights_from_tensor
+/update_weights_from_ipc /update_named_param/"""
 ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /is_sleeping
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
 /get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/
@@ -76,16 +79,25 @@ BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_
 /berth/abandon_update"""
 
 
-def control_calls(folder, tensors):
-    """Method, path, body, and the status in each state where it is not 200."""
+ALWAYS_400 = dict.fromkeys(STATES, 400)
+# Method, path, body, and the status in each state where it is not 200. These change no state.
+QUESTIONS = [
+    *(("GET", path, None, {}) for path in ASKED.split()),
+    *(("POST", path, {}, ALWAYS_400) for path in REFUSED_GROUPS.split()),
+    ("GET", f"/berth/weights/{NORM}", None, dict.fromkeys(NO_NORM, 503)),
+    ("POST", "/get_weights_by_name", {"name": NORM}, dict.fromkeys(NO_NORM, 503)),
+    ("POST", "/weights_checker", {"action": "snapshot"}, dict.fromkeys(NO_NORM, 400)),
+]
+
+
+def commands(folder, tensors):
+    """Rows like those above, for the calls that may change the state."""
     reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-    placement = {"physical_to_logical_map": [list(range(EXPERTS))[::-1]] * LAYERS}
-    always_400 = dict.fromkeys(STATES, 400)
+    placement = {"physical_to_logical_map": [ROW[::-1]] * LAYERS}
     return [
-        *(("GET", path, None, {}) for path in ASKED.split()),
         *(("POST", path, {}, {}) for path in BARE.split()),
-        *(("POST", path, {}, always_400) for path in REFUSED.split()),
-        ("POST", "/update_weights", {"update_info": {}}, always_400),
+        *(("POST", path, {}, ALWAYS_400) for path in REFUSED_WEIGHTS.split()),
+        ("POST", "/update_weights", {"update_info": {}}, ALWAYS_400),
         ("POST", "/pause_generation", {"mode": "retract"}, {}),
         ("POST", "/pause_generation", {"mode": "in_place"}, {}),
         ("POST", "/release_memory_occupation", {"tags": ["kv_cache"]}, {}),
@@ -97,37 +109,51 @@ def control_calls(folder, tensors):
         ("POST", "/finish_weight_update", {}, {"failed update": 409}),
         ("POST", "/berth/weights", safetensors(tensors), {"failed update": 409}),
         ("POST", "/berth/experts", placement, {}),
-        ("GET", f"/berth/weights/{NORM}", None, dict.fromkeys(NO_NORM, 503)),
-        ("POST", "/get_weights_by_name", {"name": NORM}, dict.fromkeys(NO_NORM, 503)),
-        ("POST", "/weights_checker", {"action": "snapshot"}, dict.fromkeys(NO_NORM, 400)),
         ("POST", "/weights_checker", {"action": "reset_tensors"}, {}),
     ]
 
 
+@contextlib.contextmanager
+def visit(server, state, folder, wanted):
+    """Enters a state, and afterwards sees that the server can be brought back from it."""
+    name, steps = STATES[state]
+    for step in steps:
+        server.request("POST", *step)
+    entered = server.status()
+    assert (entered["state"], entered["weight_version"]) == (name, "default")
+    yield entered
+    restore(server, folder)
+    assert condition(server) == ("serving", "default")
+    assert bits_of(server.post("/generate", generation(PROMPTS[1]))) == wanted
+
+
 @pytest.mark.parametrize("state", STATES)
 def test_every_control_route_in_every_state(serve, model_a, tensors_a, fresh_a, state, tmp_path):
-    server = serve(model_a, environment={RECORDS: str(tmp_path)})
-    name, steps = STATES[state]
-    for method, path, body, statuses in control_calls(model_a, tensors_a):
-        for step in steps:
-            server.request("POST", *step)
-        assert condition(server) == (name, "default")
-        status = statuses.get(state, 200)
-        assert server.request(method, path, body).status == status, path
-        after = server.status()
-        server.request(method, path, body)
-        if status == 200:
-            assert server.status() == after, f"repeating {path} changed something"
+    wanted = expected(fresh_a)[1]
+    with serve(model_a, environment={RECORDS: str(tmp_path)}).session() as server:
+        with visit(server, state, model_a, wanted) as entered:
+            for method, path, body, statuses in QUESTIONS:
+                for _ in range(2):
+                    assert server.request(method, path, body).status == statuses.get(state, 200), (
+                        path
+                    )
+                assert server.status() == entered, f"{path} changed something"
 
-        restore(server, model_a)
-        assert condition(server) == ("serving", "default"), path
-        reply = server.post("/generate", generation(PROMPTS[1]))
-        assert bits_of(reply) == expected(fresh_a)[1], path
+        for method, path, body, statuses in commands(model_a, tensors_a):
+            print(path)  # the last line of a failure's output names the call
+            with visit(server, state, model_a, wanted):
+                status = statuses.get(state, 200)
+                assert server.request(method, path, body).status == status
+                after = server.status()
+                server.request(method, path, body)
+                if status == 200:
+                    assert server.status() == after, "repeating the call changed something"
 
 
 def test_the_table_above_has_every_control_route(serve, model_a, tensors_a):
     listed = set(re.findall("<code>(.*?)</code>", serve(model_a).get("/").split(">Asking")[1]))
-    tried = {path.split("?")[0].replace(NORM, "*") for _, path, *_ in control_calls("", tensors_a)}
+    rows = QUESTIONS + commands("", tensors_a)
+    tried = {path.split("?")[0].replace(NORM, "*") for _, path, *_ in rows}
     assert listed == tried
 
 
@@ -292,7 +318,7 @@ class Walk:
             name = rng.choice("ab")
             version = f"{name}-{number}-{step}"
             folder = {"model_path": str(self.folders[name]), "weight_version": version}
-            rows = [rng.sample(range(EXPERTS), EXPERTS) for _ in range(LAYERS)]
+            rows = [rng.sample(ROW, len(ROW)) for _ in range(LAYERS)]
             calls = rng.choice(
                 [
                     [(rng.choice(halts), {})],

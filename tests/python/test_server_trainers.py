@@ -14,7 +14,7 @@ from models import CHOSEN, END, LAYERS
 from native import ROOT
 from prometheus_client.parser import text_string_to_metric_families
 from rollouts import ROOMY, bits, bits_of, endless, expected, finish_of, refusal
-from serving import PATIENCE, eventually
+from serving import PATIENCE, RANKS, eventually
 from traffic import PROMPTS, small_engine
 
 
@@ -115,7 +115,7 @@ def check_slime_rollouts(server, outputs, version):
 def test_a_step_of_slime(serve, long_model, model_b, fresh_a, fresh_b, tmp_path, colocated):
     flags = ["--enable-return-routed-experts"] + ["--enable-memory-saver"] * colocated
     server = serve(long_model, *ROOMY, *flags)
-    settings = {"tp_size": 1, "pp_size": 1, "ep_size": 1, "disaggregation_mode": "null"}
+    settings = {"tp_size": RANKS, "pp_size": 1, "ep_size": RANKS, "disaggregation_mode": "null"}
     settings |= {"enable_memory_saver": colocated, "enable_return_routed_experts": True}
     assert server.get("/server_info").items() >= (settings | {"dtype": "bfloat16"}).items()
     server.get("/health_generate")
