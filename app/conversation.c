@@ -70,6 +70,9 @@ static berth_status encode_chat(const conversation *self, size_t skipped, prompt
     berth_status status = request.failed ? fail_memory(error, "the conversation")
                                          : berth_chat_render(self->chat, request.data,
                                                              request.length, &text, &length, error);
+    if (status == BERTH_OK && length == 0)
+        status = fail(error, BERTH_INVALID,
+                      "the model's chat template gives no text; --raw does without it");
     if (status == BERTH_OK)
         status =
             berth_encode(self->tokenizer, text, length, false, &next->tokens, &next->count, error);

@@ -262,6 +262,11 @@ static berth_status fit_row(const expert_file *file, size_t row, const berth_inf
     return BERTH_OK;
 }
 
+void place_in_order(const berth_info *info, int32_t *row) {
+    for (size_t slot = 0; slot < info->expert_slots; slot++)
+        row[slot] = (int32_t)(slot % info->experts);
+}
+
 static berth_status fit_rows(const expert_file *file, const berth_info *info, int32_t *placement,
                              berth_error *error) {
     for (size_t layer = 0, row = 0; layer < info->layers; layer++) {
@@ -269,8 +274,7 @@ static berth_status fit_rows(const expert_file *file, const berth_info *info, in
         if (info->has_experts[layer]) {
             TRY(fit_row(file, row++, info, slots, error));
         } else if (file->rows < info->layers || fit_row(file, row++, info, slots, NULL)) {
-            for (size_t slot = 0; slot < info->expert_slots; slot++)
-                slots[slot] = (int32_t)(slot % info->experts);
+            place_in_order(info, slots);
         }
     }
     return BERTH_OK;

@@ -30,6 +30,9 @@ void expert_file_free(expert_file *file);
 berth_status expert_file_fit(const expert_file *file, const berth_info *info, int32_t **placement,
                              berth_error *error);
 
+/* Fills one layer's row as an engine starts it: slot p holds expert p modulo the experts. */
+void place_in_order(const berth_info *info, int32_t *row);
+
 /* These add SGLang's member to an object, with a row for every layer. */
 void put_placement(json_object *parent, const berth_info *info, const int32_t *placement);
 void put_load(json_object *parent, const berth_info *info, const uint64_t *load);

@@ -74,8 +74,8 @@ static berth_status start_placements(plan_job *job, berth_error *error) {
     job->after = calloc(count, sizeof *job->after);
     if (!job->before || !job->after)
         return fail_memory(error, "a placement");
-    for (size_t i = 0; !job->from.placement && i < count; i++)
-        job->before[i] = (int32_t)(i % model->expert_slots % model->experts);
+    for (size_t layer = 0; !job->from.placement && layer < model->layers; layer++)
+        place_in_order(model, job->before + layer * model->expert_slots);
     return BERTH_OK;
 }
 

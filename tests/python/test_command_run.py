@@ -36,6 +36,12 @@ def test_run_completes_plain_text(reciter, tmp_path):
     assert prompt_lengths(berth("run", folder, text="w\nx\n").stderr) == [1, len("wxyz\nx")]
 
 
+def test_an_empty_template_is_blamed_and_not_the_prompt(reciter, tmp_path):
+    folder = copy_of(reciter, tmp_path)
+    (folder / "chat_template.jinja").touch()
+    assert "chat template gives no text" in berth("run", folder, "-p", "hi", expect=1).stderr
+
+
 def test_run_stops_where_it_is_told(reciter):
     alphabet = ["run", reciter, "--raw", "-p", "a"]
     assert berth(*alphabet, "--max-tokens", 3).stdout == "bcd\n"
