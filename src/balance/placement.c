@@ -38,6 +38,7 @@ size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, 
                        block_move *moves, size_t most) {
     int32_t held[MAX_SLOTS];
     uint16_t blocks[MAX_SLOTS] = {0}; /* of each expert */
+    bool busy[BERTH_MAX_RANKS] = {false};
     for (size_t slot = 0; slot < slots; slot++) {
         held[slot] = row[slot];
         blocks[row[slot]]++;
@@ -52,6 +53,9 @@ size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, 
         size_t from = to / rank_slots * rank_slots;
         while (held[from] != target[to])
             from = (from + 1) % slots;
+        if (busy[to / rank_slots] || busy[from / rank_slots])
+            return count;
+        busy[to / rank_slots] = busy[from / rank_slots] = true;
         /* If every wrong slot holds a last block, then those slots only trade experts. */
         moves[count] = (block_move){to, from, .swap = blocks[held[to]] == 1};
         if (!moves[count].swap) {

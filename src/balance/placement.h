@@ -18,9 +18,10 @@ typedef struct block_move {
     bool swap; /* the two slots trade blocks; otherwise `from` is copied over `to` */
 } block_move;
 
-/* Lists the first `most` of the moves, at most one for each slot, that turn `row` into `target`.
- * None overwrites an expert's last block, so they need no spare room, and each leaves a placement
- * that can serve. A copy comes from its own rank if it can. Returns their number. */
+/* Lists the next moves towards `target` that can run at once: up to `most`, and no two on one rank.
+ * Returns their number, which is 0 once `row` is there. In all, a slot takes at most one move. None
+ * overwrites an expert's last block, so they need no spare room, and each leaves a placement that
+ * can serve. A copy comes from its own rank if it can. */
 size_t placement_moves(const int32_t *row, const int32_t *target, size_t slots, size_t rank_slots,
                        block_move *moves, size_t most);
 

@@ -17,6 +17,25 @@ static void random_row(uint64_t seed, int32_t *row, size_t slots, size_t experts
     }
 }
 
+static size_t make_next_moves(int32_t *blocks, const int32_t *target, size_t slots,
+                              size_t rank_slots, size_t experts) {
+    block_move moves[MOST];
+    size_t count = placement_moves(blocks, target, slots, rank_slots, moves, MOST);
+    uint32_t busy = 0;
+    for (const block_move *move = moves; move < moves + count; move++) {
+        uint32_t ranks = 1U << move->to / rank_slots | 1U << move->from / rank_slots;
+        assert_int_equal(busy & ranks, 0);
+        busy |= ranks;
+        assert_int_not_equal(blocks[move->to], target[move->to]);
+        int32_t displaced = blocks[move->to];
+        blocks[move->to] = blocks[move->from];
+        if (move->swap)
+            blocks[move->from] = displaced;
+        assert_int_equal(placement_check(blocks, slots, experts, NULL), BERTH_OK);
+    }
+    return count;
+}
+
 static void moves_reach_any_placement_without_losing_an_expert(void **state) {
     (void)state;
     for (uint64_t seed = 0; seed < 5000; seed++) {
@@ -26,16 +45,11 @@ static void moves_reach_any_placement_without_losing_an_expert(void **state) {
         random_row(random_mix(2 * seed + 2), target, slots, experts);
         for (size_t slot = 0; slot < slots; slot++)
             differing += blocks[slot] != target[slot];
-        block_move moves[MOST];
-        size_t count = placement_moves(blocks, target, slots, 1 + seed % 3, moves, MOST);
-        assert_in_range(count, 0, differing);
-        for (const block_move *move = moves; move < moves + count; move++) {
-            assert_int_not_equal(blocks[move->to], target[move->to]);
-            int32_t displaced = blocks[move->to];
-            blocks[move->to] = blocks[move->from];
-            if (move->swap)
-                blocks[move->from] = displaced;
-            assert_int_equal(placement_check(blocks, slots, experts, NULL), BERTH_OK);
+        size_t made = 0;
+        for (size_t count;
+             (count = make_next_moves(blocks, target, slots, 1 + seed % 3, experts));) {
+            made += count;
+            assert_in_range(made, 1, differing);
         }
         assert_memory_equal(blocks, target, slots * sizeof *blocks);
     }
