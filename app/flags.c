@@ -8,8 +8,14 @@
 
 enum { HELP_COLUMN = 32 };
 
+/* As in vLLM, an underscore may stand for a dash. */
 static bool spells(const char *word, const char *text, size_t length) {
-    return word && strlen(word) == length && strncmp(word, text, length) == 0;
+    if (!word || strlen(word) != length)
+        return false;
+    for (size_t i = 0; i < length; i++)
+        if (word[i] != text[i] && (word[i] != '-' || text[i] != '_'))
+            return false;
+    return true;
 }
 
 /* strtoull would take a sign and leading spaces, and wrap a negative number around. */
@@ -63,7 +69,7 @@ berth_status parse_choice(const flag *self, const char *text, void *field, berth
     const char *choice = self->value;
     for (int index = 0; *choice; index++) {
         size_t length = strcspn(choice, "|");
-        if (spells(text, choice, length)) {
+        if (strlen(text) == length && strncmp(text, choice, length) == 0) {
             memcpy(field, &index, sizeof index);
             return BERTH_OK;
         }

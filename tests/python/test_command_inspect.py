@@ -39,6 +39,7 @@ def test_engine_flags_reach_the_engine(moe):
     found = berth_json("inspect", moe, *flags)
     assert {key: found[key] for key in chosen} == chosen
     assert found["expert_slots"] == 9
+    assert berth_json("inspect", moe, "--max_model_len", 77)["max_model_len"] == 77
 
 
 VLLM_CONFIG = {
