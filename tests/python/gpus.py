@@ -94,7 +94,7 @@ def environment():
 
 
 @contextlib.contextmanager
-def on_device(tensors):
+def on_device(tensors, index=0):
     """The tensors as a trainer has them: on the GPU, and still being written when it calls."""
     with contextlib.ExitStack() as stack:
         structs, kept = [], []
@@ -102,11 +102,11 @@ def on_device(tensors):
             raw = np.concatenate([[np.uint8(0)], array.reshape(-1).view(np.uint8)])  # unaligned
             if REAL:
                 torch, _ = libraries()
-                kept.append(torch.from_numpy(raw).pin_memory().cuda(non_blocking=True))
+                kept.append(torch.from_numpy(raw).pin_memory().cuda(index, non_blocking=True))
                 address = kept[-1].data_ptr()
             else:
                 kept.append(raw)
-                arguments = c_void_p(raw.ctypes.data), c_size_t(raw.size), c_size_t(0)
+                arguments = c_void_p(raw.ctypes.data), c_size_t(raw.size), c_size_t(index)
                 address = stand_in().fake_tensor(*arguments)
                 stack.callback(stand_in().fake_free_tensor, c_void_p(address))
             structs.append(tensor_for(name, array, data=address + 1))

@@ -112,6 +112,18 @@ def test_a_trainers_tensors_are_taken_from_the_gpu(model_a, model_b, tensors_b, 
     assert engine.digest() == cpu_digest(model_b)
 
 
+def test_a_trainers_tensors_may_be_on_another_gpu(quantized, on_gpu):
+    if not REAL:
+        set_gpus(2)
+    elif libraries()[0].cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    a, b = (quantized("awq", seed) for seed in (0, 1))
+    engine = on_gpu(a.folder, ranks=1)
+    with on_device(b.tensors, 1) as tensors:
+        engine.update_structs(tensors)
+    assert engine.digest() == cpu_digest(b.folder)
+
+
 class CudaTensor:
     """What DLPack shows of a tensor on the stand-in's GPU. A part of it comes from the host."""
 

@@ -145,9 +145,14 @@ void lane_return(lane *self) {
 
 /* The driver copies pageable memory at a tenth of the speed, and for one thread at a time. */
 void lane_send(lane *self, void *address, const void *source, size_t bytes) {
-    if (vendor_memory_kind(self->owner->card, source) == MEMORY_PAGEABLE)
+    gpu *card = self->owner->card;
+    memory_kind kind = vendor_memory_kind(card, source);
+    if (kind == MEMORY_PAGEABLE)
         source = memcpy(self->host, source, bytes);
-    vendor_copy(self->owner->card, self->stream, address, source, bytes);
+    if (kind == MEMORY_DEVICE)
+        vendor_import(card, self->stream, address, source, bytes);
+    else
+        vendor_copy(card, self->stream, address, source, bytes);
 }
 
 void lane_receive(lane *self, void *host, const void *address, size_t bytes) {

@@ -96,9 +96,13 @@ void fake_set_trouble(fake_trouble kind, const char *name, size_t spared) {
     unlock();
 }
 
+int gpu_of_context(CUcontext context) {
+    return (int)(context - contexts);
+}
+
 int current_gpu(void) {
     require(depth > 0 && stack[depth - 1]->holders > 0, "the calling thread has a context");
-    return (int)(stack[depth - 1] - contexts);
+    return gpu_of_context(stack[depth - 1]);
 }
 
 void note_threads(void) {

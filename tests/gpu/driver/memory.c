@@ -66,6 +66,11 @@ place place_of(const void *address, size_t bytes) {
     return DEVICE;
 }
 
+int gpu_of(const void *address) {
+    const range *mapping = overlapping(mappings, address, 1);
+    return mapping ? mapping->memory->gpu : -2;
+}
+
 void open_device_memory(bool open) {
     for (range *each = mappings; each; each = each->next)
         if (each->accessible)
@@ -225,10 +230,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void
     static const int types[] = {0, CU_MEMORYTYPE_HOST, CU_MEMORYTYPE_DEVICE};
     place where = place_of(as_pointer(address), 1);
     for (unsigned i = 0; i < count; i++)
-        *(int *)values[i] = which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? types[where]
-                            : where == DEVICE
-                                ? overlapping(mappings, as_pointer(address), 1)->memory->gpu
-                                : -2;
+        *(int *)values[i] = which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+                                ? types[where]
+                                : gpu_of(as_pointer(address));
     return leave(CUDA_SUCCESS);
 }
 

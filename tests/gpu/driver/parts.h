@@ -16,6 +16,7 @@ _Noreturn void break_rule(const char *rule);
 
 /* The GPU whose context is current on this thread. There must be one. */
 int current_gpu(void);
+int gpu_of_context(CUcontext context);
 
 /* For a call that would start threads, which inherit the caller's mask of signals. */
 void note_threads(void);
@@ -46,6 +47,8 @@ typedef enum place { PAGEABLE, PINNED, DEVICE } place;
 
 /* Requires that device memory is mapped, and pinned memory pinned, all the way. */
 place place_of(const void *address, size_t bytes);
+/* The GPU whose memory it is, or -2 as the driver says of the host's. */
+int gpu_of(const void *address);
 void open_device_memory(bool open);
 
 /* ---- streams.c ---- */

@@ -229,8 +229,15 @@ CUresult cuEventSynchronize(CUevent event) {
     return leave(fate);
 }
 
+static void require_reach(CUdeviceptr to, CUdeviceptr from) {
+    int target = gpu_of(as_pointer(to)), source = gpu_of(as_pointer(from));
+    require((target < 0 || target == current_gpu()) && (source < 0 || source == current_gpu()),
+            "only a peer copy reaches memory that another GPU has mapped");
+}
+
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
     ENTER_OR_FAIL(false);
+    require_reach(to, from);
     open_device_memory(current_gpu() >= 0);
     copy_now(as_pointer(to), as_pointer(from), bytes);
     open_device_memory(false);
@@ -240,9 +247,21 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
     ENTER_OR_FAIL(false);
     require_own(stream);
+    require_reach(to, from);
     require(place_of(as_pointer(to), bytes) != PAGEABLE &&
                 place_of(as_pointer(from), bytes) != PAGEABLE,
             "a queued copy has no pageable memory, which would be slow and would wait");
+    queue_copy(stream, as_pointer(to), as_pointer(from), bytes);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext source,
+                           size_t bytes, CUstream stream) {
+    ENTER_OR_FAIL(false);
+    require_own(stream);
+    require(gpu_of(as_pointer(to)) == gpu_of_context(target) &&
+                gpu_of(as_pointer(from)) == gpu_of_context(source),
+            "a peer copy names the context of each end");
     queue_copy(stream, as_pointer(to), as_pointer(from), bytes);
     return leave(CUDA_SUCCESS);
 }
