@@ -28,7 +28,15 @@ typedef enum stored_part {
     PART_ZEROS   /* a byte each: an int8_t for CODES_INT8, a uint8_t for CODES_UINT4 */
 } stored_part;
 
-/* A rectangle of one part of a quantized matrix, and how it lies in the host's memory. For scales
+/* How a checkpoint's own bytes differ from those above. Strides then count its elements. */
+typedef struct stored_form {
+    /* One of these is 3 if eight rows' or columns' codes share an element, which is a uint32_t. */
+    uint8_t row_shift, column_shift;
+    bool interleaved;   /* such a word has its even codes first */
+    berth_dtype scales; /* of a patch of those */
+} stored_form;
+
+/* A rectangle of one part of a quantized matrix, and how it lies in its source. For scales
  * and zeros, a column is a group. Strides count elements; one of 0 repeats a value. */
 typedef struct patch {
     stored_part part;
@@ -151,6 +159,10 @@ struct backend {
                  size_t rows, const void *source, berth_dtype source_dtype);
     void (*unpack)(const backend *self, const matrix *packed, size_t first_row, size_t rows,
                    void *to, berth_dtype to_dtype);
+    /* As `pack`, for a norm or a bias: rounds it to `dtype`, and holds it as float32, with zeros up
+     * to a multiple of WIDTH_MULTIPLE. */
+    bool (*write_vector)(const backend *self, float *address, size_t count, berth_dtype dtype,
+                         const void *source, berth_dtype source_dtype);
     /* Stores codes, scales or zeros exactly, in any order. False if one is NaN or infinite. Threads
      * may write different patches. Padding is left alone: it is zero, as in new memory. */
     bool (*write_patch)(const backend *self, void *address, const matrix *shape, const patch *where,
@@ -193,8 +205,13 @@ struct backend {
     /* Gives up the copy, after writing it back if the region is held. */
     void (*restore)(const backend *self, region *range);
 
-    /* Whether a caller's `data` is in a device's memory. If so this waits until it is ready; `pack`
-     * takes it as it is, and `fetch` brings it to the host. Any thread may call these. */
+    /* As write_patch, from codes or scales as a checkpoint holds them. */
+    bool (*write_stored)(const backend *self, void *address, const matrix *shape,
+                         const patch *where, stored_form form, const void *source);
+
+    /* Whether a caller's `data` is in a device's memory. If so this waits until it is ready; the
+     * calls for weights take it as it is, and `fetch` brings it to the host. Any thread may call
+     * these. */
     bool (*holds)(const backend *self, const void *data);
     berth_status (*fetch)(const void *self, void *to, const void *data, size_t bytes,
                           berth_error *error);

@@ -53,6 +53,23 @@ static void unpack_line(const member_rows *given, const char *line, size_t row, 
     }
 }
 
+static bool passes_through(const member_rows *given, const member_sink *sink) {
+    return sink->stored && member_passes_through(given->member);
+}
+
+static bool send_patch(const member_rows *given, patch where, const char *values,
+                       const member_sink *sink) {
+    if (!passes_through(given, sink))
+        return sink->patch(sink->context, &where, values);
+    const stored_format *format = given->place->stored->format;
+    stored_form form = {.interleaved = format->interleaved, .scales = given->dtype};
+    if (given->member->packing == (format->transposed ? PACKED_DOWN : PACKED_ACROSS))
+        form.column_shift = 3;
+    else if (given->member->packing != UNPACKED)
+        form.row_shift = 3;
+    return sink->stored(sink->context, &where, form, values);
+}
+
 /* The slot has scales and zeros for every row, so those that rows share are repeated. */
 static bool send_tile(const member_rows *given, tile at, const char *values, size_t size,
                       const member_sink *sink) {
@@ -60,19 +77,19 @@ static bool send_tile(const member_rows *given, tile at, const char *values, siz
     member_use use = given->member->use;
     stored_part part = use == USE_CODES ? PART_CODES : use == USE_SCALES ? PART_SCALES : PART_ZEROS;
     if (stored->format->transposed)
-        return sink->patch(sink->context,
-                           &(patch){part, at.column, at.columns, at.row, at.rows, 1, at.stride},
-                           values);
+        return send_patch(given,
+                          (patch){part, at.column, at.columns, at.row, at.rows, 1, at.stride},
+                          values, sink);
     if (use == USE_CODES || stored->group_rows == 1)
-        return sink->patch(sink->context,
-                           &(patch){part, at.row, at.rows, at.column, at.columns, at.stride, 1},
-                           values);
+        return send_patch(given,
+                          (patch){part, at.row, at.rows, at.column, at.columns, at.stride, 1},
+                          values, sink);
     size_t outputs = given->place->rows, height = stored->group_rows ? stored->group_rows : outputs;
     bool finite = true;
     for (size_t i = 0; i < at.rows; i++) {
         size_t first = (at.row + i) * height;
         patch where = {part, first, size_min(height, outputs - first), at.column, at.columns, 0, 1};
-        finite &= sink->patch(sink->context, &where, values + i * at.stride * size);
+        finite &= send_patch(given, where, values + i * at.stride * size, sink);
     }
     return finite;
 }
@@ -123,7 +140,12 @@ static const char *decode_grid(const member_rows *given, member_grid grid,
                                const member_sink *sink) {
     size_t depth = given->member->packing == PACKED_DOWN ? WORD_VALUES : 1;
     size_t end = size_min((given->first_row + given->rows) * depth, grid.rows);
-    size_t line_bytes = grid.stored_columns * element_size(given->dtype);
+    size_t size = element_size(given->dtype), line_bytes = grid.stored_columns * size;
+    if (passes_through(given, sink)) {
+        size_t first = given->first_row * depth;
+        tile all = {first, end - first, 0, grid.columns, grid.stored_columns};
+        return send_tile(given, all, given->bytes, size, sink) ? NULL : not_finite;
+    }
     const char *problem = NULL;
     size_t height = sink->portion.patch_rows;
     size_t width = size_min(sink->portion.patch_columns, round_up(grid.columns, GROUP_MULTIPLE));

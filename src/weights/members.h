@@ -21,7 +21,14 @@ typedef struct member_sink {
     void *context;
     portions portion;
     void *room; /* of member_room_bytes, for decoding */
+    /* Or NULL. Takes the place of `patch` for members that pass through. */
+    bool (*stored)(void *context, const patch *where, stored_form form, const void *bytes);
 } member_sink;
+
+/* A sink that can decode them gets these members' bytes as they are, unread by the host. */
+static inline bool member_passes_through(const matrix_member *member) {
+    return member->use == USE_CODES || member->use == USE_SCALES;
+}
 
 static inline size_t member_room_bytes(portions portion) {
     return portion.patch_rows * portion.patch_columns * sizeof(float);

@@ -1,5 +1,4 @@
 /* The only code that writes weight memory or expert maps. */
-#include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 
@@ -44,22 +43,6 @@ static bool take_piece(delivery *work, piece *taken) {
     return any;
 }
 
-static bool write_vector(const backend *device, char *address, const piece *part,
-                         const void *values, float *room) {
-    size_t count = part->place->columns, padded = round_up(count, WIDTH_MULTIPLE);
-    bool finite = true;
-    for (size_t i = 0; i < padded; i++) {
-        float narrowed = 0;
-        if (i < count)
-            float_store(&narrowed, part->place->format.dtype, 0,
-                        float_load(values, part->dtype, i));
-        room[i] = float_load(&narrowed, part->place->format.dtype, 0);
-        finite &= isfinite(room[i]) != 0;
-    }
-    device->upload(device, address, room, padded * sizeof *room);
-    return finite;
-}
-
 /* One slot's copy of a unit. */
 typedef struct home {
     const backend *device;
@@ -78,6 +61,12 @@ static bool put_patch(void *context, const patch *where, const void *values) {
     return to->device->write_patch(to->device, to->address, &shape, where, values);
 }
 
+static bool put_stored(void *context, const patch *where, stored_form form, const void *bytes) {
+    const home *to = context;
+    matrix shape = place_matrix(to->place, NULL);
+    return to->device->write_stored(to->device, to->address, &shape, where, form, bytes);
+}
+
 static void put_in_annex(void *context, size_t first, size_t count, const float *values) {
     const home *to = context;
     to->device->upload(to->device, to->address + to->place->annex_offset + first * sizeof *values,
@@ -93,12 +82,14 @@ static berth_status write_values(const weight_store *store, home *to, const piec
         char *end = (char *)staging + store_workspace_bytes(store->model, to->device);
         const char *problem = member_decode(
             &(member_rows){place, member, part->dtype, part->first_row, part->rows, values},
-            &(member_sink){put_patch, put_in_annex, to, portion, end - member_room_bytes(portion)});
+            &(member_sink){put_patch, put_in_annex, to, portion, end - member_room_bytes(portion),
+                           to->device->write_stored ? put_stored : NULL});
         return problem ? fail_on_item(store->model, part->item, problem, error) : BERTH_OK;
     }
     matrix shape = place_matrix(place, NULL);
     if (place->is_vector
-            ? write_vector(to->device, to->address, part, values, staging + place->columns)
+            ? to->device->write_vector(to->device, (float *)to->address, place->columns,
+                                       place->format.dtype, values, part->dtype)
             : to->device->pack(to->device, to->address, &shape, part->first_row, part->rows, values,
                                part->dtype))
         return BERTH_OK;
@@ -140,10 +131,11 @@ static berth_status write_piece(const weight_store *store, const piece *part, fl
     }
     size_t columns = part->place->columns;
     size_t offset = item->offset + part->first_row * item->row_bytes;
+    const matrix_member *member = parcel_member(store->model, item);
     const void *values = staging;
     if (item->staged)
         values = item->staged + (part->first_row - item->first_row) * item->row_bytes;
-    else if (item->source && item->source->fetch && !item->member && !part->place->is_vector)
+    else if (item->source && item->source->fetch && (!member || member_passes_through(member)))
         values = (const char *)item->source->data + offset; /* it stays on the device */
     else if (item->source)
         TRY(source_read(item->source, offset, part->rows * item->row_bytes, staging, &values,

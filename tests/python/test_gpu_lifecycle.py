@@ -104,12 +104,25 @@ def test_a_trainers_tensors_are_taken_from_the_gpu(model_a, model_b, tensors_b, 
         before = None if REAL else counts()
         engine.update_structs(tensors)
         if not REAL and ranks == 1:
-            vectors = sum(array.nbytes for array in tensors_b.values() if array.ndim == 1)
-            assert counts().bytes_to_host - before.bytes_to_host == vectors
+            assert counts().bytes_to_host == before.bytes_to_host
         room = c_void_p(tensors[0].data), c_size_t(tensors[0].bytes)
         with refused(Status.INVALID, "host's memory"):
             call("berth_tensor_read", engine.handle, tensors[0].name, 0, *room)
     assert engine.digest() == cpu_digest(model_b)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "ct w4a16", "gptq", "awq"])
+def test_a_checkpoints_codes_and_scales_stay_on_the_gpu(quantized, on_gpu, name):
+    a, b = (quantized(name, seed) for seed in (0, 1))
+    engine = on_gpu(a.folder, ranks=1)
+    checked = [array for key, array in b.tensors.items() if key.endswith(("qzeros", "g_idx"))]
+    with on_device(b.tensors) as tensors:
+        before = None if REAL else counts()
+        engine.update_structs(tensors)
+        if not REAL:
+            fetched = counts().bytes_to_host - before.bytes_to_host
+            assert fetched == sum(array.nbytes for array in checked)
+    assert engine.digest() == cpu_digest(b.folder)
 
 
 def test_a_trainers_tensors_may_be_on_another_gpu(quantized, on_gpu):

@@ -105,6 +105,12 @@ static void unpack(const backend *self, const matrix *packed, size_t first_row, 
     unpack_rows(packed, first_row, rows, to, to_dtype);
 }
 
+static bool write_vector(const backend *self, float *address, size_t count, berth_dtype dtype,
+                         const void *source, berth_dtype source_dtype) {
+    (void)self;
+    return pack_vector(address, count, dtype, source, source_dtype);
+}
+
 static bool put_patch(const backend *self, void *address, const matrix *shape, const patch *where,
                       const void *source) {
     (void)self;
@@ -151,6 +157,7 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .workspace_bytes = kernels_workspace_bytes,
         .pack = pack,
         .unpack = unpack,
+        .write_vector = write_vector,
         .write_patch = put_patch,
         .capture = plan_capture,
         .replay = plan_replay,

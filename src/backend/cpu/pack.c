@@ -1,5 +1,6 @@
 #include "backend/cpu/pack.h"
 
+#include <math.h>
 #include <stdalign.h>
 
 #include "backend/cpu/codes.h"
@@ -178,4 +179,17 @@ void unpack_rows(const matrix *packed, size_t first_row, size_t rows, void *to,
             }
         }
     }
+}
+
+bool pack_vector(float *to, size_t count, berth_dtype dtype, const void *source,
+                 berth_dtype source_dtype) {
+    bool finite = true;
+    for (size_t i = 0; i < round_up(count, WIDTH_MULTIPLE); i++) {
+        float narrowed = 0;
+        if (i < count)
+            float_store(&narrowed, dtype, 0, float_load(source, source_dtype, i));
+        to[i] = float_load(&narrowed, dtype, 0);
+        finite &= isfinite(to[i]) != 0;
+    }
+    return finite;
 }

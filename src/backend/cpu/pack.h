@@ -1,4 +1,4 @@
-/* Between row-major tensors and panels. See `pack` and `unpack` in backend.h. */
+/* Between row-major tensors and panels. See the calls for weights in backend.h. */
 #ifndef BERTH_BACKEND_CPU_PACK_H
 #define BERTH_BACKEND_CPU_PACK_H
 
@@ -27,5 +27,8 @@ bool pack_rows_with(strip_quantizer *quantize, void *address, const matrix *shap
 
 void unpack_rows(const matrix *packed, size_t first_row, size_t rows, void *to,
                  berth_dtype to_dtype);
+
+bool pack_vector(float *to, size_t count, berth_dtype dtype, const void *source,
+                 berth_dtype source_dtype);
 
 #endif

@@ -98,8 +98,12 @@ bool gpu_pack(const backend *self, void *address, const matrix *shape, size_t fi
               size_t rows, const void *source, berth_dtype source_dtype);
 void gpu_unpack(const backend *self, const matrix *packed, size_t first_row, size_t rows, void *to,
                 berth_dtype to_dtype);
+bool gpu_write_vector(const backend *self, float *address, size_t count, berth_dtype dtype,
+                      const void *source, berth_dtype source_dtype);
 bool gpu_write_patch(const backend *self, void *address, const matrix *shape, const patch *where,
                      const void *source);
+bool gpu_write_stored(const backend *self, void *address, const matrix *shape, const patch *where,
+                      stored_form form, const void *source);
 size_t gpu_workspace_bytes(size_t columns);
 
 /* ---- plan.c ---- */

@@ -81,14 +81,33 @@ bool gpu_pack(const backend *self, void *address, const matrix *shape, size_t fi
     return end_write(way);
 }
 
+bool gpu_write_vector(const backend *self, float *address, size_t count, berth_dtype dtype,
+                      const void *source, berth_dtype source_dtype) {
+    lane *way = begin_write(self, source, count * dtype_size(source_dtype));
+    gpu_launch_write_vector(&way->queue, address, count, dtype, way->device, source_dtype,
+                            way->unsound);
+    return end_write(way);
+}
+
+static size_t source_bytes(const patch *where, stored_form form) {
+    size_t last = ((where->rows - 1) >> form.row_shift) * where->row_stride +
+                  ((where->columns - 1) >> form.column_shift) * where->column_stride;
+    if (where->part == PART_SCALES)
+        return (last + 1) * dtype_size(form.scales);
+    return (last + 1) * (form.row_shift || form.column_shift ? sizeof(uint32_t) : 1);
+}
+
+bool gpu_write_stored(const backend *self, void *address, const matrix *shape, const patch *where,
+                      stored_form form, const void *source) {
+    lane *way = begin_write(self, source, source_bytes(where, form));
+    gpu_launch_write_patch(&way->queue, address, shape, where, form, way->device, way->unsound);
+    return end_write(way);
+}
+
 bool gpu_write_patch(const backend *self, void *address, const matrix *shape, const patch *where,
                      const void *source) {
-    size_t last =
-        (where->rows - 1) * where->row_stride + (where->columns - 1) * where->column_stride;
-    size_t size = where->part == PART_SCALES ? dtype_size(shape->format.dtype) : 1;
-    lane *way = begin_write(self, source, (last + 1) * size);
-    gpu_launch_write_patch(&way->queue, address, shape, where, way->device, way->unsound);
-    return end_write(way);
+    return gpu_write_stored(self, address, shape, where,
+                            (stored_form){.scales = shape->format.dtype}, source);
 }
 
 /* A piece as floats, and beside it as it is packed, which is never larger than BF16. */

@@ -42,8 +42,8 @@ static bool pack_twins(trial *self, const twin_matrix *twins, size_t first_row, 
 
 static bool patch_twins(trial *self, const twin_matrix *twins, patch where, const void *values) {
     uint32_t *unsound = zeros(self, sizeof *unsound);
-    gpu_launch_write_patch(&self->queue, (void *)twins->card.data, &twins->card, &where, values,
-                           unsound);
+    gpu_launch_write_patch(&self->queue, (void *)twins->card.data, &twins->card, &where,
+                           (stored_form){.scales = twins->card.format.dtype}, values, unsound);
     card_wait();
     if (twins->cpu.data)
         expect(self,
@@ -188,6 +188,23 @@ static void try_patching(trial *self, const twin_matrix *twins) {
         expect(self, !patch_twins(self, twins, some_codes, codes), "a code that is NaN is taken");
 }
 
+static void try_vector(trial *self, berth_dtype dtype, berth_dtype given) {
+    enum { COUNT = 301 };
+    begin(self, 1, "a vector of %s, from %s", dtype_name(dtype), dtype_name(given));
+    void *values = random_array(self, COUNT, given, 3);
+    const float lasts[] = {1, 1e5F, NAN};
+    for (size_t i = 0; i < COUNT_OF(lasts); i++) {
+        float_store(values, given, COUNT - 1, lasts[i]);
+        activations cpu = blank_rows(self, 2, COUNT), card = blank_rows(self, 2, COUNT);
+        uint32_t *unsound = zeros(self, sizeof *unsound);
+        gpu_launch_write_vector(&self->queue, card.data, COUNT, dtype, values, given, unsound);
+        card_wait();
+        bool sound = self->cpu.write_vector(&self->cpu, cpu.data, COUNT, dtype, values, given);
+        if (expect(self, sound == !*unsound, "only one side refuses %g", lasts[i]) && sound)
+            expect_same(self, card, cpu, 2, cpu.stride, "against the CPU");
+    }
+}
+
 static void try_moving(trial *self) {
     begin(self, 1, "moving bytes");
     enum { BYTES = 16 * 301 };
@@ -224,5 +241,8 @@ void try_weights(trial *self) {
             try_packing(self, &twins, dtype);
         }
     }
+    for (berth_dtype dtype = BERTH_BFLOAT16; dtype <= BERTH_FLOAT32; dtype++)
+        for (berth_dtype given = BERTH_BFLOAT16; given <= BERTH_FLOAT32; given++)
+            try_vector(self, dtype, given);
     try_moving(self);
 }

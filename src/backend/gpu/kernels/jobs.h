@@ -39,9 +39,18 @@ typedef struct transfer_job {
     uint32_t *unsound;
 } transfer_job;
 
+typedef struct vector_job {
+    float *address;
+    uint32_t count;
+    berth_dtype dtype, source_dtype;
+    const void *source;
+    uint32_t *unsound;
+} vector_job;
+
 typedef struct patch_job {
     panels weights;
     patch where;
+    stored_form form;
     const void *source;
     uint32_t *unsound;
 } patch_job;
@@ -245,6 +254,7 @@ typedef struct draws_job {
     X(scales, transfer_job, ROW_THREADS, 1, choose_scales)                                         \
     X(pack, transfer_job, ROW_THREADS, 1, pack_rows)                                               \
     X(unpack, transfer_job, ROW_THREADS, 1, unpack_rows)                                           \
+    X(vector, vector_job, ROW_THREADS, 1, write_vector)                                            \
     X(patch, patch_job, ROW_THREADS, 1, write_patch)                                               \
     X(swap, bytes_job, ROW_THREADS, 1, swap_units)                                                 \
     X(gather, gather_job, ROW_THREADS, 1, gather_comb)                                             \

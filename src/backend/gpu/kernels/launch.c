@@ -92,9 +92,18 @@ void gpu_launch_unpack(const gpu_queue *queue, const matrix *packed, size_t firs
                   thread_for_each(rows * packed->columns), &job, sizeof job);
 }
 
+void gpu_launch_write_vector(const gpu_queue *queue, float *address, size_t count,
+                             berth_dtype dtype, const void *source, berth_dtype source_dtype,
+                             uint32_t *unsound) {
+    vector_job job = {address, (uint32_t)count, dtype, source_dtype, source, unsound};
+    launch_kernel(&(launcher){.queue = queue}, KERNEL_vector,
+                  thread_for_each(round_up(count, WIDTH_MULTIPLE)), &job, sizeof job);
+}
+
 void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
-                            const patch *where, const void *source, uint32_t *unsound) {
-    patch_job job = {panels_of(shape), *where, source, unsound};
+                            const patch *where, stored_form form, const void *source,
+                            uint32_t *unsound) {
+    patch_job job = {panels_of(shape), *where, form, source, unsound};
     job.weights.data = address;
     size_t count = where->part == PART_CODES ? code_shares(where->rows, where->columns)
                                              : where->rows * where->columns;

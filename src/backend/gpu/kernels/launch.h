@@ -63,8 +63,12 @@ void gpu_launch_pack(const gpu_queue *queue, void *address, const matrix *shape,
                      size_t rows, const void *source, berth_dtype source_dtype, uint32_t *unsound);
 void gpu_launch_unpack(const gpu_queue *queue, const matrix *packed, size_t first_row, size_t rows,
                        void *to, berth_dtype to_dtype);
+void gpu_launch_write_vector(const gpu_queue *queue, float *address, size_t count,
+                             berth_dtype dtype, const void *source, berth_dtype source_dtype,
+                             uint32_t *unsound);
 void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
-                            const patch *where, const void *source, uint32_t *unsound);
+                            const patch *where, stored_form form, const void *source,
+                            uint32_t *unsound);
 /* Both addresses and `bytes` are multiples of 16. */
 void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes);
 /* The addresses, and all the sizes of the comb, are even. */

@@ -1,9 +1,14 @@
 /* Between row-major tensors and panels. Floats are quantized by the rules of cpu/rounding.c, to the
- * bit, so that a model's digests don't depend on its device. */
+ * bit, so that the CPU is their reference. */
 #include "backend/gpu/kernels/layout.cuh"
 
 DEVICE bool is_finite(float value) {
     return fabsf(value) <= FLT_MAX;
+}
+
+/* An element of an array of `given`, as `dtype` stores it. */
+DEVICE uint32_t load_as(berth_dtype dtype, const void *array, berth_dtype given, size_t index) {
+    return narrowed(widened(load_bits(array, given, index), given), dtype);
 }
 
 /* `row` counts from the job's first. */
@@ -150,17 +155,41 @@ DEVICE void unpack_rows(const transfer_job &job) {
                    narrowed(weight_at(job.weights, job.first_row + row, column), job.dtype));
 }
 
+/* A thread for each value, padding included. */
+DEVICE void write_vector(const vector_job &job) {
+    await_inputs();
+    size_t i = grid_thread();
+    if (i >= parts_of(job.count, WIDTH_MULTIPLE) * WIDTH_MULTIPLE)
+        return;
+    uint32_t bits = i < job.count ? load_as(job.dtype, job.source, job.source_dtype, i) : 0;
+    job.address[i] = widened(bits, job.dtype);
+    if (!is_finite(widened(bits, job.dtype)))
+        *job.unsound = 1;
+}
+
+/* Both count from the start of the rectangle. */
+DEVICE uint8_t source_code(const patch_job &job, uint32_t row, uint32_t column) {
+    stored_form form = job.form;
+    size_t index = (row >> form.row_shift) * job.where.row_stride +
+                   (column >> form.column_shift) * job.where.column_stride;
+    if (!form.row_shift && !form.column_shift)
+        return ((const uint8_t *)job.source)[index];
+    uint32_t place = (form.row_shift ? row : column) % 8;
+    if (form.interleaved)
+        place = place / 2 + place % 2 * 4;
+    return ((const uint32_t *)job.source)[index] >> place * 4 & 15;
+}
+
 DEVICE void patch_codes(const patch_job &job) {
     const patch &where = job.where;
     code_share share = find_code_share((uint32_t)where.columns);
     if (share.row >= where.rows)
         return;
-    const uint8_t *codes = (const uint8_t *)job.source + share.row * where.row_stride;
     store_codes(job.weights, (uint32_t)where.first_row + share.row,
                 (uint32_t)where.first_column + share.column, [&](uint32_t i) -> uint32_t {
                     if (share.column + i >= where.columns)
                         return 0;
-                    uint8_t code = codes[(share.column + i) * where.column_stride];
+                    uint8_t code = source_code(job, share.row, share.column + i);
                     if (job.weights.codes == CODES_FP8 && (code & 0x7f) == 0x7f)
                         *job.unsound = 1;
                     return code;
@@ -179,8 +208,8 @@ DEVICE void write_patch(const patch_job &job) {
     uint32_t row = (uint32_t)(where.first_row + down);
     uint32_t group = (uint32_t)(where.first_column + across);
     if (where.part == PART_SCALES)
-        store_scale(job.weights, row, group, load_bits(job.source, job.weights.dtype, index),
-                    job.unsound);
+        store_scale(job.weights, row, group,
+                    load_as(job.weights.dtype, job.source, job.form.scales, index), job.unsound);
     else
         store_zero(job.weights, row, group, ((const int8_t *)job.source)[index]);
 }
