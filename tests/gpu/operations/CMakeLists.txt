@@ -1,4 +1,5 @@
-add_library(gpu_cases OBJECT main.c trial.c weights.c products.c attention.c rows.c draws.c plans.c)
+add_library(gpu_cases OBJECT main.c trial.c weights.c products.c bounds.c attention.c rows.c
+  draws.c plans.c)
 target_link_libraries(gpu_cases PUBLIC core)
 
 if(TARGET emulated_gpu_kernels)

@@ -4,8 +4,8 @@
 
 #include "trial.h"
 
-/* Sums of float32; and sums of terms that were each rounded to bfloat16, at six deviations. */
-static const double exact = 5e-5, rounded = 0x1p-6;
+/* For sums of terms that were each rounded to bfloat16, at six deviations. */
+static const double rounded = 0x1p-6;
 
 /* Each takes some of the rows to another kernel, or to another place in the same one. */
 static const struct slice {
@@ -75,14 +75,17 @@ static void try_one_linear(trial *self, linear_shape shape, const named_format *
     }
     cpu = linear_from(self, cpu, 0, rows);
     run_on_cpu(self, &cpu, 1);
+    activations bounds[3] = {0};
+    for (size_t i = 0; i < output_count(&cpu.linear); i++)
+        bounds[i] = linear_bounds(self, &cpu.linear, i, rows);
     /* Each input moves toward zero, by less than rounding to nearest takes back. */
     for (size_t i = 0; !shape.has_norm && i < rows * card.linear.input.stride; i++)
         card.linear.input.data[i] *= 1 - 0x1p-10F;
     op whole = linear_from(self, card, 0, rows);
     run_on_card(self, &whole, 1, (setting){(uint32_t)round_up(rows, 256), 1});
     for (size_t i = 0; i < output_count(&cpu.linear); i++)
-        expect_close(self, whole.linear.outputs[i], cpu.linear.outputs[i], rows + 1,
-                     shape.outputs[i], exact, "against the CPU");
+        expect_within(self, whole.linear.outputs[i], cpu.linear.outputs[i], bounds[i], rows + 1,
+                      shape.outputs[i], "against the CPU");
 
     for (const struct slice *part = slices; part < slices + COUNT_OF(slices); part++) {
         op some = linear_from(self, card, part->first, part->rows);

@@ -90,30 +90,40 @@ activations copy_rows(trial *self, activations from, size_t rows) {
     return (activations){copy_of(self, from.data, rows * from.stride * sizeof(float)), from.stride};
 }
 
-static double root_mean_square(activations values, size_t rows, size_t width) {
+double root_mean_square(const float *values, size_t count) {
     double squares = 0;
-    for (size_t i = 0; i < rows * width; i++)
-        squares += pow(from_row(values, i / width).data[i % width], 2);
-    return sqrt(squares / (double)(rows * width));
+    for (size_t i = 0; i < count; i++)
+        squares += (double)values[i] * values[i];
+    return sqrt(squares / (double)count);
 }
 
-/* A tolerance of 0 asks for the same bits. Where nothing was to be written, both are NaN. */
+/* A bound of 0 asks for the same bits. Where nothing was to be written, both are NaN. */
+static bool agree(trial *self, activations found, activations expected, size_t row, size_t i,
+                  double bound, const char *what) {
+    float ours = from_row(found, row).data[i], theirs = from_row(expected, row).data[i];
+    return float_bits(ours) == float_bits(theirs) ||
+           (bound > 0 && fabs((double)ours - theirs) <= bound) ||
+           expect(self, false, "%s: row %zu has %.9g at %zu, and not %.9g", what, row, ours, i,
+                  theirs);
+}
+
+void expect_within(trial *self, activations found, activations expected, activations bounds,
+                   size_t rows, size_t width, const char *what) {
+    for (size_t row = 0; row < rows; row++)
+        for (size_t i = 0; i < width; i++)
+            if (!agree(self, found, expected, row, i, from_row(bounds, row).data[i], what))
+                return;
+    self->checks++;
+}
+
 void expect_close(trial *self, activations found, activations expected, size_t rows, size_t width,
                   double tolerance, const char *what) {
     for (size_t row = 0; row < rows; row++) {
-        const float *ours = from_row(found, row).data, *theirs = from_row(expected, row).data;
-        /* A lone value may be a sum that cancels, which says nothing of the size of its terms. */
-        double usual = width > 1 ? root_mean_square(from_row(expected, row), 1, width)
-                                 : root_mean_square(expected, rows, 1);
-        for (size_t i = 0; i < width; i++) {
-            double miss = fabs((double)ours[i] - theirs[i]);
-            if (float_bits(ours[i]) == float_bits(theirs[i]) ||
-                (tolerance > 0 && miss <= tolerance * (usual + fabsf(theirs[i]))))
-                continue;
-            expect(self, false, "%s: row %zu has %.9g at %zu, and not %.9g", what, row, ours[i], i,
-                   theirs[i]);
-            return;
-        }
+        const float *theirs = from_row(expected, row).data;
+        double usual = root_mean_square(theirs, width);
+        for (size_t i = 0; i < width; i++)
+            if (!agree(self, found, expected, row, i, tolerance * (usual + fabsf(theirs[i])), what))
+                return;
     }
     self->checks++;
 }

@@ -50,8 +50,12 @@ static inline activations from_row(activations rows, size_t first) {
     return (activations){rows.data + first * rows.stride, rows.stride};
 }
 
-/* Each is within `tolerance` times the sum of its own size and the root mean square of its row,
- * or of all the rows if each is one value. */
+double root_mean_square(const float *values, size_t count);
+
+/* Each is within its own bound. Where that is NaN, it has the same bits. */
+void expect_within(trial *self, activations found, activations expected, activations bounds,
+                   size_t rows, size_t width, const char *what);
+/* Each is within `tolerance` times the sum of its own size and the root mean square of its row. */
 void expect_close(trial *self, activations found, activations expected, size_t rows, size_t width,
                   double tolerance, const char *what);
 void expect_same(trial *self, activations found, activations expected, size_t rows, size_t width,
@@ -76,6 +80,9 @@ typedef struct twin_matrix {
 twin_matrix random_matrix(trial *self, size_t rows, size_t columns, weight_format format,
                           size_t count, size_t stride);
 size_t slot_stride(const trial *self, size_t rows, size_t columns);
+
+/* bounds.c: how far a card may be from the CPU in one output of `job`, which the CPU has run. */
+activations linear_bounds(trial *self, const linear_op *job, size_t output, size_t rows);
 
 typedef struct named_format {
     const char *name;
