@@ -147,19 +147,7 @@ static void finish_layer(berth_engine *engine, command *order) {
     order->move.aimed = false;
 }
 
-/* A call moves one block on a rank, since a slow network may take long even for that. Moves between
- * different pairs of ranks run at the same time. */
-static size_t moves_for_one_call(const layout *model, const block_move *moves, size_t count) {
-    bool busy[BERTH_MAX_RANKS] = {false};
-    for (size_t i = 0; i < count; i++) {
-        size_t to = moves[i].to / model->rank_slots, from = moves[i].from / model->rank_slots;
-        if (busy[to] || busy[from])
-            return i;
-        busy[to] = busy[from] = true;
-    }
-    return count;
-}
-
+/* A call moves one block on a rank, since a slow network may take long even for that. */
 static berth_status move_a_few(berth_engine *engine, command *order) {
     const layout *model = &engine->design.weights;
     struct {
@@ -177,7 +165,7 @@ static berth_status move_a_few(berth_engine *engine, command *order) {
         finish_layer(engine, order);
         return BERTH_OK;
     }
-    body.asked.count = moves_for_one_call(model, body.moves, listed);
+    body.asked.count = listed;
     return team_tell(&engine->ranks, ORDER_MOVE, &body,
                      sizeof body.asked + body.asked.count * sizeof *body.moves, &order->error);
 }
