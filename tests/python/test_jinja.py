@@ -3,10 +3,13 @@
 import math
 import random
 import struct
+import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import jinja2
 import pytest
+from caps import SANITIZED, capped
 from chats import Chat, failure, on_one_day, reference
 from native import Status
 
@@ -281,9 +284,13 @@ NESTED = (
     "{% set ns = namespace(x=[]) %}{% for i in range(COUNT) %}{% set ns.x = ITEM %}{% endfor %}"
 )
 DEEP_LIST = NESTED.replace("COUNT", "5000").replace("ITEM", "[ns.x]")
+WIDE_LIST = NESTED.replace("COUNT", "99").replace("ITEM", "[ns.x, ns.x]")
 
 LIMITS = {
     "endless loop": ("{% set t = 'a' * 99999 %}" + FOREVER.replace("BODY", "{{ t < t }}"), "steps"),
+    "idle loop": (FOREVER.replace("BODY", ""), "steps"),
+    "doubling value compared": (WIDE_LIST + "{{ ns.x == ns.x }}", "steps"),
+    "long range": ("{{ range(100001) | length }}", "more than 100000 items"),
     "endless output": (FOREVER.replace("BODY", "x" * 1000), "a text of more than"),
     "endless macro": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "levels deep"),
     "doubling text": (
@@ -344,7 +351,13 @@ def test_what_is_not_supported_is_refused_by_name(render, template, name):
 @pytest.mark.parametrize("case", LIMITS)
 def test_a_runaway_template_meets_a_limit(render, case):
     template, message = LIMITS[case]
-    assert message in failure(lambda: render(template))
+
+    def check():
+        threading.stack_size((8192 if SANITIZED else 512) * 1024)  # a sanitizer's frames are larger
+        with ThreadPoolExecutor(1) as pool:
+            assert message in pool.submit(failure, lambda: render(template)).result()
+
+    capped(check, mebibytes=512 + 32)
 
 
 def test_gathering_text_in_a_loop_stays_within_the_memory_limit(render):

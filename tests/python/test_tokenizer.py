@@ -7,6 +7,7 @@ import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from caps import capped
 from native import BerthError, Status
 from tokenizing import (
     BYTE_TOKENS,
@@ -265,6 +266,17 @@ def test_huge_pieces_give_the_librarys_ids(name, tmp_path):
     for unit in ["\n", " ", "ab", "THE", "专", "7", "\u0307\u0323"]:
         text = "x" + unit * (50_000 // len(unit)) + "x"
         assert ours.encode(text) == oracle.encode(text, add_special_tokens=False).ids, ascii(unit)
+
+
+RUNS = [("qwen3", unit) for unit in ["\n", " ", "7", "\u0307\u0323"]]
+RUNS += [(name, "\n") for name in ["gpt_oss", "deepseek_v3", "mixtral"]]
+
+
+@pytest.mark.parametrize(("name", "unit"), RUNS, ids=ascii)
+def test_a_million_of_one_character_take_no_quadratic_time(name, unit, tmp_path):
+    """Work over the whole text for each match, merge or mark would be 10^11 steps or more."""
+    ours = Tokenizer(save(tmp_path, FAMILIES[name]()))
+    capped(lambda: ours.encode("x" + unit * (10**6 // len(unit)) + "x"), mebibytes=256)
 
 
 def test_a_match_too_deep_for_the_jit_stack_still_succeeds(tmp_path):

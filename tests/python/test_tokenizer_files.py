@@ -2,9 +2,11 @@
 
 import copy
 import json
+import os
 import random
 
 import pytest
+from caps import capped
 from native import BerthError, Status
 from tokenizing import (
     FALLBACK_DECODER,
@@ -62,6 +64,15 @@ def refusal(folder):
     with pytest.raises(BerthError) as caught:
         Tokenizer(folder)
     return caught.value.status, str(caught.value)
+
+
+def assert_refused_cheaply(action, expected):
+    def check():
+        with pytest.raises(BerthError, match=expected):
+            action()
+
+    capped(check, mebibytes=32)
+    check()
 
 
 UNSUPPORTED = [
@@ -203,9 +214,18 @@ def test_truncation_and_padding_in_the_file_leave_a_prompt_alone(tmp_path):
 )
 def test_a_flaw_that_one_text_meets_fails_only_that_text(place, value, text, expected, tmp_path):
     ours = Tokenizer(save(tmp_path, edited(place, value)))
-    with pytest.raises(BerthError, match=expected):
-        ours.encode(text)
+    assert_refused_cheaply(lambda: ours.encode(text), expected)
     assert ours.encode("ab")[-1] in (6, 7)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    os.truncate(save(tmp_path, tiny_document()) / "tokenizer.json", 2**27 + 1)
+    assert_refused_cheaply(lambda: Tokenizer(tmp_path), f"tokenizer.json.*{2**27}")
+
+
+def test_a_text_past_the_limit_is_refused_unread(tmp_path):
+    ours, text = Tokenizer(save(tmp_path, tiny_document())), bytes(2**28 + 1)
+    assert_refused_cheaply(lambda: ours.encode(text), f"the limit is {2**28}")
 
 
 # ---- Mutation -----------------------------------------------------------------------------------
