@@ -38,9 +38,13 @@ static void close_gap(progress *self, buffer *into) {
 static bool read_opening(progress *self, span *rest, bool last) {
     scanner start = {.text = *rest};
     bool thinks = scan_accept(&start, THINK_OPEN);
+    if (thinks)
+        buffer_truncate(&self->gap, 0);
+    else /* the blanks, which must not be scanned again for every piece */
+        buffer_append(&self->gap, rest->data, start.at);
+    advance(rest, start.at);
     if (start.verdict == UNFINISHED && !last)
         return false;
-    advance(rest, thinks ? start.at : 0);
     self->stage = thinks ? STAGE_REASONING : STAGE_CONTENT;
     self->after_tag = thinks;
     return true;

@@ -65,11 +65,15 @@ class Parser:
     def __del__(self):
         library.berth_parser_close(self.handle)
 
-    def feed(self, piece, last=False, index=0):
-        """Reasoning and content as bytes, and the calls as (name, arguments)."""
+    def push(self, piece, last=False, index=0):
         view = Answer(size=ctypes.sizeof(Answer))
         arguments = ctypes.c_size_t(index), piece, ctypes.c_size_t(len(piece)), ctypes.c_bool(last)
         call("berth_parser_feed", self.handle, *arguments, ctypes.byref(view))
+        return view
+
+    def feed(self, piece, last=False, index=0):
+        """Reasoning and content as bytes, and the calls as (name, arguments)."""
+        view = self.push(piece, last, index)
         return (
             ctypes.string_at(view.reasoning, view.reasoning_length),
             ctypes.string_at(view.content, view.content_length),

@@ -7,6 +7,7 @@ import re
 
 import pytest
 from answers import JSON_TEMPLATE, MARKUP_TEMPLATE, PLAIN_TEMPLATE, TOOLS, Parser
+from caps import capped
 from chats import Chat, assistant, failure, model, tool_call, user
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>'
@@ -158,6 +159,21 @@ def test_only_what_may_be_markup_is_held_back(chat):
     assert parser.feed(b"_call> is a tag")[1] == b"c <tool_call> is a tag"
     assert parser.feed(WEATHER[:-1].encode())[2] == []
     assert parser.feed(b">")[2] == [("weather", '{"city": "Bern"}')]
+
+
+@pytest.mark.parametrize("opening", ["", "<think>a", "a", "<tool_call>", '<tool_call>{"name": "'])
+def test_endless_blanks_are_not_scanned_again_for_each_piece(chat, opening):
+    """A model that has collapsed in training writes such answers."""
+    parser = Parser(chat, chat_template=JSON_TEMPLATE, tools=TOOLS)
+    blank, count = b"\n" if opening == "<think>a" else b" ", 20_000
+
+    def check():
+        parser.push(opening.encode() + blank * 4_000_000)
+        for _ in range(count):
+            parser.push(blank)
+        assert b"".join(parser.feed(b"b", last=True)[:2]).endswith(blank * count + b"b")
+
+    capped(check, mebibytes=128)
 
 
 FRAGMENTS = [
