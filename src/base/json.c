@@ -84,6 +84,40 @@ static void unescape_lookalikes(const char *text, size_t length, buffer *plain) 
         buffer_append(plain, copied, (size_t)(end - copied));
 }
 
+static bool would_be_clamped(const char *number, size_t length) {
+    const char *limit = *number == '-' ? "-9223372036854775808" : "18446744073709551615";
+    for (size_t i = 1; i < length; i++)
+        if (number[i] < '0' || number[i] > '9')
+            return false;
+    return length == strlen(limit) ? memcmp(number, limit, length) > 0 : length > strlen(limit);
+}
+
+/* json-c clamps an integer beyond 64 bits without a word. With an empty exponent it reads one as a
+ * float, and keeps the digits as its spelling. If the text has any, `marked` gets such a copy. */
+static void mark_wide_integers(const char *text, size_t length, buffer *marked) {
+    size_t copied = 0;
+    char quote = 0;
+    for (size_t at = 0; at < length && (quote || text[at] != '/'); at++) {
+        if (quote) {
+            quote = text[at] == quote ? '\0' : quote;
+            at += text[at] == '\\';
+        } else if (text[at] == '"' || text[at] == '\'') {
+            quote = text[at];
+        } else if (text[at] == '-' || (text[at] >= '0' && text[at] <= '9')) {
+            size_t start = at;
+            while (at + 1 < length && text[at + 1] && strchr("0123456789.eE+-", text[at + 1]))
+                at++;
+            if (would_be_clamped(text + start, at + 1 - start)) {
+                buffer_append(marked, text + copied, at + 1 - copied);
+                buffer_append_text(marked, "e");
+                copied = at + 1;
+            }
+        }
+    }
+    if (copied > 0)
+        buffer_append(marked, text + copied, length - copied);
+}
+
 static berth_status parse(const char *text, size_t length, const char *source, json_object **object,
                           berth_error *error) {
     if (length > INT_MAX)
@@ -143,12 +177,18 @@ berth_status json_load_within(const char *text, size_t length, size_t limit, con
                     divide_up(needed, MIB), budget / MIB);
     if (!has_room_for(needed, length))
         return fail_memory(error, source);
-    buffer plain = {0};
+    buffer plain = {0}, marked = {0};
+    mark_wide_integers(text, length, &marked);
+    if (marked.length > 0) {
+        text = marked.data;
+        length = marked.length;
+    }
     if (length > 0)
         unescape_lookalikes(text, length, &plain);
-    berth_status status = plain.failed   ? fail_memory(error, source)
+    berth_status status = plain.failed || marked.failed ? fail_memory(error, source)
                           : plain.length ? parse(plain.data, plain.length, source, object, error)
                                          : parse(text, length, source, object, error);
+    buffer_free(&marked);
     buffer_free(&plain);
     return status;
 }

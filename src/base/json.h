@@ -1,5 +1,5 @@
-/* JSON through json-c, which accepts NaN and clamps huge integers: these getters check what it
- * lets through. A member that is null counts as absent. */
+/* JSON through json-c, which accepts NaN: these getters check what it lets through. An integer
+ * beyond 64 bits is a float that is spelt as it was given. A null member counts as absent. */
 #ifndef BERTH_BASE_JSON_H
 #define BERTH_BASE_JSON_H
 

@@ -33,7 +33,7 @@ jinja_value chat_from_json(jinja_context *context, json_object *object, const ch
  * `context->error` says why. */
 jinja_value chat_parse_json(jinja_context *context, jinja_span text, const char *source);
 
-/* Gives nothing unless the text is a JSON object in the strict sense, whose integers fit. */
+/* Gives nothing unless the text is a JSON object in the strict sense. */
 jinja_value chat_parse_arguments(jinja_context *context, jinja_span text);
 
 /* Absent if `dict` has no such key or holds none there. It must be one of `kinds` otherwise, which

@@ -1,6 +1,7 @@
+#include <math.h>
+
 #include "text/answer.h"
 #include "text/chat.h"
-#include "text/jinja/number.h"
 
 static jinja_value copy_string(jinja_context *context, jinja_span text, const char *source) {
     /* json-c lets overlong forms and surrogates through. */
@@ -29,14 +30,28 @@ static jinja_value copy_array(jinja_context *context, json_object *array, const 
     return jinja_sequence(JINJA_LIST, (jinja_items){items, count});
 }
 
+static jinja_value copy_number(jinja_context *context, json_object *number) {
+    bool is_integer = json_object_is_type(number, json_type_int);
+    if (is_integer && json_object_get_uint64(number) <= INT64_MAX)
+        return jinja_integer(json_object_get_int64(number));
+    double real = json_object_get_double(number);
+    if (!(fabs(real) >= 0x1p63))
+        return jinja_real(real);
+    const char *digits = json_object_get_string(number);
+    if (!digits)
+        jinja_fail_with(context, BERTH_NO_MEMORY, "out of memory for a number");
+    if (digits[strspn(digits, "-0123456789")])
+        return jinja_real(real);
+    return (jinja_value){.kind = JINJA_WIDE, .text = jinja_copy(context, jinja_span_of(digits))};
+}
+
 jinja_value chat_from_json(jinja_context *context, json_object *object, const char *source) {
     switch (json_object_get_type(object)) {
     case json_type_boolean:
         return jinja_boolean(json_object_get_boolean(object));
     case json_type_int:
-        return jinja_integer(json_object_get_int64(object));
     case json_type_double:
-        return jinja_real(json_object_get_double(object));
+        return copy_number(context, object);
     case json_type_string:
         return copy_string(context,
                            (jinja_span){json_object_get_string(object),
@@ -51,52 +66,19 @@ jinja_value chat_from_json(jinja_context *context, json_object *object, const ch
     }
 }
 
-/* Returns the offset just past the string that opens at `start`. */
-static size_t skip_string(jinja_span json, size_t start) {
-    size_t end = start + 1;
-    while (end < json.length && json.data[end] != json.data[start])
-        end += json.data[end] == '\\' ? 2 : 1;
-    return end + 1;
-}
-
-/* Returns the offset just past the number at `start`. */
-static size_t check_number(jinja_context *context, jinja_span json, size_t start) {
-    size_t end = start;
-    while (end < json.length && jinja_one_of(json.data[end], "0123456789+-.eE"))
-        end++;
-    int64_t integer = 0;
-    jinja_parse_integer(context, jinja_cut(json, start, end), 10, &integer);
-    return end;
-}
-
-/* json-c clamps a huge integer without a word, and the prompt would then differ from the request.
- * Only the text still shows it. */
-static void refuse_what_was_altered(jinja_context *context, jinja_span json) {
-    for (size_t offset = 0; offset < json.length;) {
-        if (jinja_one_of(json.data[offset], "\"'"))
-            offset = skip_string(json, offset);
-        else if (jinja_one_of(json.data[offset], "-0123456789"))
-            offset = check_number(context, json, offset);
-        else
-            offset++;
-    }
-}
-
 typedef struct conversion {
     json_object *object;
-    jinja_span text;
     const char *source;
     jinja_value value;
 } conversion;
 
 static void convert(jinja_context *context, void *argument) {
     conversion *job = argument;
-    refuse_what_was_altered(context, job->text);
     job->value = chat_from_json(context, job->object, job->source);
 }
 
 jinja_value chat_parse_json(jinja_context *context, jinja_span text, const char *source) {
-    conversion job = {.text = text, .source = source};
+    conversion job = {.source = source};
     berth_status status =
         json_load_text(text.data, text.length, source, &job.object, &context->error);
     if (status == BERTH_INVALID)
@@ -109,19 +91,11 @@ jinja_value chat_parse_json(jinja_context *context, jinja_span text, const char 
     return job.value;
 }
 
-static void parse(jinja_context *context, void *argument) {
-    conversion *job = argument;
-    job->value = chat_parse_json(context, job->text, job->source);
-}
-
 jinja_value chat_parse_arguments(jinja_context *context, jinja_span text) {
     scanner strict = {.text = {text.data, text.length}};
     scan_json(&strict);
-    conversion job = {.text = text, .source = "a tool call"};
-    berth_status status = strict.verdict == SOUND ? jinja_protect(context, parse, &job) : BERTH_OK;
-    if (status != BERTH_OK && status != BERTH_UNSUPPORTED)
-        jinja_throw(context);
-    return job.value;
+    return strict.verdict == SOUND ? chat_parse_json(context, text, "a tool call")
+                                   : (jinja_value){0};
 }
 
 jinja_value chat_member(jinja_context *context, jinja_value dict, const char *where,

@@ -166,10 +166,35 @@ def test_empty_reasoning_does_not_hide_another_field(chat):
     assert chat.render([message], chat_template=template) == "hm hm"
 
 
-@pytest.mark.parametrize("text", ["{'a': True,}", '{"a": 1 /* one */}', f'{{"n": {2**70}}}'])
+@pytest.mark.parametrize("text", ["{'a': True,}", '{"a": 1 /* one */}'])
 def test_arguments_that_would_be_altered_stay_text(chat, text):
     message = normalized(chat, assistant(None, tool_calls=[tool_call(text)]))
     assert message["tool_calls"][0]["function"]["arguments"] == text
+
+
+EDGES = [edge + step for edge in (-(2**63), 2**63, 2**64, 10**400) for step in (-1, 0, 1)]
+
+
+def test_integers_of_any_size_are_written_as_they_were_given(chat):
+    lookalikes = [1e30, -(2.0**63), f"{2**70}", f"\\\" {2**70} '", {f"{2**70}": 2**70}]
+    tools = [{"enum": EDGES + lookalikes}]
+    template = (
+        "{{ tools | tojson }} {{ tools }}{% for n in tools[0].enum %}"
+        "{{ n ~ (n is integer, n is number, n is float, not n, n == 'a') }}{% endfor %}"
+    )
+    assert chat.render(tools=tools, chat_template=template) == reference(template, tools=tools)
+    call = assistant(None, tool_calls=[tool_call(json.dumps(tools[0]))])
+    assert normalized(chat, call)["tool_calls"][0]["function"]["arguments"] == tools[0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    ["n + 1", "-n", "n > 0", "n == 0", "n | int", "n | float", "n | abs", "n | round", "'%d' % n"]
+    + ["range(n)", "'ab'[:n]", "n is odd", "[n, 1] | max"],
+)
+def test_an_integer_beyond_64_bits_is_never_computed_with(chat, use):
+    fields = {"chat_template": "{{ " + use + " }}", "chat_template_kwargs": {"n": 2**64}}
+    assert "64 bits" in failure(lambda: chat.render(**fields), Status.UNSUPPORTED)
 
 
 def test_every_escaped_character_arrives_as_itself(chat):
@@ -246,7 +271,6 @@ def test_a_bad_request_says_what_is_wrong(chat, fields, message):
     [
         (b'{"messages": [', Status.INVALID, "the chat request is not a JSON object"),
         (b'{"messages": "\xed\xa0\x80"}', Status.INVALID, "0xed is not valid UTF-8"),
-        (b'{"tools": [{"maximum": 99999999999999999999}]}', Status.UNSUPPORTED, "64 bits"),
         (b'{"tools": [{"a\\u0000b" : 1}]}', Status.INVALID, "a key holds a NUL"),
     ],
 )

@@ -48,7 +48,7 @@ const jinja_builtin jinja_tests[] = {
     {"undefined", test_kind, "", JINJA_KIND(UNDEFINED)},
     {"none", test_kind, "", JINJA_KIND(NONE)},
     {"boolean", test_kind, "", JINJA_KIND(BOOLEAN)},
-    {"integer", test_kind, "", JINJA_KIND(INTEGER)},
+    {"integer", test_kind, "", JINJA_KIND(INTEGER) | JINJA_KIND(WIDE)},
     {"float", test_kind, "", JINJA_KIND(REAL)},
     {"number", test_kind, "", JINJA_NUMBERS},
     {"string", test_kind, "", JINJA_KIND(STRING)},

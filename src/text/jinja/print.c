@@ -73,6 +73,9 @@ void jinja_write_literal(jinja_context *context, jinja_writer *writer, jinja_val
     case JINJA_INTEGER:
         jinja_write_integer(context, writer, value.integer);
         break;
+    case JINJA_WIDE:
+        jinja_write(context, writer, value.text);
+        break;
     case JINJA_REAL:
         jinja_write_real(context, writer, value.real);
         break;

@@ -2,6 +2,8 @@
 
 #include <utf8proc.h>
 
+#include "base/utf8.h"
+
 void jinja_check_length(jinja_context *context, size_t length) {
     if (length > context->limits.text)
         jinja_fail(context, "the template makes a text of more than %zu bytes",
@@ -44,15 +46,7 @@ static bool starts_character(char byte) {
 }
 
 size_t jinja_valid_prefix(jinja_span bytes) {
-    size_t offset = 0;
-    while (offset < bytes.length) {
-        int32_t code = 0;
-        utf8proc_ssize_t length = decode(bytes, offset, &code);
-        if (length < 1)
-            break;
-        offset += (size_t)length;
-    }
-    return offset;
+    return utf8_valid_length(bytes.data, bytes.length);
 }
 
 int32_t jinja_next(jinja_context *context, jinja_span text, size_t *offset) {

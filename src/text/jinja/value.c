@@ -1,5 +1,7 @@
 #include "text/jinja/value.h"
 
+#include "text/jinja/number.h"
+
 const char *jinja_describe(jinja_value value) {
     static const char *const names[] = {
         [JINJA_ABSENT] = "missing",
@@ -7,6 +9,7 @@ const char *jinja_describe(jinja_value value) {
         [JINJA_NONE] = "none",
         [JINJA_BOOLEAN] = "a boolean",
         [JINJA_INTEGER] = "an integer",
+        [JINJA_WIDE] = "an integer",
         [JINJA_REAL] = "a float",
         [JINJA_STRING] = "a string",
         [JINJA_LIST] = "a list",
@@ -31,6 +34,8 @@ void jinja_require_defined(jinja_context *context, jinja_value value) {
 static void expect(jinja_context *context, jinja_value value, int kinds, const char *what,
                    const char *expected) {
     jinja_require_defined(context, value);
+    if (value.kind == JINJA_WIDE && kinds & JINJA_WHOLE)
+        jinja_refuse_overflow(context);
     if (!jinja_among(value, kinds))
         jinja_fail(context, "%s needs %s, but got %s", what, expected, jinja_describe(value));
 }
@@ -68,7 +73,9 @@ bool jinja_truth(jinja_value value) {
 }
 
 /* Python compares an integer with a float exactly; this type holds both. */
-static long double exact(jinja_value number) {
+static long double exact(jinja_context *context, jinja_value number) {
+    if (number.kind == JINJA_WIDE)
+        jinja_refuse_overflow(context);
     return number.kind == JINJA_REAL ? (long double)number.real : (long double)number.integer;
 }
 
@@ -93,7 +100,7 @@ static bool equal_tables(jinja_context *context, const jinja_table *a, const jin
 bool jinja_equal(jinja_context *context, jinja_value a, jinja_value b) {
     jinja_spend(context, 1);
     if (jinja_among(a, JINJA_NUMBERS) && jinja_among(b, JINJA_NUMBERS))
-        return exact(a) == exact(b);
+        return exact(context, a) == exact(context, b);
     if (a.kind != b.kind)
         return false;
     if (jinja_among(a, JINJA_INDEXED))
@@ -120,7 +127,8 @@ bool jinja_less(jinja_context *context, jinja_value a, jinja_value b, bool or_eq
     jinja_require_defined(context, a);
     jinja_require_defined(context, b);
     if (jinja_among(a, JINJA_NUMBERS) && jinja_among(b, JINJA_NUMBERS))
-        return or_equal ? exact(a) <= exact(b) : exact(a) < exact(b);
+        return or_equal ? exact(context, a) <= exact(context, b)
+                        : exact(context, a) < exact(context, b);
     if (a.kind != b.kind || !jinja_among(a, JINJA_ARRAYS | JINJA_KIND(STRING)))
         jinja_fail(context, "%s and %s have no order", jinja_describe(a), jinja_describe(b));
     if (a.kind == JINJA_STRING) {

@@ -11,6 +11,7 @@ typedef enum jinja_kind {
     JINJA_NONE,
     JINJA_BOOLEAN,
     JINJA_INTEGER,
+    JINJA_WIDE, /* a request's integer beyond 64 bits, as its digits: it can only be printed */
     JINJA_REAL,
     JINJA_STRING,
     JINJA_LIST,
@@ -29,7 +30,7 @@ typedef enum jinja_kind {
 #define JINJA_KIND(name) (1 << JINJA_##name)
 enum {
     JINJA_WHOLE = JINJA_KIND(BOOLEAN) | JINJA_KIND(INTEGER),
-    JINJA_NUMBERS = JINJA_WHOLE | JINJA_KIND(REAL),
+    JINJA_NUMBERS = JINJA_WHOLE | JINJA_KIND(WIDE) | JINJA_KIND(REAL),
     JINJA_ARRAYS = JINJA_KIND(LIST) | JINJA_KIND(TUPLE),
     JINJA_INDEXED = JINJA_ARRAYS | JINJA_KIND(RANGE),
     JINJA_LISTED = JINJA_INDEXED | JINJA_KIND(VIEW),
