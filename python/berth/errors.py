@@ -1,6 +1,9 @@
-"""The exceptions. Each carries the engine's own message."""
+"""The exceptions. Each carries the engine's own message. Warnings go to the logger."""
 
 import enum
+import logging
+
+logger = logging.getLogger("berth")
 
 
 class Status(enum.IntEnum):

@@ -21,8 +21,8 @@ from ._request import Context, Request
 from ._tensors import Source, as_safetensors
 from ._text import Text
 from ._threads import interruptibly
-from .errors import invalid
-from .interface import MODES, SCHEDULING, TAGS, Engine, logger
+from .errors import invalid, logger
+from .interface import MODES, SCHEDULING, TAGS, Engine
 from .outputs import EngineStatus, Rebalancing
 from .sampling_params import SUGGESTIBLE, SamplingParams
 

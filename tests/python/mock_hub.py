@@ -67,7 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
-        request = Request(self.server.role, self.command, self.path, dict(self.headers))
+        headers = {name.title(): value for name, value in self.headers.items()}
+        request = Request(self.server.role, self.command, self.path, headers)
         reply = self.server.hub.answer(request)
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():

@@ -15,7 +15,7 @@ from ctypes import byref, c_void_p
 import berth
 import numpy as np
 import pytest
-from berth import LLM, RemoteLLM, _tensors, interface
+from berth import LLM, RemoteLLM, _generating, _tensors
 from checkpoints import NORM
 from gpus import counts, gpu, only_stand_in, set_gpus, stand_in  # noqa: F401 (a fixture)
 from models import CHOSEN, EXPERTS, LAYERS
@@ -98,7 +98,7 @@ def test_a_reset_may_drop_the_kv_of_running_requests(llm):
 
 
 def test_a_generation_waits_for_a_queue_that_others_have_filled(long_model, fresh_a, monkeypatch):
-    monkeypatch.setattr(interface, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(_generating, "POLL_SECONDS", 0.01)
     llm = LLM(long_model, threads=1, max_total_tokens=LONGEST, max_queued_requests=1)
     with ThreadPoolExecutor(1) as pool, llm:
         with kept_busy(llm):
@@ -134,7 +134,7 @@ def test_ctrl_c_cancels_a_generation(llm, fresh_a):
 
 
 def test_a_generation_that_waits_says_why(llm, monkeypatch, caplog):
-    monkeypatch.setattr(interface, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(_generating, "_QUIET_SECONDS", 0)
     llm.sleep()
     with interrupted(lambda: "the engine is asleep" in caplog.text):
         llm.generate([1], use_tqdm=False)

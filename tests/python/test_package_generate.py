@@ -1,6 +1,8 @@
 """LLM and RemoteLLM generate what the library does, in vLLM's shapes."""
 
+import ast
 import contextlib
+import io
 import math
 import os
 import pickle
@@ -10,12 +12,13 @@ import sys
 import berth
 import numpy as np
 import pytest
-from berth import LLM, RemoteLLM, SamplingParams
+import tokenizers
+from berth import LLM, RemoteLLM, SamplingParams, _completions
 from checkpoints import read_tensors, write_json, write_shards
 from engine import Dtype, Logprobs
 from generating import HI
 from mock_hub import MockHub
-from models import EXPERTS, LAYERS, STOP, encode, libraries
+from models import EXPERTS, LAYERS, MARK, STOP, encode, libraries
 from native import ROOT
 from packaged import KINDS, bits, detailed, equals_fresh, library_bits, opened
 from traffic import PROMPTS, SMALL, small_engine, submit
@@ -208,6 +211,44 @@ def test_tokens_are_spelled(model_a):
     assert llm.get_tokenizer() is llm.get_tokenizer()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_there_is_one_bos_whoever_writes_it(kind, model_a, altered):
+    path = altered(model_a) / "tokenizer.json"
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    adds = tokenizers.processors.TemplateProcessing("<|mark|> $A", None, [("<|mark|>", MARK)])
+    tokenizer.post_processor = adds
+    tokenizer.save(str(path))
+    with opened(kind, path.parent) as llm:
+        outputs = llm.generate(["Hi", "<|mark|>Hi"], use_tqdm=False)
+        outputs += llm.chat(HI, chat_template="<|mark|>{{ messages[0].content }}", use_tqdm=False)
+    assert [output.prompt_token_ids for output in outputs] == [[MARK, *encode("Hi")]] * 3
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2"])
+@pytest.mark.parametrize("shape", [(1, 3, 2), (0, 3, 2), (1200, 48, 8)])
+def test_routed_experts_are_read_as_numpy_wrote_them_without_ast(dtype, shape, monkeypatch):
+    routes = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+    np.save(file := io.BytesIO(), routes)
+    with monkeypatch.context() as patch:
+        patch.delattr(ast, "parse")  # which in some Pythons is not safe among threads
+        found = _completions._read_routes(file.getvalue())
+    np.testing.assert_array_equal(found, routes.astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ({"gpu_memory_utilization": 0.5}, 'pass device="cuda"'),
+        ({"gpu_memory_utilization": 0.5, "device": "cpu"}, None),
+        ({"max_total_tokens": 64}, "to 64 to fit max_total_tokens"),
+        ({"max_total_tokens": 64, "max_model_len": 64}, None),
+    ],
+)
+def test_a_default_that_may_surprise_is_warned_of(model_a, caplog, flags, warning):
+    LLM(model_a, threads=1, **flags).close()
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
 def test_flags_reach_the_engine(model_a, tmp_path):
     placement = [[*range(EXPERTS)][::-1] + [2, 2]] * LAYERS
     write_json(tmp_path / "map.json", {"physical_to_logical_map": placement})
@@ -267,17 +308,18 @@ def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_id(tmp_path):
         LLM(str(tmp_path / "absent"))
 
 
-def test_a_hub_id_brings_only_what_is_read_and_no_torch(model_a, altered, tmp_path, fresh_a):
+def test_a_private_hub_id_brings_what_is_read_and_no_torch(model_a, altered, tmp_path, fresh_a):
     folder = altered(model_a)
     write_shards(folder, read_tensors(folder))
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     script = f"""
 import sys, berth
-llm = berth.LLM("owner/tiny", download_dir="{tmp_path}/cache", **{SMALL})
+llm = berth.LLM("owner/tiny", hf_token="hf_right", download_dir="{tmp_path}/cache", **{SMALL})
 params = berth.SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
 print(llm.generate({PROMPT}, params)[0].outputs[0].token_ids, "torch" in sys.modules)
 """
     with contextlib.closing(MockHub("owner/tiny")) as hub:
+        hub.access = "private"
         hub.publish(files | {"consolidated.safetensors": b"unread", "pytorch_model.bin": b"unread"})
         changes = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(tmp_path / "hub")}
         changes |= {"PYTHONPATH": str(ROOT / "python"), "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -129,6 +129,14 @@ def test_a_setting_that_would_train_wrongly_is_refused(rl, folder, llm, changes)
     assert not trainer.use_vllm and llm.status().state == "serving"
 
 
+def test_tools_on_an_engine_with_a_shorter_context_are_warned_of(rl, folder, llm, caplog):
+    trainer = rl.grpo.make_trainer(folder, 0, 1)
+    llm.max_model_len = trainer.model.config.max_position_embeddings - 1
+    for trainer.tools in [], [print]:
+        rl.use_berth(trainer, llm)
+        assert ("will end the training" in caplog.text) == bool(trainer.tools)
+
+
 def test_images_and_aborted_rollouts_never_reach_the_trainer(rl, folder, llm, monkeypatch):
     rollouts = rl.use_berth(rl.grpo.make_trainer(folder, 0, 1), llm)
     with pytest.raises(berth.InvalidError, match="images"):

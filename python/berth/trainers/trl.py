@@ -12,8 +12,8 @@ from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration, empty_cache
 
 from .._abi import MAX_SAMPLES
-from ..errors import Status, failure, invalid
-from ..interface import Engine, logger
+from ..errors import Status, failure, invalid, logger
+from ..interface import Engine
 from ..llm import LLM
 from ..outputs import RequestOutput
 from ..sampling_params import SamplingParams
