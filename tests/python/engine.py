@@ -235,6 +235,8 @@ class Engine:
         with contextlib.ExitStack() as stack:
             if (count := options.pop("ranks", DEFAULT_RANKS)) > 1:
                 self.ranks = stack.enter_context(contextlib.closing(ThreadedRanks(count)))
+                if callback := options.pop("before_exchange", None):
+                    self.ranks.watch(callback)
                 options["ranks"] = self.ranks.leader
             call("berth_open", byref(options_for(model, options)), byref(self.handle))
             self.held = stack.pop_all()

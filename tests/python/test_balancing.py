@@ -1,5 +1,9 @@
 """Load is counted over a window, and experts move to level it, on request or by themselves."""
 
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from engine import State
@@ -8,6 +12,7 @@ from serving import eventually
 from traffic import LONG, answers, fresh, submit
 
 EXPERTS, RANKS = 12, 4
+CALL_EXCHANGES = 3  # at most, in one call of a move: the order, a block and the answer
 SKEWED = [[7] * 60, [9] * 50]
 
 
@@ -45,6 +50,62 @@ def test_a_rebalance_levels_skewed_traffic_and_changes_no_bit(start, folder, spa
     assert engine.report().balancedness == outcome.balancedness_after
     assert engine.rebalance().slots_moved == 0
     assert answers(engine, SKEWED) == fresh(folder, SKEWED)
+
+
+class Intruder:
+    """Has another thread ask for a reload during one exchange of a move, and notes what the engine
+    reports at every exchange. A call that takes half of a turn's 20 ms is the turn's last, so with
+    this call and the next held up, the reload comes right after those two."""
+
+    def __init__(self):
+        self.engine = None
+
+    def rebalance(self, engine, stage, pause, *update):
+        with ThreadPoolExecutor(1) as self.pool:
+            self.stage, self.pause, self.update, self.seen = stage, pause, update, []
+            self.engine, self.reload = engine, None
+            moved = engine.rebalance().slots_moved
+            self.engine = None
+        if self.reload:
+            self.reload.result()
+        return moved
+
+    def __call__(self):
+        if engine := self.engine:
+            if len(self.seen) == self.stage:
+                self.reload = self.pool.submit(engine.update_folder, *self.update)
+                time.sleep(self.pause)
+            elif self.reload and len(self.seen) <= self.stage + CALL_EXCHANGES:
+                time.sleep(0.011)
+            report = engine.report()
+            self.seen.append((report.weight_version.decode(), report.slots_moved))
+
+
+def test_a_reload_at_each_stage_of_a_rebalance_reaches_every_replica(start, models, folder):
+    folders = [folder, models(seed=1, dtype="bfloat16", num_experts=EXPERTS)]
+    digests, intruder = [start(each, ranks=1).digest() for each in folders], Intruder()
+    engine = start(folder, ranks=RANKS, redundant_experts=4, before_exchange=intruder)
+    score(engine, SKEWED)
+    first, versions, layers_done = engine.placement(), itertools.count(1), set()
+    moved = intruder.rebalance(engine, None, 0)
+    last, exchanges = engine.placement(), len(intruder.seen)
+
+    for stage in range(0, exchanges - 2 * CALL_EXCHANGES, 2):
+        for pause in 0.02 * 2.0 ** np.arange(10):  # until the reload was asked for in time
+            engine.place(first)
+            version, before = next(versions), engine.report().slots_moved
+            update = folders[version % 2], str(version)
+            assert intruder.rebalance(engine, stage, pause, *update) == moved
+            assert (engine.placement() == last).all()
+            assert engine.digest() == digests[version % 2]  # which compares the replicas
+            # The move had begun at `stage`, and was still going on under the new version.
+            after = [count - before for name, count in intruder.seen if name == str(version)]
+            if after:
+                break
+        assert after and after[0] < moved, stage
+        layers_done.add(after[0])
+    assert len(layers_done) == LAYERS
+    assert answers(engine) == fresh(folders[version % 2])
 
 
 def test_an_idle_window_moves_nothing(start, folder):

@@ -2,9 +2,13 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, c_size_t, c_void_p
+from ctypes import POINTER, c_double, c_int, c_size_t, c_void_p
 
 from native import BUILD, abi, call
+
+EXCHANGE = ctypes.CFUNCTYPE(
+    c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_double, c_void_p
+)
 
 
 class ThreadedRanks:
@@ -20,6 +24,12 @@ class ThreadedRanks:
         self.threads = ThreadPoolExecutor(count)
         self.followers = [self.threads.submit(call, "berth_follow", table) for table in tables[1:]]
         self.stalled = False
+
+    def watch(self, callback):
+        """Before the engine opens: has the decider call `callback` before each of its exchanges."""
+        plain = EXCHANGE(self.leader.contents.exchange)
+        self.watched = EXCHANGE(lambda *arguments: (callback(), plain(*arguments))[1])
+        self.leader.contents.exchange = ctypes.cast(self.watched, c_void_p)
 
     def stall(self, rank, exchanges=0):
         self.stalled = True
