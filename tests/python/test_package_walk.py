@@ -78,6 +78,9 @@ class Walk:
             return
         prompt = prompt_of(40)[: self.pick(range(41))] + prompt_of(3, self.pick(range(9)))
         rules = {"n": self.pick([1, 2]), "seed": len(self.jobs), "max_tokens": self.pick([5, 120])}
+        await self.send(prompt, rules)
+
+    async def send(self, prompt, rules):
         before = in_flight(self.llm.llm)
         task = asyncio.create_task(self.follow(prompt, rules, str(len(self.jobs))))
         self.jobs.append(Job(prompt, rules, task, refusable=not self.whole))
@@ -137,8 +140,8 @@ class Walk:
             await self.move()
         await self.llm.finish_weight_update(version)
 
-    async def update(self):
-        side, self.updates = self.pick([0, 1]), self.updates + 1
+    async def update(self, sides=(0, 1)):
+        side, self.updates = self.pick(sides), self.updates + 1
         tensors = shuffled(self.pick([dict, fused])(self.tensors[side]), self.updates)
         write, source = self.pick(
             [
@@ -182,12 +185,31 @@ class Walk:
             sample.first_weight_version[0] != sample.weight_version[0] for sample in begun
         )
 
+    async def until_running(self):
+        while not self.llm.llm.status().running and self.live():
+            await asyncio.sleep(0.001)
+
+    async def stage_the_hard_cases(self):
+        """The walk's short requests meet them only by luck. This one takes thousands of steps."""
+        await self.recover()
+        await asyncio.wait([job.task for job in self.jobs])
+        await self.send(prompt_of(3), {"n": 16, "seed": len(self.jobs), "max_tokens": 400})
+        await self.until_running()
+        await self.llm.pause_generation("keep")
+        await self.update([1 - int(self.version[0])])
+        await self.resume()
+        await self.until_running()
+        await self.abort()
+        await asyncio.wait([self.jobs[-1].task])
+
     async def run(self):
         await self.llm.set_weight_version(self.version)
-        for step in range(5000):  # whether a call catches a request depends on timing
-            if step >= 150 and self.has_met_the_hard_cases():
-                break
+        for _ in range(150):
             await asyncio.wait_for(self.step(), PATIENCE)
+        for _ in range(10):
+            await asyncio.wait_for(self.stage_the_hard_cases(), PATIENCE)
+            if self.has_met_the_hard_cases():
+                break
         await self.recover()
         await asyncio.wait([job.task for job in self.jobs], timeout=PATIENCE)
 
@@ -198,7 +220,8 @@ def check(job, sample, references):
     assert sample.finish_reason == ("length" if whole else "abort") and (whole or job.abortable)
     last = int(sample.weight_version[0])
     if count and sample.first_weight_version == sample.weight_version:
-        request = submit(references[last], job.prompt, **job.rules | {"max_tokens": count})
+        rules = job.rules | {"max_tokens": count, "n": sample.index + 1}
+        request = submit(references[last], job.prompt, **rules)
         expected, found = library_bits(request.result(sample.index)), bits(sample)
         assert found == expected
     elif count:  # it was carried across updates, so each token is one side's or the other's
