@@ -278,7 +278,7 @@ MEASUREMENTS: dict[str, Callable[[argparse.Namespace], Result]] = {
 }
 
 
-def model_parser(description: str, names: list[str]) -> argparse.ArgumentParser:
+def measurement_parser(description: str, names: list[str]) -> argparse.ArgumentParser:
     def some_names(text: str) -> list[str]:
         if unknown := set(text.split(",")) - set(names):
             parser.error(f"--only has {', '.join(unknown)}, but takes {', '.join(names)}")
@@ -287,11 +287,21 @@ def model_parser(description: str, names: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", type=lambda text: Path(text).resolve())
     parser.add_argument("--berth", default=str(Path(__file__).resolve().parents[1] / "build/berth"))
     parser.add_argument("--only", type=some_names, default=names)
     parser.add_argument("--verbose", action="store_true", help="show the server's log")
     return parser
+
+
+def model_parser(description: str, names: list[str]) -> argparse.ArgumentParser:
+    parser = measurement_parser(description, names)
+    parser.add_argument("model", type=lambda text: Path(text).resolve())
+    return parser
+
+
+def allow_many_files() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -316,8 +326,7 @@ def main() -> int:
     parser.add_argument("--decode", type=int, default=64, help="steps in a throughput run")
     parser.add_argument("--repeats", type=int, default=3)
     settings = parse(parser)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     held = [report(name, MEASUREMENTS[name](settings)) for name in settings.only]
     return 0 if all(held) else 1
 
