@@ -45,6 +45,25 @@ static size_t group_width(const matrix *shape) {
     return shape->format.group ? shape->format.group : shape->columns;
 }
 
+static void read_patch(const matrix *packed, const patch *where, void *to) {
+    size_t step = where->part == PART_CODES ? 1 : group_width(packed);
+    uint8_t flip = packed->format.codes == CODES_INT8 ? 128 : 0;
+    for (size_t row = 0; row < where->rows; row++)
+        for (size_t column = 0; column < where->columns; column++) {
+            size_t output = where->first_row + row, input = (where->first_column + column) * step;
+            size_t index = row * where->row_stride + column * where->column_stride;
+            coded_line line;
+            read_codes(&line, packed->format, find_block(packed, output, input / BLOCK),
+                       output % PANEL);
+            if (where->part == PART_SCALES)
+                float_store(to, packed->format.dtype, index, line.scale);
+            else
+                ((uint8_t *)to)[index] =
+                    (where->part == PART_CODES ? line.codes[input % BLOCK] : (uint8_t)line.zero) ^
+                    flip;
+        }
+}
+
 /* Writes a part in four patches, last first, and reads it back transposed. */
 static void write_part(trial *self, const matrix *shape, stored_part part, const void *values) {
     size_t rows = shape->rows, size = part == PART_SCALES ? dtype_size(shape->format.dtype) : 1;

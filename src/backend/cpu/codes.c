@@ -134,31 +134,6 @@ static int zero_code(const uint8_t *header, weight_format format, size_t output)
     return middle_code(format.codes) + zero;
 }
 
-void read_patch(const matrix *packed, const patch *where, void *to) {
-    const uint8_t *data = packed->data;
-    weight_codes codes = packed->format.codes;
-    size_t size = dtype_size(packed->format.dtype), step = where->part == PART_CODES ? BLOCK : 1;
-    for (size_t row = 0; row < where->rows; row++) {
-        for (size_t column = 0; column < where->columns; column += step) {
-            size_t at = where->first_row + row, along = (where->first_column + column) / step;
-            uint8_t line[BLOCK];
-            if (where->part == PART_SCALES) {
-                memcpy((char *)to + host_index(where, row, column) * size,
-                       data + group_offset(packed, at, along) + at % PANEL * size, size);
-                continue;
-            }
-            if (where->part == PART_CODES)
-                load_codes(data + block_offset(packed, at, along), codes, at % PANEL, line);
-            else
-                line[0] = (uint8_t)zero_code(data + group_offset(packed, at, along), packed->format,
-                                             at % PANEL);
-            for (size_t i = 0; i < size_min(step, where->columns - column); i++)
-                ((uint8_t *)to)[host_index(where, row, column + i)] =
-                    codes == CODES_INT8 ? line[i] ^ 128 : line[i];
-        }
-    }
-}
-
 block_place find_block(const matrix *weights, size_t row, size_t block) {
     const uint8_t *data = weights->data;
     if (!weights->format.codes)

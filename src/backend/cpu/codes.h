@@ -8,7 +8,6 @@
 
 weight_format quantized_format(weight_codes codes);
 bool write_patch(void *address, const matrix *shape, const patch *where, const void *source);
-void read_patch(const matrix *packed, const patch *where, void *to);
 
 /* One block of the panel that holds a row, in any format. */
 typedef struct block_place {

@@ -185,10 +185,7 @@ bool pack_vector(float *to, size_t count, berth_dtype dtype, const void *source,
                  berth_dtype source_dtype) {
     bool finite = true;
     for (size_t i = 0; i < round_up(count, WIDTH_MULTIPLE); i++) {
-        float narrowed = 0;
-        if (i < count)
-            float_store(&narrowed, dtype, 0, float_load(source, source_dtype, i));
-        to[i] = float_load(&narrowed, dtype, 0);
+        to[i] = i < count ? float_rounded(dtype, float_load(source, source_dtype, i)) : 0;
         finite &= isfinite(to[i]) != 0;
     }
     return finite;

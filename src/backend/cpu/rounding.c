@@ -21,12 +21,6 @@ typedef struct float_group {
     size_t count;
 } float_group;
 
-static float rounded_to(berth_dtype dtype, float value) {
-    float room = 0;
-    float_store(&room, dtype, 0, value);
-    return float_load(&room, dtype, 0);
-}
-
 static float inverse_of(float scale) {
     return fabsf(scale) >= FLT_MIN ? 1 / scale : 0;
 }
@@ -55,9 +49,9 @@ static float choose_scale(weight_format format, float_group group) {
     }
     float peak = high > -low ? high : low, best = 0, least = 0;
     if (format.codes == CODES_FP8)
-        return rounded_to(format.dtype, fabsf(peak) / 448);
+        return float_rounded(format.dtype, fabsf(peak) / 448);
     for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
-        float scale = rounded_to(format.dtype, peak * (-1 / trial_reach(format.codes, trial)));
+        float scale = float_rounded(format.dtype, peak * (-1 / trial_reach(format.codes, trial)));
         float inverse = inverse_of(scale), error = 0;
         for (size_t i = 0; i < group.count; i++) {
             float value = float_load(group.values, group.dtype, i);

@@ -7,6 +7,12 @@
 
 #include "backend/cpu/panel.h"
 
+static inline float float_rounded(berth_dtype dtype, float value) {
+    float room = 0;
+    float_store(&room, dtype, 0, value);
+    return float_load(&room, dtype, 0);
+}
+
 /* Adding it rounds to the nearest integer, which then lies in the low bits. */
 #define ROUNDER 0x1.8p23F
 

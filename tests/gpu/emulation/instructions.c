@@ -1,5 +1,6 @@
-/* The instructions that a warp carries out together, from their definitions in NVIDIA's PTX manual.
- * A device adds a step's products in its own way, so the bits here are not a device's. */
+/* The instructions that a warp carries out together. Their layouts are those of CuTe's traits for
+ * SM80_16x8x16, SM75_U32x4_LDSM_N and SM90_64x128x16 with Layout_K_SW128_Atom. A device adds a
+ * step's products in its own way, so the bits here are not a device's. */
 #include <math.h>
 
 #include "base/floats.h"
