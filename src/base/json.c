@@ -99,7 +99,8 @@ static void mark_wide_integers(const char *text, size_t length, buffer *marked) 
     char quote = 0;
     for (size_t at = 0; at < length && (quote || text[at] != '/'); at++) {
         if (quote) {
-            quote = text[at] == quote ? '\0' : quote;
+            if (text[at] == quote)
+                quote = 0;
             at += text[at] == '\\';
         } else if (text[at] == '"' || text[at] == '\'') {
             quote = text[at];

@@ -216,7 +216,9 @@ def test_a_prompts_logprobs_are_raw_whatever_the_sampling(engine, oracle):
     logprobs, top = request.scores()
     expected = log_softmax(oracle.run(PROMPT)[0][:-1])
     assert np.isnan(logprobs[0]) and (top["token"][0] == -1).all()
-    np.testing.assert_allclose(logprobs[1:], expected[range(3 * PAGE), PROMPT[1:]], rtol=0, atol=1e-3)
+    np.testing.assert_allclose(
+        logprobs[1:], expected[range(3 * PAGE), PROMPT[1:]], rtol=0, atol=1e-3
+    )
     np.testing.assert_array_equal(top["token"][1:], np.argsort(-expected)[:, :4])
     places = np.argsort(np.argsort(-expected))[range(3 * PAGE), PROMPT[1:]]
     assert request.ranks().tolist() == [0, *(places + 1)]
