@@ -1,4 +1,4 @@
-/* What the control routes of every dialect share: a few commands, and ways to read and answer. */
+/* What the control routes of every dialect share: commands, updates and the state. */
 #ifndef BERTH_SERVER_CONTROL_H
 #define BERTH_SERVER_CONTROL_H
 
@@ -36,15 +36,14 @@ void controls_open(controls *self, const service *served);
 void controls_close(controls *self);
 controls *controls_of(const exchange *call);
 
-/* A call may say with `?update=` which start it belongs to. BERTH_CONFLICT if another start, or an
- * abandon, has come since. */
-berth_status control_check_ticket(const exchange *call, berth_error *error);
-
 /* For a row whose route changes state or reads weights. */
 #define COMMAND .access = ACCESS_ADMIN, .lane = LANE_CONTROL
 
 extern const route info_routes[], vllm_routes[], sglang_routes[], weights_routes[], tensor_routes[],
     experts_routes[], recorder_routes[];
+
+/* SGLang's {"success": true, "message"}, for the caller to add to. */
+json_object *success_object(const char *message);
 
 /* ---- Commands ------------------------------------------------------------------------------ */
 
@@ -59,6 +58,12 @@ berth_status control_abort(exchange *call, json_object *ids, size_t *count, bert
 berth_status control_abort_all(exchange *call, size_t *count, berth_error *error);
 
 berth_status control_sleep(exchange *call, int level, berth_pause_mode mode, berth_error *error);
+
+/* ---- Updates (updates.c) --------------------------------------------------------------------- */
+
+/* A call may say with `?update=` which start it belongs to. BERTH_CONFLICT if another start, or an
+ * abandon, has come since. */
+berth_status control_check_ticket(const exchange *call, berth_error *error);
 
 /* Fails the open update if the server has refused a call that carried weights. The sockets' thread
  * refuses some and can't wait for the engine, so this runs before and after every command. */
@@ -92,35 +97,5 @@ berth_status require_experts(const berth_info *info, berth_error *error);
 
 /* In tokens, on all ranks together. */
 size_t kv_capacity(const berth_info *info);
-
-/* ---- Reading and answering ----------------------------------------------------------------- */
-
-typedef struct choice {
-    const char *word; /* NULL ends a table */
-    unsigned value;
-} choice;
-
-/* `text` is what the request gave for `name`; NULL means the first choice. */
-unsigned reader_choice(json_reader *reader, const char *name, const char *text,
-                       const choice *choices);
-bool reader_query_boolean(json_reader *reader, const exchange *call, const char *name,
-                          bool fallback);
-
-/* A weight version, or NULL. The engine checks it too, but only after a route may have aborted
- * requests or ended an update for its sake. */
-const char *reader_version(json_reader *reader, json_object *object, const char *key);
-
-/* Element `index` of the list called `name`, or "" after a failure. */
-const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
-                               size_t index);
-
-/* Tells no body from {}. */
-bool exchange_had_body(const exchange *call);
-
-berth_status reply_text(exchange *call, const char *type, const char *text);
-berth_status reply_object(exchange *call, json_object *reply);
-
-/* SGLang's {"success": true, "message"}, for the caller to add to. */
-json_object *success_object(const char *message);
 
 #endif

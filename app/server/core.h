@@ -173,9 +173,13 @@ exchange *exchange_create(server *owner, struct MHD_Connection *connection, cons
                           const char *path);
 void exchange_destroy(exchange *call);
 const char *exchange_method(const exchange *call);
-void exchange_fail(exchange *call, const berth_error *error);
 void exchange_run_handler(exchange *call);
 void exchange_run_follower(exchange *call);
+void append_json(buffer *text, json_object *value); /* releases `value` */
+
+/* errors.c. The first replaces the reply, and the second adds an event to it. */
+void exchange_fail(exchange *call, const berth_error *error);
+void exchange_fail_stream(exchange *call, const berth_error *error);
 
 /* submissions.c. Between these two, an abort also ends what the exchange has yet to submit. */
 void submissions_expect(exchange *call);

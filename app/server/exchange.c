@@ -4,7 +4,6 @@
 #include <strings.h>
 
 #include "app/flags.h"
-#include "app/output.h"
 #include "app/server/core.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -79,6 +78,10 @@ json_object *exchange_body(const exchange *call) {
     return call->body;
 }
 
+bool exchange_had_body(const exchange *call) {
+    return call->received_bytes > 0;
+}
+
 const char *exchange_method(const exchange *call) {
     return call->head.data;
 }
@@ -128,8 +131,7 @@ void exchange_reply(exchange *call, unsigned code, const char *type, buffer *bod
     call->type = type;
 }
 
-/* Releases `value`. */
-static void append_json(buffer *text, json_object *value) {
+void append_json(buffer *text, json_object *value) {
     const char *spelled =
         value ? json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE) : NULL;
     if (spelled)
@@ -139,15 +141,18 @@ static void append_json(buffer *text, json_object *value) {
     json_object_put(value);
 }
 
-void exchange_reply_json(exchange *call, json_object *reply) {
+berth_status exchange_reply_json(exchange *call, json_object *reply) {
     buffer text = {0};
     append_json(&text, reply);
     exchange_reply(call, MHD_HTTP_OK, JSON_TYPE, &text);
+    return BERTH_OK;
 }
 
-void exchange_blame(exchange *call, unsigned code, const char *parameter) {
-    call->blamed_code = code;
-    call->blamed_parameter = parameter;
+berth_status exchange_reply_text(exchange *call, const char *type, const char *text) {
+    buffer body = {0};
+    buffer_append_text(&body, text);
+    exchange_reply(call, MHD_HTTP_OK, type, &body);
+    return BERTH_OK;
 }
 
 void exchange_follow(exchange *call, const follower *type, void *state, bool streamed) {
@@ -155,78 +160,6 @@ void exchange_follow(exchange *call, const follower *type, void *state, bool str
     call->state = state;
     call->streamed = streamed;
     call->following = true;
-}
-
-static unsigned usual_code(berth_status status) {
-    switch (status) {
-    case BERTH_CONFLICT:
-        return MHD_HTTP_CONFLICT;
-    case BERTH_BUSY:
-        return MHD_HTTP_TOO_MANY_REQUESTS;
-    case BERTH_INCOMPLETE:
-    case BERTH_RANK_LOST:
-        return MHD_HTTP_SERVICE_UNAVAILABLE;
-    case BERTH_NO_MEMORY:
-        return MHD_HTTP_INTERNAL_SERVER_ERROR;
-    default:
-        return MHD_HTTP_BAD_REQUEST;
-    }
-}
-
-/* The names of the openai client's exceptions. */
-static const char *error_type(unsigned code) {
-    switch (code) {
-    case MHD_HTTP_UNAUTHORIZED:
-        return "AuthenticationError";
-    case MHD_HTTP_FORBIDDEN:
-        return "PermissionDeniedError";
-    case MHD_HTTP_NOT_FOUND:
-        return "NotFoundError";
-    case MHD_HTTP_CONFLICT:
-        return "ConflictError";
-    case MHD_HTTP_TOO_MANY_REQUESTS:
-        return "RateLimitError";
-    default:
-        return code < 500 ? "BadRequestError" : "InternalServerError";
-    }
-}
-
-static json_object *error_object(const exchange *call, unsigned code, const char *message) {
-    dialect shape = call->route ? call->route->dialect : DIALECT_OPENAI;
-    json_object *reply = json_object_new_object();
-    if (shape == DIALECT_PLAIN) {
-        put_text(reply, "error", message);
-        return reply;
-    }
-    json_object *details = shape == DIALECT_SUCCESS ? reply : put_object(reply, "error");
-    if (shape == DIALECT_SUCCESS)
-        put_boolean(details, "success", false);
-    put_text(details, "message", message);
-    if (shape == DIALECT_OPENAI) {
-        put_text(details, "type", error_type(code));
-        put_text(details, "param", call->blamed_parameter);
-        put_size(details, "code", code);
-    }
-    return reply;
-}
-
-static unsigned append_error(exchange *call, const berth_error *error) {
-    unsigned code = call->blamed_code ? call->blamed_code : usual_code(error->status);
-    append_json(&call->reply, error_object(call, code, error->message));
-    free(call->problem);
-    call->problem = strdup(error->message);
-    call->following = false;
-    return code;
-}
-
-void exchange_fail(exchange *call, const berth_error *error) {
-    if (call->weights_at_stake)
-        atomic_store(&controls_of(call)->part_refused, true);
-    call->weights_at_stake = false;
-    buffer_free(&call->reply);
-    call->code = append_error(call, error);
-    call->type = JSON_TYPE;
-    call->streamed = false;
 }
 
 static void conclude(exchange *call, berth_status status, berth_error *error) {
@@ -238,23 +171,26 @@ static void conclude(exchange *call, berth_status status, berth_error *error) {
     exchange_fail(call, error);
 }
 
-static berth_status check_tree(exchange *call, berth_error *error) {
-    size_t needed = json_tree_bytes(call->text.data, call->text.length);
+berth_status exchange_check_tree(exchange *call, size_t needed, const char *subject,
+                                 berth_error *error) {
     size_t budget = json_tree_budget(call->server->served.limits.body_bytes);
     if (needed <= budget)
         return BERTH_OK;
-    exchange_blame(call, 413, NULL);
+    exchange_blame(call, MHD_HTTP_CONTENT_TOO_LARGE, NULL);
     return fail(error, BERTH_INVALID,
-                "the body has so many values that it would take %zu bytes to parse; the limit is "
-                "%zu, and grows with --max-body-bytes",
-                needed, budget);
+                "the values in %s would take %zu bytes to parse; the limit is %zu, and grows with "
+                "--max-body-bytes",
+                subject, needed, budget);
 }
 
 static berth_status parse_body(exchange *call, berth_error *error) {
     if (call->text.length == 0)
         buffer_append_text(&call->text, "{}");
     berth_status status =
-        call->text.failed ? fail_memory(error, "the body") : check_tree(call, error);
+        call->text.failed
+            ? fail_memory(error, "the body")
+            : exchange_check_tree(call, json_tree_bytes(call->text.data, call->text.length),
+                                  "the body", error);
     if (status == BERTH_OK) {
         size_t mark = byte_order_mark(call->text.data); /* curl sends a file as it was saved */
         status = json_load_text(call->text.data + mark, call->text.length - mark, "the body",
@@ -291,11 +227,8 @@ void exchange_run_follower(exchange *call) {
     atomic_store(&call->has_news, false);
     bool last = submissions_ended(call);
     error.status = call->follower->stream(call, call->state, last, &call->reply, &error);
-    if (error.status != BERTH_OK) {
-        buffer_append_text(&call->reply, "data: ");
-        append_error(call, &error);
-        buffer_append_text(&call->reply, "\n\n");
-    }
+    if (error.status != BERTH_OK)
+        exchange_fail_stream(call, &error);
     if (last || error.status != BERTH_OK) {
         buffer_append_text(&call->reply, "data: [DONE]\n\n");
         call->following = false;

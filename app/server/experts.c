@@ -6,12 +6,6 @@
 #include "app/server/control.h"
 #include "base/error.h"
 
-berth_status require_experts(const berth_info *info, berth_error *error) {
-    if (info->experts > 0)
-        return BERTH_OK;
-    return fail(error, BERTH_INVALID, "this %s model is dense, so it has no experts", info->family);
-}
-
 /* With every digit, unlike put_real: these are compared and subtracted. */
 static void put_exact(json_object *parent, const char *key, double value) {
     json_object *number = json_object_new_double(value);
@@ -37,7 +31,7 @@ static berth_status set_experts(exchange *call, berth_error *error) {
     TRY(status);
     json_object *reply = json_object_new_object();
     put_size(reply, "slots_moved", moved);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status rebalance(exchange *call, berth_error *error) {
@@ -49,7 +43,7 @@ static berth_status rebalance(exchange *call, berth_error *error) {
     put_exact(reply, "balancedness_before", outcome.balancedness_before);
     put_exact(reply, "balancedness_after", outcome.balancedness_after);
     put_size(reply, "slots_moved", outcome.slots_moved);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* Each has a row for every layer. */
@@ -106,7 +100,7 @@ static berth_status put_survey(json_object *reply, const service *served, const 
 /* Releases `reply`. */
 static berth_status reply_unless_failed(exchange *call, json_object *reply, berth_status status) {
     if (status == BERTH_OK)
-        return reply_object(call, reply);
+        return exchange_reply_json(call, reply);
     json_object_put(reply);
     return status;
 }

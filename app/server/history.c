@@ -50,5 +50,5 @@ berth_status serve_history(exchange *call, berth_error *error) {
     size_t oldest = self->count - size_min(self->count, HISTORY_MOMENTS);
     for (size_t i = size_max(from, oldest); i < self->count; i++)
         put_moment(list, &self->moments[i % HISTORY_MOMENTS]);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }

@@ -98,6 +98,13 @@ const service *exchange_service(const exchange *call);
 /* For BODY_JSON. It is released when the handler returns: json_object_get what must outlive it. */
 json_object *exchange_body(const exchange *call);
 
+/* Tells no body from {}. */
+bool exchange_had_body(const exchange *call);
+
+/* A 413 if `needed`, from json_tree_bytes, is more than parsing a body may take. */
+berth_status exchange_check_tree(exchange *call, size_t needed, const char *subject,
+                                 berth_error *error);
+
 const char *exchange_path(const exchange *call);
 
 /* NULL if absent. `index` counts a query parameter's repeats. */
@@ -122,8 +129,10 @@ berth_status exchange_read(exchange *call, const void **bytes, size_t *count, be
 /* Takes the bytes of `body`; if that buffer has failed, the reply is a 500. `type` is static. */
 void exchange_reply(exchange *call, unsigned code, const char *type, buffer *body);
 
-/* A 200. Releases `reply`; NULL stands for an allocation that failed. */
-void exchange_reply_json(exchange *call, json_object *reply);
+/* Each is a 200, and gives BERTH_OK for the handler to return. The first releases `reply`, where
+ * NULL stands for an allocation that failed. */
+berth_status exchange_reply_json(exchange *call, json_object *reply);
+berth_status exchange_reply_text(exchange *call, const char *type, const char *text);
 
 /* Chooses the HTTP status (or 0 for the usual one) and OpenAI's `param` (static, or NULL) of the
  * error that is about to be returned. */
@@ -140,8 +149,7 @@ berth_status exchange_submit(exchange *call, const char *id, const int32_t *prom
 
 /* How an exchange goes on after its handler has returned. It holds no thread in between. */
 typedef struct follower {
-    /* For a whole reply. Called once, when every request has ended; it answers as a handler does.
-     */
+    /* For a whole reply. Called once, when every request has ended, to answer like a handler. */
     berth_status (*reply)(exchange *call, void *state, berth_error *error);
 
     /* For a stream. Appends whole events ("data: ...\n\n"), or nothing, to `events`. It is called

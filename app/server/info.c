@@ -3,6 +3,7 @@
 
 #include "app/launch.h"
 #include "app/output.h"
+#include "app/server/arguments.h"
 #include "app/server/core.h"
 #include "base/error.h"
 #include "base/floats.h"
@@ -33,7 +34,7 @@ static berth_status models(exchange *call, berth_error *error) {
     put_text(model, "root", served->model);
     put_text(model, "parent", NULL);
     put_size(model, "max_model_len", served->info.max_model_len);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static void put_model(json_object *model, const service *served) {
@@ -72,7 +73,7 @@ static berth_status status(exchange *call, berth_error *error) {
     put_size(reply, "kv_tokens_used", now.kv_tokens_used);
     put_size(reply, "kv_tokens", kv_capacity(&served->info));
     put_model(put_object(reply, "model"), served);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status is_sleeping(exchange *call, berth_error *error) {
@@ -81,14 +82,14 @@ static berth_status is_sleeping(exchange *call, berth_error *error) {
     put_boolean(reply, "is_sleeping",
                 report_of(exchange_service(call)).asleep ||
                     control_is_held(call, HOLD_LEVEL_0_SLEEP));
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status is_paused(exchange *call, berth_error *error) {
     (void)error;
     json_object *reply = json_object_new_object();
     put_boolean(reply, "is_paused", control_is_held(call, HOLD_PAUSE));
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* To vLLM, ranks that each run attention for their own requests are data-parallel. */
@@ -98,14 +99,14 @@ static berth_status world_size(exchange *call, berth_error *error) {
     TRY(query.status);
     json_object *reply = json_object_new_object();
     put_size(reply, "world_size", all ? exchange_service(call)->info.ranks : 1);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status release(exchange *call, berth_error *error) {
     (void)error;
     json_object *reply = json_object_new_object();
     put_text(reply, "version", berth_version());
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status weight_version(exchange *call, berth_error *error) {
@@ -113,7 +114,7 @@ static berth_status weight_version(exchange *call, berth_error *error) {
     berth_report now = report_of(exchange_service(call));
     json_object *reply = json_object_new_object();
     put_text(reply, "weight_version", now.weight_version);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static json_object *model_object(const exchange *call) {
@@ -137,7 +138,7 @@ static berth_status model_info(exchange *call, berth_error *error) {
     json_object *names = put_list(reply, "architectures");
     if (call->server->options.architecture)
         put_text(names, NULL, call->server->options.architecture);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* SGLang counts every rank in tp_size, and dp_size and ep_size say how those same ranks divide
@@ -184,7 +185,7 @@ static berth_status server_info(exchange *call, berth_error *error) {
     put_boolean(reply, "enable_return_routed_experts", served->return_routed_experts);
     put_boolean(reply, "enable_sleep_mode", served->sleep_mode);
     put_text(reply, "version", berth_version());
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* One entry for all ranks, since a client can't choose among them. */
@@ -209,7 +210,7 @@ static berth_status loads(exchange *call, berth_error *error) {
     put_size(load, "max_total_num_tokens", kv_capacity(&served->info));
     put_real(load, "token_usage", (double)now.kv_tokens_used / (double)kv_capacity(&served->info));
     put_size(load, "max_running_requests", served->info.max_num_seqs * served->info.ranks);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* clang-format off */

@@ -22,7 +22,7 @@ static berth_status start(exchange *call, recorder *self, uint64_t *totals, size
     (void)error;
     memcpy(self->counts, totals, count * sizeof *totals);
     self->recording = true;
-    return reply_text(call, TEXT_TYPE, "Start recording the expert distribution.\n");
+    return exchange_reply_text(call, TEXT_TYPE, "Start recording the expert distribution.\n");
 }
 
 /* `record` may be either of the others. */
@@ -37,7 +37,7 @@ static berth_status stop(exchange *call, recorder *self, uint64_t *totals, size_
     (void)error;
     read_record(self, totals, count, self->counts);
     self->recording = false;
-    return reply_text(call, TEXT_TYPE, "Stop recording the expert distribution.\n");
+    return exchange_reply_text(call, TEXT_TYPE, "Stop recording the expert distribution.\n");
 }
 
 /* The default folder is shared with other users, so nothing that exists is opened or followed. */

@@ -1,11 +1,12 @@
 /* SGLang's control routes. */
 #include "app/output.h"
+#include "app/server/arguments.h"
 #include "app/server/control.h"
 #include "base/error.h"
 
 static berth_status flush_cache(exchange *call, berth_error *error) {
     TRY(berth_flush_cache(exchange_service(call)->engine, error));
-    return reply_text(call, TEXT_TYPE, "Cache flushed.\n");
+    return exchange_reply_text(call, TEXT_TYPE, "Cache flushed.\n");
 }
 
 /* Plans hold no memory of their own, so "cuda_graph" alone leaves `*tags` at 0. */
@@ -25,7 +26,7 @@ static berth_status release_memory(exchange *call, berth_error *error) {
     TRY(read_tags(call, &tags, error));
     if (tags)
         TRY(berth_release(exchange_service(call)->engine, tags, BERTH_RETRACT, error));
-    return reply_text(call, JSON_TYPE, "null");
+    return exchange_reply_text(call, JSON_TYPE, "null");
 }
 
 static berth_status resume_memory(exchange *call, berth_error *error) {
@@ -33,7 +34,7 @@ static berth_status resume_memory(exchange *call, berth_error *error) {
     TRY(read_tags(call, &tags, error));
     if (tags)
         TRY(berth_wake(exchange_service(call)->engine, tags, error));
-    return reply_text(call, JSON_TYPE, "null");
+    return exchange_reply_text(call, JSON_TYPE, "null");
 }
 
 static berth_status pause_generation(exchange *call, berth_error *error) {
@@ -44,14 +45,14 @@ static berth_status pause_generation(exchange *call, berth_error *error) {
                                   reader_string(&body, exchange_body(call), "mode", NULL), modes);
     TRY(body.status);
     TRY(control_hold(call, HOLD_PAUSE, (berth_pause_mode)mode, error));
-    return reply_text(call, JSON_TYPE,
-                      "{\"message\":\"Generation paused successfully.\",\"status\":\"ok\"}");
+    return exchange_reply_text(
+        call, JSON_TYPE, "{\"message\":\"Generation paused successfully.\",\"status\":\"ok\"}");
 }
 
 static berth_status continue_generation(exchange *call, berth_error *error) {
     TRY(control_lift(call, HOLD_PAUSE, error));
-    return reply_text(call, JSON_TYPE,
-                      "{\"message\":\"Generation continued successfully.\",\"status\":\"ok\"}");
+    return exchange_reply_text(
+        call, JSON_TYPE, "{\"message\":\"Generation continued successfully.\",\"status\":\"ok\"}");
 }
 
 static berth_status abort_request(exchange *call, berth_error *error) {
@@ -85,7 +86,7 @@ static berth_status update_from_disk(exchange *call, berth_error *error) {
     berth_report now = report_of(served);
     json_object *reply = success_object("The weights are updated.");
     put_size(reply, "num_paused_requests", now.paused ? now.requests : 0);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status refuse_group(exchange *call, berth_error *error) {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "app/output.h"
+#include "app/server/arguments.h"
 #include "app/server/control.h"
 #include "base/error.h"
 
@@ -50,12 +51,12 @@ static berth_status pause_engine(exchange *call, berth_error *error) {
     TRY(control_hold(call, HOLD_PAUSE, mode == BERTH_KEEP && clears ? BERTH_RETRACT : mode, error));
     if (clears)
         TRY(berth_flush_cache(exchange_service(call)->engine, error));
-    return reply_text(call, JSON_TYPE, "{\"status\":\"paused\"}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"status\":\"paused\"}");
 }
 
 static berth_status resume_engine(exchange *call, berth_error *error) {
     TRY(control_lift(call, HOLD_PAUSE, error));
-    return reply_text(call, JSON_TYPE, "{\"status\":\"resumed\"}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"status\":\"resumed\"}");
 }
 
 static berth_status abort_requests(exchange *call, berth_error *error) {
@@ -74,7 +75,7 @@ static berth_status abort_requests(exchange *call, berth_error *error) {
     json_object *reply = json_object_new_object();
     put_text(reply, "status", "aborted");
     put_size(reply, "aborted", count);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 /* Running requests keep their pages but share them no more, so this can't fail as vLLM's can. */
@@ -86,7 +87,7 @@ static berth_status reset_prefix_cache(exchange *call, berth_error *error) {
         TRY(berth_retract(exchange_service(call)->engine, error));
     else
         TRY(berth_flush_cache(exchange_service(call)->engine, error));
-    return reply_text(call, JSON_TYPE, "{\"success\":true}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"success\":true}");
 }
 
 /* Trainers reset the multimodal caches of every model, and a text model has none. */
@@ -115,7 +116,7 @@ static berth_status collective_rpc(exchange *call, berth_error *error) {
                     "args must be empty; the folder goes in kwargs.weights_path");
     TRY(body.status);
     TRY(control_update_folder(call, folder, version, error));
-    return reply_text(call, JSON_TYPE, "{\"results\":[null]}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"results\":[null]}");
 }
 
 static berth_status start_update(exchange *call, berth_error *error) {
@@ -125,7 +126,7 @@ static berth_status start_update(exchange *call, berth_error *error) {
     json_object *reply = json_object_new_object();
     put_text(reply, "message", "Weight update started");
     put_size(reply, "update", ticket);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status finish_update(exchange *call, berth_error *error) {
@@ -139,7 +140,7 @@ static berth_status finish_update(exchange *call, berth_error *error) {
                     "the update has failed, and must be begun again: a call that carried some of "
                     "its weights was refused");
     TRY(status);
-    return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update finished\"}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"message\":\"Weight update finished\"}");
 }
 
 /* prime-rl and vLLM share this path, and differ in the key that they send. */
@@ -153,7 +154,7 @@ static berth_status update_weights(exchange *call, berth_error *error) {
     const char *version = reader_version(&body, request, "weight_version");
     TRY(body.status);
     TRY(control_replace_weights(call, folder, version, error));
-    return reply_text(call, JSON_TYPE, "{\"status\":\"ok\"}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"status\":\"ok\"}");
 }
 
 /* SGLang has this route too, and the reply suits both. */
@@ -171,7 +172,7 @@ static berth_status update_version(exchange *call, berth_error *error) {
     TRY(berth_set_version(engine, version, error));
     json_object *reply = success_object("The weight version is set.");
     put_text(reply, "new_version", version);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status refuse_group(exchange *call, berth_error *error) {

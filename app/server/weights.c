@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "app/output.h"
+#include "app/server/arguments.h"
 #include "app/server/control.h"
 #include "base/error.h"
 
@@ -37,7 +38,7 @@ static berth_status upload(exchange *call, berth_error *error) {
     json_object *reply = json_object_new_object();
     put_size(reply, "tensors_written", tensors);
     put_text(reply, "weight_version", now.weight_version);
-    return reply_object(call, reply);
+    return exchange_reply_json(call, reply);
 }
 
 static berth_status abandon(exchange *call, berth_error *error) {
@@ -46,7 +47,7 @@ static berth_status abandon(exchange *call, berth_error *error) {
         atomic_fetch_add(&controls_of(call)->ticket, 1);
         TRY(berth_update_abandon(exchange_service(call)->engine, error));
     }
-    return reply_text(call, JSON_TYPE, "{\"message\":\"Weight update abandoned\"}");
+    return exchange_reply_text(call, JSON_TYPE, "{\"message\":\"Weight update abandoned\"}");
 }
 
 /* ---- SGLang's weights checker -------------------------------------------------------------- */
@@ -113,7 +114,8 @@ static berth_status check_weights(exchange *call, berth_error *error) {
     TRY(body.status);
     if (action == RESET) {
         TRY(berth_forget_weights(engine, error));
-        return reply_object(call, success_object("Every tensor is missing until it is written."));
+        return exchange_reply_json(call,
+                                   success_object("Every tensor is missing until it is written."));
     }
     controls *shared = controls_of(call);
     buffer digests = {0};

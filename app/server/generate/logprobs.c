@@ -79,8 +79,7 @@ size_t emit_token(buffer *out, const service *served, int32_t token, bool as_id)
     return characters;
 }
 
-/* ---- Completions: four lists, which begin with the prompt if it is echoed ----------------------
- */
+/* ---- Completions: four lists, which begin with the prompt if it is echoed -------------------- */
 
 static void write_top_map(buffer *out, const news *fresh, scored_token scored) {
     const service *served = fresh->job->served;
@@ -145,8 +144,7 @@ void member_completion_logprobs(buffer *out, const news *fresh) {
     buffer_append_text(out, "]}");
 }
 
-/* ---- Chat, and vLLM's route for tokens: an object for each token -------------------------------
- */
+/* ---- Chat, and vLLM's route for tokens: an object for each token ----------------------------- */
 
 /* Leaves the object open. */
 static void open_entry(buffer *out, const news *fresh, int32_t token, float logprob) {

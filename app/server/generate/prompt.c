@@ -119,14 +119,7 @@ berth_status prompt_spell_chat(exchange *call, const char **json, size_t *length
         return fail_memory(error, "the chat request");
     size_t needed = size_add(size_multiply(json_tree_bytes(*json, *length), 2),
                              argument_tree_bytes(json_member(body, "messages")));
-    size_t budget = json_tree_budget(exchange_service(call)->limits.body_bytes);
-    if (needed <= budget)
-        return BERTH_OK;
-    exchange_blame(call, 413, NULL);
-    return fail(error, BERTH_INVALID,
-                "the chat and its calls' arguments have so many values that they would take %zu "
-                "bytes to parse; the limit is %zu, and grows with --max-body-bytes",
-                needed, budget);
+    return exchange_check_tree(call, needed, "the chat and its calls' arguments", error);
 }
 
 berth_status prompt_render(job_prompt *self, exchange *call, bool add_special, berth_error *error) {

@@ -1,5 +1,4 @@
-/* SGLang's /generate. Each choice is a reply of its own, and each event repeats all of it so far.
- */
+/* SGLang's /generate. Each choice is a reply of its own, and each event repeats all so far. */
 #include <math.h>
 
 #include "app/server/generate/members.h"
