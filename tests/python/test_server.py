@@ -9,6 +9,7 @@ import socket
 import pytest
 from checkpoints import NORM, WEIGHTS_FILE
 from rollouts import (
+    LONGEST,
     RECORDS,
     ROOMY,
     begin_upload,
@@ -211,6 +212,14 @@ def test_the_idle_limit_spares_a_waiting_request(serve, model_a):
         assert silent.recv(1) == b""
     server.post("/resume")
     assert bits_of(whole.result()) == bits_of(stream.response().events()[-1])
+
+
+def test_the_idle_limit_ends_a_stream_that_is_not_read(serve, long_model):
+    server = serve(long_model, *ROOMY, "--idle-timeout", 1)
+    body = generation(tokens=LONGEST - 100, stream=True, top_logprobs_num=20)
+    call = server.send("POST", "/generate", body)
+    eventually(lambda: metric(server, "vllm:request_success_total", finished_reason="abort"))
+    call.hang_up()
 
 
 def test_one_connection_carries_requests_sent_ahead(shared_server):

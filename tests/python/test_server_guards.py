@@ -259,7 +259,8 @@ def test_chunks_without_an_end_are_cut_off(serve, model_a):
 def test_a_nul_in_the_target_is_refused(shared_server, path):
     call = shared_server.send("POST", path)
     reply = call.connection.getresponse()
-    assert reply.status == 400 and b"%00" in reply.read()
+    # The second is libmicrohttpd's own refusal of such a path, which its later releases have.
+    assert reply.status == 400 and re.search(b"%00|invalid characters", reply.read())
     call.connection.request("POST", "/resume?a=%2500")
     call.result()
 
