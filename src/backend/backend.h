@@ -215,6 +215,11 @@ struct backend {
     bool (*holds)(const backend *self, const void *data);
     berth_status (*fetch)(const void *self, void *to, const void *data, size_t bytes,
                           berth_error *error);
+    /* The checksum of checkpoint/source.h: of `count` values that it `holds`, from any thread, and
+     * of one of its own matrices. */
+    uint64_t (*checksum)(const backend *self, berth_dtype dtype, const void *data,
+                         berth_dtype given_dtype, size_t count);
+    uint64_t (*checksum_matrix)(const backend *self, berth_dtype dtype, const matrix *packed);
 };
 
 static inline bool has_own_memory(const backend *self) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/floats.h"
+#include "base/random.h"
 #include "base/sizes.h"
 
 berth_status source_identify(const source_file *file, uint64_t *identity, berth_error *error) {
@@ -46,35 +47,35 @@ berth_status source_read(const tensor_source *source, size_t offset, size_t coun
                         staging, count, error);
 }
 
-void digest_values(XXH3_state_t *hash, berth_dtype dtype, const void *values,
-                   berth_dtype given_dtype, size_t count) {
-    float converted[1024];
-    for (size_t at = 0; at < count; at += COUNT_OF(converted)) {
-        size_t some = size_min(COUNT_OF(converted), count - at);
-        floats_convert(converted, dtype, (const char *)values + at * dtype_size(given_dtype),
+uint64_t checksum_values(berth_dtype dtype, const void *values, berth_dtype given_dtype,
+                         size_t first, size_t count) {
+    uint64_t words[512], sum = 0;
+    size_t in_word = sizeof *words / dtype_size(dtype), most = COUNT_OF(words) * in_word;
+    for (size_t at = 0; at < count; at += most) {
+        size_t some = size_min(most, count - at), used = divide_up(some, in_word);
+        size_t index = (first + at) / in_word;
+        words[used - 1] = 0;
+        floats_convert(words, dtype, (const char *)values + at * dtype_size(given_dtype),
                        given_dtype, some);
-        XXH3_64bits_update(hash, converted, some * dtype_size(dtype));
+        for (size_t i = 0; i < used; i++)
+            sum += random_at(words[i], index + i);
     }
+    return sum;
 }
 
-berth_status source_digest(const tensor_source *source, berth_dtype dtype, uint64_t *digest,
-                           berth_error *error) {
-    const size_t stretch = 64 * KIB;
+berth_status source_checksum(const tensor_source *source, berth_dtype dtype, uint64_t *checksum,
+                             berth_error *error) {
+    const size_t stretch = 64 * KIB, size = dtype_size(source->dtype);
     void *staging = malloc(stretch);
-    XXH3_state_t *hash = XXH3_createState();
-    berth_status status = staging && hash ? BERTH_OK : fail_memory(error, "a digest");
-    if (status == BERTH_OK)
-        XXH3_64bits_reset(hash);
+    berth_status status = staging ? BERTH_OK : fail_memory(error, "a checksum");
+    *checksum = 0;
     for (size_t at = 0; status == BERTH_OK && at < source->bytes; at += stretch) {
         size_t count = size_min(stretch, source->bytes - at);
         const void *bytes = NULL;
         status = source_read(source, at, count, staging, &bytes, error);
         if (status == BERTH_OK)
-            digest_values(hash, dtype, bytes, source->dtype, count / dtype_size(source->dtype));
+            *checksum += checksum_values(dtype, bytes, source->dtype, at / size, count / size);
     }
-    if (status == BERTH_OK)
-        *digest = XXH3_64bits_digest(hash);
-    XXH3_freeState(hash);
     free(staging);
     return status;
 }

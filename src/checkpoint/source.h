@@ -39,12 +39,17 @@ size_t element_size(berth_dtype dtype);
 berth_status source_read(const tensor_source *source, size_t offset, size_t count, void *staging,
                          const void **bytes, berth_error *error);
 
-/* The digest of the values as `dtype`; the same as that of a slot that they were written to. */
-berth_status source_digest(const tensor_source *source, berth_dtype dtype, uint64_t *digest,
-                           berth_error *error);
+/* A checksum tells whether a tied model's head is its embedding. It is of their values as one
+ * dtype: the sum of random_at(word, index) over those bytes' 64-bit words, with zeros after the
+ * last. So its parts can be taken in any order, as by a GPU, if they start at multiples of
+ * CHECKSUM_STEP. */
+enum { CHECKSUM_STEP = 4 };
 
-/* Adds values to such a digest. */
-void digest_values(XXH3_state_t *hash, berth_dtype dtype, const void *values,
-                   berth_dtype given_dtype, size_t count);
+/* The part of `count` values, which start at the tensor's value `first`. */
+uint64_t checksum_values(berth_dtype dtype, const void *values, berth_dtype given_dtype,
+                         size_t first, size_t count);
+
+berth_status source_checksum(const tensor_source *source, berth_dtype dtype, uint64_t *checksum,
+                             berth_error *error);
 
 #endif

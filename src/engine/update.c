@@ -46,11 +46,12 @@ static berth_status fail_update(berth_engine *engine, const berth_error *cause) 
 
 static berth_status check_tied_head(berth_engine *engine, berth_error *error) {
     const ledger *validity = &engine->validity;
-    if (!ledger_awaits_head(validity) || validity->head_digest == validity->embedding_digest)
+    if (!ledger_awaits_head(validity) || validity->head_checksum == validity->embedding_checksum)
         return BERTH_OK;
-    uint64_t digest = 0;
-    TRY(team_digest(&engine->ranks, (tensor_key){.part = ROLE_EMBEDDING}, &digest, error));
-    return digest == validity->head_digest ? BERTH_OK : fail_head_differs(error);
+    uint64_t held = 0;
+    TRY(store_checksum(&engine->ranks.own.store, (tensor_key){.part = ROLE_EMBEDDING}, &held,
+                       error));
+    return held == validity->head_checksum ? BERTH_OK : fail_head_differs(error);
 }
 
 static berth_status finish_update(berth_engine *engine, berth_error *error) {

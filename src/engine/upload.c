@@ -16,9 +16,9 @@ static const size_t least_buffer_bytes = 16 * MIB;
 static const size_t batch_bytes = 2 * MIB; /* handed on while they are still in cache */
 static const char upload_name[] = "the upload";
 
-/* The digest of one tensor, taken as it goes by. */
+/* The checksum of one tensor, taken as it goes by. */
 typedef struct tally {
-    XXH3_state_t *hash;
+    uint64_t checksum;
     size_t hashed;
 } tally;
 
@@ -69,17 +69,13 @@ berth_status berth_upload_open(berth_engine *engine, size_t bytes, const char *v
                                .version = version ? self->version_text : NULL,
                                .size = bytes,
                                .buffer = malloc(capacity),
-                               .capacity = capacity,
-                               .head.hash = XXH3_createState(),
-                               .embedding.hash = XXH3_createState()};
-    if (!self || !self->buffer || !self->head.hash || !self->embedding.hash) {
+                               .capacity = capacity};
+    if (!self || !self->buffer) {
         berth_upload_close(self);
         error_set(&refusal.error, BERTH_NO_MEMORY, "out of memory for an upload");
         return engine_post_command(engine, &refusal, error);
     }
     snprintf(self->version_text, sizeof self->version_text, "%s", version ? version : "");
-    XXH3_64bits_reset(self->head.hash);
-    XXH3_64bits_reset(self->embedding.hash);
     berth_status status = post(self, COMMAND_UPLOAD_JOIN, NULL, error);
     if (status == BERTH_OK)
         *upload = self;
@@ -135,10 +131,13 @@ static size_t hash_more(const berth_upload *self, const tensor_source *source, t
     size_t count =
         size_min(self->received - size_min(from, self->received), source->bytes - so_far->hashed) /
         size;
+    if (so_far->hashed + count * size < source->bytes)
+        count -= count % CHECKSUM_STEP;
     tensor_key embedding = {.part = ROLE_EMBEDDING};
     if (count > 0)
-        digest_values(so_far->hash, tensor_dtype(&self->engine->design.weights, embedding),
-                      self->buffer + (from - self->buffer_start), source->dtype, count);
+        so_far->checksum += checksum_values(tensor_dtype(&self->engine->design.weights, embedding),
+                                            self->buffer + (from - self->buffer_start),
+                                            source->dtype, so_far->hashed / size, count);
     so_far->hashed += count * size;
     return so_far->hashed == source->bytes ? self->size : from + count * size;
 }
@@ -215,12 +214,12 @@ static berth_status finish(berth_upload *self, berth_error *error) {
         return fail(error, BERTH_INVALID, "%s is cut short: it ends after %zu bytes, inside %s",
                     upload_name, self->received, self->started ? "its tensors" : "its header");
     TRY(write_pieces(self, error));
-    parcel digests = {.lone_head = self->tensors.lone_head,
-                      .head_digest = XXH3_64bits_digest(self->head.hash),
-                      .lossy_embedding = self->tensors.lossy_embedding,
-                      .embedding_digest = XXH3_64bits_digest(self->embedding.hash)};
-    if (digests.lone_head || digests.lossy_embedding)
-        TRY(post(self, COMMAND_UPLOAD_WRITE, &digests, error));
+    parcel checksums = {.lone_head = self->tensors.lone_head,
+                        .head_checksum = self->head.checksum,
+                        .lossy_embedding = self->tensors.lossy_embedding,
+                        .embedding_checksum = self->embedding.checksum};
+    if (checksums.lone_head || checksums.lossy_embedding)
+        TRY(post(self, COMMAND_UPLOAD_WRITE, &checksums, error));
     self->ended = true;
     return post(self, COMMAND_UPLOAD_END, NULL, error);
 }
@@ -240,8 +239,6 @@ void berth_upload_close(berth_upload *upload) {
     error_set(&upload->outcome, BERTH_IO, "%s broke off after %zu bytes", upload_name,
               upload->received);
     conclude(upload, NULL);
-    XXH3_freeState(upload->head.hash);
-    XXH3_freeState(upload->embedding.hash);
     parcel_free(&upload->tensors);
     free(upload->sources);
     free(upload->buffer);

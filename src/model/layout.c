@@ -77,10 +77,10 @@ static berth_status decide_tying(layout *self, const checkpoint *stored, berth_e
     if (!self->tied)
         return BERTH_OK;
     berth_dtype common = head->dtype == embedding->dtype ? head->dtype : BERTH_FLOAT32;
-    uint64_t embedding_digest = 0, head_digest = 0;
-    TRY(source_digest(embedding, common, &embedding_digest, error));
-    TRY(source_digest(head, common, &head_digest, error));
-    self->tied = head_digest == embedding_digest;
+    uint64_t embedding_checksum = 0, head_checksum = 0;
+    TRY(source_checksum(embedding, common, &embedding_checksum, error));
+    TRY(source_checksum(head, common, &head_checksum, error));
+    self->tied = head_checksum == embedding_checksum;
     return BERTH_OK;
 }
 

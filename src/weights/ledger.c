@@ -50,17 +50,17 @@ static void touch_unit(ledger *self, const parcel_item *item) {
     self->touched += self->recent[unit] == 0;
     self->recent[unit] = recent | TOUCHED;
     if (item->key.part == ROLE_EMBEDDING && brought)
-        self->embedding_digest = 0;
+        self->embedding_checksum = 0;
 }
 
 void ledger_touch(ledger *self, const parcel *tensors) {
     for (size_t i = 0; i < tensors->count; i++)
         touch_unit(self, &tensors->items[i]);
     if (tensors->lossy_embedding)
-        self->embedding_digest = tensors->embedding_digest;
+        self->embedding_checksum = tensors->embedding_checksum;
     if (tensors->lone_head || tensors->paired_head || tensors->whole) {
         self->head_unchecked = tensors->lone_head != NULL;
-        self->head_digest = tensors->head_digest;
+        self->head_checksum = tensors->head_checksum;
     }
 }
 

@@ -11,9 +11,9 @@ typedef struct ledger {
      * update that has not finished. A unit is present while it holds all that its place needs. */
     uint8_t *held, *recent;
     size_t missing, touched;
-    bool head_unchecked; /* a tied head has come, and the embedding must have its digest */
-    uint64_t head_digest;
-    uint64_t embedding_digest; /* as it was given, if its slot is quantized; otherwise 0 */
+    bool head_unchecked; /* a tied head has come, and the embedding must have its checksum */
+    uint64_t head_checksum;
+    uint64_t embedding_checksum; /* as it was given, if its slot is quantized; otherwise 0 */
 } ledger;
 
 /* Everything starts missing. Destroy the ledger even if this fails. */
@@ -25,8 +25,8 @@ void ledger_forget(ledger *self);
 /* Called before the parcel's first byte is written. */
 void ledger_touch(ledger *self, const parcel *tensors);
 
-/* Whether the embedding must be compared with `head_digest` before the update can finish. While it
- * is missing, the check waits for the update that brings it. */
+/* Whether the embedding must be compared with `head_checksum` before the update can finish. While
+ * it is missing, the check waits for the update that brings it. */
 bool ledger_awaits_head(const ledger *self);
 
 /* Fails if the update has brought only part of a matrix. It must not finish then. */

@@ -157,6 +157,16 @@ static berth_status add_units(gathering *self, const tensor_source *source, tens
     return BERTH_OK;
 }
 
+static berth_status find_checksum(const tensor_source *source, berth_dtype dtype,
+                                  uint64_t *checksum, berth_error *error) {
+    if (!source->fetch)
+        return source_checksum(source, dtype, checksum, error);
+    const backend *device = source->device;
+    *checksum = device->checksum(device, dtype, source->data, source->dtype,
+                                 source->bytes / dtype_size(source->dtype));
+    return device->health(device, error);
+}
+
 static berth_status settle_tying(gathering *self, berth_error *error) {
     tensor_key key = {.part = ROLE_EMBEDDING};
     const tensor_place *place = layout_find(self->model, key);
@@ -170,16 +180,16 @@ static berth_status settle_tying(gathering *self, berth_error *error) {
     }
     result->lossy_embedding = place->format.codes ? embedding : NULL;
     if (embedding && !is_streamed(embedding) && (head || result->lossy_embedding))
-        TRY(source_digest(embedding, place_dtype(place), &result->embedding_digest, error));
+        TRY(find_checksum(embedding, place_dtype(place), &result->embedding_checksum, error));
     if (!head)
         return BERTH_OK;
     if (!is_streamed(head))
-        TRY(source_digest(head, place_dtype(place), &result->head_digest, error));
+        TRY(find_checksum(head, place_dtype(place), &result->head_checksum, error));
     if (is_streamed(head) || !embedding) {
         result->lone_head = head;
         return BERTH_OK;
     }
-    result->paired_head = result->embedding_digest == result->head_digest;
+    result->paired_head = result->embedding_checksum == result->head_checksum;
     return result->paired_head ? BERTH_OK : fail_head_differs(error);
 }
 

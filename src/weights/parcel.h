@@ -23,14 +23,14 @@ typedef struct parcel {
     bool whole;        /* it covers the model */
     berth_error split; /* why it can't be an update by itself, if it has only part of a matrix */
     /* A tied model's head is never written. If it came without the embedding, this is what the
-     * embedding's digest must turn out to be. */
+     * embedding's checksum must turn out to be. */
     const tensor_source *lone_head;
-    bool paired_head;     /* it came with the embedding, and equals it */
-    uint64_t head_digest; /* left to the caller if the head is in a stream */
+    bool paired_head;       /* it came with the embedding, and equals it */
+    uint64_t head_checksum; /* left to the caller if the head is in a stream */
     /* A quantized slot has lost what a later head must equal, so a tied model's embedding for one
-     * is digested as it is given, in the same way. */
+     * is summed as it is given, in the same way. */
     const tensor_source *lossy_embedding;
-    uint64_t embedding_digest;
+    uint64_t embedding_checksum;
 } parcel;
 
 /* Checks names, shapes, types and sizes; unless they are in a stream, the values that show a

@@ -40,6 +40,28 @@ void store_read(const weight_store *self, tensor_key unit, size_t first_row, siz
         device->unpack(device, &packed, first_row, rows, to, dtype);
 }
 
+berth_status store_checksum(const weight_store *self, tensor_key unit, uint64_t *checksum,
+                            berth_error *error) {
+    const backend *device = self->device;
+    const tensor_place *place = layout_find(self->model, unit);
+    berth_dtype dtype = place_dtype(place);
+    if (device->checksum_matrix) {
+        matrix packed = place_matrix(place, address_in(self, unit, 0));
+        *checksum = device->checksum_matrix(device, dtype, &packed);
+        return device->health(device, error);
+    }
+    void *staging = pool_workspace(self->threads);
+    size_t most = piece_rows(device, place->columns * dtype_size(dtype), PIECE_ROWS);
+    *checksum = 0;
+    for (size_t row = 0; row < place->rows; row += most) {
+        size_t rows = size_min(most, place->rows - row);
+        store_read(self, unit, row, rows, staging, dtype, NULL);
+        *checksum +=
+            checksum_values(dtype, staging, dtype, row * place->columns, rows * place->columns);
+    }
+    return BERTH_OK;
+}
+
 static bool replicas_agree(const weight_store *self, tensor_key unit, char *room) {
     const backend *device = self->device;
     size_t all = layout_find(self->model, unit)->bytes, most = device->portion.staging_bytes / 2;

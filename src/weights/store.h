@@ -89,6 +89,10 @@ void store_read(const weight_store *self, tensor_key unit, size_t first_row, siz
 berth_status store_digest(const weight_store *self, size_t first_unit, size_t count,
                           uint64_t *digests, berth_error *error);
 
+/* Of a matrix that this rank holds, as its slot's dtype. See checkpoint/source.h. */
+berth_status store_checksum(const weight_store *self, tensor_key unit, uint64_t *checksum,
+                            berth_error *error);
+
 berth_status fail_replicas_differ(const layout *model, tensor_key unit, berth_error *error);
 
 #endif

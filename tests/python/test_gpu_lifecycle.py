@@ -87,14 +87,19 @@ def test_a_light_sleep_gives_back_the_gpu_and_an_update_wakes_the_weights_first(
     assert engine.digest() == cpu_digest(model_b)
 
 
-def test_a_tensor_of_many_buffers_is_written_saved_and_read_whole(models, on_gpu):
+def test_a_tensor_of_many_buffers_is_written_compared_saved_and_read_whole(models, on_gpu):
     shape = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 1}
     shape |= {"head_dim": 2, "intermediate_size": 1, "num_hidden_layers": 1, "vocab_size": 2100}
     folder = models("llama", dtype="bfloat16", tie_word_embeddings=True, **shape)
     engine = on_gpu(folder, threads=3)
+    embedding = read_tensors(folder)[EMBEDDING]
+    engine.begin()
+    with on_device({HEAD: embedding}) as tensors:
+        engine.update_structs(tensors)
     engine.sleep(1)
+    engine.finish("b")
     engine.wake()
-    np.testing.assert_array_equal(engine.read(EMBEDDING), read_tensors(folder)[EMBEDDING])
+    np.testing.assert_array_equal(engine.read(EMBEDDING), embedding)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -176,6 +181,32 @@ def test_a_tied_head_and_a_formats_own_tensors_may_be_on_the_gpu_too(quantized, 
     with on_device(b.tensors | {HEAD: b.tensors[EMBEDDING]}) as tensors:
         engine.update_structs(tensors)
     assert engine.digest() == cpu_digest(b.folder)
+
+
+@pytest.mark.parametrize("quantization", [0, ON_WRITE["int8"]])
+def test_a_tied_head_is_compared_on_the_gpu(models, on_gpu, quantization):
+    a, b = (models(seed=seed, tie_word_embeddings=True, num_hidden_layers=1) for seed in (0, 1))
+    engine = on_gpu(a, ranks=1, quantization=quantization)
+    old, new = (read_tensors(folder)[EMBEDDING] for folder in (a, b))
+
+    def update(*buckets):
+        engine.begin()
+        for bucket in buckets:
+            with on_device(bucket) as tensors:
+                engine.update_structs(tensors)
+        engine.sleep(1)
+        engine.finish("b")
+
+    before = None if REAL else counts()
+    with on_device({HEAD: old}) as tensors:
+        engine.update_structs(tensors)
+    with on_device({HEAD: widened(new), EMBEDDING: new}) as tensors:
+        engine.update_structs(tensors)
+    if not REAL:
+        assert counts().bytes_to_host - before.bytes_to_host <= 4 * 8
+    update({HEAD: old}, {EMBEDDING: old})
+    with refused(Status.INVALID, "tied"):
+        update({EMBEDDING: new}, {HEAD: new[::-1].copy()})
 
 
 def test_a_nan_fails_the_update_and_not_the_gpu(model_a, tensors_a, on_gpu):

@@ -104,6 +104,9 @@ bool gpu_write_patch(const backend *self, void *address, const matrix *shape, co
                      const void *source);
 bool gpu_write_stored(const backend *self, void *address, const matrix *shape, const patch *where,
                       stored_form form, const void *source);
+uint64_t gpu_checksum(const backend *self, berth_dtype dtype, const void *data,
+                      berth_dtype given_dtype, size_t count);
+uint64_t gpu_checksum_matrix(const backend *self, berth_dtype dtype, const matrix *packed);
 size_t gpu_workspace_bytes(size_t columns);
 
 /* ---- plan.c ---- */

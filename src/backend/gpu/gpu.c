@@ -151,6 +151,8 @@ berth_status gpu_backend(berth_options *options, const berth_ranks *peers, backe
         .write_stored = gpu_write_stored,
         .holds = holds,
         .fetch = fetch,
+        .checksum = gpu_checksum,
+        .checksum_matrix = gpu_checksum_matrix,
         .measure = gpu_measure,
     };
     TRY(settle_options(options, peers, error));

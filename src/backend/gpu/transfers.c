@@ -110,33 +110,84 @@ bool gpu_write_patch(const backend *self, void *address, const matrix *shape, co
                             (stored_form){.scales = shape->format.dtype}, source);
 }
 
+/* A lane's device buffer ends with a checksum. The rest of these bytes are for alignment. */
+enum { SPARE_BYTES = 128 };
+
 /* A piece as floats, and beside it as it is packed, which is never larger than BF16. */
 size_t gpu_workspace_bytes(size_t columns) {
     return PIECE_ROWS * columns * sizeof(float) +
-           gpu_matrix_bytes(PIECE_ROWS, columns, (weight_format){.dtype = BERTH_BFLOAT16}) + 64;
+           gpu_matrix_bytes(PIECE_ROWS, columns, (weight_format){.dtype = BERTH_BFLOAT16}) +
+           SPARE_BYTES;
 }
 
-/* Rows from a piece's start on are a matrix of their own, so they can be sent from a saved copy. */
+/* Queues the unpacking of as many of the rows as fit in the lane's device buffer, and gives their
+ * number. Rows from a piece's start on are a matrix of their own, so they can be sent from a saved
+ * copy. */
+static size_t unpack_some(lane *way, const matrix *packed, size_t first_row, size_t rows,
+                          berth_dtype dtype) {
+    size_t row_bytes = packed->columns * dtype_size(dtype);
+    size_t piece_bytes = gpu_matrix_bytes(PIECE_ROWS, packed->columns, packed->format);
+    size_t pieces = (way->owner->lane_bytes - SPARE_BYTES) / (piece_bytes + PIECE_ROWS * row_bytes);
+    matrix part = *packed;
+    part.rows = size_min(pieces * PIECE_ROWS, rows);
+    part.data = (const char *)packed->data + gpu_matrix_bytes(first_row, part.columns, part.format);
+    const char *saved = saved_bytes(way->owner, part.data);
+    if (saved) {
+        char *room = way->device + round_up(part.rows * row_bytes, 64);
+        lane_send(way, room, saved, gpu_matrix_bytes(part.rows, part.columns, part.format));
+        part.data = room;
+    }
+    gpu_launch_unpack(&way->queue, &part, 0, part.rows, way->device, dtype);
+    return part.rows;
+}
+
 void gpu_unpack(const backend *self, const matrix *packed, size_t first_row, size_t rows, void *to,
                 berth_dtype to_dtype) {
     size_t row_bytes = packed->columns * dtype_size(to_dtype);
-    size_t piece_bytes = gpu_matrix_bytes(PIECE_ROWS, packed->columns, packed->format);
-    size_t most =
-        (self->state->lane_bytes - 64) / (piece_bytes + PIECE_ROWS * row_bytes) * PIECE_ROWS;
     lane *way = lane_take(self->state);
-    for (size_t done = 0; done < rows; done += most) {
-        matrix part = *packed;
-        part.rows = size_min(most, rows - done);
-        part.data = (const char *)packed->data +
-                    gpu_matrix_bytes(first_row + done, part.columns, part.format);
-        const char *saved = saved_bytes(self->state, part.data);
-        if (saved) {
-            char *room = way->device + round_up(part.rows * row_bytes, 64);
-            lane_send(way, room, saved, gpu_matrix_bytes(part.rows, part.columns, part.format));
-            part.data = room;
-        }
-        gpu_launch_unpack(&way->queue, &part, 0, part.rows, way->device, to_dtype);
-        lane_receive(way, (char *)to + done * row_bytes, way->device, part.rows * row_bytes);
+    for (size_t done = 0, some; done < rows; done += some) {
+        some = unpack_some(way, packed, first_row + done, rows - done, to_dtype);
+        lane_receive(way, (char *)to + done * row_bytes, way->device, some * row_bytes);
     }
     lane_return(way);
+}
+
+static uint64_t *begin_checksum(lane *way) {
+    uint64_t *sum = (uint64_t *)(way->device + way->owner->lane_bytes) - 1;
+    vendor_zero(way->owner->card, way->stream, sum, sizeof *sum);
+    return sum;
+}
+
+static uint64_t end_checksum(lane *way, const uint64_t *sum) {
+    uint64_t checksum = 0;
+    lane_receive(way, &checksum, sum, sizeof checksum);
+    lane_return(way);
+    return checksum;
+}
+
+/* It reads no region, so it need not wait for a step. */
+uint64_t gpu_checksum(const backend *self, berth_dtype dtype, const void *data,
+                      berth_dtype given_dtype, size_t count) {
+    size_t size = dtype_size(given_dtype), most = (self->state->lane_bytes - SPARE_BYTES) / size;
+    lane *way = lane_borrow(self->state);
+    uint64_t *sum = begin_checksum(way);
+    for (size_t at = 0; at < count; at += most) {
+        size_t some = size_min(most, count - at);
+        vendor_import(self->state->card, way->stream, way->device, (const char *)data + at * size,
+                      some * size);
+        gpu_launch_checksum(&way->queue, sum, dtype, way->device, given_dtype, at, some);
+    }
+    return end_checksum(way, sum);
+}
+
+uint64_t gpu_checksum_matrix(const backend *self, berth_dtype dtype, const matrix *packed) {
+    lane *way = lane_take(self->state);
+    uint64_t *sum = begin_checksum(way);
+    for (size_t row = 0, some; row < packed->rows; row += some) {
+        some = unpack_some(way, packed, row, packed->rows - row, dtype);
+        gpu_launch_checksum(&way->queue, sum, dtype, way->device, dtype, row * packed->columns,
+                            some * packed->columns);
+        lane_wait(way); /* a saved copy's next rows take the same pinned buffer */
+    }
+    return end_checksum(way, sum);
 }

@@ -1,4 +1,5 @@
 /* Whatever is written to both back ends must read back the same from both, to the bit. */
+#include "checkpoint/source.h"
 #include "trial.h"
 
 const named_format formats[FORMAT_COUNT] = {
@@ -205,6 +206,18 @@ static void try_vector(trial *self, berth_dtype dtype, berth_dtype given) {
     }
 }
 
+static void try_checksum(trial *self, berth_dtype dtype, berth_dtype given) {
+    enum { COUNT = 20003, CUT = 3 * CHECKSUM_STEP };
+    begin(self, 1, "a checksum as %s, of %s", dtype_name(dtype), dtype_name(given));
+    const char *values = random_array(self, COUNT, given, 3);
+    uint64_t *sum = zeros(self, sizeof *sum);
+    gpu_launch_checksum(&self->queue, sum, dtype, values + CUT * dtype_size(given), given, CUT,
+                        COUNT - CUT);
+    gpu_launch_checksum(&self->queue, sum, dtype, values, given, 0, CUT);
+    card_wait();
+    expect(self, *sum == checksum_values(dtype, values, given, 0, COUNT), "it is not the host's");
+}
+
 static void try_moving(trial *self) {
     begin(self, 1, "moving bytes");
     enum { BYTES = 16 * 301 };
@@ -242,7 +255,9 @@ void try_weights(trial *self) {
         }
     }
     for (berth_dtype dtype = BERTH_BFLOAT16; dtype <= BERTH_FLOAT32; dtype++)
-        for (berth_dtype given = BERTH_BFLOAT16; given <= BERTH_FLOAT32; given++)
+        for (berth_dtype given = BERTH_BFLOAT16; given <= BERTH_FLOAT32; given++) {
             try_vector(self, dtype, given);
+            try_checksum(self, dtype, given);
+        }
     try_moving(self);
 }

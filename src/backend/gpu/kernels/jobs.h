@@ -47,6 +47,13 @@ typedef struct vector_job {
     uint32_t *unsound;
 } vector_job;
 
+typedef struct checksum_job {
+    uint64_t *sum;
+    berth_dtype dtype, given_dtype;
+    const void *values;
+    size_t first, count;
+} checksum_job;
+
 typedef struct patch_job {
     panels weights;
     patch where;
@@ -256,6 +263,7 @@ typedef struct draws_job {
     X(unpack, transfer_job, ROW_THREADS, 1, unpack_rows)                                           \
     X(vector, vector_job, ROW_THREADS, 1, write_vector)                                            \
     X(patch, patch_job, ROW_THREADS, 1, write_patch)                                               \
+    X(checksum, checksum_job, ROW_THREADS, 1, add_checksum)                                        \
     X(swap, bytes_job, ROW_THREADS, 1, swap_units)                                                 \
     X(gather, gather_job, ROW_THREADS, 1, gather_comb)                                             \
     X(read_loop, bytes_job, ROW_THREADS, 4, read_units)                                            \

@@ -111,6 +111,14 @@ void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix 
                   sizeof job);
 }
 
+void gpu_launch_checksum(const gpu_queue *queue, uint64_t *sum, berth_dtype dtype,
+                         const void *values, berth_dtype given_dtype, size_t first, size_t count) {
+    checksum_job job = {sum, dtype, given_dtype, values, first, count};
+    /* Every warp adds to the same word, so each takes a good many values first. */
+    launch_kernel(&(launcher){.queue = queue}, KERNEL_checksum,
+                  thread_for_each(divide_up(count, 64)), &job, sizeof job);
+}
+
 void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes) {
     bytes_job job = {address, other, bytes / UNIT_BYTES};
     launch_kernel(&(launcher){.queue = queue}, KERNEL_swap, thread_for_each(job.count), &job,

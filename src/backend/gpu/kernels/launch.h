@@ -69,6 +69,9 @@ void gpu_launch_write_vector(const gpu_queue *queue, float *address, size_t coun
 void gpu_launch_write_patch(const gpu_queue *queue, void *address, const matrix *shape,
                             const patch *where, stored_form form, const void *source,
                             uint32_t *unsound);
+/* Adds what checksum_values gives to `*sum`. */
+void gpu_launch_checksum(const gpu_queue *queue, uint64_t *sum, berth_dtype dtype,
+                         const void *values, berth_dtype given_dtype, size_t first, size_t count);
 /* Both addresses and `bytes` are multiples of 16. */
 void gpu_launch_swap(const gpu_queue *queue, void *address, void *other, size_t bytes);
 /* The addresses, and all the sizes of the comb, are even. */

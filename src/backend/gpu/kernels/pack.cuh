@@ -167,6 +167,21 @@ DEVICE void write_vector(const vector_job &job) {
         *job.unsound = 1;
 }
 
+DEVICE void add_checksum(const checksum_job &job) {
+    await_inputs();
+    uint32_t bits = job.dtype == BERTH_FLOAT32 ? 32 : 16, in_word = 64 / bits;
+    uint64_t sum = 0;
+    for (size_t at = grid_thread() * in_word; at < job.count; at += grid_threads() * in_word) {
+        uint64_t word = 0;
+        for (uint32_t i = 0; i < in_word && at + i < job.count; i++)
+            word |= (uint64_t)load_as(job.dtype, job.values, job.given_dtype, at + i) << i * bits;
+        sum += random_at(word, (job.first + at) / in_word);
+    }
+    sum = lanes_sum(sum);
+    if (lane_index() == 0)
+        atomic_add(job.sum, sum);
+}
+
 /* Both count from the start of the rectangle. */
 DEVICE uint8_t source_code(const patch_job &job, uint32_t row, uint32_t column) {
     stored_form form = job.form;
