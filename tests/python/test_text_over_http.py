@@ -6,7 +6,6 @@ import pytest
 from generating import (
     CHAT,
     HI,
-    INFERENCE,
     ROUTES,
     SGLANG,
     body_for,
@@ -30,7 +29,7 @@ def test_a_seed_beyond_64_bits_is_not_taken_for_another(chat_server):
     assert response.status == 400 and f"seed is {2**64}," in response.text
 
 
-@pytest.mark.parametrize("route", [route for route in ROUTES if route != INFERENCE])
+@pytest.mark.parametrize("route", ROUTES)
 def test_text_held_for_a_stop_string_never_parts_ids_from_logprobs(chat_server, route):
     never = {"stop": [f"{chr(letter)}never" for letter in range(32, 127)]}
     body = with_logprobs(route, length=200, sampling=never)
