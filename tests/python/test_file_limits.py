@@ -90,6 +90,11 @@ def test_a_short_file_of_too_many_values_is_not_parsed(folder, name):
     assert f"{name} has too many values" in refusal(folder)
 
 
+def test_nor_is_such_a_tokenizer(folder):
+    (folder / "tokenizer.json").write_bytes(b'{"a": [' + b"{}," * 2_000_000 + b"{}]}")
+    assert "tokenizer.json has too many values" in refusal(folder, "--load-format=dummy")
+
+
 def test_too_many_shards_are_not_opened(folder):
     write_json(folder / INDEX_FILE, {"weight_map": {f"w{i}": f"s{i}" for i in range(4097)}})
     assert "names over 4096 shards" in refusal(folder)

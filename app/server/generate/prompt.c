@@ -108,13 +108,7 @@ static size_t argument_tree_bytes(json_object *messages) {
 berth_status prompt_spell_chat(exchange *call, const char **json, size_t *length,
                                berth_error *error) {
     json_object *body = exchange_body(call);
-    /* A seed may be too large for a template's integers. Replacing a value allocates nothing. */
-    json_object *seed = json_object_get(json_member(body, "seed"));
-    if (seed)
-        json_object_object_add(body, "seed", NULL);
     *json = json_object_to_json_string_length(body, JSON_C_TO_STRING_PLAIN, length);
-    if (seed)
-        json_object_object_add(body, "seed", seed);
     if (!*json)
         return fail_memory(error, "the chat request");
     size_t needed = size_add(size_multiply(json_tree_bytes(*json, *length), 2),

@@ -40,7 +40,7 @@ berth_status document_load(const char *path, json_object **root, berth_error *er
                       path, (uint8_t)text.data[valid], valid);
     } else {
         hide_nuls(&text);
-        status = json_load_text(text.data, text.length, path, root, error);
+        status = json_load_within(text.data, text.length, FILE_LIMIT, path, root, error);
     }
     buffer_free(&text);
     return status;
