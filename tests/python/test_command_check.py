@@ -1,6 +1,8 @@
 """`berth check`: the drill of the promises."""
 
+import json
 import re
+import subprocess
 
 import pytest
 from checkpoints import write_json
@@ -13,6 +15,7 @@ from commanding import (
     berth_json,
     verdicts,
 )
+from native import BUILD
 
 
 def test_check_holds_every_promise(moe):
@@ -54,6 +57,29 @@ def test_check_fails_when_new_weights_change_nothing(reciter):
     assert not drill["passed"] and drill["answer"] == "wxyz"
     assert verdicts(drill) == all_held(expert_is_one_thing="skipped", one_way_in="broken")
     assert "still those of the old weights" in drill["promises"][2]["summary"]
+
+
+FAULTS = {
+    "chunks change the bits": ("same_bits", "in small chunks"),
+    "nothing moves": ("expert_is_one_thing", "but was given expert"),
+    "bad tensors are skipped": ("whole_or_refused", "an unknown name was accepted"),
+    "tensors are written as they are checked": ("whole_or_refused", "after refused updates"),
+    "a wake captures the plan again": ("one_address", "plans have been captured"),
+    "a wake moves the cache": ("one_address", "the KV cache moved"),
+    "a reload keeps a copy": ("one_copy", "peak memory was"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_check_finds_a_planted_fault_and_names_its_promise(moe, fault):
+    promise, words = FAULTS[fault]
+    if SANITIZED and promise == "one_copy":
+        pytest.skip("a sanitizer's memory is not measured")
+    command = [BUILD / "tests/c/faulty_command", "check", moe, "--json"]
+    done = subprocess.run(command, env={"FAULT": fault}, capture_output=True, text=True)
+    broken = [row for row in json.loads(done.stdout)["promises"] if row["verdict"] == "broken"]
+    assert done.returncode == 1
+    assert broken[0]["promise"] == promise and words in broken[0]["summary"]
 
 
 def test_check_allows_for_the_format_of_the_files(reciter):
