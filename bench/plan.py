@@ -171,7 +171,7 @@ def quality(outcomes: list[Outcome]) -> list[Figure]:
 
 def speed(case: dict[str, Any]) -> Figure:
     seconds = statistics.median(planner_for(case).plan(case["load"])[1] for _ in range(9))
-    return Figure("abi.Planning 48 x 128 on 8 ranks, ms", 1000 * seconds, "at most", 50)
+    return Figure("Planning 48 x 128 on 8 ranks, ms", 1000 * seconds, "at most", 50)
 
 
 def print_layer_times() -> None:
