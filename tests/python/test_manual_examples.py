@@ -37,9 +37,9 @@ NOT_RUN = {
     "cmake --install": "test_install.py",
     "pip install": "installs packages; test_install.py and test_trl.py",
     "verl.trainer": "needs verl",
-    "bench/make_shape.py": "a benchmark of 5 GB",
-    "bench/plan.py": "a benchmark",
-    "bench/rl.py": "a benchmark",
+    "bench/make_shape.py": "takes 5 GB; test_benchmarks.py",
+    "bench/plan.py": "test_benchmarks.py",
+    "bench/rl.py": "takes minutes; test_trl.py has its measures",
     "pytest": "runs these tests",
 }
 
