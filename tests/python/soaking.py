@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import os
 import random
 import threading
 import time
@@ -230,15 +229,16 @@ class Soak:
     # ---- Between rounds
 
     def holdings(self):
-        """Resident KiB, descriptors and mappings of each rank, once the traffic has stopped. The
-        KV cache is asleep, since how much of it has been touched is chance."""
+        """Anonymous KiB, descriptors and mappings of each rank, once the traffic has stopped. The
+        KV cache is asleep, since how much of it has been touched is chance. Files' pages are left
+        out: the kernel may take them back, which would hide a leak."""
         busy = "running", "waiting", "kv_tokens_used"
         eventually(lambda: not any(map(self.server.status().get, busy)))
         self.server.post("/sleep?level=1")
         time.sleep(0.2)  # for the server to see its last connection close
         found = [
             (
-                int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") >> 10,
+                int((process / "status").read_text().partition("RssAnon:")[2].split()[0]),
                 len(list((process / "fd").iterdir())),
                 len((process / "maps").read_text().splitlines()),
             )
