@@ -92,16 +92,16 @@ static berth_status summarise(berth_planning planning, const plan_job *job, summ
         if (!job->model.has_experts[layer])
             continue;
         const int32_t *old = job->before + layer * planning.slots;
-        const int32_t *new = job->after + layer *planning.slots;
+        const int32_t *planned = job->after + layer * planning.slots;
         double before = 0, after = 0;
         planning.load = job->load.load + layer * planning.experts;
         TRY(berth_measure_placement(&planning, old, &before, NULL, error));
-        TRY(berth_measure_placement(&planning, new, &after, NULL, error));
+        TRY(berth_measure_placement(&planning, planned, &after, NULL, error));
         sum->before += before;
         sum->after += after;
         sum->layers++;
         for (size_t slot = 0; slot < planning.slots; slot++)
-            sum->moved += old[slot] != new[slot];
+            sum->moved += old[slot] != planned[slot];
     }
     sum->before /= (double)sum->layers;
     sum->after /= (double)sum->layers;

@@ -8,7 +8,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from tqdm.auto import tqdm
 
@@ -18,9 +18,6 @@ from ._threads import POLL_SECONDS
 from .errors import BusyError, invalid, logger
 from .outputs import EngineStatus, RequestOutput
 from .sampling_params import LOGPROBS_MODES, SamplingParams
-
-if TYPE_CHECKING:
-    pass
 
 _QUIET_SECONDS = 5.0  # that generate waits for an engine that is not serving, before it says so
 

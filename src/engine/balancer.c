@@ -154,18 +154,17 @@ static berth_status move_a_few(berth_engine *engine, command *order) {
         move_order asked;
         block_move moves[MOST_MOVES];
     } body = {.asked.layer = order->move.layer};
-    size_t layer = order->move.layer, listed = 0;
+    size_t layer = order->move.layer;
     if (model->config->layer[layer].sparse) {
         if (!order->move.aimed)
             aim_at_layer(engine, order);
-        listed = placement_moves(live_row(engine, layer), engine->balance.target, model->slots,
-                                 model->rank_slots, body.moves, MOST_MOVES);
+        body.asked.count = placement_moves(live_row(engine, layer), engine->balance.target,
+                                           model->slots, model->rank_slots, body.moves, MOST_MOVES);
     }
-    if (listed == 0) {
+    if (body.asked.count == 0) {
         finish_layer(engine, order);
         return BERTH_OK;
     }
-    body.asked.count = listed;
     return team_tell(&engine->ranks, ORDER_MOVE, &body,
                      sizeof body.asked + body.asked.count * sizeof *body.moves, &order->error);
 }
