@@ -64,6 +64,13 @@ def test_the_ranks_benchmark(shape):
     assert [(row["ranks"], row["held"]) for row in memory] == [(2, True), (4, True)]
 
 
+@needs_mpi
+def test_the_transports_benchmark():
+    lines = printed("mpirun", "-n", 2, "--oversubscribe", BUILD / "bench_exchange").splitlines()
+    rows = [json.loads(line) for line in lines]
+    assert (rows[0]["bytes"], rows[-1]["bytes"]) == (8, 2**24)
+
+
 def test_the_growth_benchmark():
     found = measurements("growth.py", "--only=text,chat,queue")
     assert [row["sizes"][1] / row["sizes"][0] for row in found] == [10] * 3
