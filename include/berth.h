@@ -68,7 +68,7 @@ typedef struct berth_meter {
 
 typedef struct berth_tokenizer berth_tokenizer;
 
-/* Reads tokenizer.json and tokenizer_config.json of a model folder. */
+/* Reads a model folder's tokenizer.json, or else its tiktoken.model, with tokenizer_config.json. */
 BERTH_API berth_status berth_tokenizer_open(const char *folder, berth_tokenizer **tokenizer,
                                             berth_error *error);
 BERTH_API void berth_tokenizer_close(berth_tokenizer *tokenizer);
@@ -110,6 +110,21 @@ typedef struct berth_chat berth_chat;
  * A model without a template opens too. */
 BERTH_API berth_status berth_chat_open(const char *folder, berth_chat **chat, berth_error *error);
 BERTH_API void berth_chat_close(berth_chat *chat);
+
+typedef struct berth_chat_options {
+    size_t size;
+    const char *chat_template;  /* a file, or Jinja text, in place of the model's templates */
+    const char *default_kwargs; /* a JSON object, for what chat_template_kwargs leaves out */
+} berth_chat_options;
+
+/* berth_chat_open, with vLLM's --chat-template and --default-chat-template-kwargs. A template that
+ * is given must compile. */
+BERTH_API berth_status berth_chat_open_with(const char *folder, const berth_chat_options *options,
+                                            berth_chat **chat, berth_error *error);
+
+/* The model's tokenizer_config.json as a JSON object, with each token as its text and with the
+ * default chat template that is in use. Lent until the chat closes. */
+BERTH_API const char *berth_chat_describe(const berth_chat *chat);
 
 /* Renders the model's chat template; the caller frees `*text`. `json` is an object with
  * `messages`, and optionally `tools`, `documents`, `add_generation_prompt` (default true),
@@ -317,7 +332,7 @@ BERTH_API void berth_close(berth_engine *engine);
 
 BERTH_API void berth_get_info(const berth_engine *engine, berth_info *info);
 
-/* Lent until the engine closes; NULL if the folder has no tokenizer.json. */
+/* Lent until the engine closes; NULL if the folder has no tokenizer. */
 BERTH_API const berth_tokenizer *berth_get_tokenizer(const berth_engine *engine);
 
 /* ---- A model's files ----------------------------------------------------------------------- */
@@ -563,6 +578,7 @@ typedef struct berth_sample {
     /* Output token i was sampled from mask_tokens[mask_starts[i]] up to mask_starts[i + 1]. */
     const int32_t *mask_tokens;
     const size_t *mask_starts;
+    const uint32_t *ranks; /* of each token, from 1 for the likeliest, in the order of `top` */
 } berth_sample;
 
 BERTH_API void berth_request_reply(berth_request *request, berth_reply *reply);

@@ -144,7 +144,7 @@ static const flag server_flags[] = {
     {.name = "--port", .value = "N", .parse = parse_size, AT(options.port), .most = UINT16_MAX,
      .help = "0 takes a free one (default: 8000)"},
     {.name = "--api-key", .value = "KEY", .parse = parse_text, AT(options.key),
-     .help = "For every route but /health, /ready and / (or BERTH_API_KEY)"},
+     .help = "For every route but /health, /ping, /ready and / (or BERTH_API_KEY)"},
     {.name = "--admin-api-key", .value = "KEY", .parse = parse_text, AT(options.admin_key),
      .help = "For changing state or reading weights (or BERTH_ADMIN_API_KEY)"},
     {.name = "--allow-control-from", .value = "CIDR...", .parse = parse_control_network,

@@ -31,6 +31,7 @@ def _body(inputs: RequestInputs) -> dict[str, Any]:
         "prompt": inputs.tokens,
         "cache_salt": inputs.cache_salt,
         "return_token_ids": True,
+        "return_token_ranks": True,
         "return_tokens_as_token_ids": True,
     }
 
@@ -40,18 +41,13 @@ def _as_float32(value: float) -> float:
     return float(np.float32(value))
 
 
-def _logprobs_at(entries: dict[str, float], wanted: int) -> dict[int, Logprob]:
+def _logprobs_at(entries: dict[str, float], own_rank: int) -> dict[int, Logprob]:
     """The sampled token is first, and the rest are in order of rank."""
-    found = {
-        int(key.removeprefix("token_id:")): Logprob(_as_float32(v)) for key, v in entries.items()
+    ranks = [own_rank, *(rank for rank in range(1, len(entries) + 1) if rank != own_rank)]
+    return {
+        int(key.removeprefix("token_id:")): Logprob(_as_float32(value), rank)
+        for (key, value), rank in zip(entries.items(), ranks, strict=False)
     }
-    if len(found) > wanted:
-        likeliest = list(found)[1:]
-    else:
-        likeliest = sorted(found, key=lambda token: (-found[token].logprob, token))
-    for rank, token in enumerate(likeliest, 1):
-        found[token].rank = rank
-    return found
 
 
 def _read_routes(npy: bytes) -> NDArray[np.int32]:
@@ -64,7 +60,7 @@ def _read_routes(npy: bytes) -> NDArray[np.int32]:
 def _sample(choice: dict[str, Any], params: SamplingParams) -> CompletionOutput:
     scores, routes = choice["logprobs"], choice.get("routed_experts")
     values = np.array(scores["token_logprobs"], np.float32) if scores else None
-    rows = scores and [_logprobs_at(row, params.logprobs or 0) for row in scores["top_logprobs"]]
+    rows = scores and list(map(_logprobs_at, scores["top_logprobs"], scores["token_ranks"]))
     if routes and params.return_routed_experts:
         routes = _read_routes(base64.b64decode(routes))
     else:

@@ -159,7 +159,8 @@ class Request:
             values, known = _copy_rows(view.logprobs, np.float32, count), read.tokens
             top = _copy_rows(view.top, _TOKEN_VALUE, count, self._top_count, start=known)
             own = zip(tokens[known - start :], values[known:].tolist(), strict=True)
-            read.logprobs += map(self._logprobs_at, own, top[:, : params.logprobs].tolist())
+            ranks = _copy_rows(view.ranks, np.uint32, count, start=known).tolist()
+            read.logprobs += map(self._logprobs_at, own, top[:, : params.logprobs].tolist(), ranks)
         read.tokens, read.text_bytes, read.ended = count, view.text_length, ended
         version = view.last_version.decode() or self._current_version()
         return CompletionOutput(
@@ -185,7 +186,7 @@ class Request:
         return str(report.weight_version.decode())
 
     def _logprobs_at(
-        self, own: tuple[int, float], top: list[tuple[int, float]], own_rank: int | None = None
+        self, own: tuple[int, float], top: list[tuple[int, float]], own_rank: int
     ) -> dict[int, Logprob]:
         decode = (
             self._context.text.decode_token if self._inputs.params.detokenize else lambda _: None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 @dataclasses.dataclass(slots=True)
 class Logprob:
     logprob: float
-    rank: int | None = None  # from 1; None for a sampled token that is not among the likeliest
+    rank: int | None = None  # from 1 for the likeliest
     decoded_token: str | None = None
 
 

@@ -9,7 +9,7 @@
 typedef struct sampling_result {
     int32_t token;
     float logprob;
-    uint32_t rank; /* of a given token; 1 for the likeliest */
+    uint32_t rank; /* 1 for the likeliest token, by the logprobs that are reported */
     uint32_t mask_count;
     bool valid; /* false if a logit is NaN, or every token is ruled out; the rest then means nothing
                  */

@@ -16,9 +16,10 @@
 ENDS_WITH(berth_options, max_mamba_cache_size);
 ENDS_WITH(berth_info, skipped_tensors);
 ENDS_WITH(berth_encoding, meter);
+ENDS_WITH(berth_chat_options, default_kwargs);
 ENDS_WITH(berth_sampling, meter);
 ENDS_WITH(berth_reply, prompt_ranks);
-ENDS_WITH(berth_sample, mask_starts);
+ENDS_WITH(berth_sample, ranks);
 ENDS_WITH(berth_report, snapshots_evicted);
 ENDS_WITH(berth_rank_report, counting_seconds);
 ENDS_WITH(berth_ranks, index_on_host);

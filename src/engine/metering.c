@@ -18,6 +18,7 @@ static size_t resident_bytes(const sample *self, size_t tokens, size_t mask_coun
          self->sequence.table.groups * sizeof *self->sequence.table.pages},
         {tokens, most, sizeof *self->tokens},
         {tokens, most, sizeof *self->logprobs},
+        {tokens, most, sizeof *self->ranks},
         {tokens, most, params->top_logprobs * sizeof *self->top},
         {self->text_end + shape->token_bytes, (most + 1) * shape->token_bytes, 1},
         {length, longest, shape->routing_bytes},

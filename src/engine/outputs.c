@@ -138,6 +138,7 @@ static void take_result(const fetch *self, logits_row row, message_buffer *from)
         return;
     owner->tokens[made] = result->token;
     owner->logprobs[made] = result->logprob;
+    owner->ranks[made] = result->rank;
     memcpy(owner->top + made * top_count, top, top_bytes);
     if (request->params.sampling_mask) {
         memcpy(owner->mask_tokens + owner->mask_starts[made], mask,

@@ -78,6 +78,7 @@ static sample lay_out_sample(arena *room, const request_spec *given) {
         take(room, divide_up(longest, PAGE_TOKENS), table->groups * sizeof *table->pages);
     made.sequence.output = made.tokens = take(room, tokens, sizeof *made.tokens);
     made.logprobs = take(room, tokens, sizeof *made.logprobs);
+    made.ranks = take(room, tokens, sizeof *made.ranks);
     made.top = take(room, tokens * params->top_logprobs, sizeof *made.top);
     made.text = take(room, tokens + 1, given->shape.token_bytes);
     made.routed = take(room, longest, given->shape.routing_bytes);
@@ -91,6 +92,7 @@ static sample lay_out_sample(arena *room, const request_spec *given) {
                                             .stop_string = -1,
                                             .tokens = made.tokens,
                                             .logprobs = made.logprobs,
+                                            .ranks = made.ranks,
                                             .top = made.top,
                                             .text = made.text,
                                             .routed = made.routed,

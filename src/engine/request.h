@@ -21,6 +21,7 @@ typedef struct sample {
     size_t index;
     int32_t *tokens;
     float *logprobs;
+    uint32_t *ranks;
     berth_token_value *top;
     char *text;
     size_t text_end; /* with what is held back, as the possible start of a stop string */

@@ -3,12 +3,14 @@
 #ifndef BERTH_TEXT_CHAT_H
 #define BERTH_TEXT_CHAT_H
 
+#include "base/buffer.h"
 #include "base/json.h"
 #include "text/jinja/jinja.h"
 
 typedef struct chat_template {
     const jinja_template *compiled; /* NULL if there is none, or if it did not compile */
-    berth_error problem;            /* why it did not; kept for the renderings that choose it */
+    jinja_span source;
+    berth_error problem; /* why it did not; kept for the renderings that choose it */
 } chat_template;
 
 typedef enum chat_purpose { CHAT_DEFAULT, CHAT_TOOL_USE, CHAT_PURPOSES } chat_purpose;
@@ -17,7 +19,16 @@ struct berth_chat {
     jinja_context context; /* owns everything below; unused once the handle is open */
     chat_template templates[CHAT_PURPOSES];
     jinja_table special_tokens;
+    jinja_table default_kwargs;
+    buffer description; /* what berth_chat_describe gives */
 };
+
+/* Fills in `description`, once the templates are known (chat_describe.c). `config` is
+ * tokenizer_config.json, or NULL, and is changed. */
+berth_status chat_describe(berth_chat *chat, json_object *config, berth_error *error);
+
+/* True for a template's variable that only a field of the request may set. */
+bool chat_is_request_field(jinja_span name);
 
 /* The template for a request with or without tools. It may be one that did not compile. */
 static inline const chat_template *chat_choose(const berth_chat *chat, bool has_tools) {

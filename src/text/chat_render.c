@@ -44,21 +44,33 @@ static const jinja_template *choose_template(jinja_context *context, const berth
     jinja_throw(context);
 }
 
-/* The caller's extra variables may replace a special token, but not a field of the request. */
+bool chat_is_request_field(jinja_span name) {
+    return jinja_is(name, "messages") || jinja_is(name, "tools") || jinja_is(name, "documents") ||
+           jinja_is(name, "add_generation_prompt");
+}
+
+static void add_unset(jinja_context *context, jinja_table *variables, const jinja_table *from) {
+    for (size_t i = 0; i < from->count; i++)
+        if (!jinja_given(jinja_get(context, variables, from->entries[i].key)))
+            jinja_add(context, variables, from->entries[i].key, from->entries[i].value);
+}
+
+/* The caller's extra variables come before the defaults, unless they are null, and both come before
+ * the special tokens. */
 static void add_variables(jinja_context *context, rendering *job, jinja_value request) {
     jinja_value extras =
         chat_member(context, request, "", "chat_template_kwargs", JINJA_KIND(DICT), "an object");
-    const jinja_table fields = job->variables, *tokens = &job->chat->special_tokens;
+    const jinja_table *defaults = &job->chat->default_kwargs;
     for (size_t i = 0; jinja_given(extras) && i < extras.table->count; i++) {
         jinja_entry extra = extras.table->entries[i];
-        if (jinja_given(jinja_get(context, &fields, extra.key)))
+        if (chat_is_request_field(extra.key.text))
             jinja_fail(context, "chat_template_kwargs has '%.*s', which belongs in the request",
                        JINJA_QUOTE(extra.key.text));
-        jinja_add(context, &job->variables, extra.key, extra.value);
+        if (extra.value.kind != JINJA_NONE || !jinja_given(jinja_get(context, defaults, extra.key)))
+            jinja_add(context, &job->variables, extra.key, extra.value);
     }
-    for (size_t i = 0; i < tokens->count; i++)
-        if (!jinja_given(jinja_get(context, &job->variables, tokens->entries[i].key)))
-            jinja_add(context, &job->variables, tokens->entries[i].key, tokens->entries[i].value);
+    add_unset(context, &job->variables, defaults);
+    add_unset(context, &job->variables, &job->chat->special_tokens);
 }
 
 static void read_request(jinja_context *context, rendering *job) {

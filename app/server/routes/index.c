@@ -36,6 +36,7 @@ const route_table route_tables[] = {
     {NULL, sglang_generate_routes},
     {NULL, tokenize_routes},
     {"Asking", info_routes},
+    {NULL, discovery_routes},
     {NULL, metrics_routes},
     {NULL, history_routes},
     {"vLLM control", vllm_routes},

@@ -42,22 +42,6 @@ static void put_model_path(json_object *reply, const char *key, const http_reque
     pthread_mutex_unlock(&path->lock);
 }
 
-static berth_status models(http_request *request, berth_error *error) {
-    (void)error;
-    const service *served = http_service(request);
-    json_object *reply = json_object_new_object();
-    put_text(reply, "object", "list");
-    json_object *model = put_object(put_list(reply, "data"), NULL);
-    put_text(model, "id", served->name);
-    put_text(model, "object", "model");
-    put_size(model, "created", http_state(request)->started);
-    put_text(model, "owned_by", "berth");
-    put_text(model, "root", served->model);
-    put_text(model, "parent", NULL);
-    put_size(model, "max_model_len", served->info.max_model_len);
-    return http_reply_json(request, reply);
-}
-
 static void put_model(json_object *model, const service *served) {
     const berth_info *info = &served->info;
     put_text(model, "name", served->name);
@@ -244,9 +228,10 @@ const route info_routes[] = {
      .access = ACCESS_OPEN, .lane = LANE_INSTANT},
     {GET, "/ready", ready, "200 only while a request would run",
      .access = ACCESS_OPEN, .lane = LANE_INSTANT},
+    {GET | POST, "/ping", health, "/health, for SageMaker",
+     .access = ACCESS_OPEN, .lane = LANE_INSTANT},
     {GET, "/health_generate", health, "/health, for SGLang's router", SGLANG},
     {GET, "/version", release, "Berth's release", .lane = LANE_INSTANT},
-    {GET, "/v1/models", models, "The served model", .lane = LANE_INSTANT},
     {GET, "/berth/status", status, "State, weight version and memory", .lane = LANE_INSTANT,
      .polled = true},
     {GET, "/is_sleeping", is_sleeping, "Whether any part sleeps", .lane = LANE_INSTANT},

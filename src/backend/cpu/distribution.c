@@ -68,6 +68,19 @@ float logprob_of(distribution *self, size_t token) {
     return (float)((double)(self->values[token] - self->peak) - log(total_of(self)));
 }
 
+uint32_t rank_of(const distribution *self, size_t token) {
+    float own = self->values[token];
+    uint32_t rank = 1;
+    for (size_t at = 0; at < self->count; at += VOCAB_BLOCK) {
+        if (self->blocks[at / VOCAB_BLOCK].peak < own)
+            continue;
+        uint32_t end = (uint32_t)block_end(self, at);
+        for (uint32_t i = (uint32_t)at; i < end; i++)
+            rank += (self->values[i] > own) | ((self->values[i] == own) & (i < (uint32_t)token));
+    }
+    return rank;
+}
+
 /* A sort key is greater for a greater logit, and then for a lower id. */
 static uint64_t sort_key(float logit, size_t token) {
     uint32_t bits = float_bits(logit + 0.0F); /* -0 ties with 0 */

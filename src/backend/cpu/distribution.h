@@ -29,6 +29,9 @@ distribution scan_logits(const float *values, size_t count, vocab_block *blocks)
 double total_of(distribution *self);
 float logprob_of(distribution *self, size_t token);
 
+/* 1 for the likeliest token. */
+uint32_t rank_of(const distribution *self, size_t token);
+
 /* Sorts the keys of the best `most` possible tokens into `keys`, and returns their number. */
 size_t top_tokens(const distribution *self, size_t most, uint64_t *keys);
 

@@ -46,17 +46,9 @@ bool score_token(logit_vector row, sampler_output *result) {
     if (!isfinite(raw.peak))
         return false;
     result->logprob = logprob_of(&raw, (size_t)result->token);
+    result->rank = rank_of(&raw, (size_t)result->token);
     list_top(&raw, space.keys, result);
     return true;
-}
-
-uint32_t token_rank(logit_vector row, int32_t token) {
-    uint32_t rank = 1;
-    for (size_t i = 0; i < (size_t)token; i++)
-        rank += row.values[i] >= row.values[token];
-    for (size_t i = (size_t)token; i < row.count; i++)
-        rank += row.values[i] > row.values[token];
-    return rank;
 }
 
 static void penalise(float *logits, uint32_t *counts, const berth_sampling *params,
@@ -157,7 +149,8 @@ bool sample_token(logit_vector row, const berth_sampling *params, const token_hi
 
     if (params->logprobs_mode == BERTH_LOGPROBS_RAW && changes)
         return score_token(row, result);
-    /* Filters leave the logits that they keep as they were. */
+    /* Filters leave the logits that they keep as they were, and drop only less likely tokens. */
+    result->rank = rank_of(&from, (size_t)result->token);
     bool before_filters = params->logprobs_mode == BERTH_LOGPROBS_TEMPERATURE;
     result->logprob = logprob_of(before_filters ? &tempered : &from, (size_t)result->token);
     if (!before_filters)
@@ -184,7 +177,7 @@ static void run_job(void *context, size_t index, void *workspace) {
                      : sample_token(row, &job->params, &history, job->sample_index, &result);
     *job->result = (sampling_result){.token = result.token,
                                      .logprob = result.logprob,
-                                     .rank = job->given >= 0 ? token_rank(row, job->given) : 0,
+                                     .rank = result.rank,
                                      .mask_count = (uint32_t)result.mask_count,
                                      .valid = valid};
 }

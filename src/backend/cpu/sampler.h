@@ -23,6 +23,7 @@ void sampler_run(pool *threads, const sampling_job *jobs, size_t count, size_t v
 typedef struct sampler_output {
     int32_t token;
     float logprob;
+    uint32_t rank;
     berth_token_value *top; /* where to list the likeliest tokens */
     size_t top_count;
     int32_t *mask; /* where to list the tokens that the filters left, or NULL */
@@ -44,8 +45,5 @@ bool score_token(logit_vector row, sampler_output *result);
  * a sample among its stop tokens. */
 bool sample_token(logit_vector row, const berth_sampling *params, const token_history *history,
                   size_t sample_index, sampler_output *result);
-
-/* 1 for the likeliest token. */
-uint32_t token_rank(logit_vector row, int32_t token);
 
 #endif

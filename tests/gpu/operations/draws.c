@@ -95,8 +95,7 @@ static void check_draw(trial *self, const sampling_job *made, size_t index, logi
     expect(self, found->token == expected.token && same_logprob(found->logprob, expected.logprob),
            "draw %zu: token %d at %.9g, and not %d at %.9g", index, found->token, found->logprob,
            expected.token, expected.logprob);
-    expect(self, found->rank == (made->given >= 0 ? token_rank(row, made->given) : 0),
-           "draw %zu: the rank differs", index);
+    expect(self, found->rank == expected.rank, "draw %zu: the rank differs", index);
     size_t same = 0;
     while (same < expected.top_count && made->top[same].token == expected.top[same].token &&
            same_logprob(made->top[same].value, expected.top[same].value))

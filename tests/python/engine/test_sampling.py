@@ -32,12 +32,11 @@ def expected_distributions(oracle, tokens, settings):
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_each_logprobs_mode_reports_its_stage_of_sampling(engine, oracle, settings):
     settings = {"temperature": 1.0} | settings
-    outputs = {
-        mode: submit(
-            engine, PROMPT, 16, logprobs_mode=mode, top_logprobs=VOCABULARY, **settings
-        ).result()
+    requests = {
+        mode: submit(engine, PROMPT, 16, logprobs_mode=mode, top_logprobs=VOCABULARY, **settings)
         for mode in Logprobs
     }
+    outputs = {mode: request.result() for mode, request in requests.items()}
     tokens = outputs[Logprobs.RAW].tokens
     expected = expected_distributions(oracle, tokens, settings)
     assert np.isfinite(expected[Logprobs.PROCESSED][range(16), tokens]).all()
@@ -46,6 +45,8 @@ def test_each_logprobs_mode_reports_its_stage_of_sampling(engine, oracle, settin
         found = distributions(output.top)
         np.testing.assert_allclose(found, expected[mode], rtol=0, atol=1e-3, err_msg=mode.name)
         np.testing.assert_array_equal(output.logprobs, found[range(16), tokens])
+        places = (output.top["token"] == np.array(tokens)[:, None]).argmax(1)
+        assert requests[mode].output_ranks() == (places + 1).tolist()
 
 
 @pytest.mark.parametrize("name", [name for name in SETTINGS if "-" in name or name == "all"])
@@ -88,6 +89,8 @@ def test_ties_go_to_the_lower_index(models, start):
     assert greedy.top["token"].tolist() == [[0, 1, 2, 3]] * 8
     assert (greedy.routed == [0, 1, 2]).all()
     assert set(submit(engine, PROMPT, 60, top_k=3).result().tokens) == {0, 1, 2}
+    flat = submit(engine, PROMPT, 60)
+    assert [token + 1 for token in flat.result().tokens] == flat.output_ranks()
     assert set(submit(engine, PROMPT, 60, top_p=2.5 / VOCABULARY).result().tokens) == {0, 1, 2}
 
 

@@ -59,9 +59,10 @@ def test_every_rule_and_every_result_is_the_librarys(llm, engine, mode):
         assert (sample.index, sample.text, sample.finish_reason) == (index, expected.text, "length")
         assert sample.sampling_mask == request.masks(index)
         assert sample.cumulative_logprob == pytest.approx(expected.logprobs.sum(), rel=1e-5)
-        rows = zip(expected.tokens, expected.logprobs.tolist(), expected.top.tolist(), strict=True)
-        for position, (token, value, top) in zip(sample.logprobs, rows, strict=True):
-            wanted = {token: (value, None)}
+        values, ranks = expected.logprobs.tolist(), request.output_ranks(index)
+        rows = zip(expected.tokens, values, ranks, expected.top.tolist(), strict=True)
+        for position, (token, value, own_rank, top) in zip(sample.logprobs, rows, strict=True):
+            wanted = {token: (value, own_rank)}
             wanted |= {t: (v, rank) for rank, (t, v) in enumerate(top, 1) if t >= 0}
             found = [(t, (entry.logprob, entry.rank)) for t, entry in position.items()]
             assert found == list(wanted.items())

@@ -189,6 +189,34 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
         (INFERENCE, True, "prompt_logprob_token_ids", [0], []),
         (COMPLETIONS, True, "trace_decode_token_ids", [0], None),
         (SGLANG, True, "beam_width", 4, 1),
+        (INFERENCE, False, "output_mode", "text", "tokens"),
+        (INFERENCE, False, "content_parts", [{"type": "image_url"}], []),
+        (INFERENCE, False, "encode_media_fragment", "image", None),
+        (INFERENCE, False, "return_prompt_features", True, False),
+        (COMPLETIONS, False, "ec_transfer_params", {"peer": "a"}, {}),
+        (COMPLETIONS, False, "return_weight_versions", True, False),
+        (COMPLETIONS, True, "watermark", {"enabled": True}, {"enabled": False}),
+        (CHAT, False, "task", "title", None),
+        (CHAT, False, "sampling_logprobs_mode", "support", "selected"),
+        (CHAT, False, "return_prompt_text", True, False),
+        (CHAT, False, "return_input_ids_in_sglext", True, False),
+        (CHAT, False, "return_output_ids_in_sglext", True, False),
+        (CHAT, False, "return_flat_raw_output_top_logprobs", True, False),
+        (CHAT, True, "custom_params", {"thinking_budget": 0}, {"thinking_budget": -1}),
+        (SGLANG, False, "return_flat_raw_top_logprobs", True, False),
+        (SGLANG, False, "return_flat_raw_sampling_mask", True, False),
+        (SGLANG, False, "return_indexer_topk", True, False),
+        (SGLANG, False, "return_entropy", True, False),
+        (SGLANG, False, "token_ids_logprob_rows", [[0]], []),
+        (SGLANG, False, "token_indices_to_pool", [0], []),
+        (SGLANG, False, "multi_item_delimiter_indices", [0], []),
+        (SGLANG, False, "positional_embed_overrides", {"positions": [0]}, None),
+        (SGLANG, False, "decision_layout", [2, 5], [None]),
+        (SGLANG, False, "bidir_prefix_len", 0, -1),
+        (SGLANG, False, "max_thinking_tokens", 0, None),
+        (SGLANG, False, "lora_id", "adapter", None),
+        (SGLANG, False, "watermark", {"key": "a"}, {}),
+        (SGLANG, True, "choice", ["a"], []),
         (SGLANG, True, "max_tokens", 3, None),
         (SGLANG, True, "min_tokens", 3, None),
         (SGLANG, True, "seed", 0, None),
@@ -223,6 +251,9 @@ def test_an_unchosen_length_is_the_dialect_s_own_or_the_rest_of_the_context(serv
 
     assert lengths([1] * 850) == [16, 174, 174, 128]
     assert lengths([1] * 1020) == [4, 4, 4, 4]
+    for length, expected in (None, 174), (5, 5):
+        body = body_for(SGLANG, [1] * 850, length, {"use_remaining_context": True})
+        assert len(tokens_of(server.post(SGLANG, body))) == expected
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -331,6 +362,23 @@ def test_reasoning_effort_reaches_the_template(server):
     ]
     own = {"enable_thinking": True}
     assert rendered(reasoning_effort="none", chat_template_kwargs=own) == "none,True"
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"reasoning_effort": "none"}, "none,False,False"),
+        ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "low,,"),
+        ({"reasoning": {"enabled": True}}, ",True,True"),
+        ({"thinking": {"type": "disabled"}, "reasoning": {"enabled": True}}, ",False,False"),
+        ({"thinking": {"type": "adaptive", "effort": "max"}}, "max,True,True"),
+        ({"thinking": {}, "chat_template_kwargs": {"thinking": False}}, ",True,False"),
+    ],
+)
+def test_every_way_to_ask_for_reasoning_reaches_the_template(server, fields, expected):
+    template = "{{ reasoning_effort }},{{ enable_thinking }},{{ thinking }}"
+    reply = server.post("/tokenize", {"messages": HI, "chat_template": template} | fields)
+    assert tiny_tokenizer().decode(reply["tokens"]) == expected
 
 
 def test_an_id_past_the_tokenizer_s_is_accepted_and_decodes_to_nothing(server):

@@ -157,10 +157,20 @@ def test_likeliest_tokens_and_ranks_equal_transformers(exact, oracle):
         for token, listed in entry.items():
             assert listed["rank"] == order[at].index(int(token)) + 1
             assert listed["logprob"] == pytest.approx(table[at, int(token)], abs=TOLERANCE)
-    for at, entry in enumerate(reply["choices"][0]["logprobs"]["content"], len(PROMPT)):
-        assert (entry["token"], entry["bytes"]) == (f"token_id:{tokens[at]}", None)
-        expected = [f"token_id:{token}" for token in order[at - 1][:4]]
-        assert [top["token"] for top in entry["top_logprobs"]] == expected
+    content = reply["choices"][0]["logprobs"]["content"]
+    for at, entry in enumerate(content, len(PROMPT)):
+        listed = entry.pop("top_logprobs")
+        assert listed[0] == entry
+        expected = dict.fromkeys([tokens[at], *order[at - 1][:4]])
+        assert [top["token_id"] for top in listed] == list(expected)
+        for top, token in zip(listed, expected, strict=True):
+            assert (top["token"], top["bytes"]) == (f"token_id:{token}", None)
+            assert top["rank"] == order[at - 1].index(token) + 1
+    assert max(entry["rank"] for entry in content) > 4
+
+    body = with_logprobs(COMPLETIONS, echo=True, return_token_ranks=True)
+    ranks = [row.index(token) + 1 for row, token in zip(order, tokens[1:], strict=False)]
+    assert exact.post(COMPLETIONS, body)["choices"][0]["logprobs"]["token_ranks"] == [None, *ranks]
 
     body = with_logprobs(SGLANG, top=3, logprob_start_len=0, return_text_in_logprobs=True)
     meta = exact.post(SGLANG, body)["meta_info"]
@@ -414,3 +424,20 @@ def test_a_request_frozen_inside_its_prompt_names_the_weights_that_it_began_on(
     server.post("/continue_generation", {})
     named = about(call.result())
     assert (named.get("first_weight_version"), named["weight_version"]) == ("default", "b")
+
+
+def test_prompt_logprob_start_leaves_earlier_positions_null(server):
+    def listed(**sampling):
+        body = body_for(INFERENCE, sampling={"prompt_logprobs": 1} | sampling)
+        return server.post(INFERENCE, body)["prompt_logprobs"]
+
+    assert listed(prompt_logprob_start=3) == [None] * 4 + listed()[4:]
+
+
+@pytest.mark.parametrize(
+    ("route", "key"), [(INFERENCE, "return_token_ids"), (SGLANG, "return_prompt_token_ids")]
+)
+def test_the_routes_for_tokens_repeat_the_prompt_only_if_asked(server, route, key):
+    assert server.post(route, body_for(route, **{key: True}))["prompt_token_ids"] == PROMPT
+    plain = server.post(route, body_for(route, **{key: False}))
+    assert "prompt_token_ids" not in plain and len(tokens_of(plain)) == 6

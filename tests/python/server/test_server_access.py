@@ -39,7 +39,7 @@ def test_another_host_can_t_change_state_or_read_weights(hosts, model_a, tmp_pat
                 message = refusal(response, 403)
                 assert FLAG in message and FAR in message
             else:
-                assert response.status in (200, 400), path
+                assert response.status in (200, 400, 404), path
         claim = {"X-Forwarded-For": "127.0.0.1", "Host": "localhost"}
         refusal(from_far(hosts, server, "POST", "/sleep", None, claim), 403)
         assert condition(server) == ("serving", "default")

@@ -70,7 +70,7 @@ ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
 /get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/
 /berth/history /berth/ranks /start_expert_distribution_record /stop_expert_distribution_record
-/dump_expert_distribution_record"""
+/dump_expert_distribution_record /ping /load /tokenizer_info"""
 BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_up
 /wake_up?tags=weights /wake_up?tags=kv_cache&tags=scheduling /pause /pause?mode=wait
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
@@ -83,6 +83,7 @@ ALWAYS_400 = dict.fromkeys(STATES, 400)
 # Method, path, body, and the status in each state where it is not 200. These change no state.
 QUESTIONS = [
     *(("GET", path, None, {}) for path in ASKED.split()),
+    ("GET", f"/v1/models/{NORM}", None, dict.fromkeys(STATES, 404)),
     ("GET", "/ready", None, dict.fromkeys(STATES.keys() - {"serving"}, 503)),
     *(("POST", path, {}, ALWAYS_400) for path in REFUSED_GROUPS.split()),
     ("GET", f"/berth/weights/{NORM}", None, dict.fromkeys(NO_NORM, 503)),

@@ -199,6 +199,10 @@ class Request:
         reply = self.reply()
         return copied(reply.prompt_ranks, np.uint32, reply.scored_tokens)
 
+    def output_ranks(self, index: int = 0) -> list[int]:
+        view = self.view(index)
+        return list(copied(view.ranks, np.uint32, view.token_count).tolist())
+
     def scores(self) -> tuple[Array, Array]:
         """The prompt's logprobs, and the likeliest tokens at each of its positions."""
         assert self.wait(PATIENCE), "the request never ended"

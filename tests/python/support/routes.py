@@ -4,9 +4,9 @@ import re
 
 from support.checkpoints import NORM
 
-OPEN = {"/", "/health", "/ready"}
+OPEN = {"/", "/health", "/ping", "/ready"}
 READS_ONLY = re.compile(
-    r"/(v1/.*|inference/.*|generate|(de)?tokenize|metrics|version|health_generate|is_.*|.*_info"
+    r"/(v1/.*|inference/.*|generate|(de)?tokenize|metrics|load|version|health_generate|is_.*|.*_info"
     r"|get_world_size/?|health/|get_weight_version|berth/(status|history|ranks))"
 )
 

@@ -39,7 +39,7 @@ static berth_status write_completion(buffer *out, const choice_delta *delta, ber
 static berth_status write_tokens(buffer *out, const choice_delta *delta, berth_error *error) {
     (void)error;
     member_count(out, "index", delta->index);
-    member_chat_logprobs(out, delta);
+    member_token_logprobs(out, delta);
     member_finish(out, delta, "stop");
     member_rollout(out, delta);
     return BERTH_OK;

@@ -35,8 +35,9 @@ bool delta_may_keep(const choice_delta *delta, size_t bytes) {
            reservation_add(&self->kept, bytes, &self->write_error) == BERTH_OK;
 }
 
-static scored_token score(int32_t token, float logprob, const berth_token_value *top, size_t most) {
-    scored_token scored = {token, logprob, top, 0};
+static scored_token score(int32_t token, float logprob, uint32_t rank, const berth_token_value *top,
+                          size_t most) {
+    scored_token scored = {token, logprob, top, 0, rank};
     while (scored.top_count < most && top[scored.top_count].token >= 0)
         scored.top_count++;
     return scored;
@@ -44,7 +45,7 @@ static scored_token score(int32_t token, float logprob, const berth_token_value 
 
 scored_token output_score(const choice_delta *delta, size_t position, size_t most) {
     const berth_sample *sample = &delta->sample;
-    return score(sample->tokens[position], sample->logprobs[position],
+    return score(sample->tokens[position], sample->logprobs[position], sample->ranks[position],
                  sample->top + position * delta->task->top_stride, most);
 }
 
@@ -52,7 +53,7 @@ scored_token prompt_score(const choice_delta *delta, size_t position, size_t mos
     const berth_reply *reply = &delta->reply;
     int32_t token = delta->task->prompt.tokens[position];
     if (position >= reply->scored_tokens)
-        return (scored_token){token, NAN, NULL, 0};
-    return score(token, reply->prompt_logprobs[position],
+        return (scored_token){.token = token, .logprob = NAN};
+    return score(token, reply->prompt_logprobs[position], reply->prompt_ranks[position],
                  reply->prompt_top + position * delta->task->top_stride, most);
 }

@@ -32,6 +32,7 @@ typedef struct scored_token {
     float logprob;
     const berth_token_value *top;
     size_t top_count;
+    uint32_t rank; /* 0 if it has no logprob */
 } scored_token;
 
 /* `most` cuts the list of top logprobs. */

@@ -75,6 +75,17 @@ void member_completion_logprobs(buffer *out, const choice_delta *delta) {
         else
             write_top_map(out, delta, scored);
     }
+    if (wanted->token_ranks) {
+        buffer_append_text(out, "],\"token_ranks\":[");
+        for (size_t i = 0; i < count && delta_fits(delta, out->length); i++) {
+            uint32_t rank = listed_score(delta, echoed, i).rank;
+            emit_comma(out);
+            if (rank == 0)
+                emit_text(out, NULL);
+            else
+                emit_integer(out, rank);
+        }
+    }
     buffer_append_text(out, "]}");
 }
 
@@ -103,24 +114,59 @@ static void open_entry(buffer *out, const choice_delta *delta, int32_t token, fl
     buffer_free(&piece.spare);
 }
 
-void member_chat_logprobs(buffer *out, const choice_delta *delta) {
+/* Each of these two writes the object for one position. */
+typedef void position_writer(buffer *out, const choice_delta *delta, scored_token scored);
+
+static void write_chat_position(buffer *out, const choice_delta *delta, scored_token scored) {
+    open_entry(out, delta, scored.token, scored.logprob);
+    buffer_append_text(out, ",\"top_logprobs\":[");
+    for (size_t i = 0; i < scored.top_count; i++) {
+        open_entry(out, delta, scored.top[i].token, scored.top[i].value);
+        buffer_append_text(out, "}");
+    }
+    buffer_append_text(out, "]}");
+}
+
+static void open_ranked_entry(buffer *out, const choice_delta *delta, int32_t token, float logprob,
+                              size_t rank) {
+    open_entry(out, delta, token, logprob);
+    member_count(out, "token_id", (size_t)token);
+    member_count(out, "rank", rank);
+}
+
+/* As in vLLM, the list begins with the sampled token, whatever its rank. */
+static void write_token_position(buffer *out, const choice_delta *delta, scored_token scored) {
+    open_ranked_entry(out, delta, scored.token, scored.logprob, scored.rank);
+    buffer_append_text(out, ",\"top_logprobs\":[");
+    open_ranked_entry(out, delta, scored.token, scored.logprob, scored.rank);
+    buffer_append_text(out, "}");
+    for (size_t i = 0; i < scored.top_count; i++) {
+        if (scored.top[i].token == scored.token)
+            continue;
+        open_ranked_entry(out, delta, scored.top[i].token, scored.top[i].value, i + 1);
+        buffer_append_text(out, "}");
+    }
+    buffer_append_text(out, "]}");
+}
+
+static void member_content(buffer *out, const choice_delta *delta, position_writer *write) {
     if (delta->task->output.logprobs == NOT_ASKED) {
         member_text(out, "logprobs", NULL);
         return;
     }
     buffer_append_text(out, ",\"logprobs\":{\"content\":[");
     for (size_t at = delta->written->tokens;
-         at < delta->sample.token_count && delta_fits(delta, out->length); at++) {
-        scored_token scored = output_score(delta, at, delta->task->output.logprobs);
-        open_entry(out, delta, scored.token, scored.logprob);
-        buffer_append_text(out, ",\"top_logprobs\":[");
-        for (size_t i = 0; i < scored.top_count; i++) {
-            open_entry(out, delta, scored.top[i].token, scored.top[i].value);
-            buffer_append_text(out, "}");
-        }
-        buffer_append_text(out, "]}");
-    }
+         at < delta->sample.token_count && delta_fits(delta, out->length); at++)
+        write(out, delta, output_score(delta, at, delta->task->output.logprobs));
     buffer_append_text(out, "]}");
+}
+
+void member_chat_logprobs(buffer *out, const choice_delta *delta) {
+    member_content(out, delta, write_chat_position);
+}
+
+void member_token_logprobs(buffer *out, const choice_delta *delta) {
+    member_content(out, delta, write_token_position);
 }
 
 /* ---- The prompt ------------------------------------------------------------------------------ */
@@ -148,11 +194,14 @@ static void member_prompt_logprobs(buffer *out, const choice_delta *delta) {
     }
     buffer_append_text(out, ",\"prompt_logprobs\":[null");
     for (size_t at = 1; at < delta->reply.scored_tokens && delta_fits(delta, out->length); at++) {
+        if (at <= delta->task->output.unscored_rows) {
+            buffer_append_text(out, ",null");
+            continue;
+        }
         scored_token scored = prompt_score(delta, at, most);
         buffer_append_text(out, ",{");
         /* Clients take the first key for the prompt's own token. */
-        write_ranked(out, served, (berth_token_value){scored.token, scored.logprob},
-                     delta->reply.prompt_ranks[at]);
+        write_ranked(out, served, (berth_token_value){scored.token, scored.logprob}, scored.rank);
         for (size_t i = 0; i < scored.top_count; i++)
             if (scored.top[i].token != scored.token)
                 write_ranked(out, served, scored.top[i], i + 1);

@@ -8,6 +8,9 @@
 void member_completion_logprobs(buffer *out, const choice_delta *delta);
 void member_chat_logprobs(buffer *out, const choice_delta *delta);
 
+/* The `logprobs` of /inference/v1/generate. */
+void member_token_logprobs(buffer *out, const choice_delta *delta);
+
 /* vLLM's prompt_token_ids and prompt_logprobs. */
 void member_prompt(buffer *out, const choice_delta *delta);
 

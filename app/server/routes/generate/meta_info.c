@@ -57,8 +57,9 @@ static void list_prompt(const buffer *out, const choice_delta *delta) {
                             delta_fits(delta, out->length + logprobs->length + tops->length);
          at++)
         list_position(logprobs, tops, delta,
-                      at == start ? (scored_token){owner->prompt.tokens[at], NAN, NULL, 0}
-                                  : prompt_score(delta, at, owner->output.logprobs));
+                      at == start
+                          ? (scored_token){.token = owner->prompt.tokens[at], .logprob = NAN}
+                          : prompt_score(delta, at, owner->output.logprobs));
     if (!delta_may_keep(delta, logprobs->length + tops->length)) {
         buffer_free(logprobs);
         buffer_free(tops);

@@ -26,7 +26,7 @@ berth_sampling params_sampling(const generate_params *self, size_t count) {
     berth_sampling rules = self->sampling;
     size_t usual = self->endpoint == COMPLETIONS ? 16 : self->endpoint == SGLANG ? 128 : SIZE_MAX;
     usual = size_max(usual, rules.min_tokens);
-    if (rules.max_tokens == BERTH_REST_OF_CONTEXT &&
+    if (rules.max_tokens == BERTH_REST_OF_CONTEXT && !self->fills_context &&
         size_add(count, usual) <= self->served->info.max_model_len)
         rules.max_tokens = usual;
     return rules;

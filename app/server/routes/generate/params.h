@@ -20,11 +20,12 @@ typedef struct output_options {
     size_t logprobs;        /* top logprobs to list beside each output token, or NOT_ASKED */
     size_t prompt_logprobs; /* the same for the prompt */
     size_t prompt_start;    /* SGLang: the first prompt token to list, or NOT_ASKED */
+    size_t unscored_rows;   /* vLLM: the prompt's tokens after the first that get no logprobs */
     routing_format routing;
     size_t routing_start;
     bool mask, packed_mask; /* the sampling mask as lists, and as slime takes it */
     bool token_ids, prompt_token_ids, prompt_ids_in_choice;
-    bool tokens_as_ids, text_in_logprobs;
+    bool tokens_as_ids, text_in_logprobs, token_ranks;
     bool echo, meta_info;
     bool reasoning, parallel_calls;
     bool streamed, usage, running_usage;
@@ -38,6 +39,7 @@ typedef struct generate_params {
     output_options output;
     const char *id;
     bool add_special;
+    bool fills_context;  /* unless max_tokens is given */
     size_t prompt_limit; /* how many last tokens to keep; 0 for all, NOT_ASKED for all that fit */
     json_object *stop_strings, *stop_tokens;
 

@@ -87,7 +87,7 @@ static berth_status resolve_salt(generate_params *self, berth_error *error) {
 }
 
 static berth_status resolve(generate_params *self, berth_error *error) {
-    self->output.prompt_token_ids = self->output.token_ids && self->endpoint != INFERENCE;
+    self->output.prompt_token_ids |= self->output.token_ids && self->endpoint != INFERENCE;
     self->output.tokens_as_ids |= !self->served->tokenizer;
     resolve_replay(self);
     TRY(resolve_logprobs(self, error));

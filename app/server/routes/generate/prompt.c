@@ -103,19 +103,41 @@ static bool add_default(json_object *object, const char *key, json_object *value
     return json_member(object, key) != NULL;
 }
 
-/* Gives OpenAI's reasoning_effort to the template. Some read a variable of that name, and Qwen's
- * read enable_thinking. */
-static berth_status pass_on_effort(json_object *body, berth_error *error) {
+typedef struct reasoning_wish {
+    const char *effort; /* or NULL */
+    bool has_switch, enabled;
+} reasoning_wish;
+
+/* OpenAI's reasoning_effort, and the `reasoning` and `thinking` objects that SGLang takes. Each
+ * outranks the one before. */
+static reasoning_wish read_reasoning(json_reader *reader, json_object *body) {
+    json_object *reasoning = reader_object(reader, body, "reasoning");
+    json_object *thinking = reader_object(reader, body, "thinking");
+    const char *effort = reader_string(reader, body, "reasoning_effort", NULL);
+    effort = reader_string(reader, reasoning, "effort", effort);
+    effort = reader_string(reader, thinking, "effort", effort);
+    const char *type = reader_string(reader, thinking, "type", NULL);
+    bool none = effort && strcmp(effort, "none") == 0;
+    bool enabled = reader_boolean(reader, reasoning, "enabled", true) && !none;
+    return (reasoning_wish){effort, thinking || json_member(reasoning, "enabled") || none,
+                            type ? strcmp(type, "disabled") != 0 : enabled};
+}
+
+/* Some templates read reasoning_effort. Qwen's and GLM's switch is enable_thinking, and DeepSeek's
+ * and Kimi's is thinking. */
+static berth_status pass_on_reasoning(json_object *body, berth_error *error) {
     json_reader reader = {.source = "the request", .error = error};
-    const char *effort = reader_string(&reader, body, "reasoning_effort", NULL);
+    reasoning_wish wish = read_reasoning(&reader, body);
     reader_object(&reader, body, "chat_template_kwargs");
-    if (!effort || reader.status != BERTH_OK)
+    if ((!wish.effort && !wish.has_switch) || reader.status != BERTH_OK)
         return reader.status;
     bool added = add_default(body, "chat_template_kwargs", json_object_new_object());
     json_object *variables = json_member(body, "chat_template_kwargs");
-    added = added && add_default(variables, "reasoning_effort", json_object_new_string(effort));
-    if (added && strcmp(effort, "none") == 0)
-        added = add_default(variables, "enable_thinking", json_object_new_boolean(false));
+    if (added && wish.effort)
+        added = add_default(variables, "reasoning_effort", json_object_new_string(wish.effort));
+    if (added && wish.has_switch)
+        added = add_default(variables, "enable_thinking", json_object_new_boolean(wish.enabled)) &&
+                add_default(variables, "thinking", json_object_new_boolean(wish.enabled));
     return added ? BERTH_OK : fail_memory(error, "the chat request");
 }
 
@@ -178,7 +200,7 @@ berth_status prompt_render(job_prompt *self, http_request *request, prompt_encod
     const service *served = http_service(request);
     TRY(require_tokenizer(served, error));
     TRY(prompt_check_template(request, error));
-    TRY(pass_on_effort(http_body_json(request), error));
+    TRY(pass_on_reasoning(http_body_json(request), error));
     const char *json = NULL;
     size_t length = 0;
     TRY(prompt_serialize_chat(request, &json, &length, error));

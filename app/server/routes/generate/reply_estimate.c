@@ -68,8 +68,9 @@ berth_status reply_estimate(size_t *total, const generate_params *params, const 
         size_t bytes, copies;
         const char *fields;
     } parts[] = {
-        {list_bytes(params, scored, wanted->prompt_logprobs, RANKED_BYTES), prompt_copies,
-         "prompt_logprobs"},
+        {list_bytes(params, beyond(scored, wanted->unscored_rows), wanted->prompt_logprobs,
+                    RANKED_BYTES),
+         prompt_copies, "prompt_logprobs"},
         {list_bytes(params, beyond(scored, wanted->prompt_start), wanted->logprobs, TRIPLE_BYTES),
          samples, "top_logprobs_num or the positions after logprob_start_len"},
         {prompt->length + list_bytes(params, scored, wanted->logprobs, PAIR_BYTES),

@@ -170,8 +170,13 @@ static void read_routing_start(generate_params *self, const field *row, json_obj
 
 static void read_custom_params(generate_params *self, const field *row, json_object *object) {
     json_object *custom = reader_object(&self->reader, object, row->key);
-    self->output.packed_mask =
-        reader_boolean(&self->reader, custom, "return_top_p_token_ids", false);
+    if (self->endpoint == SGLANG)
+        self->output.packed_mask =
+            reader_boolean(&self->reader, custom, "return_top_p_token_ids", false);
+    json_object *limit = json_member(custom, "thinking_budget");
+    if (limit && !is_minus_one(limit))
+        reader_fail(&self->reader, BERTH_UNSUPPORTED, "%s.thinking_budget is not supported",
+                    row->key);
 }
 
 /* Those that only the server has: names on single routes, what to report, and what is refused. */
@@ -179,12 +184,14 @@ static const field server_fields[] = {
     {"max_completion_tokens", CHAT, read_alias, .same_as = "max_tokens"},
     {"no_stop_trim", OPENAI, read_alias, .same_as = "include_stop_str_in_output"},
     {"best_of", VLLM, .read = read_best_of},
+    {"use_remaining_context", SGLANG, read_flag, AT(fills_context)},
 
     {"logprobs", COMPLETIONS | INFERENCE, read_top_count, AT(output.logprobs)},
     {"prompt_logprobs", VLLM, read_top_count, AT(output.prompt_logprobs)},
+    {"prompt_logprob_start", VLLM, read_count, AT(output.unscored_rows), 0, INT32_MAX},
     {"routed_experts_prompt_start", VLLM, read_routing_start, AT(output.routing_start), 0,
      INT32_MAX},
-    {"custom_params", SGLANG, .read = read_custom_params},
+    {"custom_params", OPENAI | SGLANG, .read = read_custom_params},
 
     {"structured_outputs", VLLM, .read = refuse},
     {"guided_decoding", INFERENCE, .read = refuse},
@@ -196,6 +203,8 @@ static const field server_fields[] = {
     {"regex", OPENAI | SGLANG, .read = refuse},
     {"ebnf", OPENAI | SGLANG, .read = refuse},
     {"structural_tag", OPENAI | SGLANG, .read = refuse},
+    {"choice", SGLANG, .read = refuse},
+    {"watermark", OPENAI | SGLANG, .read = refuse},
     {"stop_regex", OPENAI | SGLANG, .read = refuse},
     {"use_beam_search", VLLM, .read = refuse},
     {"bad_words", VLLM, .read = refuse},

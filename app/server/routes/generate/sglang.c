@@ -14,6 +14,8 @@ static berth_status write_generation(buffer *out, const choice_delta *delta, ber
     emit_string(out, delta->sample.text, delta->sample.text_length);
     member_ids(out, "output_ids", delta->sample.tokens, delta->sample.token_count);
     member_meta_info(out, delta);
+    if (delta->task->output.prompt_ids_in_choice)
+        member_ids(out, "prompt_token_ids", delta->task->prompt.tokens, delta->task->prompt.count);
     if (delta->job->streamed && (delta->job->batch || delta->job->choice_count > 1))
         member_count(out, "index", delta->index);
     return BERTH_OK;

@@ -175,6 +175,15 @@ DEVICE float logprob_of(const distribution &self, uint32_t token) {
                    log(self.total));
 }
 
+/* 1 for the likeliest token. */
+PASS uint32_t rank_of(distribution self, uint32_t token) {
+    uint64_t own = sort_key(tempered(self, self.values[token]), token), better = 0;
+    walk(self, own, [&](float value, uint32_t other) {
+        better += sort_key(tempered(self, value), other) > own;
+    });
+    return (uint32_t)block_sum(better) + 1;
+}
+
 DEVICE void drop_below(distribution &self, uint64_t key) {
     self.floor = most(self.floor, key);
     self.total = 0;
@@ -255,8 +264,7 @@ PASS uint32_t draw_token(distribution self, double fraction) {
             token = weights[i] > 0 && before <= target ? start + i : token;
             before += weights[i];
         }
-    block_barrier();
-    return token;
+    return (uint32_t)block_max(token);
 }
 
 /* Lists the likeliest tokens, once the total is known. */

@@ -65,15 +65,13 @@ DEVICE sampling_result score(const sampling_job &work, distribution raw, samplin
     if (result.valid) {
         report_top(work, raw);
         result.logprob = logprob_of(raw, (uint32_t)result.token);
+        result.rank = rank_of(raw, (uint32_t)result.token);
     }
     return result;
 }
 
 DEVICE sampling_result score_given(const sampling_job &work, distribution raw) {
-    uint64_t given = sort_key(raw.values[work.given], (uint32_t)work.given), better = 0;
-    walk(raw, given,
-         [&](float value, uint32_t token) { better += sort_key(value, token) > given; });
-    return score(work, raw, {work.given, 0, (uint32_t)block_sum(better) + 1, 0, false});
+    return score(work, raw, {work.given, 0, 0, 0, false});
 }
 
 DEVICE void filter(distribution &self, const berth_sampling &params) {
@@ -117,6 +115,7 @@ DEVICE sampling_result choose(const sampler_job &job, const sampling_job &work) 
 
     if (params.logprobs_mode == BERTH_LOGPROBS_TEMPERATURE) {
         result.logprob = logprob_of(unfiltered, (uint32_t)result.token);
+        result.rank = rank_of(unfiltered, (uint32_t)result.token);
         return result;
     }
     if (params.logprobs_mode == BERTH_LOGPROBS_RAW && (edits || from.temperature > 0))
