@@ -180,7 +180,8 @@ BERTH_API berth_status berth_parser_feed(berth_parser *parser, size_t index, con
 /* An engine may span several processes, its ranks, with data-parallel attention and expert
  * parallelism: each runs attention for its own requests, and holds its own share of the experts.
  * Rank 0 opens the engine and makes every call on it; the others only follow. Berth needs one thing
- * of the network between them: `exchange`, an all-to-all. */
+ * of the network between them: `exchange`, an all-to-all. For ranks that are threads of one process
+ * none of this is needed: set berth_options.tensor_parallel_size. */
 
 typedef struct berth_transfer {
     size_t rank; /* at the other end; never this one */
@@ -271,6 +272,11 @@ typedef struct berth_options {
      * Default: as many as max_num_seqs can use, within a share of the memory that the weights
      * leave. */
     size_t max_mamba_cache_size;
+
+    /* The engine has the product of these as its ranks; each defaults to 1. They are threads of
+     * this process, with a GPU or a share of the cores each, and split the model as any ranks do,
+     * whichever of the two is set. With `ranks`, leave both at 0 or have them agree with it. */
+    size_t tensor_parallel_size, data_parallel_size;
 } berth_options;
 
 /* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
@@ -314,6 +320,9 @@ typedef struct berth_info {
     size_t state_bytes, state_slots;
     size_t asked_num_seqs;  /* max_num_seqs, before it was lowered to fit those */
     size_t skipped_tensors; /* in the model's files: those of vision towers and draft layers */
+
+    size_t local_ranks;          /* those of its ranks that are in this process: 1, or all */
+    size_t tensor_parallel_size; /* as the options gave it, for clients that count ranks by it */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
@@ -368,7 +377,8 @@ BERTH_API berth_status berth_list_shards(const char *path, char **names, size_t 
 typedef enum berth_option_scope {
     BERTH_ENGINE_FLAG,  /* of any command that opens an engine */
     BERTH_SERVING_FLAG, /* of a server only */
-    BERTH_KEYWORD_ONLY  /* not offered on a command line, and without help */
+    BERTH_KEYWORD_ONLY, /* not offered on a command line, and without help */
+    BERTH_UNLISTED_FLAG /* another engine's spelling: taken as a flag, but without help */
 } berth_option_scope;
 
 /* Its strings are static. */
@@ -642,7 +652,7 @@ typedef struct berth_rank_report {
     size_t resident_bytes, peak_bytes; /* of its whole process; 0 if the system doesn't say */
     size_t plans_captured;
     uint64_t map_digest; /* of its logical-to-physical expert maps: the same on every rank */
-    /* The rest are totals, and stay 0 in one process. */
+    /* The rest are totals, and stay 0 on one rank. */
     uint64_t expert_rows;      /* token-expert pairs that it has run, for any rank's tokens */
     uint64_t token_bytes_sent; /* in the all-to-all, to other ranks */
     uint64_t block_bytes_sent; /* weights of experts that moved */

@@ -32,10 +32,15 @@ berth_status footprint_read(berth_engine *engine, size_t rank, footprint *self,
     return BERTH_OK;
 }
 
+bool footprint_is_whole(const berth_info *info) {
+    return info->local_ranks == info->ranks;
+}
+
 size_t footprint_margin(const berth_info *info) {
-    return (info->ranks > 1 ? 128 : 64) * MIB;
+    return (footprint_is_whole(info) ? 64 * info->ranks : 128) * MIB;
 }
 
 size_t footprint_allowance(const berth_info *info) {
-    return info->weights_bytes + info->weights_bytes / 50 + info->kv_bytes + footprint_margin(info);
+    size_t each = info->weights_bytes + info->weights_bytes / 50 + info->kv_bytes;
+    return info->local_ranks * each + footprint_margin(info);
 }

@@ -132,7 +132,7 @@ static berth_status inspect(const char *model, void *parsed, berth_error *error)
 static const flag inspect_flags[] = {
     {.name = "--ranks", .value = "N", .parse = parse_size,
      .offset = offsetof(inspect_settings, ranks.count), .least = 1, .most = BERTH_MAX_RANKS,
-     .help = "Describe one of this many ranks (default: mpirun's, or 1)"},
+     .help = "Describe one of this many ranks (default: those of --tp or mpirun)"},
     {.name = "--json", .parse = parse_switch, .offset = offsetof(inspect_settings, json),
      .help = "Print one JSON object"},
     {0},

@@ -46,6 +46,10 @@ static bool generate_engine_flag(size_t index, flag *made) {
     return option_as_flag(BERTH_ENGINE_FLAG, index, made);
 }
 
+static bool generate_unlisted_flag(size_t index, flag *made) {
+    return option_as_flag(BERTH_UNLISTED_FLAG, index, made);
+}
+
 bool generate_serving_flag(size_t index, flag *made) {
     return option_as_flag(BERTH_SERVING_FLAG, index, made);
 }
@@ -56,6 +60,7 @@ const flag engine_flags[] = {
      .offset = offsetof(launch, revision),
      .help = "Branch, tag or commit of a Hub model (default: main)"},
     {.generate = generate_engine_flag, .release = close_args},
+    {.generate = generate_unlisted_flag},
     {0},
 };
 /* clang-format on */
@@ -97,6 +102,9 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("--max-num-seqs is lowered from %zu to %zu to fit the recurrent states "
                "(--max-mamba-cache-size)",
                info->asked_num_seqs, info->max_num_seqs);
+    if (info->device == BERTH_CUDA && strcmp(info->transport, "exchange") == 0)
+        notice("tokens go between the ranks through the host's memory, which is slow: either some "
+               "share a GPU, or NCCL could not be started");
     if (info->skipped_tensors > 0)
         notice("skipping %zu tensors of a vision tower or of draft layers", info->skipped_tensors);
     if (info->stored_dtype && !self->options.dtype)
@@ -113,12 +121,23 @@ const char *weights_format(const berth_info *info) {
     return is_quantized(info) ? info->quantization : dtype_name(info->dtype);
 }
 
+/* Whatever the flags called it, no matrix is split. */
+static void print_split(const berth_info *info) {
+    printf("%zu ranks%s%s with data-parallel attention, each with ", info->ranks,
+           info->local_ranks > 1 ? " in one process" : "",
+           strcmp(info->transport, "nccl") == 0 ? " over NCCL" : "");
+    if (info->experts)
+        printf("%zu of a layer's %zu expert slots and all else: ", info->expert_slots / info->ranks,
+               info->expert_slots);
+    else
+        printf("the whole model: ");
+}
+
 void launch_describe(const launch *self, const berth_info *info, json_object *reply) {
     if (!reply) {
         printf("%s, ", info->family);
         if (info->ranks > 1)
-            printf("%zu ranks%s, each with ", info->ranks,
-                   strcmp(info->transport, "nccl") == 0 ? " over NCCL" : "");
+            print_split(info);
         printf("%s of %s%s weights on the %s, %s kernels, %zu thread%s\n",
                in_bytes(info->weights_bytes).text, self->options.dummy_weights ? "dummy " : "",
                weights_format(info), info->device == BERTH_CPU ? "CPU" : "GPU", info->kernels,
@@ -132,6 +151,7 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
     put_text(reply, "device", info->device == BERTH_CPU ? "cpu" : "cuda");
     put_text(reply, "kernels", info->kernels);
     put_size(reply, "ranks", info->ranks);
+    put_size(reply, "local_ranks", info->local_ranks);
     put_text(reply, "transport", info->transport);
     put_size(reply, "threads", info->threads);
     put_size(reply, "weights_bytes", info->weights_bytes);

@@ -103,6 +103,8 @@ void flags_release(const flag_group *groups, void *settings) {
 }
 
 static void print_flag(const flag *row) {
+    if (!row->help)
+        return;
     int width = printf("  ");
     if (row->alias)
         width += printf("%s, ", row->alias);

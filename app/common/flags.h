@@ -17,7 +17,7 @@ struct flag {
     flag_parser *parse;
     size_t offset;      /* of its field, from the start of its group */
     double least, most; /* for numbers */
-    const char *help;
+    const char *help;   /* without one, the flag is taken but not listed */
     bool many; /* as in vLLM, it takes every word up to the next flag; `parse` gets each in turn */
     const char *default_text; /* printed after the help, or NULL */
 

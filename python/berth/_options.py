@@ -20,7 +20,8 @@ from .errors import logger
 @functools.cache
 def _options() -> dict[str, _abi.Option]:
     rows = listed_by("option", _abi.Option)
-    return {row.name.decode().removeprefix("--").replace("-", "_"): row for row in rows}
+    names = {row.name.decode(): row for row in rows}
+    return {name[2:].replace("-", "_"): row for name, row in names.items() if name[1] == "-"}
 
 
 def _plain(value: Any) -> Any:

@@ -82,6 +82,11 @@ class LLM(Engine):
         if info.max_num_seqs < info.asked_num_seqs:
             message = "max_num_seqs is lowered from %d to %d to fit max_mamba_cache_size"
             logger.warning(message, info.asked_num_seqs, info.max_num_seqs)
+        if on_gpu and info.transport == b"exchange":
+            logger.warning(
+                "tokens go between the ranks through the host's memory, which is slow: either some"
+                " share a GPU, or NCCL could not be started"
+            )
 
     def close(self) -> None:
         """Aborts every request and frees all memory. Dropping the last reference does the same."""

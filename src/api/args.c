@@ -205,14 +205,30 @@ berth_status berth_args_set(berth_args *self, const char *name, const char *valu
     return set(self, row, name, value, error);
 }
 
-/* ---- Expert parallel load balancing (EPLB), whose options depend on each other and on the model
- */
+/* ---- Options that depend on each other, or on the model */
 
 static const given *given_to(const berth_args *self, const char *name) {
     return &self->rows[option_find(name) - option_table];
 }
 
+/* With SGLang's data-parallel attention, the data-parallel groups lie within the ranks of tp. */
+static berth_status settle_dp_attention(berth_args *self, berth_error *error) {
+    berth_options *options = self->options;
+    if (!given_to(self, "enable_dp_attention")->is_on ||
+        given_to(self, "data_parallel_size")->count == 0 || options->data_parallel_size == 0)
+        return BERTH_OK;
+    size_t ranks = size_max(options->tensor_parallel_size, 1);
+    if (ranks % options->data_parallel_size != 0)
+        return fail(error, BERTH_INVALID,
+                    "with enable_dp_attention, data_parallel_size (%zu) must divide "
+                    "tensor_parallel_size (%zu), which counts all the ranks",
+                    options->data_parallel_size, ranks);
+    options->data_parallel_size = 0;
+    return BERTH_OK;
+}
+
 berth_status berth_args_finish(berth_args *self, const char **warning, berth_error *error) {
+    TRY(settle_dp_attention(self, error));
     size_t *steps = &self->options->rebalance_steps;
     bool enabled = given_to(self, "enable_eplb")->is_on;
     bool is_futile = !enabled && given_to(self, "eplb_config.step_interval")->count > 0;

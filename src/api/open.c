@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/sized.h"
 #include "engine/engine.h"
+#include "executor/local_ranks.h"
 #include "model/config.h"
 #include "worker/worker.h"
 
@@ -26,7 +27,8 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
                             weight_batch *tensors, berth_error *error) {
     engine_config *config = &self->config;
     TRY(engine_config_create(config, options, files, error));
-    TRY(ranks_check_role(&config->peers, true, error));
+    if (config->local_ranks == 1)
+        TRY(ranks_check_role(&config->peers, true, error));
     if (options->placement)
         TRY(check_placement(config, options->placement, options->placement_count, error));
     TRY(worker_check_fit(config, error));
@@ -55,10 +57,27 @@ static berth_status load(berth_engine *self, const int32_t *placement, const wei
     return mailbox_post_command(&self->mailbox, &cmd, error);
 }
 
+static berth_status start_with_local_ranks(berth_engine *self, berth_options options,
+                                           berth_error *error) {
+    TRY(local_ranks_start(&self->config, &self->local_ranks, error));
+    /* A rank that is bound to its share of the cores would otherwise take a share of that. */
+    options.threads = self->config.options.threads;
+    /* Rank 0's threads inherit this one's binding. */
+    const cpu_set_t *share = local_ranks_first_cores(self->local_ranks);
+    cpu_set_t callers;
+    bool is_bound = share && sched_getaffinity(0, sizeof callers, &callers) == 0 &&
+                    sched_setaffinity(0, sizeof *share, share) == 0;
+    berth_status status = engine_start(self, &options, error);
+    if (is_bound)
+        sched_setaffinity(0, sizeof callers, &callers);
+    return status;
+}
+
 static berth_status start(berth_engine *self, const berth_options *options, checkpoint *files,
                           weight_batch *tensors, berth_error *error) {
     TRY(prepare(self, options, files, tensors, error));
-    TRY(engine_start(self, options, error));
+    TRY(self->config.local_ranks > 1 ? start_with_local_ranks(self, *options, error)
+                                     : engine_start(self, options, error));
     berth_status status = load(self, options->placement, tensors, error);
     if (status != BERTH_OK)
         engine_stop(self);
@@ -66,6 +85,7 @@ static berth_status start(berth_engine *self, const berth_options *options, chec
 }
 
 static void destroy(berth_engine *self) {
+    local_ranks_stop(self->local_ranks);
     berth_tokenizer_close(self->tokenizer);
     engine_config_destroy(&self->config);
     free(self);

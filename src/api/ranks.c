@@ -1,5 +1,4 @@
 /* The public calls of ranks that have no engine of their own. */
-#include <fenv.h>
 #include <math.h>
 
 #include "base/error.h"
@@ -10,12 +9,7 @@ berth_status berth_follow(const berth_ranks *ranks, berth_error *error) {
     rank_link link = {.seconds = INFINITY};
     TRY(ranks_read(&link.table, ranks, error));
     TRY(ranks_check_role(&link.table, false, error));
-    fenv_t host; /* whose rounding mode or flush-to-zero would change the bits */
-    fegetenv(&host);
-    fesetenv(FE_DFL_ENV);
-    berth_status status = follower_run(&link, error);
-    fesetenv(&host);
-    return status;
+    return follower_run(&link, error);
 }
 
 berth_status berth_dismiss(const berth_ranks *ranks, berth_error *error) {

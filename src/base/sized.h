@@ -13,8 +13,8 @@
     _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
                    #type " must end with this field, without padding: update ENDS_WITH")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-ENDS_WITH(berth_options, max_mamba_cache_size);
-ENDS_WITH(berth_info, skipped_tensors);
+ENDS_WITH(berth_options, data_parallel_size);
+ENDS_WITH(berth_info, tensor_parallel_size);
 ENDS_WITH(berth_encoding, meter);
 ENDS_WITH(berth_chat_options, default_kwargs);
 ENDS_WITH(berth_sampling, meter);

@@ -26,6 +26,7 @@ static berth_status read_config(engine_config *self, const berth_options *option
     *self = (engine_config){.options = *options};
     TRY(options_check(options, error));
     TRY(ranks_read(&self->peers, options->ranks, error));
+    TRY(options_count_ranks(options, &self->peers, &self->local_ranks, error));
     TRY(backend_choose(&self->options, &self->peers, &self->device, error));
     TRY(options_fill_defaults(&self->options, &self->peers, error));
     self->options.model = self->options.kernels = NULL;
@@ -173,6 +174,8 @@ static berth_info describe(const engine_config *self) {
                        .max_num_seqs = options->max_num_seqs,
                        .max_batch_tokens = options->max_batch_tokens,
                        .ranks = self->peers.count,
+                       .local_ranks = self->local_ranks,
+                       .tensor_parallel_size = size_max(options->tensor_parallel_size, 1),
                        .window_steps = options->window_steps,
                        .rebalance_steps = options->rebalance_steps,
                        .device = self->device.kind,

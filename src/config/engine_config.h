@@ -10,6 +10,7 @@
 typedef struct engine_config {
     berth_options options; /* with the defaults filled in, and without their pointers */
     berth_ranks peers;
+    size_t local_ranks; /* of the peers, those that this one runs as threads, itself included */
     model_config model;
     backend device;
     layout weights;

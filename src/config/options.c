@@ -40,8 +40,9 @@ static const struct synonym format_synonyms[] = {{"safetensors", "auto"}, {0}};
 #define DEFAULT(number) .fallback = (number), .default_text = #number
 #define SERVING .scope = BERTH_SERVING_FLAG
 #define NO_FLAG .scope = BERTH_KEYWORD_ONLY
-#define ONE_RANK OPTION_UNSUPPORTED, NO_FLAG, .harmless = "1", .advice = \
-    "an embedded engine has one rank; for more, start `berth serve` under mpirun and use RemoteLLM"
+#define UNLISTED .scope = BERTH_UNLISTED_FLAG
+#define SPELLING_OF(name) ALIAS(name), .value = "N", UNLISTED
+#define ONLY_ONE(why) OPTION_UNSUPPORTED, .value = "N", UNLISTED, .harmless = "1", .advice = (why)
 
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
 const option option_table[] = {
@@ -83,6 +84,35 @@ const option option_table[] = {
     {"--update-timeout", REAL(update_idle_seconds, 0.001, INFINITY), DEFAULT(300), SERVING,
      .value = "SECONDS", .help = "For an open update that gets no weights"},
 
+    /* Ranks, which are counted as vLLM and SGLang count their GPUs */
+    {"--tensor-parallel-size", SIZE(tensor_parallel_size, 1, BERTH_MAX_RANKS),
+     .help = "Or --tp: ranks in this process, each with a GPU or a share of the cores",
+     .default_text = "1"},
+    {"--data-parallel-size", SIZE(data_parallel_size, 1, BERTH_MAX_RANKS),
+     .help = "Or --dp: multiplies those ranks", .default_text = "1"},
+    {"--enable-dp-attention", OPTION_SWITCH,
+     .help = "As in SGLang: --dp divides the ranks of --tp, and adds none"},
+    {"--tp-size", SPELLING_OF("--tensor-parallel-size")},
+    {"--tp", SPELLING_OF("--tensor-parallel-size")},
+    {"-tp", SPELLING_OF("--tensor-parallel-size")},
+    {"--dp-size", SPELLING_OF("--data-parallel-size")},
+    {"--dp", SPELLING_OF("--data-parallel-size")},
+    {"-dp", SPELLING_OF("--data-parallel-size")},
+    /* These say how to split the model over those ranks, which Berth does in only one way. */
+    {"--enable-expert-parallel", OPTION_IGNORED, UNLISTED},
+    {"-ep", OPTION_IGNORED, UNLISTED},
+    {"--expert-parallel-size", OPTION_IGNORED, .value = "N", UNLISTED},
+    {"--ep-size", SPELLING_OF("--expert-parallel-size")},
+    {"--ep", SPELLING_OF("--expert-parallel-size")},
+    {"--attention-data-parallel-size", OPTION_IGNORED, .value = "N", UNLISTED},
+    {"--attn-dp-size", SPELLING_OF("--attention-data-parallel-size")},
+    {"--pipeline-parallel-size",
+     ONLY_ONE("Berth splits experts and not layers; count those ranks in tensor_parallel_size")},
+    {"--pp-size", SPELLING_OF("--pipeline-parallel-size")},
+    {"--pp", SPELLING_OF("--pipeline-parallel-size")},
+    {"-pp", SPELLING_OF("--pipeline-parallel-size")},
+    {"--nnodes", ONLY_ONE("ranks on several hosts are started by mpirun")},
+
     /* Expert parallel load balancing (EPLB) */
     {"--enable-eplb", OPTION_SWITCH,
      .help = "Rebalance the experts over the ranks every step_interval steps"},
@@ -116,7 +146,6 @@ const option option_table[] = {
     {"--disable-log-stats", OPTION_IGNORED, NO_FLAG},
     {"--distributed-executor-backend", OPTION_IGNORED, NO_FLAG},
     {"--enable-chunked-prefill", OPTION_IGNORED, NO_FLAG},
-    {"--enable-expert-parallel", OPTION_IGNORED, NO_FLAG},
     {"--enable-memory-saver", OPTION_IGNORED, NO_FLAG},
     {"--enable-sleep-mode", OPTION_IGNORED, NO_FLAG},
     {"--enforce-eager", OPTION_IGNORED, NO_FLAG},
@@ -135,9 +164,6 @@ const option option_table[] = {
     {"--speculative-config", OPTION_UNSUPPORTED, NO_FLAG},
     {"--task", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto|generate"},
     {"--tokenizer-mode", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto"},
-    {"--data-parallel-size", ONE_RANK},
-    {"--pipeline-parallel-size", ONE_RANK},
-    {"--tensor-parallel-size", ONE_RANK},
 };
 /* NOLINTEND(bugprone-sizeof-expression) */
 /* clang-format on */
@@ -145,10 +171,11 @@ const option option_table[] = {
 const size_t option_count = COUNT_OF(option_table);
 
 const option *option_find(const char *name) {
-    name += strspn(name, "-");
-    for (const option *row = option_table; row < option_table + option_count; row++)
-        if (is_spelling_of(row->name + strlen("--"), name, strlen(name)))
+    for (const option *row = option_table; row < option_table + option_count; row++) {
+        bool as_keyword = name[0] != '-' && row->name[1] == '-';
+        if (is_spelling_of(row->name + (as_keyword ? strlen("--") : 0), name, strlen(name)))
             return row;
+    }
     return NULL;
 }
 
@@ -183,6 +210,28 @@ berth_status options_check(const berth_options *options, berth_error *error) {
     for (const option *row = option_table; row < option_table + option_count; row++)
         if (row->field)
             TRY(check_field(row, (const char *)options + row->offset, error));
+    return BERTH_OK;
+}
+
+berth_status options_count_ranks(const berth_options *options, berth_ranks *peers, size_t *local,
+                                 berth_error *error) {
+    size_t tensor = options->tensor_parallel_size, data = options->data_parallel_size;
+    size_t count = size_max(tensor, 1) * size_max(data, 1);
+    *local = 1;
+    if (tensor + data == 0 || count == peers->count)
+        return BERTH_OK;
+    if (peers->count > 1)
+        return fail(error, BERTH_INVALID,
+                    "the job has %zu ranks, but tensor_parallel_size and data_parallel_size ask "
+                    "for %zu; a job's processes have one rank each, so leave those out",
+                    peers->count, count);
+    if (count > BERTH_MAX_RANKS)
+        return fail(error, BERTH_INVALID,
+                    "tensor_parallel_size times data_parallel_size is %zu, but can be at most %d",
+                    count, BERTH_MAX_RANKS);
+    *peers = (berth_ranks){
+        .size = sizeof *peers, .count = count, .on_this_host = count, .on_its_cores = count};
+    *local = count;
     return BERTH_OK;
 }
 

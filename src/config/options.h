@@ -49,6 +49,11 @@ const option *option_find(const char *name);
 /* Refuses options that are wrong whatever the device and the model. */
 berth_status options_check(const berth_options *options, berth_error *error);
 
+/* Has `peers` count the ranks that the options ask for in this process, as yet with no exchange.
+ * `local` gets how many of them are in this process. */
+berth_status options_count_ranks(const berth_options *options, berth_ranks *peers, size_t *local,
+                                 berth_error *error);
+
 /* Gives its default to each field that the back end left at zero, but for the two that follow from
  * the model: max_total_tokens and max_model_len. */
 berth_status options_fill_defaults(berth_options *options, const berth_ranks *peers,

@@ -7,8 +7,9 @@
 
 struct berth_engine {
     engine_config config;
-    berth_tokenizer *tokenizer;  /* NULL if the model has none */
-    char first_folder[PATH_MAX]; /* that it was opened on */
+    berth_tokenizer *tokenizer;      /* NULL if the model has none */
+    char first_folder[PATH_MAX];     /* that it was opened on */
+    struct local_ranks *local_ranks; /* NULL unless the other ranks are threads of this process */
 
     /* Set by engine_start. The two pointers are only for what their headers allow any thread. */
     mailbox mailbox;
@@ -18,7 +19,7 @@ struct berth_engine {
     pthread_t thread;
 };
 
-/* Starts the workers and the loop, with no weights yet, for an engine whose first three members are
+/* Starts the workers and the loop, with no weights yet, for an engine whose first four members are
  * set. `options` are as the caller gave them. A failure leaves nothing to stop. */
 berth_status engine_start(berth_engine *self, const berth_options *options, berth_error *error);
 

@@ -1,6 +1,6 @@
 #include "executor/follower.h"
 
-#include <stdlib.h>
+#include <fenv.h>
 
 #include "base/error.h"
 #include "executor/invitation.h"
@@ -81,10 +81,11 @@ static berth_status follow(follower *self, const rank_link *link, berth_error *e
 }
 
 berth_status follower_run(const rank_link *link, berth_error *error) {
-    follower *self = malloc(sizeof *self);
-    if (!self)
-        return fail_memory(error, "a rank");
-    berth_status status = follow(self, link, error);
-    free(self);
+    fenv_t host; /* whose rounding mode or flush-to-zero would change the bits */
+    fegetenv(&host);
+    fesetenv(FE_DFL_ENV);
+    follower self;
+    berth_status status = follow(&self, link, error);
+    fesetenv(&host);
     return status;
 }

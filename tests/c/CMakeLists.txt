@@ -1,14 +1,16 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-add_library(threaded_ranks SHARED threaded_ranks.c)
-target_include_directories(threaded_ranks PRIVATE ../../include ../../src)
-target_link_libraries(threaded_ranks PRIVATE Threads::Threads)
+# For the Python tests that step in between the ranks and their transport.
+add_library(thread_transport SHARED ../../src/executor/thread_transport.c ../../src/base/error.c)
+target_include_directories(thread_transport PRIVATE ../../include ../../src)
+target_link_libraries(thread_transport PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
+set_target_properties(thread_transport PROPERTIES C_VISIBILITY_PRESET default)
 
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE core threaded_ranks PkgConfig::CMOCKA)
+  target_link_libraries(${name} PRIVATE core PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 

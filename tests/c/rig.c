@@ -1,18 +1,19 @@
 #include "rig.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/file.h"
-#include "threaded_ranks.h"
 
 tripwire allocations = {.at = SIZE_MAX, .error = ENOMEM}, reads = {.at = SIZE_MAX, .error = EIO};
 
 static bool refuse(tripwire *wire) {
+    void (*always)(void) = wire->always;
+    if (always)
+        always();
     if (atomic_fetch_add(&wire->passed, 1) != atomic_load(&wire->at))
         return false;
     if (wire->instead)
@@ -81,37 +82,16 @@ int remove_config(void **state) {
     return unlink(config_path) | rmdir(folder);
 }
 
-static network *net;
-static pthread_t followers[RANKS];
-
-static void *follow(void *table) {
-    return berth_follow(table, NULL) == BERTH_OK ? table : NULL;
-}
-
 int start_ranks(void **state) {
     (void)state;
-    net = network_create(RANKS);
-    options.ranks = network_rank(net, 0);
-    for (size_t rank = 1; rank < RANKS; rank++)
-        if (pthread_create(&followers[rank], NULL, follow, (void *)network_rank(net, rank)) != 0)
-            return -1;
-    /* Once they have been in an engine, the followers allocate nothing until the next. */
-    berth_engine *engine = NULL;
-    berth_status status = berth_open(&options, &engine, NULL);
-    berth_close(engine);
-    return (int)status;
+    options.tensor_parallel_size = RANKS;
+    return 0;
 }
 
 int stop_ranks(void **state) {
     (void)state;
-    bool failed = berth_dismiss(options.ranks, NULL) != BERTH_OK;
-    for (size_t rank = 1; rank < RANKS; rank++) {
-        void *ended_well = NULL;
-        failed |= pthread_join(followers[rank], &ended_well) != 0 || !ended_well;
-    }
-    network_destroy(net);
-    options.ranks = NULL;
-    return failed;
+    options.tensor_parallel_size = 0;
+    return 0;
 }
 
 berth_report report_of(berth_engine *engine) {

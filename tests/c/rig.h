@@ -12,7 +12,8 @@
 typedef struct tripwire {
     atomic_size_t passed, at;
     int error;
-    void (*instead)(void); /* if there is one, it is called and nothing fails */
+    void (*instead)(void);        /* if there is one, it is called and nothing fails */
+    void (*_Atomic always)(void); /* called at every pass, if there is one */
 } tripwire;
 
 extern tripwire allocations, reads;

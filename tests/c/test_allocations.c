@@ -72,7 +72,7 @@ static void a_wake_whose_nth_allocation_fails_stays_asleep(void **state) {
         assert_int_equal(report.weights_bytes + report.kv_bytes + report.scratch_bytes, 0);
     }
     arm(&allocations, SIZE_MAX);
-    assert_int_equal(failures, 3 * (options.ranks ? RANKS : 1));
+    assert_int_equal(failures, 3 * (options.tensor_parallel_size ? RANKS : 1));
     assert_int_equal(berth_update_folder(engine, NULL, NULL, NULL), BERTH_OK);
     assert_true(last_logprob(submit(engine, 1)) == before);
     berth_close(engine);

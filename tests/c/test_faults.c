@@ -4,8 +4,11 @@
 
 #include <fcntl.h>
 #include <ftw.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -259,6 +262,45 @@ static void files_that_are_overwritten_at_any_read_mix_nothing(void **state) {
     reads.instead = NULL;
 }
 
+static sem_t disk_returns, rank_has_ended;
+static pthread_key_t ending;
+
+static void post(void *semaphore) {
+    sem_post(semaphore);
+}
+
+static void hang_rank_2(void) {
+    char name[16];
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    if (strcmp(name, "berth-rank-2") != 0)
+        return;
+    pthread_setspecific(ending, &rank_has_ended);
+    sem_wait(&disk_returns);
+}
+
+static void a_rank_that_hangs_in_a_read_holds_up_neither_the_update_nor_the_close(void **state) {
+    (void)state;
+    berth_options hasty = options;
+    hasty.tensor_parallel_size = RANKS;
+    hasty.threads = 1;
+    hasty.rank_timeout_seconds = 0.5;
+    berth_engine *engine = NULL;
+    berth_error error;
+    assert_int_equal(sem_init(&disk_returns, 0, 0) | sem_init(&rank_has_ended, 0, 0), 0);
+    assert_int_equal(pthread_key_create(&ending, post), 0);
+    assert_int_equal(berth_open(&hasty, &engine, NULL), BERTH_OK);
+    reads.always = hang_rank_2;
+    assert_int_equal(berth_update_folder(engine, "new", "new", &error), BERTH_RANK_LOST);
+    assert_non_null(strstr(error.message, "rank 2 has been silent for 0.5 s"));
+    berth_close(engine);
+
+    /* It goes on after its engine is gone, and frees what it holds. */
+    reads.always = (void (*)(void))NULL;
+    assert_int_equal(sem_trywait(&rank_has_ended), -1);
+    sem_post(&disk_returns);
+    sem_wait(&rank_has_ended);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ALONE_AND_ON_RANKS(a_load_names_each_failed_allocation_and_read),
@@ -266,6 +308,7 @@ int main(void) {
         ALONE_AND_ON_RANKS(an_update_survives_each_failed_read),
         ALONE_AND_ON_RANKS(a_link_that_is_repointed_at_any_read_mixes_nothing),
         ALONE_AND_ON_RANKS(files_that_are_overwritten_at_any_read_mix_nothing),
+        cmocka_unit_test(a_rank_that_hangs_in_a_read_holds_up_neither_the_update_nor_the_close),
     };
     return cmocka_run_group_tests(tests, save_models, remove_models);
 }

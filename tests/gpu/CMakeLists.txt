@@ -7,5 +7,5 @@ if(GPU_FATBIN)
   add_subdirectory(runtime)
   # What `make gpu-check` runs.
   add_custom_target(gpu_checks)
-  add_dependencies(gpu_checks berth command threaded_ranks gpu_operations gpu_network bench_kernels)
+  add_dependencies(gpu_checks berth command gpu_operations gpu_network bench_kernels)
 endif()

@@ -59,7 +59,7 @@ berth_status measure_memory(bench *self, berth_error *error) {
     TRY(read_fullest(self, &end, error));
 
     size_t allowed = footprint_allowance(&self->info);
-    bench_print(self, self->info.ranks > 1 ? "peak memory of a rank" : "peak memory",
+    bench_print(self, footprint_is_whole(&self->info) ? "peak memory" : "peak memory of a rank",
                 "%s, %.1f%% of 1.02 x weights + KV + %zu MiB = %s", in_bytes(end.peak).text,
                 100 * (double)end.peak / (double)allowed, footprint_margin(&self->info) / MIB,
                 in_bytes(allowed).text);

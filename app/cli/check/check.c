@@ -31,7 +31,7 @@ static const promise promises[] = {
     {"Whole or refused", "whole_or_refused", try_whole_updates},
     {"One address", "one_address", try_one_address},
     {"One copy", "one_copy", try_one_copy},
-    /* Only on several ranks, and last: the whole model in one process would spoil the peak. */
+    /* Only on several ranks, and last: the whole model on one rank would spoil the peak. */
     {"The same bits alone", "same_bits_alone", try_one_process},
 };
 

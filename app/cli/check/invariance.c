@@ -141,6 +141,7 @@ berth_status try_expert_moves(drill *self, finding *result, berth_error *error) 
 berth_status try_one_process(drill *self, finding *result, berth_error *error) {
     berth_options alone = self->options;
     alone.ranks = NULL;
+    alone.tensor_parallel_size = alone.data_parallel_size = 0;
     alone.placement = NULL;
     alone.placement_count = alone.redundant_experts = 0;
     berth_close(self->engine);
@@ -148,13 +149,13 @@ berth_status try_one_process(drill *self, finding *result, berth_error *error) {
     berth_status status = berth_open(&alone, &self->engine, error);
     if (status == BERTH_NO_MEMORY) {
         result->skipped = true;
-        buffer_format(&result->summary, "in one process, %s", error->message);
+        buffer_format(&result->summary, "on one rank, %s", error->message);
         return BERTH_OK;
     }
     TRY(status);
     TRY(drill_expect_fresh(self, error));
     TRY(drill_expect_fresh_digest(self, error));
-    buffer_format(&result->summary, "logprobs, routes and digest on %zu ranks equal one process's",
+    buffer_format(&result->summary, "logprobs, routes and digest on %zu ranks equal one rank's",
                   self->info.ranks);
     return BERTH_OK;
 }

@@ -64,10 +64,11 @@ static berth_status read_footprint(const drill *self, size_t rank, footprint *me
 berth_status try_one_copy(drill *self, finding *result, berth_error *error) {
     TRY(fall_asleep(self, 2, error));
     const berth_info *info = &self->info;
-    size_t allowed = footprint_allowance(info) + (info->ranks == 1 ? info->scratch_bytes : 0);
+    bool is_whole = footprint_is_whole(info);
+    size_t allowed = footprint_allowance(info) + (is_whole ? info->ranks * info->scratch_bytes : 0);
     size_t margin = footprint_margin(info), peak = 0, asleep = 0;
     json_object *peaks = put_list(result->figures, "rank_peak_bytes");
-    for (size_t rank = 0; rank < info->ranks; rank++) {
+    for (size_t rank = 0; rank < info->ranks; rank += info->local_ranks) {
         footprint memory;
         berth_status status = read_footprint(self, rank, &memory, error);
         if (status == BERTH_UNSUPPORTED) {
@@ -85,11 +86,12 @@ berth_status try_one_copy(drill *self, finding *result, berth_error *error) {
     put_size(result->figures, "asleep_bytes", asleep);
     put_size(result->figures, "allowed_asleep_bytes", margin);
 
-    const char *where = info->ranks > 1 ? " on the fullest rank" : "";
+    const char *where = is_whole ? "" : " on the fullest rank";
     buffer_format(&result->summary,
                   "peak memory%s %s of %s allowed for %s of weights; %s of %s in deep sleep", where,
-                  in_bytes(peak).text, in_bytes(allowed).text, in_bytes(info->weights_bytes).text,
-                  in_bytes(asleep).text, in_bytes(margin).text);
+                  in_bytes(peak).text, in_bytes(allowed).text,
+                  in_bytes(info->local_ranks * info->weights_bytes).text, in_bytes(asleep).text,
+                  in_bytes(margin).text);
     if (peak > allowed)
         return fail(error, BERTH_CONFLICT, "peak memory%s was %s, but only %s is allowed", where,
                     in_bytes(peak).text, in_bytes(allowed).text);

@@ -99,13 +99,14 @@ static berth_status is_paused(http_request *request, berth_error *error) {
     return http_reply_json(request, reply);
 }
 
-/* To vLLM, ranks that each run attention for their own requests are data-parallel. */
+/* Without the data-parallel ranks, vLLM gives the tensor_parallel_size that it was started with. */
 static berth_status world_size(http_request *request, berth_error *error) {
     json_reader query = {.source = "the query", .error = error};
     bool all = reader_query_boolean(&query, request, "include_dp", true);
     TRY(query.status);
     json_object *reply = json_object_new_object();
-    put_size(reply, "world_size", all ? http_service(request)->info.ranks : 1);
+    const berth_info *info = &http_service(request)->info;
+    put_size(reply, "world_size", all ? info->ranks : info->tensor_parallel_size);
     return http_reply_json(request, reply);
 }
 
@@ -156,7 +157,7 @@ static void put_parallelism(json_object *reply, const berth_info *info) {
     put_size(reply, "ep_size", info->ranks);
     put_size(reply, "pp_size", 1);
     put_boolean(reply, "enable_dp_attention", info->ranks > 1);
-    if (info->ranks == 1) /* the engine does not know where other ranks run */
+    if (info->local_ranks == info->ranks) /* the engine does not know where other processes run */
         put_size(reply, "nnodes", 1);
     json_object *states = put_list(reply, "internal_states");
     for (size_t rank = 0; rank < info->ranks; rank++) {

@@ -63,7 +63,7 @@ static void write_numbers(scrape *self, const http_request *request, const berth
         {"berth:snapshots_evicted_total", "counter", "Cached recurrent states lost for lack of room.",
          (double)now->snapshots_evicted},
         {"berth:steps_total", "counter", "Forward passes.", (double)now->steps},
-        {"berth:ranks", "gauge", "Processes that share the experts.",
+        {"berth:ranks", "gauge", "Ranks that share the experts.",
          (double)state->served.info.ranks},
         {"berth:balancedness", "gauge", "The ranks' mean recent load over their greatest.",
          now->balancedness},

@@ -9,7 +9,7 @@ if(TARGET fake_nccl)
   # The library finds the stand-ins by their names, because they are loaded already.
   target_link_options(test_gpu_runtime PRIVATE LINKER:--no-as-needed)
   target_link_libraries(test_gpu_runtime PRIVATE
-    core threaded_ranks fake_cuda fake_nccl PkgConfig::CMOCKA)
+    core fake_cuda fake_nccl PkgConfig::CMOCKA)
   add_test(NAME gpu_runtime COMMAND test_gpu_runtime)
 
   add_test(NAME gpu_network COMMAND gpu_network)

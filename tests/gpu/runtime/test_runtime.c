@@ -2,7 +2,6 @@
 #include "testing.h"
 
 #include <math.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +11,6 @@
 #include "base/file.h"
 #include "base/sizes.h"
 #include "fake.h"
-#include "threaded_ranks.h"
 
 enum { EXPERTS = 4, VOCABULARY = 600, TOKENS = 2 };
 
@@ -20,9 +18,6 @@ static char folder[] = "/tmp/berth-gpu-XXXXXX", config_path[PATH_MAX];
 static berth_options options;
 static berth_error error;
 static float expected; /* the last logprob, on one sound GPU */
-
-static network *net;
-static pthread_t follower;
 
 static fake_counts counted(void) {
     fake_counts counts;
@@ -97,28 +92,15 @@ static berth_engine *open_engine(void) {
     return engine;
 }
 
-static void *follow(void *table) {
-    berth_follow(table, NULL);
-    return NULL;
-}
-
 static void start_ranks(size_t gpus) {
     set_machine(gpus, NULL, 0);
-    net = network_create(2);
-    options.ranks = network_rank(net, 0);
-    assert_int_equal(pthread_create(&follower, NULL, follow, (void *)network_rank(net, 1)), 0);
+    options.tensor_parallel_size = 2;
 }
 
 /* Every test, and every round of some, must leave the driver with nothing, and signals to the
  * program. */
 static int reset(void **state) {
     (void)state;
-    if (net) {
-        network_cut(net);
-        pthread_join(follower, NULL);
-        network_destroy(net);
-        net = NULL;
-    }
     fake_set_trouble(TROUBLE_NONE, NULL, 0);
     set_machine(1, NULL, 0);
     options = (berth_options){.size = sizeof options,

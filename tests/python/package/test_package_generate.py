@@ -290,7 +290,7 @@ def test_flags_reach_the_engine(model_a, tmp_path):
         ({"max_modle_len": 5}, TypeError, "max_modle_len"),
         ({"dtype": "float64"}, ValueError, "bfloat16"),
         ({"threads": -1}, ValueError, "threads is -1"),
-        ({"tensor_parallel_size": 2}, ValueError, "mpirun"),
+        ({"pipeline_parallel_size": 2}, ValueError, "not layers"),
         ({"eplb_config": {"window": 1}}, ValueError, "the key window"),
         ({"init_expert_location": [[0, 1]]}, ValueError, "it has 1 rows"),
         ({"kernels": "abacus"}, ValueError, "abacus"),

@@ -50,6 +50,13 @@ def test_help_and_errors_are_printed_once(tmp_path):
     assert "mamba" in complaint
 
 
+def test_ranks_in_a_flag_must_be_those_of_the_job(model_a):
+    found = json.loads(mpirun(2, "inspect", model_a, "--tp=2", "--json")[0])
+    assert (found["ranks"], found["local_ranks"]) == (2, 1)
+    (complaint,) = complaints(mpirun(2, "check", model_a, "--tp=4", expect=1)[1])
+    assert "the job has 2 ranks, but" in complaint
+
+
 def test_a_build_without_mpi_runs_only_alone(tmp_path):
     program = shutil.copy(COMMAND, tmp_path)
     assert b"libmpi" not in Path(program).read_bytes()

@@ -235,19 +235,19 @@ def lifecycle(engine, folder, tensors):
 def test_a_rank_that_stops_at_any_point_fails_everything_visibly(
     start, model_a, tensors_a, exchanges
 ):
-    engine = start(model_a, ranks=2, rank_timeout_seconds=0.5)
+    engine = start(model_a, ranks=2, watched=True, rank_timeout_seconds=0.5)
     engine.ranks.stall(1, exchanges)
     with refused(Status.RANK_LOST, "rank"):
         while True:
             lifecycle(engine, model_a, tensors_a)
     assert engine.report().state == State.FAILED
     for command in engine.wake, engine.rebalance, engine.digest, lambda: submit(engine, [1]):
-        with refused(Status.RANK_LOST, "rank 1 is silent"):
+        with refused(Status.RANK_LOST, "rank 1 has been silent"):
             command()
 
 
 def test_an_idle_engine_notices_a_stopped_rank_and_fails_what_waits(start, model_a):
-    engine = start(model_a, ranks=3, rank_timeout_seconds=0.5)
+    engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.5)
     engine.sleep(1)
     request = submit(engine, PROMPTS[0])
     time.sleep(1)
@@ -257,13 +257,26 @@ def test_an_idle_engine_notices_a_stopped_rank_and_fails_what_waits(start, model
     assert engine.report().state == State.FAILED
 
 
-def test_the_other_ranks_notice_that_rank_0_has_stopped(start, model_a):
-    engine = start(model_a, ranks=3, rank_timeout_seconds=0.5)
-    engine.ranks.stall(0)
-    for follower in engine.ranks.followers:
-        with refused(Status.RANK_LOST, "rank 0 is silent"):
-            follower.result(60)
-    engine.ranks.cut()
+def compute_for(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.01)  # every waking takes processor time
+
+
+def test_a_rank_that_computes_is_waited_for_but_not_for_ever(start, model_a, fresh_a):
+    engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.2)
+    engine.ranks.stall(2, 3, lambda: compute_for(0.8))
+    assert answers(engine) == fresh_a
+    engine.ranks.stall(2, 3, lambda: compute_for(3))
+    with refused(Status.RANK_LOST, "rank 2 has been computing without a word for 2 s"):
+        while True:
+            engine.digest()
+
+
+def test_the_other_threads_wait_for_rank_0_as_long_as_it_takes(start, model_a, fresh_a):
+    engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.2)
+    engine.ranks.stall(0, 3, lambda: time.sleep(0.8))
+    assert answers(engine) == fresh_a
 
 
 @pytest.mark.parametrize(

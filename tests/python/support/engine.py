@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from support.native import abi, call, library
-from support.threaded_ranks import ThreadedRanks
+from support.watched_ranks import WatchedRanks
 
 Array = NDArray[Any]
 Dtype: TypeAlias = abi.Dtype
@@ -247,11 +247,15 @@ class Engine:
             options |= {"frozen_tensors": array_of(c_char_p, frozen)}
             options |= {"frozen_tensor_count": len(frozen)}
         with contextlib.ExitStack() as stack:
-            if (count := options.pop("ranks", DEFAULT_RANKS)) > 1:
-                self.ranks = stack.enter_context(contextlib.closing(ThreadedRanks(count)))
-                if callback := options.pop("before_exchange", None):
-                    self.ranks.watch(callback)
+            count, callback = (
+                options.pop("ranks", DEFAULT_RANKS),
+                options.pop("before_exchange", None),
+            )
+            if options.pop("watched", False) or callback:
+                self.ranks = stack.enter_context(contextlib.closing(WatchedRanks(count, callback)))
                 options["ranks"] = self.ranks.leader
+            else:
+                options["tensor_parallel_size"] = count
             call("berth_open", byref(options_for(model, options)), byref(self.handle))
             self.held = stack.pop_all()
         self.info = abi.Info()
