@@ -176,6 +176,8 @@ berth_status hub_blob_lock(const hub_blob *blob, const char *name, int *descript
     *descriptor = open(blob->lock, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (*descriptor < 0)
         return fail_errno(error, "create", blob->lock);
+    /* Whatever the umask, so that a group can share the cache. Only the lock's owner can do it. */
+    (void)fchmod(*descriptor, 0664);
 
     /* Some cluster file systems refuse to lock. That costs a second download, but not the file:
      * every writer puts the same bytes at the same offsets. */
@@ -188,10 +190,10 @@ berth_status hub_blob_lock(const hub_blob *blob, const char *name, int *descript
 }
 
 bool hub_blob_is_whole(const hub_blob *blob, size_t size) {
-    return size_of(blob->path) == size;
+    return size == HUB_UNKNOWN_SIZE ? is_file(blob->path) : size_of(blob->path) == size;
 }
 
 size_t hub_blob_partial_size(const hub_blob *blob, size_t size) {
     size_t held = size_of(blob->partial);
-    return held <= size ? held : 0;
+    return held <= size && held != SIZE_MAX ? held : 0;
 }

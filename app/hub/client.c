@@ -121,6 +121,17 @@ static bool is_encrypted(const char *origin) {
     return strncmp(origin, "https:", 6) == 0;
 }
 
+static bool is_public_hub(const char *origin) {
+    return strcasecmp(origin, "https://huggingface.co:443") == 0 ||
+           strcasecmp(origin, "https://hf.co:443") == 0;
+}
+
+/* The public Hub has two names, and the short one redirects to the long one. */
+static bool may_see_token(const hub_client *client, const char *origin) {
+    return strcasecmp(origin, client->origin) == 0 ||
+           (is_public_hub(client->origin) && is_public_hub(origin));
+}
+
 static berth_status configure(hub_client *client, berth_error *error) {
     const hub_settings *settings = client->settings;
     if (!find_origin(settings->endpoint, client->origin))
@@ -173,6 +184,16 @@ void hub_client_close(hub_client *client) {
     free(client);
 }
 
+void hub_client_drop_token(hub_client *client) {
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, NULL);
+    curl_slist_free_all(client->authorization);
+    client->authorization = NULL;
+}
+
+bool hub_client_has_token(const hub_client *client) {
+    return client->authorization != NULL;
+}
+
 static berth_status explain(const hub_client *client, CURLcode code, const char *origin,
                             double timeout, berth_error *error) {
     /* A machine with no network should hear so at once, not after a round of retries. */
@@ -198,9 +219,9 @@ static berth_status perform(hub_client *client, const hub_request *request, cons
                            .error = error};
     char range[32];
     snprintf(range, sizeof range, "%zu-", request->offset);
-    bool is_endpoint = strcasecmp(origin, client->origin) == 0;
+    bool with_token = !request->anonymous && may_see_token(client, origin);
     curl_easy_setopt(curl, CURLOPT_URL, url);
-    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, is_endpoint ? client->authorization : NULL);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, with_token ? client->authorization : NULL);
     curl_easy_setopt(curl, request->receive ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
     curl_easy_setopt(curl, CURLOPT_RANGE, request->offset ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, &state);
@@ -232,7 +253,7 @@ static berth_status follow(hub_client *client, const hub_request *request, buffe
 
         /* The file's hash is the Hub's X-Linked-Etag. The CDN that it redirects to has an ETag of
          * its own. */
-        hub_reply next = {0};
+        hub_reply next = {.was_linked = reply->linked_etag[0] != '\0'};
         memcpy(next.linked_etag, reply->linked_etag, sizeof next.linked_etag);
         *reply = next;
         TRY(perform(client, request, url->data, origin, reply, error));
@@ -255,6 +276,12 @@ berth_status hub_client_send(hub_client *client, const hub_request *request, hub
     *reply = (hub_reply){0};
     berth_status status = follow(client, request, &url, reply, error);
     buffer_free(&url);
+    /* The redirect was followed only for the file's size, which a download can do without. An
+     * address that is signed for GET refuses HEAD. */
+    if (!request->receive && status == BERTH_OK && reply->was_linked && reply->status >= 400) {
+        reply->status = 200;
+        reply->length[0] = reply->linked_length[0] = '\0';
+    }
     return status;
 }
 
@@ -273,6 +300,15 @@ berth_status hub_client_open(const hub_settings *settings, hub_client **client,
 
 void hub_client_close(hub_client *client) {
     (void)client;
+}
+
+void hub_client_drop_token(hub_client *client) {
+    (void)client;
+}
+
+bool hub_client_has_token(const hub_client *client) {
+    (void)client;
+    return false;
 }
 
 berth_status hub_client_send(hub_client *client, const hub_request *request, hub_reply *reply,

@@ -11,6 +11,7 @@ typedef struct hub_reply {
     long status;
     char etag[256];
     char linked_etag[256]; /* the file's own, when the reply only points to where it is stored */
+    bool was_linked;       /* an earlier redirect gave that */
     char length[32];
     char linked_length[32];
     char range[96];
@@ -30,11 +31,16 @@ typedef struct hub_request {
     size_t offset;         /* if not 0, asks for the bytes from here on */
     hub_receiver *receive; /* NULL for a HEAD request */
     void *context;
+    bool anonymous; /* send no token */
 } hub_request;
 
 /* Makes no request yet. `settings` must outlive the client. */
 berth_status hub_client_open(const hub_settings *settings, hub_client **client, berth_error *error);
 void hub_client_close(hub_client *client);
+
+/* For a token that the Hub has rejected: no later request carries it. */
+void hub_client_drop_token(hub_client *client);
+bool hub_client_has_token(const hub_client *client);
 
 /* Makes one attempt, following redirects; a HEAD request stops at one that describes the file.
  * Any HTTP status is BERTH_OK. BERTH_BUSY is a failure that another attempt may not meet. */

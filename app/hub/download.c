@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <nettle/base16.h>
+#include <nettle/sha1.h>
 #include <nettle/sha2.h>
 
 #include "app/hub/progress.h"
@@ -68,6 +69,31 @@ static berth_status hash_held_bytes(blob_download *self, size_t held, berth_erro
     return BERTH_OK;
 }
 
+/* A file outside Git LFS has the hash of its Git blob for an ETag. That is checked only in place of
+ * a size that the Hub did not give, since the hash begins with the size and so takes another pass.
+ */
+static berth_status check_git_hash(const blob_download *self, const char *etag,
+                                   berth_error *error) {
+    char piece[64 * KIB], found[BASE16_ENCODE_LENGTH(SHA1_DIGEST_SIZE) + 1] = "";
+    uint8_t digest[SHA1_DIGEST_SIZE];
+    struct sha1_ctx hash;
+    sha1_init(&hash);
+    int header = snprintf(piece, sizeof piece, "blob %zu", self->hashed_bytes);
+    sha1_update(&hash, (size_t)header + 1, (const uint8_t *)piece);
+    for (size_t offset = 0; offset < self->hashed_bytes; offset += sizeof piece) {
+        size_t count = size_min(sizeof piece, self->hashed_bytes - offset);
+        TRY(file_read_at(self->descriptor, self->path, offset, piece, count, error));
+        sha1_update(&hash, count, (const uint8_t *)piece);
+    }
+    sha1_digest(&hash, sizeof digest, digest);
+    base16_encode_update(found, sizeof digest, digest);
+    if (strcmp(found, etag) == 0)
+        return BERTH_OK;
+    unlink(self->path);
+    return fail(error, BERTH_IO, "the download has the Git hash %s, but the Hub announced %s",
+                found, etag);
+}
+
 /* Completes the partial file, whose first `held` bytes are kept, and gives its digest. */
 static berth_status fill(const hub_remote *remote, const hub_file *file, const char *path,
                          size_t held, char digest[DIGEST_TEXT_BYTES], berth_error *error) {
@@ -75,17 +101,21 @@ static berth_status fill(const hub_remote *remote, const hub_file *file, const c
                           .descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)};
     if (self.descriptor < 0)
         return fail_errno(error, "create", path);
-    self.progress = hub_progress_start(file->name, file->size, held, remote->settings->quiet);
+    bool is_small = file->size == HUB_UNKNOWN_SIZE && !hub_is_sha256(file->etag);
+    self.progress =
+        hub_progress_start(file->name, file->size, held, remote->settings->quiet || is_small);
     berth_status status = hash_held_bytes(&self, held, error);
     if (status == BERTH_OK)
         status = hub_remote_read(remote, file, held, (hub_sink){write_piece, &self}, error);
     hub_progress_finish(&self.progress, self.hashed_bytes);
     finish_hash(&self, digest);
+    if (status == BERTH_OK && is_small && hub_is_commit(file->etag))
+        status = check_git_hash(&self, file->etag, error);
 
     /* A leftover may be longer than the file. And a blob is trusted for good once it has its name,
      * so its bytes must reach the disk before the name does. */
-    if (status == BERTH_OK &&
-        (ftruncate(self.descriptor, (off_t)file->size) != 0 || fdatasync(self.descriptor) != 0))
+    if (status == BERTH_OK && (ftruncate(self.descriptor, (off_t)self.hashed_bytes) != 0 ||
+                               fdatasync(self.descriptor) != 0))
         status = fail_errno(error, "write", path);
     close(self.descriptor);
     return status;
@@ -138,7 +168,7 @@ static berth_status check_room(const hub_cache *cache, const hub_file *files, si
         hub_blob blob;
         size_t size = files[i].size;
         TRY(hub_blob_locate(&blob, cache, files[i].etag, error));
-        if (!hub_blob_is_whole(&blob, size))
+        if (size != HUB_UNKNOWN_SIZE && !hub_blob_is_whole(&blob, size))
             needed = size_add(needed, size - hub_blob_partial_size(&blob, size));
     }
     if (needed > room)

@@ -3,8 +3,12 @@
 #define BERTH_APP_HUB_NAMES_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { HUB_COMMIT_LENGTH = 40, HUB_ETAG_LIMIT = 128, HUB_ID_PART_LIMIT = 96 };
+
+/* Of a file whose HEAD gives no length, as behind a proxy that compresses. */
+#define HUB_UNKNOWN_SIZE SIZE_MAX
 
 /* NAME or OWNER/NAME, by the Hub's rules. */
 bool hub_is_repository_id(const char *text);

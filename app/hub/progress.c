@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "app/hub/names.h"
 #include "base/clock.h"
 #include "base/sizes.h"
 
@@ -51,12 +52,12 @@ hub_progress hub_progress_start(const char *name, size_t size, size_t done, bool
     hub_progress progress = {.name = name, .size = size, .first = done, .started = clock_seconds()};
     if (quiet || size < SMALLEST_SHOWN)
         return progress;
-    progress.has_bar = isatty(STDERR_FILENO);
+    progress.has_bar = size != HUB_UNKNOWN_SIZE && isatty(STDERR_FILENO);
     if (progress.has_bar)
         draw(&progress, done);
     else
         fprintf(stderr, "%s %s (%s)\n", done ? "Resuming" : "Downloading", name,
-                hub_size(size).text);
+                size == HUB_UNKNOWN_SIZE ? "size unknown" : hub_size(size).text);
     return progress;
 }
 

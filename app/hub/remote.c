@@ -48,11 +48,11 @@ static berth_status judge(const hub_remote *remote, const hub_reply *reply, bert
     if (strcmp(reply->error_code, "RevisionNotFound") == 0)
         return fail(error, BERTH_NOT_FOUND, "the Hub has no branch, tag or commit named \"%s\"",
                     remote->revision);
-    /* An expired token fails even a request that needs none. */
-    if (status == 401 && strstr(reply->error_message, "Invalid credentials"))
+    if (status == 401 && (strstr(reply->error_message, "Invalid credentials") ||
+                          strstr(reply->error_message, "expired")))
         return fail(error, BERTH_IO,
-                    "the Hub rejects the token in HF_TOKEN or the token file; replace it, or for a "
-                    "public model set HF_HUB_DISABLE_IMPLICIT_TOKEN=1");
+                    "the Hub rejects the token in HF_TOKEN or the token file, and shows no public "
+                    "model of this name; replace the token");
     /* The Hub hides a private repository by answering as it does for a missing one. */
     if (strcmp(reply->error_code, "RepoNotFound") == 0 ||
         ((status == 401 || status == 404) && !remote->commit[0]))
@@ -70,6 +70,21 @@ static berth_status judge(const hub_remote *remote, const hub_reply *reply, bert
 static berth_status attempt(const hub_remote *remote, const hub_request *request, hub_reply *reply,
                             berth_error *error) {
     TRY(hub_client_send(remote->client, request, reply, error));
+    if (reply->status != 401 || !hub_client_has_token(remote->client))
+        return judge(remote, reply, error);
+
+    /* An expired token fails even a request that needs none. */
+    hub_request anonymous = *request;
+    hub_reply refusal = *reply;
+    anonymous.anonymous = true;
+    TRY(hub_client_send(remote->client, &anonymous, reply, error));
+    if (reply->status == 401)
+        *reply = refusal;
+    if (reply->status < 400) {
+        fprintf(stderr, "The Hub rejects the token in HF_TOKEN or the token file; going on "
+                        "without it\n");
+        hub_client_drop_token(remote->client);
+    }
     return judge(remote, reply, error);
 }
 
@@ -191,7 +206,8 @@ static berth_status read_description(hub_reply *reply, hub_file *file, berth_err
     memcpy(file->etag, etag, strlen(etag) + 1);
 
     const char *length = reply->linked_length[0] ? reply->linked_length : reply->length;
-    if (!read_size(length, '\0', &file->size))
+    file->size = HUB_UNKNOWN_SIZE;
+    if (length[0] && !read_size(length, '\0', &file->size))
         return fail(error, BERTH_INVALID,
                     "the Hub gives the size \"%s\", but it must be a number of bytes", length);
     return BERTH_OK;
@@ -268,6 +284,12 @@ berth_status hub_remote_read(const hub_remote *remote, const hub_file *file, siz
         request.offset = state.offset;
         state.has_begun = false;
         status = attempt(remote, &request, &reply, error);
+        /* Without a size, only the end of a reply, or a range past it, says that all is there. */
+        if (file->size == HUB_UNKNOWN_SIZE &&
+            (status == BERTH_OK || (reply.status == 416 && state.offset > 0))) {
+            status = BERTH_OK;
+            break;
+        }
         if (status == BERTH_OK && state.offset < file->size) {
             status = fail(error, BERTH_BUSY, "the Hub sent %zu of the %zu bytes that it announced",
                           state.offset, file->size);

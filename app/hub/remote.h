@@ -18,7 +18,7 @@ typedef struct hub_remote {
 typedef struct hub_file {
     const char *name;
     char etag[HUB_ETAG_LIMIT + 1];
-    size_t size;
+    size_t size; /* may be HUB_UNKNOWN_SIZE */
 } hub_file;
 
 /* Where a file's bytes go. `write` gets them in order, but starts again from offset 0 when it

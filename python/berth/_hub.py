@@ -1,6 +1,7 @@
 """Turns a model's name into a folder."""
 
 import ctypes
+import glob
 import os
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from . import _abi
 from ._library import call, call_raw, listed_by
-from .errors import Status, failure
+from .errors import Status, failure, logger
 
 _SIDE_KINDS = _abi.FileKind.FILE_CONFIG, _abi.FileKind.FILE_TEXT
 
@@ -32,8 +33,20 @@ def resolve(model: str | os.PathLike[str], with_weights: bool, **download: Any) 
 
     from huggingface_hub import snapshot_download  # slow to import
 
-    def fetch(patterns: list[str]) -> Path:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, **download))
+    def fetch(files: list[str]) -> Path:
+        patterns = list(map(glob.escape, files))
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=patterns, **download))
+        except OSError as refusal:
+            status = getattr(getattr(refusal, "response", None), "status_code", None)
+            if status != 401 or download.get("token") is False:
+                raise
+            download["token"] = False  # an expired one fails even a request that needs none
+            try:
+                folder = fetch(files)
+            except OSError:
+                raise refusal from None
+            logger.warning("the Hub rejects the token; going on without it")
         download["revision"] = folder.name  # the commit, in case the branch moves meanwhile
         return folder
 

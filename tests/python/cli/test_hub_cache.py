@@ -1,6 +1,7 @@
 """The cache, with huggingface_hub as its judge, and runs that have nothing else."""
 
 import fcntl
+import os
 import shutil
 import threading
 
@@ -14,15 +15,18 @@ from support.hub_user import (
     NEEDED,
     SECOND,
     TEXT,
+    UNUSED,
     WEIGHTS,
     busy,
     changed,
     contents,
+    index_of,
     noise,
     ranges,
     wait_until,
 )
 from support.mock_hub import Reply
+from support.native import ROOT
 
 # The cache
 
@@ -160,3 +164,24 @@ def test_a_branch_moves_only_to_a_snapshot_that_can_replace_the_old_one(user, hu
     assert user.download(HF_HUB_OFFLINE=1) == old
     user.download()
     assert user.download(HF_HUB_OFFLINE=1).name == new
+
+
+def test_locks_have_huggingface_hub_s_mode_so_that_a_group_can_share_the_cache(user):
+    before = os.umask(0o022)
+    try:
+        user.download()
+    finally:
+        os.umask(before)
+    assert {lock.stat().st_mode & 0o777 for lock in user.cache.glob(".locks/*/*")} == {0o664}
+
+
+def test_python_fetches_the_files_that_the_command_does_even_with_an_expired_token(user, hub):
+    index, shard = "quant_model_weights.safetensors.index.json", "part[1].safetensors"
+    needed = CONFIGS | TEXT | {index: index_of(shard), shard: b"weights"}
+    hub.publish(needed | UNUSED)
+    code = "import berth._hub\nprint(berth._hub.resolve(MODEL, True, cache_dir='other'))"
+    package = {"PYTHONPATH": ROOT / "python", "BERTH_LIBRARY": os.environ["BERTH_LIBRARY"]}
+    user.variables |= package | {"HF_TOKEN": hub.expired_token}
+    assert contents(user.home / user.python(code).strip()) == needed
+    assert "going on without it" in user.stderr
+    assert contents(user.download()) == needed

@@ -186,3 +186,45 @@ def test_a_mirror_that_redirects_without_a_size_is_followed(user, hub):
 
     hub.spoil("HEAD", FIRST_ON_HUB, forget_size)
     assert (user.download() / FIRST).resolve().name == FIRST_ETAG
+
+
+def test_a_store_that_refuses_head_is_not_needed_for_the_size(user, hub):
+    hub.spoil("HEAD", FIRST_ON_HUB, with_headers({"X-Linked-Size": None}))
+    hub.spoil("HEAD", FIRST_IN_STORE, lambda reply: Reply(403, body=b"Signed for GET"))
+    assert contents(user.download()) == NEEDED
+    assert f"Downloading {FIRST} (size unknown)" in user.stderr
+
+
+CHUNKED = {"Content-Length": None, "Transfer-Encoding": "chunked"}
+
+
+@pytest.fixture
+def sizeless(hub):
+    hub.spoil("HEAD", "", with_headers({"X-Linked-Size": None, "Content-Length": None}))
+    return hub
+
+
+def test_files_without_any_length_are_downloaded_once_and_resumed(user, sizeless):
+    sizeless.spoil("GET", FIRST_IN_STORE, changed(cut=1000), times=1)
+    sizeless.spoil("GET", "/small/|/store/", with_headers(CHUNKED))
+    folder = user.download()
+    assert contents(folder) == NEEDED
+    (folder / FIRST).unlink()  # the link, but not its blob
+    assert contents(user.download()) == NEEDED
+    assert ranges(sizeless) == [None, "bytes=1000-"]
+
+
+@pytest.mark.parametrize("extra", [-5, 0, 5])
+def test_any_leftover_of_a_file_without_a_length_ends_as_the_right_file(user, sizeless, extra):
+    user.leave_partial((WEIGHTS[FIRST] + b"extra")[: len(WEIGHTS[FIRST]) + extra])
+    assert contents(user.download()) == NEEDED
+    assert (None in ranges(sizeless)) == (extra > 0)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("/small/.*/config.json", "Git hash"), (FIRST_IN_STORE, "SHA-256")]
+)
+def test_a_file_without_a_length_is_checked_by_its_hash(user, sizeless, pattern, message):
+    sizeless.spoil("GET", pattern, changed(body=b"Proxy error"), times=1)
+    assert message in user.failure()
+    assert contents(user.download()) == NEEDED

@@ -44,9 +44,15 @@ def test_refusals_say_what_to_do(user, hub):
         f"ask for access at https://huggingface.co/{MODEL}, then check that your token" in message
     )
     assert "hf_wrong" not in message
-    expired = Reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
-    hub.spoil("GET", "/revision/", lambda reply: expired)
-    assert "the Hub rejects the token" in user.failure(HF_TOKEN="hf_old")
+    assert "check that your token" in user.failure(HF_TOKEN=hub.expired_token)
+    hub.access = "private"
+    assert "the Hub rejects the token" in user.failure(HF_TOKEN=hub.expired_token)
+
+
+def test_an_expired_token_does_not_stop_a_public_download(user, hub):
+    assert contents(user.download(HF_TOKEN=hub.expired_token)) == NEEDED
+    assert "going on without it" in user.stderr
+    assert sum("Authorization" in request.headers for request in hub.requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -73,14 +79,50 @@ def test_the_endpoint_may_have_slashes_and_a_password_that_is_never_shown(user, 
     assert "secret" not in user.failure()
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_https_checks_the_certificate_and_never_falls_to_http(user):
-    certificate, key = user.home / "certificate.pem", user.home / "key.pem"
+needs_openssl = pytest.mark.skipif(
+    not shutil.which("openssl"), reason="needs openssl to make a certificate"
+)
+
+
+def certify(folder, names):
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
     request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=hub"
-    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    options = ["-addext", f"subjectAltName={names}", "-out", certificate, "-keyout", key]
     subprocess.run(request.split() + options, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
+    return certificate, tls
+
+
+@needs_openssl
+@pytest.mark.parametrize(
+    ("first", "second", "keeps_token"),
+    [
+        ("hf.co", "huggingface.co", True),
+        ("hf.co", "cdn.hf.co", False),
+        ("hf.co", "huggingface.co:8443", False),
+        ("mirror.example", "huggingface.co", False),
+    ],
+)
+def test_the_token_follows_a_redirect_only_between_the_hub_s_own_names(
+    user, hub, first, second, keeps_token
+):
+    """The mock is the proxy, and answers for each of these hosts itself."""
+    names = f"DNS:{first},DNS:{second.split(':')[0]}"
+    certificate, hub.proxy_tls = certify(user.home, names)
+    hub.redirects[first] = second
+    route = {"https_proxy": hub.endpoint, "SSL_CERT_FILE": certificate}
+    folder = user.download(
+        "--config-only", HF_ENDPOINT=f"https://{first}", HF_TOKEN=hub.token, **route
+    )
+    assert contents(folder) == CONFIGS
+    carried = {(each.headers["Host"], "Authorization" in each.headers) for each in hub.requests}
+    assert carried == {(first, True), (second, keeps_token)}
+
+
+@needs_openssl
+def test_https_checks_the_certificate_and_never_falls_to_http(user):
+    certificate, tls = certify(user.home, "IP:127.0.0.1")
     with contextlib.closing(MockHub(MODEL, tls)) as hub:
         hub.publish(NEEDED)
         user.variables["HF_ENDPOINT"] = hub.endpoint

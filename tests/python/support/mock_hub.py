@@ -72,10 +72,13 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.hub.answer(request)
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "HEAD":
             return
+        if reply.headers.get("Transfer-Encoding") == "chunked":
+            reply.body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(reply.body), reply.body)
         self.wfile.write(reply.body[: reply.cut])
         if reply.hold and reply.hold.wait(30):
             self.wfile.write(reply.body[reply.cut :])
@@ -83,6 +86,15 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     do_HEAD = do_GET
+
+    def do_CONNECT(self):
+        """As a proxy, it plays whichever host is asked for, and connects to none."""
+        self.send_response(200)
+        self.end_headers()
+        tunnel = self.server.hub.proxy_tls.wrap_socket(self.connection, server_side=True)
+        with tunnel:
+            Handler(tunnel, self.client_address, self.server)
+        self.close_connection = True
 
     def log_message(self, *arguments):
         pass
@@ -97,6 +109,9 @@ class MockHub:
         self.revisions = {}
         self.access = "public"  # or "private" or "gated"
         self.token = "hf_right"
+        self.expired_token = "hf_expired"
+        self.proxy_tls = None  # an SSLContext, for when the endpoint is used as a proxy
+        self.redirects = {}  # from a host to another
         self.requests = []
         self.faults = []
         self.servers = []
@@ -144,6 +159,10 @@ class MockHub:
         return reply
 
     def route(self, request):
+        if host := self.redirects.get(request.headers["Host"]):
+            return Reply(307, {"Location": f"https://{host}{request.path}"})
+        if request.headers.get("Authorization") == f"Bearer {self.expired_token}":
+            return Reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         path = urlsplit(request.path).path
         found = re.fullmatch(
             r"(?:/api/models)?/(.+?)/(revision|tree|resolve|small|store)/([^/]+)/?(.*)", path
