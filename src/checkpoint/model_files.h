@@ -15,6 +15,7 @@ static const berth_model_file side_files[] = {
     {.name = "additional_chat_templates/", .kind = BERTH_FILE_TEXT},
     {.name = "special_tokens_map.json", .kind = BERTH_FILE_TEXT},
     {.name = "tokenizer_config.json", .kind = BERTH_FILE_TEXT},
+    {.name = "tiktoken.model", .kind = BERTH_FILE_TEXT},
     {.name = "tokenizer.json", .kind = BERTH_FILE_TEXT, .is_usual = true}};
 
 typedef struct weights_file {

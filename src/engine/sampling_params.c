@@ -13,7 +13,7 @@ static berth_status check_combination(const berth_sampling *params, bool has_tex
     if (params->sampling_mask && params->temperature > 0 && !filtered)
         return fail(error, BERTH_INVALID, "a sampling_mask needs min_p, top_k or top_p");
     if (params->stop_string_count > 0 && !has_text)
-        return fail(error, BERTH_INVALID, "stop_strings need a tokenizer.json, and there is none");
+        return fail(error, BERTH_INVALID, "stop_strings need a tokenizer, and there is none");
     return BERTH_OK;
 }
 

@@ -53,6 +53,16 @@ static int32_t assign_id(added_builder *builder, json_reader *reader, span conte
     return id;
 }
 
+berth_status added_insert(added_set *set, added_token token, buffer *text, berth_error *error) {
+    token.length = text->length;
+    token.text = buffer_take(text);
+    if (!token.text)
+        return fail_memory(error, "its content");
+    set->first_bytes[(uint8_t)token.text[0]] = true;
+    set->tokens[set->count++] = token;
+    return BERTH_OK;
+}
+
 static berth_status add_to_set(added_builder *builder, added_token token, span content,
                                bool normalized, berth_error *error) {
     buffer text = {0};
@@ -61,16 +71,11 @@ static berth_status add_to_set(added_builder *builder, added_token token, span c
         status = normalize(builder, token.id, content, &text, error);
     else
         buffer_append(&text, content.data, content.length);
-    token.length = text.length;
-    token.text = buffer_take(&text);
-    if (status != BERTH_OK || !token.text) {
-        free(token.text);
-        return status != BERTH_OK ? status : fail_memory(error, "its content");
-    }
-    added_set *set = normalized ? &builder->added->normalized : &builder->added->raw;
-    set->first_bytes[(uint8_t)token.text[0]] = true;
-    set->tokens[set->count++] = token;
-    return BERTH_OK;
+    if (status == BERTH_OK)
+        status = added_insert(normalized ? &builder->added->normalized : &builder->added->raw,
+                              token, &text, error);
+    buffer_free(&text);
+    return status;
 }
 
 static berth_status read_token(added_builder *builder, json_object *entry, size_t position,
@@ -112,14 +117,22 @@ static int compare_tokens(const void *left, const void *right) {
     return a->position < b->position ? -1 : a->position > b->position;
 }
 
+berth_status added_create(added_tokens *self, size_t count, berth_error *error) {
+    self->raw.tokens = calloc(count + 1, sizeof(added_token));
+    self->normalized.tokens = calloc(count + 1, sizeof(added_token));
+    return self->raw.tokens && self->normalized.tokens ? BERTH_OK
+                                                       : fail_memory(error, "added_tokens");
+}
+
+void added_sort(added_tokens *self) {
+    qsort(self->raw.tokens, self->raw.count, sizeof(added_token), compare_tokens);
+    qsort(self->normalized.tokens, self->normalized.count, sizeof(added_token), compare_tokens);
+}
+
 berth_status added_read(added_tokens *self, json_object *list, vocabulary *tokens,
                         const pipeline *normalizer, berth_error *error) {
     size_t count = json_length(list);
-    self->raw.tokens = calloc(count + 1, sizeof(added_token));
-    self->normalized.tokens = calloc(count + 1, sizeof(added_token));
-    if (!self->raw.tokens || !self->normalized.tokens)
-        return fail_memory(error, "added_tokens");
-
+    TRY(added_create(self, count, error));
     added_builder builder = {.added = self,
                              .vocabulary = tokens,
                              .normalizer = normalizer,
@@ -128,8 +141,7 @@ berth_status added_read(added_tokens *self, json_object *list, vocabulary *token
     for (size_t i = 0; i < count && status == BERTH_OK; i++)
         status = read_token(&builder, json_object_array_get_idx(list, i), i, error);
     buffer_free(&builder.content);
-    qsort(self->raw.tokens, self->raw.count, sizeof(added_token), compare_tokens);
-    qsort(self->normalized.tokens, self->normalized.count, sizeof(added_token), compare_tokens);
+    added_sort(self);
     return status;
 }
 

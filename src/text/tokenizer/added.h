@@ -28,6 +28,13 @@ typedef struct added_tokens {
  * places in `tokens`. */
 berth_status added_read(added_tokens *self, json_object *list, vocabulary *tokens,
                         const pipeline *normalizer, berth_error *error);
+
+/* The steps of that, for tokens from elsewhere: room for `count`, each token, and their order.
+ * The second takes the bytes of `text`, which is not empty. */
+berth_status added_create(added_tokens *self, size_t count, berth_error *error);
+berth_status added_insert(added_set *set, added_token token, buffer *text, berth_error *error);
+void added_sort(added_tokens *self);
+
 void added_free(added_tokens *self);
 
 typedef berth_status (*added_sink)(void *context, int32_t id);

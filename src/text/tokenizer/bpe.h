@@ -37,6 +37,10 @@ berth_status bpe_check_type(json_object *model, berth_error *error);
 /* Fills a zeroed struct, which keeps `tokens` and must be freed even after a failure. */
 berth_status bpe_read(bpe_model *self, json_object *model, const vocabulary *tokens,
                       berth_error *error);
+
+/* The same for tiktoken's BPE, which lists no merges: any two neighbours that spell a token merge,
+ * with its id for their rank. */
+berth_status bpe_from_ranks(bpe_model *self, const vocabulary *tokens, berth_error *error);
 void bpe_free(bpe_model *self);
 
 /* Like vocabulary_find, but blind to tokens that were only added. */

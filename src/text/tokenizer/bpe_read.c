@@ -1,4 +1,4 @@
-/* Reads the BPE merges and settings in tokenizer.json's `model`. */
+/* Builds the BPE merges and settings, from tokenizer.json's `model` or from tiktoken's ranks. */
 #include "text/tokenizer/bpe.h"
 
 #include <stdio.h>
@@ -85,15 +85,20 @@ static berth_status read_merge(bpe_model *self, json_object *merge, size_t rank,
     return BERTH_OK;
 }
 
-static berth_status read_merges(bpe_model *self, json_object *merges, buffer *scratch,
-                                berth_error *error) {
-    size_t count = json_length(merges);
+static berth_status create_slots(bpe_model *self, size_t count, berth_error *error) {
     self->slot_count = 2 * count + 1;
     self->merges = calloc(self->slot_count, sizeof *self->merges);
     if (!self->merges)
         return fail_memory(error, "the merges");
     for (size_t i = 0; i < self->slot_count; i++)
         self->merges[i].left = NO_TOKEN;
+    return BERTH_OK;
+}
+
+static berth_status read_merges(bpe_model *self, json_object *merges, buffer *scratch,
+                                berth_error *error) {
+    size_t count = json_length(merges);
+    TRY(create_slots(self, count, error));
     for (size_t rank = 0; rank < count; rank++)
         TRY(read_merge(self, json_object_array_get_idx(merges, rank), rank, scratch, error));
     return BERTH_OK;
@@ -133,6 +138,49 @@ berth_status bpe_read(bpe_model *self, json_object *model, const vocabulary *tok
     berth_status status = scratch.failed ? fail_memory(error, "unk_token")
                                          : read_merges(self, merges, &scratch, error);
     buffer_free(&scratch);
+    return status;
+}
+
+/* A token has a merge for each of its cuts, so a small file of long tokens could fill memory.
+ * Published vocabularies have two or three for each token. */
+enum { MOST_IMPLIED_MERGES = 1 << 22 };
+
+static berth_status list_implied_merges(bpe_model *self, buffer *merges, berth_error *error) {
+    for (int32_t id = 0; (size_t)id < self->vocabulary->model_count; id++) {
+        span token = vocabulary_spelling(self->vocabulary, id);
+        for (size_t at = unicode_width((uint8_t)token.data[0]); at < token.length;
+             at += unicode_width((uint8_t)token.data[at])) {
+            int32_t left = bpe_find_token(self, span_cut(token, 0, at));
+            int32_t right = left == NO_TOKEN
+                                ? NO_TOKEN
+                                : bpe_find_token(self, span_cut(token, at, token.length));
+            if (right == NO_TOKEN)
+                continue;
+            buffer_append(merges, &(bpe_merge){left, right, id, id}, sizeof(bpe_merge));
+            bpe_note_joint(self, token, at);
+        }
+        if (merges->length / sizeof(bpe_merge) > MOST_IMPLIED_MERGES)
+            return fail(error, BERTH_UNSUPPORTED,
+                        "its tokens make more than the limit of %d merges", MOST_IMPLIED_MERGES);
+    }
+    return merges->failed ? fail_memory(error, "the merges") : BERTH_OK;
+}
+
+berth_status bpe_from_ranks(bpe_model *self, const vocabulary *tokens, berth_error *error) {
+    self->vocabulary = tokens;
+    self->ignore_merges = true;
+    self->unknown_token = NO_TOKEN;
+    find_single_tokens(self, false);
+    bpe_weigh_characters(self);
+    buffer list = {0};
+    berth_status status = list_implied_merges(self, &list, error);
+    const bpe_merge *merges = (const bpe_merge *)list.data;
+    size_t count = list.length / sizeof *merges;
+    if (status == BERTH_OK)
+        status = create_slots(self, count, error);
+    for (size_t i = 0; i < count && status == BERTH_OK; i++)
+        *bpe_merge_slot(self, merges[i].left, merges[i].right) = merges[i];
+    buffer_free(&list);
     return status;
 }
 

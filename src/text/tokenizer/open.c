@@ -1,4 +1,5 @@
-/* Opens a Hugging Face tokenizer from a folder's tokenizer.json, and finds its EOS token. */
+/* Opens a folder's tokenizer, from tokenizer.json or else tiktoken.model, and finds its EOS token.
+ */
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -7,7 +8,7 @@
 #include "base/system.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer/document.h"
-#include "text/tokenizer/parts.h"
+#include "text/tokenizer/kimi.h"
 
 static berth_status read_parts(berth_tokenizer *self, json_object *root, json_object *model,
                                json_object *added, berth_error *error) {
@@ -71,7 +72,10 @@ static berth_status read_end_token(berth_tokenizer *self, const char *folder, co
 
 static berth_status read_folder(berth_tokenizer *self, const char *folder, berth_error *error) {
     static const char *const configs[] = {"tokenizer_config.json", "special_tokens_map.json"};
-    TRY(read_tokenizer(self, folder, error));
+    berth_status status = read_tokenizer(self, folder, error);
+    if (status == BERTH_NOT_FOUND)
+        status = kimi_read(self, folder, error);
+    TRY(status);
     self->end_token = NO_TOKEN;
     for (size_t i = 0; i < COUNT_OF(configs) && self->end_token == NO_TOKEN; i++)
         TRY(read_end_token(self, folder, configs[i], error));

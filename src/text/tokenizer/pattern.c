@@ -32,7 +32,29 @@ static size_t copy(buffer *out, const char *at, size_t length) {
     return length;
 }
 
+/* From 10.40 on, PCRE2 takes a script's bare name to include its extensions, such as punctuation.
+ */
+#define SCRIPT_PREFIX (PCRE2_MAJOR > 10 || PCRE2_MINOR >= 40 ? "sc:" : "")
+
 /* Each of these translates the construct at `at` and returns its length, or 0 to refuse it. */
+
+/* \p{..} or \P{..}, of a general category or of an East Asian script. */
+static size_t translate_property(buffer *out, const char *at) {
+    static const char *const scripts[] = {"Han}", "Hangul}", "Hiragana}", "Katakana}"};
+    size_t letters = strspn(at + 3, LETTERS);
+    if (letters <= 2)
+        return at[3 + letters] == '}' ? copy(out, at, letters + 4) : 0;
+    for (size_t i = 0; i < COUNT_OF(scripts); i++)
+        if (starts_with(at + 3, scripts[i])) {
+            buffer_format(out, "%.3s%s%s", at, SCRIPT_PREFIX, scripts[i]);
+            return letters + 4;
+        }
+    return 0;
+}
+
+static bool is_property(const char *at) {
+    return starts_with(at, "\\p{") || starts_with(at, "\\P{");
+}
 
 static size_t translate_escape(buffer *out, const char *at, bool in_class) {
     if (at[1] == 's' || at[1] == 'S') {
@@ -51,11 +73,8 @@ static size_t translate_escape(buffer *out, const char *at, bool in_class) {
     }
     if (at[1] == 'x') /* from \x80 on, Oniguruma means a byte and PCRE2 a character */
         return is_one_of(at[2], "01234567") && is_one_of(at[3], HEX_DIGITS) ? copy(out, at, 4) : 0;
-    if (starts_with(at, "\\p{") || starts_with(at, "\\P{")) {
-        /* General categories only: PCRE2 takes a script's name to include its extensions. */
-        size_t letters = strspn(at + 3, LETTERS);
-        return letters <= 2 && at[3 + letters] == '}' ? copy(out, at, letters + 4) : 0;
-    }
+    if (is_property(at))
+        return translate_property(out, at);
     if (is_one_of(at[1], LETTERS DIGITS) && !is_one_of(at[1], "dDfnrtAz"))
         return 0;
     return copy(out, at, at[1] ? 2 : 1);
@@ -79,15 +98,89 @@ static size_t translate_count(buffer *out, const char *at) {
     return at[1] == ',' || after == '+' || (exact && after == '?') ? 0 : copy(out, at, inside + 2);
 }
 
+/* Unicode's general categories, of which each character is in exactly one. */
+static const struct category_group {
+    char major;
+    const char *minors;
+} category_groups[] = {{'C', "cfnos"},   {'L', "lmotu"}, {'M', "cen"}, {'N', "dlo"},
+                       {'P', "cdefios"}, {'S', "ckmo"},  {'Z', "lps"}};
+
+/* Adds the \p{X} or \p{Xx} at `at` to `listed`, which has a bit for each minor of each group. */
+static size_t read_category(const char *at, unsigned *listed) {
+    for (size_t i = 0; starts_with(at, "\\p{") && i < COUNT_OF(category_groups); i++) {
+        const char *minors = category_groups[i].minors;
+        if (at[3] != category_groups[i].major)
+            continue;
+        if (at[4] == '}') {
+            listed[i] = ~0U;
+            return 5;
+        }
+        if (is_one_of(at[4], minors) && at[5] == '}') {
+            listed[i] |= 1U << (strchr(minors, at[4]) - minors);
+            return 6;
+        }
+    }
+    return 0;
+}
+
+/* These two write the items of a class that has all that an operand of && has not. */
+
+static size_t complement_categories(buffer *out, const char *at) {
+    unsigned listed[COUNT_OF(category_groups)] = {0};
+    size_t length = 0;
+    for (size_t taken; (taken = read_category(at + length, listed)) > 0;)
+        length += taken;
+    for (size_t i = 0; i < COUNT_OF(category_groups); i++) {
+        struct category_group group = category_groups[i];
+        if (listed[i] == 0)
+            buffer_format(out, "\\p{%c}", group.major);
+        for (size_t minor = 0; listed[i] != 0 && group.minors[minor]; minor++)
+            if (!(listed[i] >> minor & 1))
+                buffer_format(out, "\\p{%c%c}", group.major, group.minors[minor]);
+    }
+    return length;
+}
+
+static size_t complement_negated_class(buffer *out, const char *at) {
+    size_t length = strlen("[^"), taken = 0;
+    while (is_property(at + length) && (taken = translate_property(out, at + length)) > 0)
+        length += taken;
+    return taken > 0 && at[length] == ']' ? length + 1 : 0;
+}
+
+/* PCRE2 has no [A&&B], so it becomes [^ not-A not-B]. A lookahead would do too, but repeating a
+ * group takes memory for each character of a word, and repeating a class takes none. */
+static size_t translate_intersection(buffer *out, const char *at) {
+    bool negated = at[1] == '^';
+    size_t before = out->length, length = 1 + negated, operands = 0;
+    buffer_append_text(out, negated ? "[" : "[^");
+    size_t items = out->length;
+    for (;; length += strlen("&&")) {
+        size_t taken = starts_with(at + length, "[^") ? complement_negated_class(out, at + length)
+                                                      : complement_categories(out, at + length);
+        length += taken;
+        operands = taken > 0 ? operands + 1 : 0;
+        if (taken == 0 || !starts_with(at + length, "&&"))
+            break;
+    }
+    if (operands > 1 && at[length] == ']' && out->length > items)
+        return length + copy(out, "]", 1);
+    buffer_truncate(out, before);
+    return 0;
+}
+
 static size_t translate_next(buffer *out, const char *at, bool *in_class) {
     if (*at == '\\')
         return translate_escape(out, at, *in_class);
     if (*in_class) {
         *in_class = *at != ']';
-        /* Oniguruma nests and intersects classes. */
+        /* Oniguruma nests and intersects classes in more ways than are translated. */
         return *at == '[' || starts_with(at, "&&") ? 0 : copy(out, at, 1);
     }
     if (*at == '[') {
+        size_t intersection = translate_intersection(out, at);
+        if (intersection > 0)
+            return intersection;
         *in_class = true;
         size_t opening = at[1] == '^' ? 2 : 1;
         return copy(out, at, opening + (at[opening] == ']'));

@@ -22,8 +22,7 @@ static bool wants_prefix(const pipeline_step *step, text_piece piece) {
            !(step->unless_present && span_starts_with(piece.text, span_of(&step->text)));
 }
 
-/* `out` is empty, and has room for twice the text. */
-static void spell_bytes(span text, buffer *out) {
+void pipeline_spell_bytes(span text, buffer *out) {
     char *at = out->data;
     for (size_t i = 0; i < text.length; i++) {
         int32_t code = unicode_from_byte((uint8_t)text.data[i]);
@@ -79,6 +78,27 @@ static berth_status split(pipeline_run *run, size_t index, text_piece piece) {
     return BERTH_OK;
 }
 
+/* Spaces are what Python's str.isspace says, which takes in four separators of ASCII. */
+static berth_status cut(pipeline_run *run, size_t index, text_piece piece) {
+    const pipeline_step *step = &run->pipeline->steps[index];
+    size_t start = 0, in_piece = 0, in_run = 0;
+    bool was_space = false;
+    for (size_t at = 0; at < piece.text.length; in_piece++, in_run++) {
+        size_t here = at;
+        int32_t code = unicode_next(piece.text, &at);
+        bool is_space = unicode_is_space(code) || (code >= 0x1c && code <= 0x1f);
+        in_run = is_space == was_space ? in_run : 0;
+        was_space = is_space;
+        if (in_piece < step->longest_piece && in_run < step->longest_run)
+            continue;
+        TRY(run_from(run, index + 1, text_piece_cut(piece, start, here)));
+        start = here;
+        in_piece = in_piece < step->longest_piece ? in_piece : 0;
+        in_run = 0;
+    }
+    return run_from(run, index + 1, text_piece_cut(piece, start, piece.text.length));
+}
+
 static berth_status run_from(pipeline_run *run, size_t index, text_piece piece) {
     if (piece.text.length == 0)
         return BERTH_OK;
@@ -91,6 +111,8 @@ static berth_status run_from(pipeline_run *run, size_t index, text_piece piece) 
     switch (step->kind) {
     case STEP_SPLIT:
         return split(run, index, piece);
+    case STEP_CUT:
+        return cut(run, index, piece);
     case STEP_NFC:
         if (is_ascii(piece.text))
             return run_from(run, index + 1, piece);
@@ -108,7 +130,7 @@ static berth_status run_from(pipeline_run *run, size_t index, text_piece piece) 
         break;
     case STEP_SPELL_BYTES:
         TRY(meter_reserve(run->meter, out, 2 * piece.text.length, run->error));
-        spell_bytes(piece.text, out);
+        pipeline_spell_bytes(piece.text, out);
         break;
     }
     if (out->length > run->allowance)

@@ -1,4 +1,4 @@
-/* Normalizers and pre-tokenizers. Every one of them is a short list of five kinds of step, and a
+/* Normalizers and pre-tokenizers. Every one of them is a short list of six kinds of step, and a
  * piece of text passes through all the steps before the next piece is cut, so no list of pieces is
  * ever built. */
 #ifndef BERTH_TEXT_TOKENIZER_PIPELINE_H
@@ -13,6 +13,7 @@ typedef enum step_kind {
     STEP_PREPEND,
     STEP_REPLACE,
     STEP_SPLIT,
+    STEP_CUT, /* into stretches of a bounded length */
     STEP_SPELL_BYTES
 } step_kind;
 
@@ -33,6 +34,8 @@ typedef struct pipeline_step {
     bool first_only;         /* prepend */
     split_behavior behavior; /* split */
     bool invert;             /* split */
+    size_t longest_piece;    /* cut: in characters */
+    size_t longest_run;      /* cut: of spaces, or of other characters, within such a piece */
 } pipeline_step;
 
 typedef struct pipeline {
@@ -44,6 +47,10 @@ typedef struct pipeline {
 berth_status pipeline_read(json_object *root, pipeline *normalizer, pipeline *pre_tokenizer,
                            berth_error *error);
 void pipeline_free(pipeline *self);
+
+/* Writes bytes as a byte-level vocabulary spells them. `out` is empty, and has room for twice as
+ * many. */
+void pipeline_spell_bytes(span text, buffer *out);
 
 /* Metaspace's settings, which its decoder shares. */
 typedef enum prepend_scheme { PREPEND_ALWAYS, PREPEND_FIRST, PREPEND_NEVER } prepend_scheme;

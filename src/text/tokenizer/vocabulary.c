@@ -59,6 +59,21 @@ berth_status vocabulary_set_normalized(vocabulary *self, int32_t id, span spelli
     return BERTH_OK;
 }
 
+berth_status vocabulary_create(vocabulary *self, size_t model_count, size_t model_id_limit,
+                               size_t added_count, berth_error *error) {
+    self->model_count = model_count;
+    size_t id_limit = size_max(model_id_limit, model_count) + added_count;
+    self->slot_count = 2 * (model_count + added_count) + 1;
+    self->entries = calloc(id_limit + 1, sizeof *self->entries);
+    self->slots = malloc(self->slot_count * sizeof *self->slots);
+    if (!self->entries || !self->slots)
+        return fail_memory(error, "the vocabulary");
+    self->id_limit = id_limit;
+    for (size_t i = 0; i < self->slot_count; i++)
+        self->slots[i] = NO_TOKEN;
+    return BERTH_OK;
+}
+
 /* Checks every id, and returns one more than the largest. */
 static size_t check_ids(json_reader *reader, json_object *vocab, size_t count) {
     size_t limit = 0;
@@ -86,19 +101,10 @@ berth_status vocabulary_read(vocabulary *self, json_object *model, size_t added_
     json_object *vocab = reader_object(&reader, model, "vocab");
     TRY(reader.status);
     reader.source = "model.vocab";
-    self->model_count = (size_t)json_object_object_length(vocab);
-    size_t model_limit = check_ids(&reader, vocab, self->model_count);
+    size_t count = (size_t)json_object_object_length(vocab);
+    size_t model_limit = check_ids(&reader, vocab, count);
     TRY(reader.status);
-
-    size_t id_limit = size_max(model_limit, self->model_count) + added_count;
-    self->slot_count = 2 * (self->model_count + added_count) + 1;
-    self->entries = calloc(id_limit + 1, sizeof *self->entries);
-    self->slots = malloc(self->slot_count * sizeof *self->slots);
-    if (!self->entries || !self->slots)
-        return fail_memory(error, "the vocabulary");
-    self->id_limit = id_limit;
-    for (size_t i = 0; i < self->slot_count; i++)
-        self->slots[i] = NO_TOKEN;
+    TRY(vocabulary_create(self, count, model_limit, added_count, error));
 
     buffer scratch = {0};
     json_object_iter member;

@@ -29,8 +29,10 @@ typedef struct vocabulary {
     size_t longest;     /* spelling, in bytes */
 } vocabulary;
 
-/* Reads model.vocab into a zeroed struct, leaving room for `added_count` more tokens. The struct
- * must be freed even after a failure. */
+/* Each fills a zeroed struct, which must be freed even after a failure, and leaves room for
+ * `added_count` more tokens. The first has no tokens yet, and the second those of model.vocab. */
+berth_status vocabulary_create(vocabulary *self, size_t model_count, size_t model_id_limit,
+                               size_t added_count, berth_error *error);
 berth_status vocabulary_read(vocabulary *self, json_object *model, size_t added_count,
                              berth_error *error);
 void vocabulary_free(vocabulary *self);

@@ -1,10 +1,11 @@
-/* tokenizer.json, tokenizer_config.json and a text. Its tokens decode to valid text, and one at a
- * time within the room that the tokenizer asks for. */
+/* tokenizer.json or tiktoken.model, tokenizer_config.json and a text. Its tokens decode to valid
+ * text, and one at a time within the room that the tokenizer asks for. */
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "fuzz.h"
 
 static void decode(const berth_tokenizer *tokenizer, const int32_t *tokens, size_t count) {
@@ -37,8 +38,33 @@ static void encode_within(const berth_tokenizer *tokenizer, piece text, const in
     berth_free(end);
 }
 
+/* Ranks come after a line for each byte, and have semicolons for line breaks. */
+static void put_ranks(piece lines) {
+    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    buffer file = {0};
+    for (unsigned byte = 0; byte < 256 && lines.length > 0; byte++)
+        buffer_format(&file, "%c%c== %u\n", digits[byte >> 2], digits[(byte & 3) << 4], byte);
+    for (size_t i = 0; i < lines.length; i++)
+        buffer_append(&file, lines.data[i] == ';' ? "\n" : lines.data + i, 1);
+    put_file("tiktoken.model", (piece){file.data, file.length});
+    buffer_free(&file);
+}
+
+/* tiktoken's tokens stand for the text's very bytes. */
+static void require_round_trip(const berth_tokenizer *tokenizer, piece text, const int32_t *tokens,
+                               size_t count) {
+    char *decoded = NULL;
+    size_t length = 0;
+    REQUIRE(berth_decode(tokenizer, tokens, count, false, &decoded, &length, NULL) == BERTH_OK);
+    REQUIRE(length == text.length && (length == 0 || memcmp(decoded, text.data, length) == 0));
+    berth_free(decoded);
+}
+
 bool try_input(piece input) {
-    put_file("tokenizer.json", next_part(&input));
+    piece first = next_part(&input), none = piece_of("");
+    bool has_ranks = first.length > 0 && first.data[0] != '{';
+    put_file("tokenizer.json", has_ranks ? none : first);
+    put_ranks(has_ranks ? first : none);
     put_file("tokenizer_config.json", next_part(&input));
     berth_tokenizer *tokenizer = NULL;
     berth_error error;
@@ -50,6 +76,8 @@ bool try_input(piece input) {
         berth_encode(tokenizer, input.data, input.length, true, &tokens, &count, &error), &error);
     if (encoded) {
         decode(tokenizer, tokens, count);
+        if (has_ranks)
+            require_round_trip(tokenizer, input, tokens, count);
         encode_within(tokenizer, input, tokens, count, count);
         encode_within(tokenizer, input, tokens, count, (count + 1) / 2);
         berth_free(tokens);

@@ -35,6 +35,7 @@ CONFIGS = stand_ins("config.json", "hf_quant_config.json", "quant_model_descript
 TEXT = stand_ins(
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

@@ -103,9 +103,10 @@ UNSUPPORTED = [
     *[
         ("pre_tokenizer", split("ab" + construct), f"at offset {offset}: {construct[offset - 2 :]}")
         for construct, offset in [
-            *[(text, 2) for text in [r"\w", r"\b", r"\h", r"\C", r"\K", r"\xe9", r"\p{Han}"]],
+            *[(text, 2) for text in [r"\w", r"\b", r"\h", r"\C", r"\K", r"\xe9", r"\p{Word}"]],
             *[(text, 2) for text in ["(?m:.)", "(?i)a|b", "(*ACCEPT)", "{,2}", "{1,2}+", "{2}?"]],
             *[(text, 4) for text in ["[a[b]]", "[a&&b]"]],
+            *[(rf"[\p{{L}}&&{rest}", 8) for rest in ["]", "[^a]]", "[^]]", r"\p{Han}]", r"\p{L}"]],
         ]
     ],
 ]
@@ -185,7 +186,8 @@ def test_a_file_that_is_not_json_is_named(name, content, expected, tmp_path):
 
 
 def test_only_an_absent_tokenizer_json_is_not_found(tmp_path):
-    assert refusal(tmp_path) == (Status.NOT_FOUND, f"{tmp_path}/tokenizer.json does not exist")
+    neither = f"{tmp_path} has neither tokenizer.json nor tiktoken.model"
+    assert refusal(tmp_path) == (Status.NOT_FOUND, neither)
     (tmp_path / "tokenizer.json").symlink_to("nowhere")
     assert refusal(tmp_path)[0] == Status.INVALID
 

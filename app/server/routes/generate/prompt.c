@@ -12,7 +12,9 @@ static berth_status require_tokenizer(const service *served, berth_error *error)
     if (served->tokenizer)
         return BERTH_OK;
     return fail(error, BERTH_UNSUPPORTED,
-                "%s has no tokenizer.json, so it takes and gives token ids only", served->name);
+                "%s has no tokenizer.json, nor Kimi's tiktoken.model with its "
+                "tokenizer_config.json, so it takes and gives token ids only",
+                served->name);
 }
 
 /* Text that a template has rendered starts with its own BOS, and a second one hurts the model. */
