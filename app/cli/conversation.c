@@ -32,15 +32,14 @@ static berth_status add_message(conversation *self, const char *role, const char
 }
 
 berth_status conversation_open(conversation *self, const char *folder,
-                               const berth_tokenizer *tokenizer, bool raw, const char *system,
+                               const berth_chat_options *template, const char *system,
                                berth_error *error) {
-    *self = (conversation){
-        .tokenizer = tokenizer, .messages = json_object_new_array(), .first_turn = system != NULL};
+    *self = (conversation){.messages = json_object_new_array(), .first_turn = system != NULL};
     if (!self->messages)
         return fail_memory(error, "the conversation");
     if (system)
         TRY(add_message(self, "system", system, strlen(system), error));
-    return raw ? BERTH_OK : berth_chat_open(folder, &self->chat, error);
+    return template ? berth_chat_open_with(folder, template, &self->chat, error) : BERTH_OK;
 }
 
 void conversation_close(conversation *self) {
@@ -104,6 +103,7 @@ static berth_status encode_plain(const conversation *self, size_t skipped, promp
 static berth_status encode(const conversation *self, size_t skipped, prompt *next,
                            berth_error *error) {
     berth_status status = self->chat ? encode_chat(self, skipped, next, error) : BERTH_NOT_FOUND;
+    next->lacks_template = self->chat && status == BERTH_NOT_FOUND;
     return status == BERTH_NOT_FOUND ? encode_plain(self, skipped, next, error) : status;
 }
 

@@ -16,12 +16,13 @@ typedef struct prompt {
     int32_t *tokens; /* released with berth_free */
     size_t count;
     size_t forgotten_turns; /* to make it fit */
+    bool lacks_template;    /* one was wanted, but it is plain text */
 } prompt;
 
-/* Uses the chat template in `folder`, unless it is `raw` or there is none. `system` may be NULL.
- * `tokenizer` is kept. Close `self` even after a failure. */
+/* Uses a chat template, unless `template` is NULL or there is none. `system` may be NULL. Set
+ * `tokenizer` before the first question, and close `self` even after a failure. */
 berth_status conversation_open(conversation *self, const char *folder,
-                               const berth_tokenizer *tokenizer, bool raw, const char *system,
+                               const berth_chat_options *template, const char *system,
                                berth_error *error);
 void conversation_close(conversation *self);
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "app/cli/answer.h"
+#include "app/cli/chat_flags.h"
 #include "app/cli/command.h"
 #include "app/cli/launch.h"
 #include "app/common/output.h"
@@ -18,6 +19,7 @@ typedef struct run_settings {
     launch engine;
     const char *prompt, *system;
     bool raw;
+    berth_chat_options template;
     berth_sampling sampling;
     bool is_given[sizeof(berth_sampling)]; /* by a flag, at each field's offset */
     const char *stop_strings[BERTH_MAX_STOP_STRINGS];
@@ -28,7 +30,7 @@ typedef struct chat {
     berth_info info;
     berth_sampling sampling;
     conversation history;
-    bool interactive;
+    bool interactive, told_of_template;
 } chat;
 
 static berth_sampling with_suggestions(const run_settings *settings, const berth_info *info) {
@@ -73,6 +75,10 @@ static berth_status take_turn(chat *self, const char *text, size_t length, berth
         return BERTH_OK;
     }
     TRY(status);
+    if (question.lacks_template && !self->told_of_template)
+        notice("the model has no chat template, so the text is continued as it is; give one with "
+               "--chat-template");
+    self->told_of_template |= question.lacks_template;
     if (question.forgotten_turns)
         notice("the context of %zu tokens is full: forgot the oldest %zu turn%s", context,
                question.forgotten_turns, question.forgotten_turns == 1 ? "" : "s");
@@ -112,11 +118,12 @@ static berth_status talk(chat *self, const run_settings *settings, berth_error *
     const char *folder = settings->engine.folder;
     const berth_tokenizer *tokenizer = berth_get_tokenizer(self->engine);
     if (!tokenizer)
-        return fail(error, BERTH_NOT_FOUND, "%s has no tokenizer.json, so it can't read text",
+        return fail(error, BERTH_NOT_FOUND,
+                    "%s has no tokenizer.json, nor Kimi's tiktoken.model with its "
+                    "tokenizer_config.json, so it can't read text",
                     folder);
     self->sampling = with_suggestions(settings, &self->info);
-    TRY(conversation_open(&self->history, folder, tokenizer, settings->raw, settings->system,
-                          error));
+    self->history.tokenizer = tokenizer;
     return settings->prompt ? take_turn(self, settings->prompt, strlen(settings->prompt), error)
                             : converse(self, error);
 }
@@ -125,8 +132,14 @@ static berth_status run(const char *model, void *parsed, berth_error *error) {
     run_settings *settings = parsed;
     chat self = {0};
     TRY(launch_resolve(&settings->engine, model, HUB_EVERYTHING, error));
-    TRY(launch_open(&settings->engine, &self.engine, &self.info, error));
-    berth_status status = talk(&self, settings, error);
+    /* First, so that a mistake in a flag does not wait for the weights. */
+    berth_status status =
+        conversation_open(&self.history, settings->engine.folder,
+                          settings->raw ? NULL : &settings->template, settings->system, error);
+    if (status == BERTH_OK)
+        status = launch_open(&settings->engine, &self.engine, &self.info, error);
+    if (status == BERTH_OK)
+        status = talk(&self, settings, error);
     conversation_close(&self.history);
     berth_close(self.engine);
     return status;
@@ -208,6 +221,7 @@ static const flag text_flags[] = {
 static const flag sampling_flags[] = {{.generate = generate_sampling_flag}, {0}};
 
 static const run_settings defaults = {
+    .template.size = sizeof(berth_chat_options),
     .sampling = {.size = sizeof(berth_sampling), .max_tokens = BERTH_REST_OF_CONTEXT}};
 
 const command run_command = {
@@ -216,6 +230,7 @@ const command run_command = {
     .summary = "Answers one prompt, or chats",
     .details = "Without a prompt, each line of standard input is a turn of one conversation.",
     .groups = (const flag_group[]){{"Text", text_flags, 0},
+                                   {"Chat", chat_flags, offsetof(run_settings, template)},
                                    {"Sampling (default: as generation_config.json suggests)",
                                     sampling_flags, 0},
                                    {"Engine", engine_flags, offsetof(run_settings, engine)},

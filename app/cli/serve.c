@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/cli/chat_flags.h"
 #include "app/cli/command.h"
 #include "app/cli/launch.h"
 #include "app/common/output.h"
@@ -16,6 +17,7 @@ typedef struct serve_settings {
     launch engine;
     server_options options;
     service served;
+    berth_chat_options template;
 } serve_settings;
 
 static berth_status parse_logprobs_mode(const flag *self, const char *text, void *field,
@@ -108,15 +110,15 @@ static berth_status open_and_run(serve_settings *self, resources *held, berth_er
     TRY(listener_open(&held->port, &self->options, error));
     warn_if_exposed(&self->options, &held->port);
     TRY(launch_resolve(&self->engine, served->model, HUB_EVERYTHING, error));
+    /* First, so that a mistake in a flag does not wait for the weights. */
+    TRY(berth_chat_open_with(self->engine.folder, &self->template, &held->chat, error));
     TRY(launch_open(&self->engine, &served->engine, &served->info, error));
     TRY(read_architecture(self, &held->config, error));
     if (served->limits.memory_bytes == 0)
         served->limits.memory_bytes = usual_budget(served);
     served->folder = self->engine.folder;
     served->tokenizer = berth_get_tokenizer(served->engine);
-    if (served->tokenizer)
-        TRY(berth_chat_open(served->folder, &held->chat, error));
-    served->chat = held->chat;
+    served->chat = served->tokenizer ? held->chat : NULL;
     launch_describe(&self->engine, &served->info, NULL);
     return server_run(served, &self->options, &held->port, error);
 }
@@ -204,6 +206,7 @@ const command serve_command = {
     .summary = "Serves OpenAI's, vLLM's and SGLang's routes on one port",
     .details = "The page at / lists the routes.",
     .groups = (const flag_group[]){{"Server", server_flags, 0},
+                                   {"Chat", chat_flags, offsetof(serve_settings, template)},
                                    {"Limits", limit_flags, 0},
                                    {"Engine", engine_flags, offsetof(serve_settings, engine)},
                                    {0}},
@@ -211,6 +214,7 @@ const command serve_command = {
     .defaults =
         &(const serve_settings){
             .engine.options.max_requests = 16384,
+            .template.size = sizeof(berth_chat_options),
             .options = {.host = "127.0.0.1", .port = 8000, .shutdown_seconds = 25},
             .served.limits = {.body_bytes = 32 * MIB,
                               .prompts = 4096,

@@ -35,7 +35,7 @@ def _plain(value: Any) -> Any:
     return str(value).removeprefix("torch.")
 
 
-def _as_text(keyword: str, value: Any) -> bytes:
+def as_text(keyword: str, value: Any) -> bytes:
     """The value as a command line would have it."""
     if keyword == "init_expert_location":
         if isinstance(value, str | os.PathLike):
@@ -63,7 +63,7 @@ class EngineArgs:
             value = given[keyword]
             is_list = _options()[keyword].is_list and not isinstance(value, str)
             for each in value if is_list else [value]:
-                call("args_set", self._args, keyword.encode(), _as_text(keyword, each))
+                call("args_set", self._args, keyword.encode(), as_text(keyword, each))
         warning = c_char_p()
         call("args_finish", self._args, byref(warning))
         if warning.value:

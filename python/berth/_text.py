@@ -10,24 +10,51 @@ from ctypes import POINTER, byref, c_int32, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from . import _abi
+from ._checks import c_text
 from ._handle import Handle
 from ._library import call, call_raw
+from ._options import as_text
 from .errors import ConflictError, Status, failure
 
 
+class ChatTemplate:
+    """Read at once, because a trainer may delete the folder."""
+
+    def __init__(
+        self,
+        folder: Path,
+        template: str | os.PathLike[str] | None,
+        default_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        options, self._chat = _abi.ChatOptions(), c_void_p()
+        if template is not None:
+            options.chat_template = c_text("chat_template", template)
+        if default_kwargs is not None:
+            options.default_kwargs = as_text("default_chat_template_kwargs", default_kwargs)
+        call("chat_open_with", os.fsencode(folder), byref(options), byref(self._chat))
+        weakref.finalize(self, call_raw, "chat_close", self._chat).atexit = False
+
+    def render(self, chat: Mapping[str, Any]) -> bytes:
+        request, text, length = json.dumps(chat).encode(), c_void_p(), c_size_t()
+        call("chat_render", self._chat, request, len(request), byref(text), byref(length))
+        rendered = ctypes.string_at(text, length.value)
+        call_raw("free", text)
+        return rendered
+
+
 class TextCodec:
-    def __init__(self, handle: Handle, folder: Path) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, template: ChatTemplate) -> None:
+        self._handle, self._template = handle, template
         self._tokenizer = handle.call_raw("get_tokenizer")
         self._decoded_tokens: dict[int, str] = {}
-        self._chat = c_void_p()
-        if self._tokenizer:  # now, because a trainer may delete the folder
-            call("chat_open", os.fsencode(folder), byref(self._chat))
-            weakref.finalize(self, call_raw, "chat_close", self._chat).atexit = False
 
     def _require_tokenizer(self) -> None:
         if not self._tokenizer:
-            message = "the model has no tokenizer.json, so it takes and gives token ids only"
+            message = (
+                "the model has no tokenizer.json, nor Kimi's tiktoken.model with its "
+                "tokenizer_config.json, so it takes and gives token ids only"
+            )
             raise failure(Status.UNSUPPORTED, message)
 
     def _encode(self, text: bytes, add_special: bool) -> list[int]:
@@ -49,10 +76,7 @@ class TextCodec:
 
     def render(self, chat: Mapping[str, Any]) -> dict[str, Any]:
         self._require_tokenizer()
-        request, text, length = json.dumps(chat).encode(), c_void_p(), c_size_t()
-        call("chat_render", self._chat, request, len(request), byref(text), byref(length))
-        rendered = ctypes.string_at(text, length.value)
-        call_raw("free", text)
+        rendered = self._template.render(chat)
         return {"prompt": rendered.decode(), "prompt_token_ids": self._encode(rendered, False)}
 
     def decode_token(self, token: int) -> str | None:

@@ -21,7 +21,7 @@ from ._prompts import Prompt, RequestInputs
 from ._request import Context, Request
 from ._sampling_fields import suggestions
 from ._tensors import TensorSource, as_safetensors
-from ._text import TextCodec
+from ._text import ChatTemplate, TextCodec
 from ._threads import interruptibly
 from ._updating import Update
 from .errors import invalid, logger
@@ -52,6 +52,8 @@ class LLM(Engine):
         download_dir: str | os.PathLike[str] | None = None,
         hf_token: str | bool | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
         logprobs_mode: str | None = None,
         enable_return_routed_experts: bool = False,
@@ -62,6 +64,7 @@ class LLM(Engine):
         refuse_if_asked("tokenizer", None if str(tokenizer) == str(model) else tokenizer)
         download = {"revision": revision, "cache_dir": download_dir, "token": hf_token}
         self.folder = _hub.resolve(model, not args.options.dummy_weights, **download)
+        template = ChatTemplate(self.folder, chat_template, default_chat_template_kwargs)
 
         def start() -> Handle:
             return Handle(args.for_folder(self.folder))
@@ -74,7 +77,7 @@ class LLM(Engine):
         self._pause_reasons: set[str] = set()  # it resumes once each has had its own resume call
         self._info = info = _abi.Info()
         self._handle.call_raw("get_info", byref(info))
-        self._context = Context(self._handle, info, TextCodec(self._handle, self.folder))
+        self._context = Context(self._handle, info, TextCodec(self._handle, template))
         self.max_model_len = info.max_model_len
         if not args.options.max_model_len and info.max_model_len < info.trained_model_len:
             message = "max_model_len is lowered from %d to %d to fit max_total_tokens"

@@ -64,8 +64,9 @@ static berth_status show_answer(drill *self, json_object *reply, berth_error *er
     if (!tokenizer)
         return BERTH_OK;
     conversation chat;
-    berth_status status =
-        conversation_open(&chat, self->options.model, tokenizer, false, NULL, error);
+    berth_chat_options own = {.size = sizeof own};
+    berth_status status = conversation_open(&chat, self->options.model, &own, NULL, error);
+    chat.tokenizer = tokenizer;
     if (status == BERTH_OK)
         status = ask(self, &chat, reply, error);
     conversation_close(&chat);

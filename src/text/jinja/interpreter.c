@@ -49,13 +49,39 @@ static jinja_value evaluate_dict(jinja_context *context, jinja_scope *scope,
     return dict;
 }
 
+static void spread_items(jinja_context *context, jinja_list *positional, jinja_value value) {
+    jinja_items items = jinja_iterate(context, value);
+    jinja_spend(context, items.count);
+    for (size_t i = 0; i < items.count; i++)
+        jinja_append(context, positional, items.at[i]);
+}
+
+static void spread_entries(jinja_context *context, jinja_table *named, jinja_value dict) {
+    jinja_require_defined(context, dict);
+    if (dict.kind != JINJA_DICT)
+        jinja_fail(context, "** needs a dict, but got %s", jinja_describe(dict));
+    size_t written = named->count;
+    jinja_spend(context, dict.table->count);
+    for (size_t i = 0; i < dict.table->count; i++) {
+        jinja_entry entry = dict.table->entries[i];
+        jinja_span name = jinja_expect_string(context, entry.key, "a key of **");
+        if (jinja_find_entry(context, &(jinja_table){named->entries, written, written}, entry.key))
+            jinja_fail(context, "the argument '%.*s' is given twice", JINJA_QUOTE(name));
+        jinja_add(context, named, entry.key, entry.value);
+    }
+}
+
 static jinja_arguments evaluate_arguments(jinja_context *context, jinja_scope *scope,
                                           const jinja_node *call) {
     jinja_list positional = {0};
     jinja_table named = {0};
     for (const jinja_node *argument = call->operands; argument; argument = argument->next) {
         jinja_value value = evaluate(context, scope, argument->subject);
-        if (argument->name.length)
+        if (argument->kind == NODE_STAR)
+            spread_items(context, &positional, value);
+        else if (argument->kind == NODE_DOUBLE_STAR)
+            spread_entries(context, &named, value);
+        else if (argument->name.length)
             jinja_set(context, &named, jinja_string(argument->name), value);
         else
             jinja_append(context, &positional, value);
@@ -72,6 +98,23 @@ static jinja_value macro_argument(jinja_context *context, const jinja_arguments 
                : jinja_get(context, &arguments->named, jinja_string(parameter->name));
 }
 
+/* The named arguments that no parameter has taken. One that was given by position takes none. */
+static jinja_value spare_named(jinja_context *context, const jinja_node *definition,
+                               const jinja_arguments *arguments) {
+    jinja_value spare = jinja_dict(context);
+    for (size_t i = 0; i < arguments->named.count; i++) {
+        jinja_entry entry = arguments->named.entries[i];
+        size_t index = 0;
+        const jinja_node *parameter = definition->operands;
+        for (; parameter && !jinja_same(parameter->name, entry.key.text); index++)
+            parameter = parameter->next;
+        jinja_spend(context, index + 1);
+        if (!parameter || index < arguments->positional.count)
+            jinja_add(context, spare.table, entry.key, entry.value);
+    }
+    return spare;
+}
+
 static jinja_value call_macro(jinja_context *context, jinja_value macro,
                               const jinja_arguments *arguments) {
     const jinja_node *definition = macro.macro.definition, *parameter;
@@ -82,6 +125,19 @@ static jinja_value call_macro(jinja_context *context, jinja_value macro,
         used += jinja_given(value);
         jinja_set(context, &scope->variables, jinja_string(parameter->name),
                   jinja_given(value) ? value : jinja_undefined(parameter->name));
+    }
+    if (definition->takes_varargs) {
+        jinja_items spare = {0}, all = arguments->positional;
+        if (all.count > index)
+            spare = (jinja_items){all.at + index, all.count - index};
+        jinja_add(context, &scope->variables, jinja_word("varargs"),
+                  jinja_sequence(JINJA_TUPLE, spare));
+        used += spare.count;
+    }
+    if (definition->takes_kwargs) {
+        jinja_value spare = spare_named(context, definition, arguments);
+        jinja_add(context, &scope->variables, jinja_word("kwargs"), spare);
+        used += spare.table->count;
     }
     size_t given = arguments->positional.count + arguments->named.count;
     if (used != given)

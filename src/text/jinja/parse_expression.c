@@ -118,20 +118,25 @@ static jinja_node *parse_primary(jinja_parser *parser) {
     return inner;
 }
 
-/* What follows a "(". */
+/* What follows a "(". Positional arguments come first, and `**` last. */
 static jinja_node *parse_arguments(jinja_parser *parser) {
     jinja_node *first = NULL;
-    bool named = false;
+    bool named = false, starred = false, ended = false;
     for (jinja_node **tail = &first; jinja_more_items(parser, ")", !first); tail = &(*tail)->next) {
-        if (jinja_token_is(parser->token, "*") || jinja_token_is(parser->token, "**"))
-            jinja_refuse(parser->context, "unpacking arguments with %.*s",
-                         JINJA_QUOTE(parser->token->text));
+        if (ended)
+            unexpected(parser, "'", ")");
         *tail = jinja_new_node(parser->context, NODE_ARGUMENT);
-        if (parser->token->kind == TOKEN_NAME && jinja_token_is(parser->token + 1, "=")) {
+        if (jinja_accept(parser, "**")) {
+            (*tail)->kind = NODE_DOUBLE_STAR;
+            ended = true;
+        } else if (!starred && jinja_accept(parser, "*")) {
+            (*tail)->kind = NODE_STAR;
+            starred = true;
+        } else if (parser->token->kind == TOKEN_NAME && jinja_token_is(parser->token + 1, "=")) {
             (*tail)->name = jinja_parse_name(parser);
             jinja_take(parser);
             named = true;
-        } else if (named) {
+        } else if (named || starred) {
             unexpected(parser, "", "another named argument");
         }
         (*tail)->subject = jinja_parse_expression(parser);

@@ -26,8 +26,7 @@ static void use(frame *scope, jinja_span name) {
 
 static void note_read(frame *scope, const jinja_node *node) {
     jinja_span name = node->name;
-    if (scope->in_macro && !is_used(scope, name) &&
-        (jinja_is(name, "varargs") || jinja_is(name, "kwargs") || jinja_is(name, "caller")))
+    if (scope->in_macro && !is_used(scope, name) && jinja_is(name, "caller"))
         jinja_refuse(scope->context, "a macro that uses '%.*s'", JINJA_QUOTE(name));
     use(scope, name);
 }
@@ -75,10 +74,55 @@ static void note_uses(frame *scope, jinja_node *node, bool in_branch) {
     jinja_leave(scope->context);
 }
 
+typedef enum first_use { UNUSED, READ, BOUND } first_use;
+
+static bool has_parameter(jinja_context *context, const jinja_node *macro, const char *name) {
+    for (const jinja_node *parameter = macro->operands; parameter; parameter = parameter->next) {
+        jinja_spend(context, 1);
+        if (jinja_is(parameter->name, name))
+            return true;
+    }
+    return false;
+}
+
+/* How a name first appears in the statements, those of inner scopes included. */
+static first_use find_use(jinja_context *context, const jinja_node *node, const char *name) {
+    first_use found = UNUSED;
+    jinja_enter(context);
+    for (; node && found == UNUSED; node = node->next) {
+        jinja_spend(context, 1);
+        bool is_loop = node->kind == NODE_FOR;
+        const jinja_node *parts[] = {is_loop ? NULL : node->condition,
+                                     node->subject,
+                                     node->operands,
+                                     node->body,
+                                     node->otherwise,
+                                     is_loop ? node->condition : NULL};
+        if (node->kind == NODE_NAME && jinja_is(node->name, name))
+            found = READ;
+        else if (node->kind == NODE_MACRO ? has_parameter(context, node, name)
+                                          : find_use(context, node->target, name) != UNUSED)
+            found = BOUND;
+        for (size_t i = 0; i < COUNT_OF(parts) && found == UNUSED; i++)
+            found = parts[i] ? find_use(context, parts[i], name) : UNUSED;
+    }
+    jinja_leave(context);
+    return found;
+}
+
+/* A macro gathers its spare arguments under `varargs` or `kwargs` if it reads that name first. */
+static bool gathers(frame *scope, const jinja_node *macro, const char *name) {
+    if (has_parameter(scope->context, macro, name) ||
+        find_use(scope->context, macro->body, name) != READ)
+        return false;
+    use(scope, jinja_span_of(name));
+    return true;
+}
+
 static void resolve_inner(const frame *scope, jinja_node *node);
 
 /* `owner` is the loop or macro whose variables the scope starts with, if any. */
-static void resolve(const frame *outer, const jinja_node *owner, jinja_node **body) {
+static void resolve(const frame *outer, jinja_node *owner, jinja_node **body) {
     frame scope = {
         .context = outer->context, .outer = outer, .in_macro = outer->in_macro, .body = body};
     if (owner && owner->kind == NODE_FOR) {
@@ -86,6 +130,8 @@ static void resolve(const frame *outer, const jinja_node *owner, jinja_node **bo
         use(&scope, jinja_span_of("loop"));
     } else if (owner) {
         scope.in_macro = true;
+        owner->takes_varargs = gathers(&scope, owner, "varargs");
+        owner->takes_kwargs = gathers(&scope, owner, "kwargs");
         for (const jinja_node *parameter = owner->operands; parameter; parameter = parameter->next)
             use(&scope, parameter->name);
         note_uses(&scope, owner->operands, false);

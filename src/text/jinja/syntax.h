@@ -18,6 +18,8 @@ typedef enum jinja_node_kind {
     NODE_FILTER,      /* subject | name(operands), and builtin unless the name is unknown */
     NODE_TEST,        /* subject is name(operands), likewise */
     NODE_ARGUMENT,    /* name=subject; in a call the name is optional, in a macro the subject is */
+    NODE_STAR,        /* *subject, among the arguments of a call */
+    NODE_DOUBLE_STAR, /* **subject, likewise */
     NODE_NOT,         /* not subject */
     NODE_SIGN,        /* operation subject */
     NODE_AND,         /* subject and operands */
@@ -42,6 +44,7 @@ struct jinja_node {
     jinja_node_kind kind;
     jinja_operator operation;
     uint32_t line;
+    bool takes_varargs, takes_kwargs; /* a macro whose body reads that name */
     jinja_span name;
     jinja_value constant;
     const struct jinja_builtin *builtin;

@@ -1,6 +1,9 @@
 """The templates of published models, against transformers."""
 
+import importlib.util
+import itertools
 import json
+from pathlib import Path
 
 import jinja2
 import pytest
@@ -188,3 +191,16 @@ def test_a_very_long_conversation_is_within_the_limits(published):
     ]
     for name, _, chat in published:
         assert chat.render(turn * 500, tools=TOOLS).count("word") == 400 * 500, name
+
+
+@pytest.mark.slow
+def test_trl_s_templates_of_the_moe_families_render_as_in_transformers(tmp_path):
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    paths = [path for name in ("deepseekv", "glm", "gptoss") for path in folder.glob(f"{name}*")]
+    paths = [path for path in paths if "training" not in path.name]
+    assert any("**" in path.read_text(encoding="utf-8") for path in paths)
+    for path in paths:
+        files = {"chat_template.jinja": path.read_bytes(), "tokenizer_config.json": TOKENS}
+        chat, source = model(tmp_path, files), path.read_text(encoding="utf-8")
+        for messages, options in itertools.product(CONVERSATIONS, OPTIONS):
+            assert_agreement(path.name, source, chat, messages, options)

@@ -179,6 +179,16 @@ TEMPLATES = [
     "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(60) }}",
     "{% macro m() %}{{ x }}{{ loop }}{% endmacro %}{% for x in xs %}[{{ m() }}]{% endfor %}",
     "{% for x in xs %}{% macro m() %}{{ x }}{% endmacro %}{% set f = m %}{{ f() }}{% endfor %}",
+    # Unpacking and gathering arguments
+    "{{ range(*[1, 9], ) | list, range(0, *(4, 2)) | list, dict(*missing), dict(z=1, **d) }}",
+    "{{ s | replace(*'lL', **{'count': 1}), n is divisibleby(*[7]), '{b}{0}'.format(*d, **d) }}",
+    "{% macro m(a, b=2, c=3) %}{{ a, b, c }}{% endmacro %}{{ m(c=5, *[1]) }}{{ m(**{'a': 0}) }}",
+    "{% macro m(a, b=2) %}{{ a, b, varargs, kwargs }}{% endmacro %}"
+    "{{ m() }}{{ m(*xs) }}{{ m(1, *xs, z=1, **d) }}{{ m(1, a=3, b=4) }}",
+    "{% set kwargs = 1 %}{% macro m() %}{% for x in varargs %}{{ x, kwargs }}{% endfor %}"
+    "{% endmacro %}{{ m(5, 6, k=7) }}",
+    "{% macro m(varargs) %}{% set kwargs = n %}{{ varargs, kwargs }}{% endmacro %}{{ m(1) }}",
+    "{% macro m() %}{% macro i() %}{{ varargs }}{% endmacro %}{{ i(2) }}{% endmacro %}{{ m(1) }}",
     *(f"{{{{ [{line}] }}}}" for line in EXPRESSIONS),
     *(
         f"{{% for x in {KINDS} %}}{{{{ x is {test} }}}}{{% endfor %}}"
@@ -241,6 +251,16 @@ ERRORS = [
     ("{% break %}", "'break' must be directly inside a loop"),
     ("{{ (1] }}", "expected ')', but found ']'"),
     ("{{ dict(a=1, 2) }}", "expected another named argument"),
+    ("{{ range(*xs, 2) }}", "expected another named argument"),
+    ("{{ range(*xs, *xs) }}", "expected another named argument"),
+    ("{{ dict(**d, a=1) }}", "expected ')', but found 'a'"),
+    ("{{ range(*n) }}", "an integer is not iterable"),
+    ("{{ dict(**xs) }}", "** needs a dict, but got a list"),
+    ("{{ dict(**missing) }}", "'missing' is undefined"),
+    ("{{ dict(**{1: 2}) }}", "a key of ** needs a string"),
+    ("{{ dict(b=1, **d) }}", "the argument 'b' is given twice"),
+    ("{% macro m() %}{{ varargs }}{% endmacro %}{{ m(1, a=2) }}", "only 1 of these 2 arguments"),
+    ("{% macro m() %}{% set kwargs = kwargs %}{% endmacro %}{{ m(a=2) }}", "only 0 of these 1"),
     ("{{ n ? 1 }}", "unexpected character '?'"),
     ("{{ '\\x4' }}", "an escape has 1 digits, but needs 2"),
 ]
@@ -251,8 +271,7 @@ REFUSALS = [
     ("{% block a %}{% endblock %}", "the tag 'block'"),
     ("{% for x in xs recursive %}{% endfor %}", "a recursive loop"),
     ("{% for x in xs %}{{ loop.changed(x) }}{% endfor %}", "'changed' of a loop"),
-    ("{% macro m() %}{{ varargs }}{% endmacro %}", "a macro that uses 'varargs'"),
-    ("{{ range(*xs) | list }}", "unpacking arguments with *"),
+    ("{% macro m() %}{{ caller }}{% endmacro %}", "a macro that uses 'caller'"),
     ("{{ s | wordwrap }}", "the filter 'wordwrap'"),
     ("{{ words | map('center') | list }}", "the filter 'center'"),
     ("{{ s is escaped }}", "the test 'escaped'"),
