@@ -46,7 +46,9 @@ typedef enum berth_dtype {
     BERTH_FLOAT8_E4M3,
     BERTH_INT8,
     BERTH_INT32,
-    BERTH_INT64
+    BERTH_INT64,
+    BERTH_UINT8,
+    BERTH_FLOAT8_E8M0
 } berth_dtype;
 
 /* This library's release, as "major.minor.patch". */

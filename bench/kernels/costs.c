@@ -38,7 +38,7 @@ static cost matmul_cost(const matmul_job *job, bool is_gemv, size_t rows, size_t
         outputs += part->rows;
     }
     size_t columns = job->parts[0].columns, written = outputs * FLOAT;
-    if (job->epilogue == EPILOGUE_SWIGLU)
+    if (job->epilogue == EPILOGUE_SWIGLU || job->epilogue == EPILOGUE_CLAMPED)
         written = outputs / 2 * (job->choices && !is_gemv ? HALF : FLOAT);
     if (job->epilogue == EPILOGUE_RELU2 && job->choices && !is_gemv)
         written = outputs * HALF;
@@ -63,6 +63,33 @@ static cost attention_cost(const attention_op *job, const batch *host, bool deco
             sum.flops += 4 * job->heads * size * size_min(each->first_position + row + 1, window);
     }
     return sum;
+}
+
+/* For latent attention or its indexer. A span reads its lines once, unless each row has picks. */
+static cost latent_cost(const op *source, bool picks, const batch *host) {
+    const attention_op *attention = &source->attention;
+    bool indexes = source->kind == OP_PICK;
+    size_t size = indexes ? source->pick.cache.head_size : attention->cache.head_size;
+    size_t each =
+        indexes ? source->pick.heads * size : attention->heads * (size + attention->latent);
+    size_t most = !indexes && attention->picks.data ? attention->picks.most : SIZE_MAX;
+    cost sum = {0};
+    for (const span *rows = host->spans; rows < host->spans + host->counts->spans; rows++) {
+        size_t seen = 0, end = rows->first_position + rows->rows;
+        for (size_t position = rows->first_position; position < end; position++)
+            seen += size_min(position + 1, most);
+        sum.bytes +=
+            picks ? seen * FLOAT : size_min(seen, end) * size * HALF + rows->rows * each * FLOAT;
+        sum.flops += picks ? 0 : 2 * seen * each;
+    }
+    return sum;
+}
+
+static cost per_head_cost(const row_job *job, size_t rows) {
+    const per_head_op *step = &job->step.per_head;
+    size_t weights = step->heads * step->rows * job->table.bytes / PANEL_ROWS;
+    return (cost){.bytes = weights + rows * step->heads * (step->rows + job->table.columns) * FLOAT,
+                  .flops = 2 * rows * step->heads * step->rows * job->table.columns};
 }
 
 /* Each sequence reads its state and writes it. The arithmetic is not the tensor cores', so it is
@@ -103,6 +130,9 @@ static size_t row_bytes(const gpu_launch *launch, const op *source) {
     case KERNEL_rope: /* the rotation; queries in and out; keys and values into the cache */
         return rope->cache.head_size *
                (FLOAT + rope->heads * 2 * FLOAT + rope->cache.heads * 2 * (FLOAT + HALF));
+    case KERNEL_latent_rope:
+        return source->latent_rope.cache.head_size *
+               ((source->latent_rope.heads + 1) * FLOAT + HALF);
     case KERNEL_route:
         return source->route.router.experts * FLOAT +
                source->route.router.per_token * (sizeof(expert_choice) + HALF);
@@ -127,6 +157,11 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
         found->bytes = host->counts->spans * sizeof(span);
     } else if (source->kind == OP_CONV || source->kind == OP_RECURRENCE) {
         *found = recurrent_cost(source, host);
+    } else if (launch->kernel == KERNEL_per_head) {
+        *found = per_head_cost(launch->argument, rows);
+    } else if (source->kind == OP_PICK ||
+               (source->kind == OP_ATTENTION && source->attention.latent)) {
+        *found = latent_cost(source, launch->kernel == KERNEL_pick, host);
     } else if (is_named(launch, "decode") || is_named(launch, "prefill")) {
         *found = attention_cost(&source->attention, host, is_named(launch, "decode"));
     } else if (is_named(launch, "gemv") || is_named(launch, "slim") || is_named(launch, "wide") ||

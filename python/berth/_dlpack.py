@@ -11,7 +11,7 @@ HOST = (1, 0)
 _HOST_DEVICES = {1, 3, 11}  # plain memory, and that which CUDA or ROCm has pinned
 _CUDA = 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_FLOAT8_E4M3FN = 10
+_FLOAT8 = {10: "float8_e4m3fn", 14: "float8_e8m0fnu"}
 _VERSIONED_PREFIX_BYTES = 32  # a version, a context, a deleter and flags
 
 
@@ -69,7 +69,7 @@ def _export(tensor: Any, **request: Any) -> tuple[object, _Tensor]:
 
 def _as_array(capsule: object, found: _Tensor) -> tuple[str, NDArray[Any]]:
     kind = f"{_KINDS.get(found.code, f'type {found.code} of ')}{found.bits}"
-    kind = "float8_e4m3fn" if found.code == _FLOAT8_E4M3FN else kind
+    kind = _FLOAT8.get(found.code, kind)
     return kind if found.lanes == 1 else f"{kind}x{found.lanes}", np.asarray(
         _CapsuleOwner(capsule, found)
     )

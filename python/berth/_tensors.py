@@ -27,6 +27,8 @@ _TYPES = {
     "float16": (Dtype.FLOAT16, "F16"),
     "float32": (Dtype.FLOAT32, "F32"),
     "float8_e4m3fn": (Dtype.FLOAT8_E4M3, "F8_E4M3"),
+    "float8_e8m0fnu": (Dtype.FLOAT8_E8M0, "F8_E8M0"),
+    "uint8": (Dtype.UINT8, "U8"),
     "int8": (Dtype.INT8, "I8"),
     "int32": (Dtype.INT32, "I32"),
     "int64": (Dtype.INT64, "I64"),

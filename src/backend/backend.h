@@ -29,15 +29,17 @@ typedef struct region {
 enum { PACK_ROWS = 16 };
 
 typedef enum stored_part {
-    PART_CODES,  /* a byte each: E4M3 bits, an int8_t, or 0 to 15 */
-    PART_SCALES, /* in the format's dtype */
-    PART_ZEROS   /* a byte each: an int8_t for CODES_INT8, a uint8_t for CODES_UINT4 */
+    PART_CODES,     /* a byte each: E4M3 bits, an int8_t, or 0 to 15 */
+    PART_SCALES,    /* in the format's dtype */
+    PART_ZEROS,     /* a byte each: an int8_t for CODES_INT8, a uint8_t for CODES_UINT4 */
+    PART_ROW_SCALES /* of CODES_NVFP4: one column of float32 */
 } stored_part;
 
 /* How a checkpoint's own bytes, such as GPTQ's and AWQ's packed words, differ from those above.
  * Strides then count its elements. */
 typedef struct stored_form {
-    /* One of these is 3 if eight rows' or columns' codes share an element, which is a uint32_t. */
+    /* One of these is 3 if eight rows' or columns' codes share an element, which is a uint32_t. The
+     * second is 1 if two columns' codes share a byte. */
     uint8_t row_shift, column_shift;
     bool interleaved;   /* such a word has its even codes first, as in AWQ */
     berth_dtype scales; /* the dtype of a slice of scales */

@@ -16,9 +16,13 @@ enum {
     WIDTH_MULTIPLE = 64,
     /* The CPU's online softmax merges blocks of this many absolute positions, in order. */
     ATTENTION_BLOCK = 256,
-    /* A group of quantized weights is a multiple of this many inputs, or a whole row. */
+    /* A group of quantized weights is a multiple of this many inputs, or a whole row, */
     GROUP_MULTIPLE = 32,
+    NVFP4_GROUP = 16, /* but for these */
     MAX_HEAD_SIZE = 512,
+    MAX_LATENT_KEY = MAX_HEAD_SIZE + 128,
+    MAX_INDEX_HEADS = 128,
+    MAX_INDEX_KEY = 256,
     MAX_EXPERTS_PER_TOKEN = 64,
     MAX_EXPERT_GROUPS = 32,
     MAX_CACHE_GROUPS = 4,
@@ -73,11 +77,16 @@ static inline batch batch_of_group(batch all, size_t group) {
 
 /* What stands for each weight. With codes, the weight is (code - zero) * scale. */
 typedef enum weight_codes {
-    CODES_NONE, /* the weight itself */
-    CODES_FP8,  /* E4M3, with no zero point */
-    CODES_INT8, /* -128 to 127; the zero is 0 unless it is stored */
-    CODES_UINT4 /* 0 to 15; the zero is 8 unless it is stored */
+    CODES_NONE,  /* the weight itself */
+    CODES_FP8,   /* E4M3, with no zero point */
+    CODES_INT8,  /* -128 to 127; the zero is 0 unless it is stored */
+    CODES_UINT4, /* 0 to 15; the zero is 8 unless it is stored */
+    CODES_MXFP4, /* E2M1, with an E8M0 scale for 32 inputs; see minifloats.h */
+    CODES_NVFP4  /* E2M1, with an E4M3 scale for 16 inputs, and a float32 row scale */
 } weight_codes;
+
+#define CODES_ARE_FP4(codes) ((codes) == CODES_MXFP4 || (codes) == CODES_NVFP4)
+#define CODES_ARE_NIBBLES(codes) ((codes) == CODES_UINT4 || CODES_ARE_FP4(codes))
 
 /* Every row has its own scales: one that a checkpoint shares among rows is repeated. */
 typedef struct weight_format {
@@ -85,6 +94,9 @@ typedef struct weight_format {
     berth_dtype dtype; /* of the scales, or without codes of the weights */
     uint32_t group;    /* the inputs that share a scale and a zero; 0 for a whole row */
     bool has_zeros;
+    /* The slot is a checkpoint's, so floats that are sent to it may lie on that checkpoint's grid,
+     * as after quantization-aware training. They are then given the scales that keep them there. */
+    bool keeps_grid;
 } weight_format;
 
 /* Weights in the back end's own layout, scales and zeros included; `rows` are the outputs. */
@@ -113,7 +125,9 @@ typedef struct rms_norm {
     float offset; /* added to each weight, in float32: 1 for a zero-centred norm */
 } rms_norm;
 
-/* One layer's part of every page of its cache group. */
+/* One layer's part of every page of its cache group. Keys and values lie in the back end's own
+ * layout. A latent cache has one head, and a line for each position: its key, and zeros up to a
+ * multiple of 16 values. */
 typedef struct kv_layer {
     char *data; /* in page 0 */
     size_t page_bytes;
@@ -121,6 +135,8 @@ typedef struct kv_layer {
     berth_dtype dtype;
     uint32_t group;
 } kv_layer;
+
+#define LATENT_LINE(key_size) (((key_size) + 15) / 16 * 16)
 
 #define NO_STATE UINT32_MAX
 
@@ -151,8 +167,15 @@ typedef enum linear_epilogue {
     EPILOGUE_STORE,  /* output = scale * part */
     EPILOGUE_ADD,    /* output += scale * part */
     EPILOGUE_SWIGLU, /* the first output = silu(first part) * second part */
-    EPILOGUE_RELU2   /* output = max(part, 0) squared */
+    EPILOGUE_RELU2,  /* output = max(part, 0) squared */
+    EPILOGUE_CLAMPED /* for experts only: a clamped_swiglu of each two neighbouring outputs */
 } linear_epilogue;
+
+/* gpt-oss's activation. With g = min(gate, limit) and u = up clamped to the limit either way, it
+ * is (u + 1) * g * sigmoid(alpha * g). */
+typedef struct clamped_swiglu {
+    float limit, alpha;
+} clamped_swiglu;
 
 /* Multiplies one input by up to three matrices, such as Q, K and V, with RMSNorm fused in
  * before. */
@@ -195,14 +218,81 @@ typedef struct rope_op {
     kv_layer cache;
 } rope_op;
 
-/* Causal paged attention, with GQA and an optional sliding window. */
+/* For each row, the positions that an indexer has picked for it, in ascending order. There are
+ * `most`, or all that the row sees if those are fewer. */
+typedef struct position_lists {
+    uint32_t *data; /* [rows][most] */
+    size_t most;
+} position_lists;
+
+/* Causal paged attention, with GQA and an optional sliding window, or over a latent cache. */
 typedef struct attention_op {
     activations queries, output;
     size_t heads;
     size_t window; /* the positions that a query sees, its own included; 0 for all */
     float scale;
     kv_layer cache;
+    /* [heads], or NULL. A sink is one more score in the softmax, whose value is zeros. */
+    const float *sinks;
+    /* For a latent cache, and otherwise 0: the start of each key that is also its value. Such
+     * attention has no window and no sinks, but may see only the positions in `picks`. */
+    size_t latent;
+    position_lists picks;
 } attention_op;
+
+static inline size_t attention_value_size(const attention_op *job) {
+    return job->latent ? job->latent : job->cache.head_size;
+}
+
+/* Multi-head latent attention (MLA), absorbed. One matrix would make each head's key and value from
+ * the cached latent. Instead OP_ABSORB multiplies a head's query by the transpose of its key rows,
+ * and after attention OP_EXPAND multiplies its output by its value rows. Both read the matrix in
+ * the slot that the writer packed, in any format, so nothing is derived from it. */
+typedef struct per_head_op {
+    matrix weights;
+    size_t heads, head_rows;
+    size_t first_row, rows; /* among a head's rows */
+    activations input, output;
+    size_t input_stride, output_stride; /* from one head's values to the next's */
+} per_head_op;
+
+/* OP_EXPAND may use so many values of an output row for each head, before it closes them up. */
+static inline size_t expand_room(size_t rows) {
+    return (rows + WIDTH_MULTIPLE - 1) / WIDTH_MULTIPLE * WIDTH_MULTIPLE + WIDTH_MULTIPLE;
+}
+
+/* Norms and rotates the one key that all of a row's heads share, and stores it in a latent cache.
+ * The same part of each query is rotated. It serves both MLA and its indexer.
+ *
+ * The format's range is guarded as in rope_op. A key that does not fit is stored as zeros, with NaN
+ * in its rotary part, which is never part of a value. */
+typedef struct latent_rope_op {
+    activations keys, cos_sin;
+    size_t normed; /* the key's first values */
+    rms_norm norm;
+    const float *norm_bias; /* makes it a LayerNorm; or NULL */
+    size_t first_turned, pairs;
+    bool turns_neighbours; /* values 2i and 2i + 1 are a pair, and not i and i + pairs */
+    size_t heads;
+    activations rotary; /* each query's rotary part as it comes, `rotary_stride` apart */
+    size_t rotary_stride;
+    activations queries; /* [heads][cache.head_size], whose other values are there already */
+    kv_layer cache;
+} latent_rope_op;
+
+/* The indexer of DeepSeek sparse attention. A position's score is the sum over heads of
+ * weight * relu(query . key). Each row picks its best positions, with ties to the lower. */
+typedef struct pick_op {
+    activations queries, weights;
+    size_t heads;
+    kv_layer cache;
+    activations scores; /* room for `score_rows` rows at a time, as long as any sequence */
+    size_t score_rows;
+    position_lists picks;
+    /* The queries of the attention that follows. A row with a score that is NaN gets NaN here, so
+     * that it reaches the logits. */
+    activations spoiled;
+} pick_op;
 
 /* The short convolution: causal and depthwise over the last `taps` positions, then SiLU. Its state
  * is the inputs of the last taps - 1 positions, [oldest first][channels]. */
@@ -328,8 +418,7 @@ typedef struct permute_op {
 } permute_op;
 
 /* The grouped GEMMs: runs each choice's row through the expert in its slot, or skips it for
- * NO_SLOT. An expert is a SwiGLU or, if its gate has no rows, down(relu(up x) squared). Every input
- * is read before any output is written, so the two may be the same rows. */
+ * NO_SLOT. Every input is read before any output is written, so the two may be the same rows. */
 typedef struct experts_op {
     activations input;
     rms_norm norm;
@@ -338,7 +427,16 @@ typedef struct experts_op {
     matrix gate, up, down;      /* of slot 0, as are their biases */
     size_t block_bytes;         /* from one slot to the next */
     activations inner, outputs; /* a row for each choice */
+    clamped_swiglu clamp;       /* or zeros */
 } experts_op;
+
+/* An expert with no gate matrix is down(relu(up x) squared). With a clamp, the even rows of its
+ * `up` are the gates of the odd ones. */
+static inline linear_epilogue experts_activation(const experts_op *job) {
+    return job->gate.rows > 0     ? EPILOGUE_SWIGLU
+           : job->clamp.limit > 0 ? EPILOGUE_CLAMPED
+                                  : EPILOGUE_RELU2;
+}
 
 /* Adds each row's weighted expert outputs, in the order of its choices, to the hidden state. */
 typedef struct combine_op {
@@ -358,6 +456,10 @@ typedef enum op_kind {
     OP_LINEAR,
     OP_ROPE,
     OP_ATTENTION,
+    OP_ABSORB,
+    OP_LATENT_ROPE,
+    OP_PICK,
+    OP_EXPAND,
     OP_CONV,
     OP_DISCRETIZE,
     OP_RECURRENCE,
@@ -379,6 +481,9 @@ typedef struct op {
         linear_op linear;
         rope_op rope;
         attention_op attention;
+        per_head_op per_head;
+        latent_rope_op latent_rope;
+        pick_op pick;
         conv_op conv;
         discretize_op discretize;
         recurrence_op recurrence;
@@ -396,6 +501,10 @@ static inline size_t op_cache_group(const op *step) {
         return step->rope.cache.group;
     case OP_ATTENTION:
         return step->attention.cache.group;
+    case OP_LATENT_ROPE:
+        return step->latent_rope.cache.group;
+    case OP_PICK:
+        return step->pick.cache.group;
     case OP_CONV:
         return step->conv.state.group;
     case OP_RECURRENCE:

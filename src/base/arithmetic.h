@@ -54,9 +54,12 @@ static inline float inverse_rms(const float *values, size_t count, float epsilon
 }
 
 /* Keeps NaN. */
+static inline float relu(float x) {
+    return float_from_bits(choose_bits(x < 0, 0, float_bits(x)));
+}
+
 static inline float squared_relu(float x) {
-    float positive = float_from_bits(choose_bits(x < 0, 0, float_bits(x)));
-    return positive * positive;
+    return relu(x) * relu(x);
 }
 
 /* ln(1 + e^x). The logarithm of 1 + e, for e up to 1, is twice the atanh of e / (2 + e). */

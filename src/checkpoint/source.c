@@ -25,7 +25,9 @@ berth_status source_identify(source_file *file, berth_error *error) {
 size_t element_size(berth_dtype dtype) {
     switch (dtype) {
     case BERTH_FLOAT8_E4M3:
+    case BERTH_FLOAT8_E8M0:
     case BERTH_INT8:
+    case BERTH_UINT8:
         return 1;
     case BERTH_INT32:
         return 4;
@@ -51,8 +53,23 @@ berth_status source_read(const tensor_source *source, size_t offset, size_t coun
 }
 
 /* Several lines are read at once, with the columns between them: that is cheaper than a call for
- * each line, above all from a GPU. */
-enum { TILE_LINES = 32, TILE_BYTES = 128 << 10 };
+ * each line, above all from a GPU. From a file it is so only while the gaps are narrow. */
+enum { TILE_LINES = 32, TILE_BYTES = 128 << 10, WIDEST_GAP = 4 << 10 };
+
+/* Lends a tile's lines. Those that are read one by one then lie closer together. */
+static berth_status read_tile(const tensor_source *source, source_columns *tile, bool one_by_one,
+                              char *staging, const void **bytes, berth_error *error) {
+    size_t run = tile->count * element_size(source->dtype);
+    if (!one_by_one)
+        return source_read(source, tile->offset, (tile->lines - 1) * tile->line_bytes + run,
+                           staging, bytes, error);
+    for (size_t line = 0; line < tile->lines; line++)
+        TRY(source_read(source, tile->offset + line * tile->line_bytes, run, staging + line * run,
+                        bytes, error));
+    tile->line_bytes = run;
+    *bytes = staging;
+    return BERTH_OK;
+}
 
 static inline void turn_tile(char *to, size_t row_bytes, const char *from, source_columns tile,
                              size_t size) {
@@ -64,7 +81,9 @@ static inline void turn_tile(char *to, size_t row_bytes, const char *from, sourc
 berth_status source_read_columns(const tensor_source *source, source_columns wanted, void *to,
                                  berth_error *error) {
     size_t size = element_size(source->dtype), row_bytes = wanted.lines * size;
-    size_t most_lines = size_min(size_max(TILE_BYTES / wanted.line_bytes, 1), TILE_LINES);
+    bool one_by_one = source->file && wanted.line_bytes > wanted.count * size + WIDEST_GAP;
+    size_t staged_line = one_by_one ? wanted.count * size : wanted.line_bytes;
+    size_t most_lines = size_min(size_max(TILE_BYTES / staged_line, 1), TILE_LINES);
     char staging[TILE_BYTES];
     for (size_t first = 0; first < wanted.count; first += TILE_BYTES / size)
         for (size_t line = 0; line < wanted.lines; line += most_lines) {
@@ -72,9 +91,7 @@ berth_status source_read_columns(const tensor_source *source, source_columns wan
                                    size_min(TILE_BYTES / size, wanted.count - first),
                                    size_min(most_lines, wanted.lines - line), wanted.line_bytes};
             const void *from = NULL;
-            TRY(source_read(source, tile.offset,
-                            (tile.lines - 1) * tile.line_bytes + tile.count * size, staging, &from,
-                            error));
+            TRY(read_tile(source, &tile, one_by_one, staging, &from, error));
             char *corner = (char *)to + first * row_bytes + line * size;
             if (size == sizeof(uint16_t)) /* with a constant size, a copy is one instruction */
                 turn_tile(corner, row_bytes, from, tile, sizeof(uint16_t));

@@ -1,5 +1,7 @@
 #include "executor/readback.h"
 
+#include <stdlib.h>
+
 #include "base/error.h"
 #include "base/floats.h"
 
@@ -46,16 +48,37 @@ static berth_status read_unit(executor *self, tensor_key unit, berth_dtype dtype
     return BERTH_OK;
 }
 
-static berth_status read_tensor(executor *self, tensor_key key, berth_dtype dtype, piece_sink *sink,
-                                void *context, berth_error *error) {
-    for (size_t i = 0; i < layout_unit_count(self->local.store.model, key); i++)
-        TRY(read_unit(self, layout_unit_key(key, i), dtype, sink, context, error));
-    return BERTH_OK;
-}
-
 static void append_piece(void *context, const void *values, size_t bytes) {
     char **end = context;
     *end = mempcpy(*end, values, bytes);
+}
+
+/* It has no whole line until all of its rows have been read. */
+static berth_status read_transposed(executor *self, tensor_key unit, berth_dtype dtype,
+                                    piece_sink *sink, void *context, berth_error *error) {
+    enum { LINES = 64 };
+    const tensor_place *place = layout_find(self->local.store.model, unit);
+    size_t size = dtype_size(dtype), bytes = place->rows * place->columns * size;
+    char *rows = malloc(bytes + LINES * place->rows * size), *end = rows;
+    berth_status status = rows ? read_unit(self, unit, dtype, append_piece, (void *)&end, error)
+                               : fail_memory(error, "transposing an expert");
+    for (size_t first = 0; status == BERTH_OK && first < place->columns; first += LINES) {
+        source_columns wanted = {first * size, size_min(LINES, place->columns - first), place->rows,
+                                 place->columns * size};
+        status = source_read_columns(&(tensor_source){.dtype = dtype, .data = rows}, wanted,
+                                     rows + bytes, error);
+        sink(context, rows + bytes, wanted.count * place->rows * size);
+    }
+    free(rows);
+    return status;
+}
+
+static berth_status read_tensor(executor *self, tensor_key key, berth_dtype dtype, piece_sink *sink,
+                                void *context, berth_error *error) {
+    for (size_t i = 0; i < layout_unit_count(self->local.store.model, key); i++)
+        TRY((key.orientation == AS_TRANSPOSED_EXPERTS ? read_transposed : read_unit)(
+            self, layout_unit_key(key, i), dtype, sink, context, error));
+    return BERTH_OK;
 }
 
 berth_status executor_read(executor *self, tensor_key key, berth_dtype dtype, void *data,

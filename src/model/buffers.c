@@ -21,6 +21,8 @@ scratch_layout begin_scratch(const model_config *config, const step_limits *limi
     at.batch_bytes = at.bytes;
     at.hidden = carve_rows(&at.bytes, rows, config->hidden);
     at.cos_sin = carve_rows(&at.bytes, rows, 2 * config->rope.pairs);
+    at.most_picks = size_min(config->picked_positions, limits->sequence_pages * PAGE_TOKENS);
+    at.picks = carve(&at.bytes, size_multiply(rows, at.most_picks * sizeof(uint32_t)));
     return at;
 }
 

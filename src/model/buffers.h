@@ -28,7 +28,10 @@ typedef struct scratch_layout {
     size_t counts, tokens, positions, spans, slot_mapping, pages;
     size_t groups, group_bytes;
     size_t batch_bytes;
-    area hidden, cos_sin; /* these last through the step; the parts share all that follows */
+    /* These last through the step, and the parts share all that follows. A layer may use the picks
+     * of an earlier layer's indexer. */
+    area hidden, cos_sin;
+    size_t picks, most_picks;
     dispatch_layout dispatch;
     area logits;
     size_t graph_room; /* a device's own, which comes last */

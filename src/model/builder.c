@@ -1,5 +1,7 @@
 #include "model/builder.h"
 
+#include "base/floats.h"
+
 /* While the graph is measured, the base is made up, and the offset may be of any size. */
 static void *address_at(const char *base, size_t offset) {
     return (void *)((uintptr_t)base + offset); /* NOLINT(performance-no-int-to-ptr) */
@@ -80,6 +82,13 @@ kv_layer builder_kv_layer(graph_builder *self, cache_need need, size_t heads, si
     state_layer room =
         take_from_pages(self, need, self->memory.device->kv_layer_bytes(heads, head_size, dtype));
     return (kv_layer){room.data, room.slot_bytes, heads, head_size, dtype, room.group};
+}
+
+kv_layer builder_latent_layer(graph_builder *self, size_t key_size) {
+    berth_dtype dtype = self->cache.dtype;
+    state_layer room = take_from_pages(self, (cache_need){&full_attention_cache, 0},
+                                       PAGE_TOKENS * dtype_size(dtype) * LATENT_LINE(key_size));
+    return (kv_layer){room.data, room.slot_bytes, 1, key_size, dtype, room.group};
 }
 
 state_layer builder_state(graph_builder *self, size_t floats) {

@@ -66,6 +66,9 @@ activations builder_columns(activations rows, size_t first);
  */
 kv_layer builder_kv_layer(graph_builder *self, cache_need need, size_t heads, size_t head_size);
 
+/* The same for a latent cache, whose pages are those of full attention. */
+kv_layer builder_latent_layer(graph_builder *self, size_t key_size);
+
 /* Takes room for so many floats in every state slot. */
 state_layer builder_state(graph_builder *self, size_t floats);
 

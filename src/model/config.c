@@ -23,12 +23,15 @@ static const family *const families[] = {FAMILIES NULL};
 static const family *read_family(config_reader *reader) {
     reader_require(&reader->json, reader->root, "model_type");
     const char *type = reader_string(&reader->json, reader->root, "model_type", "");
+    const family *found = NULL;
     for (const family *const *each = families; *each; each++) {
-        const char *own = (*each)->model_type, *text = (*each)->text_model_type;
-        if (strcmp(type, own) == 0 || (text && strcmp(type, text) == 0)) {
-            config_note_value(reader, "model_type", own, strlen(own));
-            return *each;
-        }
+        const char *text = (*each)->text_model_type; /* which may be a family of its own */
+        if (strcmp(type, (*each)->model_type) == 0 || (!found && text && strcmp(type, text) == 0))
+            found = *each;
+    }
+    if (found) {
+        config_note_value(reader, "model_type", found->model_type, strlen(found->model_type));
+        return found;
     }
     buffer known = {0};
     for (const family *const *each = families; *each; each++)
@@ -97,10 +100,13 @@ static void read_part(config_reader *reader) {
     for (size_t layer = 0; layer < model->layers; layer++)
         reader->in_layer[layer] =
             part->stage == IN_LAYERS ? reader->blocks[layer] & part->block : layer == 0;
+    memset(reader->lacks_extras, 0, sizeof reader->lacks_extras);
     if (config_part_layers(reader) > 0)
         part->read(reader, use->rules, config);
-    for (size_t layer = 0; layer < model->layers; layer++)
+    for (size_t layer = 0; layer < model->layers; layer++) {
         model->tensors.has_part[layer][index] = reader->in_layer[layer];
+        model->tensors.lacks_extras[layer][index] = reader->lacks_extras[layer];
+    }
     if (!tensor_table_add(&model->tensors, index, part->tensors, part->tensor_count, config,
                           use->names))
         reader_fail(&reader->json, BERTH_UNSUPPORTED,
@@ -123,6 +129,7 @@ static void read_text_model(config_reader *reader, json_object *outer) {
     layer_types_read(reader, kind->layers);
     model->norm_offset = kind->has_zero_centred_norms ? 1 : 0;
     model->tensors.prefix = kind->prefix;
+    model->tensors.respellings = kind->respellings;
     model->tensors.may_transpose_experts = kind->may_transpose_experts;
     model->epsilon = (float)reader_number(json, root, epsilon_key, kind->epsilon, 0, 1e30);
     config_note_value(reader, epsilon_key, &model->epsilon, sizeof model->epsilon);
@@ -148,6 +155,7 @@ static void read_text_model(config_reader *reader, json_object *outer) {
         json->status = quantization_read(&model->stored, reader->folder,
                                          json_member(root, "quantization_config") ? root : outer,
                                          &model->tensors, model->dtype, json->error);
+    model->tensors.has_kv_scales = model->stored.has_kv_scales;
 }
 
 static void read_model(config_reader *reader) {

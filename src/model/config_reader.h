@@ -18,6 +18,7 @@ struct config_reader {
     model_config *model;
     uint8_t blocks[MAX_LAYERS]; /* that each layer may have */
     bool in_layer[MAX_LAYERS];  /* where the part that is reading goes: at first, wherever it may */
+    bool lacks_extras[MAX_LAYERS]; /* and where it goes without its tensors that are `is_extra` */
 };
 
 size_t config_size(config_reader *self, const char *key, size_t usual, size_t least, size_t most);
@@ -30,8 +31,18 @@ size_t config_part_layers(const config_reader *self);
 /* Refuses any activation under `key` but this one. */
 void config_require_activation(config_reader *self, const char *key, const char *activation);
 
+/* Refuses any text under `key` but this one. The key may be left out. */
+void config_allow_only(config_reader *self, const char *key, const char *value);
+
+/* Reads a list with an entry for each layer, which is `yes` or `no`. False if there is no list. */
+bool config_layer_list(config_reader *self, const char *key, const char *yes, const char *no,
+                       bool answers[MAX_LAYERS]);
+
 /* Gives `usual` for a NULL key. */
 float config_positive(config_reader *self, const char *key, double usual);
+
+/* Reads and notes the model's RoPE. */
+void config_read_rope(config_reader *self, rope_defaults usual);
 
 /* For a value that is worked out from several keys, which are then read through `json`. */
 void config_note_value(config_reader *self, const char *key, const void *value, size_t bytes);

@@ -64,7 +64,8 @@ typedef struct family {
     const char *text_model_type;
     /* What its checkpoints have for "model." in the tensors' names; or NULL. Either is taken. */
     const char *prefix;
-    bool may_transpose_experts; /* stacked experts may also come as [experts, inputs, outputs] */
+    const respelling *respellings; /* further starts of names; or NULL */
+    bool may_transpose_experts;    /* stacked experts may come as [experts, inputs, outputs] */
     layer_rule layers;
     bool has_zero_centred_norms;    /* RMSNorm multiplies by 1 + weight */
     const char *epsilon_key;        /* NULL for rms_norm_eps */

@@ -139,7 +139,7 @@ static void place_layer(layout *self, layer_layout *layer, const backend *device
         self->units += place->spec->per_expert ? self->config->experts : 1;
         size_t *most = place->is_vector ? &self->longest_vector : &self->most_columns;
         *most = size_max(*most, place->columns);
-        if (place->spec->per_expert) {
+        if (place->spec->per_expert && !place->is_vector) {
             self->most_expert_columns = size_max(self->most_expert_columns, place->columns);
             self->most_expert_values =
                 size_max(self->most_expert_values, place->rows * place->columns);
@@ -218,9 +218,11 @@ size_t layout_shape(const layout *self, tensor_key key, size_t shape[MAX_RANK]) 
     }
     if (stacks_experts(key.orientation))
         shape[rank++] = self->config->experts;
+    bool is_transposed = key.orientation == AS_TRANSPOSED_EXPERTS;
     if (!place->is_vector)
-        shape[rank++] = place->rows * fused_matrices(key.orientation);
-    shape[rank++] = taps > 0 ? taps : place->columns;
+        shape[rank++] =
+            is_transposed ? place->columns : place->rows * fused_matrices(key.orientation);
+    shape[rank++] = taps > 0 ? taps : is_transposed ? place->rows : place->columns;
     return rank;
 }
 

@@ -35,7 +35,9 @@ typedef struct model_config {
 
     /* What the parts tell the rest of the engine. */
     size_t experts, per_token; /* 0 for a dense model */
+    size_t expert_groups;      /* that routing is limited by, or 0 */
     bool has_experts[MAX_LAYERS];
+    size_t picked_positions; /* the most that an indexer picks for a row, or 0 */
     size_t position_flops;   /* of attending to one earlier position, in all layers */
     size_t recurrence_flops; /* for one token, in all layers */
     rope_config rope;

@@ -85,6 +85,7 @@ static void scale_yarn(const scaling *from, rope_config *result) {
     double usual = own > 0 && all > 0 ? yarn_magnitude(factor, own) / yarn_magnitude(factor, all)
                                       : yarn_magnitude(factor, 1);
     result->scale = (float)parameter(from, "attention_factor", usual);
+    result->score_scale = (float)(yarn_magnitude(factor, all) * yarn_magnitude(factor, all));
     lengthen(from, from->trained * factor);
 }
 
@@ -113,12 +114,12 @@ static size_t count_pairs(json_reader *reader, rope_defaults usual, double fract
     return width / 2;
 }
 
-void rope_read(json_reader *reader, json_object *config, rope_defaults usual, size_t *positions,
-               rope_config *result) {
+static void read_with(json_reader *reader, json_object *config, rope_defaults usual,
+                      json_object *usual_scaling, size_t *positions, rope_config *result) {
     /* Later places win. rope_scaling replaces the kind in rope_parameters, but not its theta. */
     json_object *places[] = {config, reader_object(reader, config, "rope_parameters"),
                              reader_object(reader, config, "rope_scaling")};
-    scaling from = {.reader = reader, .theta = usual.theta, .positions = positions};
+    scaling from = {reader, usual_scaling, .theta = usual.theta, .positions = positions};
     double fraction = usual.rotary_fraction > 0 ? usual.rotary_fraction : 1;
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         refuse_variants(reader, places[i], usual.takes_mrope);
@@ -132,7 +133,7 @@ void rope_read(json_reader *reader, json_object *config, rope_defaults usual, si
                                  parameter(&from, trained_key, (double)*positions), 1, 1e9);
     from.pairs = count_pairs(reader, usual, fraction);
 
-    *result = (rope_config){.pairs = from.pairs, .scale = 1};
+    *result = (rope_config){.pairs = from.pairs, .scale = 1, .score_scale = 1};
     /* Rounded as training rounds them: far into a sequence, the last bit moves an angle. */
     for (size_t i = 0; i < from.pairs; i++)
         result->frequencies[i] =
@@ -151,4 +152,13 @@ void rope_read(json_reader *reader, json_object *config, rope_defaults usual, si
     reader_fail(reader, BERTH_UNSUPPORTED,
                 "rope_type \"%s\" is not supported; these are: default, linear, llama3, yarn",
                 kind);
+}
+
+void rope_read(json_reader *reader, json_object *config, rope_defaults usual, size_t *positions,
+               rope_config *result) {
+    json_object *usual_scaling = usual.scaling ? json_tokener_parse(usual.scaling) : NULL;
+    if (usual.scaling && !usual_scaling)
+        reader_fail(reader, BERTH_NO_MEMORY, "out of memory for RoPE's parameters");
+    read_with(reader, config, usual, usual_scaling, positions, result);
+    json_object_put(usual_scaling);
 }

@@ -8,7 +8,8 @@
 typedef struct rope_config {
     size_t pairs; /* of a head's values that turn: half of the rotary dimension */
     float frequencies[MAX_HEAD_SIZE / 2];
-    float scale; /* of the cosines and sines */
+    float scale;       /* of the cosines and sines */
+    float score_scale; /* what YaRN's mscale_all_dim does to latent attention's scores */
 } rope_config;
 
 typedef struct rope_defaults {
@@ -16,6 +17,7 @@ typedef struct rope_defaults {
     double theta;
     double rotary_fraction; /* 0 if a partial_rotary_factor below 1 is refused */
     bool takes_mrope;       /* M-RoPE, whose three positions are the same for text */
+    const char *scaling;    /* as JSON, for a config that has no parameters; or NULL */
 } rope_defaults;
 
 /* Scaling may lengthen `positions`, the longest sequence. */

@@ -48,7 +48,8 @@ bool tensor_table_add(tensor_table *self, size_t part, const tensor_spec *specs,
 bool tensor_exists(const tensor_table *self, tensor_key key) {
     const tensor_entry *entry = &self->entries[key.tensor];
     return key.layer < self->layers && self->has_part[key.layer][entry->part] && entry->rows > 0 &&
-           entry->columns > 0 && (!entry->spec->per_expert || key.expert < self->experts);
+           entry->columns > 0 && (!entry->spec->per_expert || key.expert < self->experts) &&
+           !(entry->spec->is_extra && self->lacks_extras[key.layer][entry->part]);
 }
 
 /* ---- From a name to a key ------------------------------------------------------------------ */
@@ -62,14 +63,25 @@ static bool read_number(const char **at, size_t *number) {
     return true;
 }
 
+/* Skips the starts of a name and a pattern, if the one's stands for the other's. */
+static bool skip_starts(respelling starts, const char **name, const char **pattern) {
+    const char *name_rest = after(starts.given, *name),
+               *pattern_rest = after(starts.meant, *pattern);
+    if (name_rest && pattern_rest) {
+        *name = name_rest;
+        *pattern = pattern_rest;
+    }
+    return name_rest && pattern_rest;
+}
+
 /* What is left of the name once its start has matched the pattern; NULL if it does not. */
 static const char *match_start(const tensor_table *self, const char *pattern, const char *name,
                                tensor_key *key) {
-    const char *name_rest = after(self->prefix, name), *pattern_rest = after(usual_prefix, pattern);
-    if (name_rest && pattern_rest) {
-        name = name_rest;
-        pattern = pattern_rest;
-    }
+    bool is_skipped = false;
+    for (const respelling *row = self->respellings; row && row->given && !is_skipped; row++)
+        is_skipped = skip_starts(*row, &name, &pattern);
+    if (!is_skipped)
+        skip_starts((respelling){self->prefix, usual_prefix}, &name, &pattern);
     for (; *pattern; pattern++) {
         if (*pattern == '@' || *pattern == '#') {
             if (!read_number(&name, *pattern == '@' ? &key->layer : &key->expert))
@@ -107,19 +119,22 @@ bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_ke
 }
 
 bool tensor_is_unused_module(const tensor_table *self, const char *name) {
-    static const char *const modules[] = {"mtp.", "model.mtp.", "visual.", "model.visual."};
+    static const char *const modules[] = {"mtp.", "visual.", "vision_tower.", "mm_projector."};
     for (size_t i = 0; i < COUNT_OF(modules); i++)
-        if (after(modules[i], name))
+        if (after(modules[i], after(usual_prefix, name) ? after(usual_prefix, name) : name))
             return true;
     tensor_key key = {0};
     return match_start(self, "model.layers.@.", name, &key) && key.layer >= self->layers &&
            key.layer < self->layers + self->draft_layers;
 }
 
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
 bool tensor_is_skipped(const tensor_table *self, const char *name) {
-    const char *buffer = strstr(name, "rotary_emb.inv_freq");
-    return (buffer && strcmp(buffer, "rotary_emb.inv_freq") == 0) ||
-           tensor_is_unused_module(self, name);
+    return ends_with(name, "rotary_emb.inv_freq") || tensor_is_unused_module(self, name) ||
+           (self->has_kv_scales && (ends_with(name, ".k_scale") || ends_with(name, ".v_scale")));
 }
 
 /* ---- From a key to a name ------------------------------------------------------------------ */

@@ -45,6 +45,7 @@ typedef struct tensor_spec {
         taps; /* of a convolution, which is held as a vector but comes as [channels, 1, taps] */
     bool per_expert; /* it lives in its expert's block, and moves with it */
     bool is_buffer;  /* not a parameter, so trainers that send parameters never send it */
+    bool is_extra;   /* a layer may have its part, and yet lack it */
 } tensor_spec;
 
 /* How the values under a name are laid out. */
@@ -54,11 +55,13 @@ typedef enum tensor_orientation {
     /* [2 * outputs, inputs]: the rows of this tensor (the gate), and then those of the next in the
      * table (the up projection). */
     AS_GATE_UP,
-    AS_STACKED_GATE_UP /* [experts, 2 * outputs, inputs]: that for each expert */
+    AS_STACKED_GATE_UP, /* [experts, 2 * outputs, inputs]: that for each expert */
+    /* Floats are [experts, inputs, outputs]. Codes and scales are as for AS_STACKED_EXPERTS. */
+    AS_TRANSPOSED_EXPERTS
 } tensor_orientation;
 
 static inline bool stacks_experts(tensor_orientation orientation) {
-    return orientation == AS_STACKED_EXPERTS || orientation == AS_STACKED_GATE_UP;
+    return orientation != AS_LINEAR && orientation != AS_GATE_UP;
 }
 
 static inline size_t fused_matrices(tensor_orientation orientation) {
@@ -71,6 +74,11 @@ typedef struct tensor_name {
     size_t tensor;       /* among its part's */
     tensor_orientation orientation;
 } tensor_name;
+
+/* A start of a name that is taken for another. A list of these ends with a zeroed row. */
+typedef struct respelling {
+    const char *given, *meant;
+} respelling;
 
 /* What a name means. A tensor outside the layers counts as part of layer 0. */
 typedef struct tensor_key {
@@ -92,9 +100,11 @@ typedef struct tensor_table {
     size_t embedding, head;              /* likewise */
     size_t layers, experts;
     size_t draft_layers; /* for multi-token prediction: they follow the others, and are skipped */
-    const char *prefix;  /* see `family` for these two */
+    const char *prefix;  /* see `family` for these three */
+    const respelling *respellings;
     bool may_transpose_experts;
-    bool has_part[BERTH_MAX_LAYERS][MAX_PARTS];
+    bool has_kv_scales; /* for an FP8 cache, which Berth does not have: they are skipped */
+    bool has_part[BERTH_MAX_LAYERS][MAX_PARTS], lacks_extras[BERTH_MAX_LAYERS][MAX_PARTS];
 } tensor_table;
 
 /* Adds a part's tensors, with the sizes in its `config`, and the lists of their names, which end
@@ -121,7 +131,8 @@ bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_ke
 /* True for the tensors of a vision tower or of draft layers. */
 bool tensor_is_unused_module(const tensor_table *self, const char *name);
 
-/* True for what checkpoints carry and no forward pass reads: those, and RoPE's buffers. */
+/* True for what checkpoints carry and no forward pass reads: those, RoPE's buffers, and any
+ * scales of the KV cache. */
 bool tensor_is_skipped(const tensor_table *self, const char *name);
 
 /* The name that Berth reports for a unit: the first that its family lists for it alone. */

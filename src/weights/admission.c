@@ -65,6 +65,8 @@ static berth_status check_shape(const tensor_source *source, const size_t *shape
 static bool takes_dtype(const tensor_place *place, const quant_tensor *quant, berth_dtype dtype) {
     if (quant->dtype != BERTH_DTYPE_AUTO)
         return dtype == quant->dtype;
+    if (quant->use == USE_SCALES && (dtype == BERTH_FLOAT8_E8M0 || dtype == BERTH_UINT8))
+        return place->format.codes == CODES_MXFP4 || place->format.codes == CODES_FP8;
     if (quant->use == USE_SCALES && place->format.dtype != BERTH_FLOAT32)
         return dtype == place->format.dtype; /* any other would be rounded */
     return dtype_is_float(dtype) || (quant->use == USE_DEQ_SCALES && dtype == BERTH_INT64);
@@ -109,7 +111,10 @@ static berth_status check_quant_tensor(const layout *model, const tensor_source 
         shape[rank++] = stacked * grid.stored_rows;
         stacked = 1;
     }
-    shape[rank++] = stacked * grid.stored_columns;
+    size_t block = quant->packing == PACKED_BLOCKS ? place->stored->group / 2 : 1;
+    shape[rank++] = stacked * grid.stored_columns / block;
+    if (block > 1)
+        shape[rank++] = block;
     return check_shape(source, shape, rank, true, error);
 }
 
@@ -142,7 +147,7 @@ bool transpose_if_stacked(const layout *model, tensor_source *source) {
     tensor_key key;
     char suffix[BERTH_NAME_BYTES];
     if (source->rank != 3 || !layout_locate(model, source->name, &key, suffix) ||
-        !stacks_experts(key.orientation))
+        !stacks_experts(key.orientation) || key.orientation == AS_TRANSPOSED_EXPERTS)
         return false;
     size_t inputs = source->shape[1];
     source->shape[1] = source->shape[2];

@@ -166,8 +166,8 @@ static berth_status add_units(batch_builder *self, const tensor_source *source, 
                                  : float_item(model, unit, source->dtype);
         item.source = source;
         item.offset = source->bytes / units * i;
-        if (self->is_transposed &&
-            (!quant || quant->span == PER_WEIGHT || quant->span == PER_GROUP))
+        if (quant ? self->is_transposed && (quant->span == PER_WEIGHT || quant->span == PER_GROUP)
+                  : self->is_transposed || key.orientation == AS_TRANSPOSED_EXPERTS)
             transpose_item(&item, fused_matrices(key.orientation), i);
         uint8_t bits =
             quant ? quant_tensor_bit(layout_find(model, unit)->stored, quant) : item.supplies;

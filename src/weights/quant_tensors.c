@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "base/floats.h"
+#include "backend/minifloats.h"
 #include "base/sizes.h"
 
 enum { OPERANDS_AT_ONCE = 256 }; /* values */
@@ -30,6 +30,25 @@ static uint32_t word_at(const char *words, size_t index) {
     return word;
 }
 
+static void unpack_bytes(uint8_t *restrict to, const uint8_t *restrict bytes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        to[2 * i] = bytes[i] & 15;
+        to[2 * i + 1] = bytes[i] >> 4;
+    }
+}
+
+/* FP4's slots hold their scales as bytes. FP8's hold E8M0 as float32. */
+static void convert_scales(void *to, berth_dtype dtype, const char *from, berth_dtype given,
+                           size_t count) {
+    if (!dtype_is_float(dtype))
+        memcpy(to, from, count);
+    else if (dtype_is_float(given))
+        floats_convert(to, dtype, from, given, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            float_store(to, dtype, i, e8m0_widen((uint8_t)from[i]));
+}
+
 /* `line` is the stored row that holds the values. Whole words are unpacked, so `to` needs room. */
 static void unpack_line(const quant_rows *given, const char *line, size_t row, tile at,
                         uint8_t *restrict to) {
@@ -37,6 +56,8 @@ static void unpack_line(const quant_rows *given, const char *line, size_t row, t
     size_t words = divide_up(at.columns, WORD_VALUES);
     if (given->quant->packing == UNPACKED) {
         memcpy(to, line + at.column, at.columns);
+    } else if (given->quant->packing >= PACKED_BYTES) {
+        unpack_bytes(to, bytes, divide_up(at.columns, 2));
     } else if (given->quant->packing == PACKED_DOWN) {
         for (size_t i = 0; i < at.columns; i++)
             to[i] = word_at(line, at.column + i) >> row % WORD_VALUES * 4 & 15;
@@ -46,10 +67,7 @@ static void unpack_line(const quant_rows *given, const char *line, size_t row, t
                 to[i * WORD_VALUES + j] =
                     word_at((const char *)bytes, i) >> (j / 2 * 4 + j % 2 * 16) & 15;
     } else {
-        for (size_t i = 0; i < words * WORD_VALUES / 2; i++) {
-            to[2 * i] = bytes[i] & 15;
-            to[2 * i + 1] = bytes[i] >> 4;
-        }
+        unpack_bytes(to, bytes, words * WORD_VALUES / 2);
     }
 }
 
@@ -63,7 +81,9 @@ static bool send_slice(const quant_rows *given, quant_slice where, const char *v
         return sink->slice(sink->context, &where, values);
     const stored_format *format = given->place->stored->format;
     stored_form form = {.interleaved = format->interleaved, .scales = given->dtype};
-    if (given->quant->packing == (format->transposed ? PACKED_DOWN : PACKED_ACROSS))
+    if (given->quant->packing >= PACKED_BYTES)
+        form.column_shift = 1;
+    else if (given->quant->packing == (format->transposed ? PACKED_DOWN : PACKED_ACROSS))
         form.column_shift = 3;
     else if (given->quant->packing != UNPACKED)
         form.row_shift = 3;
@@ -118,13 +138,13 @@ static const char *decode_tile(const quant_rows *given, size_t line_bytes, tile 
                                const quant_sink *sink) {
     const tensor_place *place = given->place;
     quant_use use = given->quant->use;
-    size_t size = use == USE_SCALES ? dtype_size(place->format.dtype) : 1;
+    size_t size = use == USE_SCALES ? scale_size(place->format.dtype) : 1;
     size_t depth = given->quant->packing == PACKED_DOWN ? WORD_VALUES : 1;
     for (size_t row = at.row; row < at.row + at.rows; row++) {
         const char *line = given->bytes + (row / depth - given->first_row) * line_bytes;
         uint8_t *to = (uint8_t *)sink->room + (row - at.row) * at.stride * size;
         if (use == USE_SCALES)
-            floats_convert(to, place->format.dtype, line + at.column * dtype_size(given->dtype),
+            convert_scales(to, place->format.dtype, line + at.column * scale_size(given->dtype),
                            given->dtype, at.columns);
         else
             unpack_line(given, line, row, at, to);
@@ -183,10 +203,26 @@ static const char *fill_annex(const quant_rows *given, size_t count, const quant
     return NULL;
 }
 
+/* See with_row_scale. */
+static const char *send_row_scale(const quant_rows *given, const quant_sink *sink) {
+    bool divides = given->quant->use == USE_DIVISOR;
+    float value = value_at(given, 0), stored = divides ? -value : value;
+    if (!isfinite(value))
+        return not_finite;
+    if (value < 0 || (divides && value < FLT_MIN))
+        return "is not positive";
+    sink->slice(sink->context, &(quant_slice){PART_ROW_SCALES, 0, given->place->rows, 0, 1, 0, 0},
+                &stored);
+    return NULL;
+}
+
 const char *quant_decode(const quant_rows *given, const quant_sink *sink) {
     const tensor_place *place = given->place;
     quant_grid grid = scheme_grid(place->stored, given->quant, place->rows, place->columns);
     switch (given->quant->use) {
+    case USE_MULTIPLIER:
+    case USE_DIVISOR:
+        return send_row_scale(given, sink);
     case USE_DEQ_SCALES:
     case USE_INPUT_SCALE:
         return fill_annex(given, grid.columns, sink);

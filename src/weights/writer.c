@@ -112,6 +112,7 @@ static berth_status write_values(const weight_store *store, slot_copy *to, const
     return fail_on_item(store->model, part->item, problem, error);
 }
 
+/* FP4 has no scale for just any spread, so it is quantized from dummy floats instead. */
 static void write_dummy_codes(const weight_store *store, const piece *part, uint8_t *codes) {
     const tensor_place *place = part->place;
     tensor_key unit = part->item->key;
@@ -139,7 +140,7 @@ static void write_dummy_codes(const weight_store *store, const piece *part, uint
 static berth_status write_piece(const weight_store *store, const piece *part, float *staging,
                                 berth_error *error) {
     const weight_item *item = part->item;
-    if (!item->source && part->place->stored) {
+    if (!item->source && part->place->stored && !CODES_ARE_FP4(part->place->format.codes)) {
         write_dummy_codes(store, part, (uint8_t *)staging);
         return BERTH_OK;
     }

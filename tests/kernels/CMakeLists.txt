@@ -10,7 +10,7 @@ if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
 endif()
 
 set(cpu ${root}/src/backend/cpu)
-add_executable(conformance conformance.c matrices.c matmul.c recurrent.c
+add_executable(conformance conformance.c fp4.c latent.c matrices.c matmul.c recurrent.c
   ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${cpu}/rounding.c
   ${root}/src/base/floats.c)
 target_include_directories(conformance PRIVATE ${root}/include ${root}/src)

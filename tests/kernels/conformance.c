@@ -31,7 +31,7 @@ static void check_head(const trial *self, const attention_op *job, size_t row, s
                        size_t head, const float *keys, const float *values) {
     size_t size = job->cache.head_size, kv_head = head / (job->heads / job->cache.heads);
     const float *query = row_of(job->queries, NULL, row) + head * size;
-    double sums[MAX_HEAD_SIZE] = {0}, total = 0;
+    double sums[MAX_HEAD_SIZE] = {0}, total = job->sinks ? exp((double)job->sinks[head]) : 0;
     for (size_t at = 0; at <= position; at++) {
         if (job->window > 0 && position - at >= job->window)
             continue;
@@ -56,6 +56,7 @@ static void try_attention(trial *self, size_t round) {
     size_t group = pick(self, 1, 7), size = job.cache.head_size;
     job.heads = job.cache.heads * group;
     job.window = round % 3 ? 0 : pick(self, 1, round % 2 ? 20 : 300);
+    job.sinks = round % 2 ? random_floats(self, job.heads, BERTH_FLOAT32) : NULL;
     span rows = {.rows = round % 4 ? (uint32_t)pick(self, 1, 12) : 1};
     /* Near the end of a block or a page, so that a tile's rows differ in what they see. */
     size_t edge = round % 5 ? pick(self, 0, 2) * ATTENTION_BLOCK : pick(self, 0, 30) * PAGE_TOKENS;
@@ -103,13 +104,17 @@ int main(void) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) /* for its float kernels */
         self.sets[self.set_count++] = &emulated_avx2_vnni_kernels;
 #endif
+    try_minifloats(&self);
     for (size_t round = 0; round < 63; round++, self.used = 0)
         try_quantizing(&self, round);
-    for (size_t round = 0; round < 240; round++, self.used = 0)
-        try_matmul(&self, round, round < 224 ? 1 + round % 14 : pick(&self, 15, 50));
+    for (size_t round = 0; round < 324; round++, self.used = 0)
+        try_matmul(&self, round, round < 308 ? 1 + round % 14 : pick(&self, 15, 50));
     for (size_t round = 0; round < 60; round++, self.used = 0)
         try_attention(&self, round);
     for (size_t round = 0; round < 32; round++, self.used = 0) {
+        try_latent_attention(&self, round);
+        try_absorb(&self, round);
+        try_scores(&self, round);
         try_conv(&self, round);
         try_recurrence(&self, round);
     }

@@ -11,7 +11,7 @@ typedef enum input_kind {
 
 static void shape_input(trial *self, float *row, size_t columns, input_kind kind,
                         weight_codes codes) {
-    float peak = codes == CODES_INT8 ? 127 : 120;
+    float peak = codes == CODES_UINT4 ? 120 : 127;
     size_t signs = pick(self, 0, 255), present = pick(self, 0, 1) ? 255 : pick(self, 0, 255);
     for (size_t i = 0; i < columns; i++) {
         if (kind == INPUT_EXACT)
@@ -89,6 +89,22 @@ static void check_token(const trial *self, const matmul *job, const known_matrix
     }
 }
 
+/* The activation's slope is at most 1.1 in the gate, and 1 in the up. */
+static void check_clamped(const trial *self, const matmul *job, const known_matrix *weights,
+                          size_t token) {
+    const float *input = row_of(job->input, job->input_rows, token);
+    double limit = job->clamp.limit;
+    for (size_t i = 0; i < job->weights.rows / 2; i++) {
+        estimate gate = exact_dot(job, weights, input, false, 2 * i);
+        estimate up = exact_dot(job, weights, input, false, 2 * i + 1);
+        double low = fmin(gate.value, limit), open = low / (1 + exp(-job->clamp.alpha * low));
+        double expected = open * (fmax(fmin(up.value, limit), -limit) + 1);
+        float found = row_of(job->output, job->output_rows, token)[i];
+        if (!(fabs(found - expected) <= 1.1 * gate.slack * (limit + 1) + fabs(open) * up.slack))
+            require_close(self, found, expected, "a bad clamped activation");
+    }
+}
+
 /* The reference takes the job whole, and the others in random parts. */
 static void multiply_in_parts(trial *self, size_t set, const matmul *job) {
     size_t out_tiles = divide_up(job->weights.rows, OUT_TILE);
@@ -109,14 +125,16 @@ void try_matmul(trial *self, size_t round, size_t tokens) {
     size_t rows = pick(self, 1, round % 3 ? 64 : 150),
            columns = pick(self, 1, tokens % 8 ? 90 : MAX_COLUMNS);
     weight_codes codes =
-        round % 28 < 14 ? CODES_NONE : (weight_codes)pick(self, CODES_FP8, CODES_UINT4);
+        round % 28 < 14 ? CODES_NONE : (weight_codes)pick(self, CODES_FP8, CODES_NVFP4);
     weight_codes up_codes =
-        pick(self, 0, 3) ? codes : (weight_codes)pick(self, CODES_NONE, CODES_UINT4);
+        pick(self, 0, 3) ? codes : (weight_codes)pick(self, CODES_NONE, CODES_NVFP4);
     known_matrix matrices[2];
     matrices[0] = random_matrix(self, rows, columns, codes, round % 2);
     matrices[1] = random_matrix(self, rows, columns, up_codes, false);
     matmul job = {matrices[0].packed, matrices[1].packed, .tokens = tokens, .scale = 0.75F};
-    job.epilogue = (linear_epilogue)pick(self, EPILOGUE_STORE, EPILOGUE_RELU2);
+    job.epilogue = (linear_epilogue)pick(self, EPILOGUE_STORE, EPILOGUE_CLAMPED);
+    job.clamp = (clamped_swiglu){1.5F, 1.702F};
+    bool is_clamped = job.epilogue == EPILOGUE_CLAMPED;
     job.input = random_rows(self, tokens, columns);
     if (pick(self, 0, 1))
         job.norm =
@@ -140,11 +158,14 @@ void try_matmul(trial *self, size_t round, size_t tokens) {
             (activations){memcpy(room_for(self, bytes), before.data, bytes), before.stride};
         multiply_in_parts(self, set, &job);
         expected = set == 0 ? job.output : expected;
-        record(self, set, job.output, expected.data, tokens, rows);
+        record(self, set, job.output, expected.data, tokens, is_clamped ? rows / 2 : rows);
     }
     job.output = expected;
     for (size_t token = 0; token < tokens; token++)
-        check_token(self, &job, matrices, before, token, kinds[token]);
+        if (!is_clamped)
+            check_token(self, &job, matrices, before, token, kinds[token]);
+        else if (kinds[token] != INPUT_NOT_FINITE)
+            check_clamped(self, &job, matrices, token);
 }
 
 /* A set that rounds its inputs is exact on rounded ones, whichever tokens it takes together. */

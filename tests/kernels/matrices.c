@@ -38,6 +38,7 @@ static weight_format random_format(trial *self, weight_codes codes) {
     weight_format format = {.codes = codes, .dtype = pick_dtype(self)};
     format.group = codes ? (uint32_t)pick(self, 0, 4) * GROUP_MULTIPLE : 0;
     format.has_zeros = codes_are_integers(codes) && pick(self, 0, 1);
+    format.keeps_grid = codes && pick(self, 0, 1);
     return format;
 }
 
@@ -56,7 +57,7 @@ static void read_slice(const matrix *packed, const quant_slice *where, void *to)
             read_codes(&line, packed->format, find_block(packed, output, input / BLOCK),
                        output % PANEL);
             if (where->part == PART_SCALES)
-                float_store(to, packed->format.dtype, index, line.scale);
+                float_store(to, packed->format.dtype, index, line.scales[0]);
             else
                 ((uint8_t *)to)[index] =
                     (where->part == PART_CODES ? line.codes[input % BLOCK] : (uint8_t)line.zero) ^
@@ -149,6 +150,8 @@ static void write_codes(trial *self, known_matrix *made, bool extreme) {
 
 known_matrix random_matrix(trial *self, size_t rows, size_t columns, weight_codes codes,
                            bool extreme) {
+    if (CODES_ARE_FP4(codes))
+        return random_fp4_matrix(self, rows, columns, codes, extreme);
     known_matrix made = {
         .packed = {.rows = rows, .columns = columns, .format = random_format(self, codes)}};
     matrix *shape = &made.packed;
@@ -202,7 +205,7 @@ static void check_padding(trial *self, const matrix *packed) {
 
 /* Every set takes or refuses a value at the edge of what a float16 scale can reach. */
 static void check_largest(trial *self, const matrix *shape, float *plain) {
-    float range = shape->format.codes == CODES_FP8 ? 448 : trial_steps(shape->format.codes, 0);
+    float range = shape->format.codes == CODES_FP8 ? 448 : trial_steps(shape->format, 0);
     char *packed = room_for(self, bytes_of(shape)), *other = room_for(self, bytes_of(shape));
     for (size_t over = 0; over < 2; over++) {
         plain[0] = range * (over ? 65521.0F : 65519.0F);

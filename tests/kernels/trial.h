@@ -97,9 +97,15 @@ typedef struct known_matrix {
  * lowest and the highest code. */
 known_matrix random_matrix(trial *self, size_t rows, size_t columns, weight_codes codes,
                            bool extreme);
+known_matrix random_fp4_matrix(trial *self, size_t rows, size_t columns, weight_codes codes,
+                               bool extreme);
+void try_minifloats(trial *self);
 void try_quantizing(trial *self, size_t round);
 void try_rounding_set(trial *self, const kernel_set *set, size_t tokens);
 void try_matmul(trial *self, size_t round, size_t tokens);
+void try_latent_attention(trial *self, size_t round);
+void try_absorb(trial *self, size_t round);
+void try_scores(trial *self, size_t round);
 void try_conv(trial *self, size_t round);
 void try_recurrence(trial *self, size_t round);
 

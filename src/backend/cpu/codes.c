@@ -18,6 +18,30 @@ static size_t block_offset(const matrix *shape, size_t row, size_t block) {
            block % blocks * block_bytes(shape->format.codes);
 }
 
+static size_t row_scales_offset(const matrix *shape, size_t row) {
+    return (row / PANEL + 1) * panel_bytes(shape) - row_scales_bytes(shape->format.codes);
+}
+
+/* Of what a slice has in one `column`, for the first row of a panel. */
+static size_t header_offset(const matrix *shape, stored_part part, size_t row, size_t column) {
+    if (part == PART_ROW_SCALES)
+        return row_scales_offset(shape, row);
+    if (shape->format.codes == CODES_NVFP4)
+        return group_offset(shape, row, column / 2) + column % 2 * PANEL;
+    return group_offset(shape, row, column);
+}
+
+static berth_dtype part_dtype(weight_format format, stored_part part) {
+    return part == PART_SCALES       ? format.dtype
+           : part == PART_ROW_SCALES ? BERTH_FLOAT32
+                                     : BERTH_UINT8;
+}
+
+static float load_scale(const uint8_t *scales, berth_dtype dtype, size_t index) {
+    return dtype_is_float(dtype) ? float_load(scales, dtype, index)
+                                 : byte_scale_widen(dtype, scales[index]);
+}
+
 static size_t zero_offset(weight_format format, size_t output) {
     return scales_bytes(format) + output * sizeof(int16_t);
 }
@@ -31,7 +55,7 @@ void store_codes(uint8_t *block, weight_codes codes, size_t output, const uint8_
     for (size_t i = 0; i < BLOCK; i += 8) {
         uint32_t words[2];
         memcpy(words, line + i, sizeof words);
-        if (codes == CODES_UINT4)
+        if (CODES_ARE_NIBBLES(codes))
             words[0] = (words[0] & 0x0f0f0f0f) | (words[1] & 0x0f0f0f0f) << 4;
         else
             memcpy(block + code_index(codes, output, i + 4), &words[1], 4);
@@ -52,7 +76,7 @@ static void load_codes(const uint8_t *block, weight_codes codes, size_t output,
             uint32_t four;
             memcpy(&four, block + code_index(codes, output, i + (size_t)word * 4), 4);
             words[word] =
-                (int32_t)(codes == CODES_UINT4 ? four >> word % 2 * 4 & 0x0f0f0f0f : four);
+                (int32_t)(CODES_ARE_NIBBLES(codes) ? four >> word % 2 * 4 & 0x0f0f0f0f : four);
         }
         quad_store(line + i, words);
     }
@@ -88,12 +112,13 @@ static bool write_block(uint8_t *block, weight_codes codes, size_t output, size_
 /* Writes a column of scales or zeros, for `rows` outputs of one group. */
 static bool write_header(uint8_t *header, weight_format format, size_t output, size_t rows,
                          const quant_slice *where, const uint8_t *source) {
-    size_t size = dtype_size(format.dtype);
+    berth_dtype dtype = part_dtype(format, where->part);
+    size_t size = scale_size(dtype);
     bool finite = true;
     for (size_t row = 0; row < rows; row++) {
         size_t index = row * where->row_stride;
-        if (where->part == PART_SCALES) {
-            finite &= isfinite(float_load(source, format.dtype, index)) != 0;
+        if (where->part != PART_ZEROS) {
+            finite &= isfinite(load_scale(source, dtype, index)) != 0;
             memcpy(header + (output + row) * size, source + index * size, size);
         } else {
             int16_t zero =
@@ -106,7 +131,7 @@ static bool write_header(uint8_t *header, weight_format format, size_t output, s
 }
 
 bool write_slice(void *address, const matrix *shape, const quant_slice *where, const void *source) {
-    size_t size = where->part == PART_SCALES ? dtype_size(shape->format.dtype) : 1;
+    size_t size = scale_size(part_dtype(shape->format, where->part));
     size_t step = where->part == PART_CODES ? BLOCK : 1;
     bool finite = true;
     for (size_t row = 0, rows; row < where->rows; row += rows) {
@@ -120,8 +145,9 @@ bool write_slice(void *address, const matrix *shape, const quant_slice *where, c
                                       shape->format.codes, at % PANEL, rows,
                                       size_min(BLOCK, where->columns - column), where, from);
             else
-                finite &= write_header((uint8_t *)address + group_offset(shape, at, along),
-                                       shape->format, at % PANEL, rows, where, from);
+                finite &=
+                    write_header((uint8_t *)address + header_offset(shape, where->part, at, along),
+                                 shape->format, at % PANEL, rows, where, from);
         }
     }
     return finite;
@@ -141,12 +167,15 @@ block_place find_block(const matrix *weights, size_t row, size_t block) {
                                  data + row / PANEL * panel_bytes(weights) +
                                  block * (BLOCK / K_TILE) * k_tile_bytes(weights->format.dtype)};
     return (block_place){data + group_offset(weights, row, block / group_blocks(weights)),
-                         data + block_offset(weights, row, block)};
+                         data + block_offset(weights, row, block),
+                         data + row_scales_offset(weights, row)};
 }
 
 void read_codes(quantized_line *line, weight_format format, block_place place, size_t output) {
     load_codes(place.body, format.codes, output, line->codes);
-    line->scale = float_load(place.header, format.dtype, output);
+    line->scales[0] = line->scales[1] = load_scale(place.header, format.dtype, output);
+    if (format.codes == CODES_NVFP4)
+        line->scales[1] = e4m3_widen(place.header[PANEL + output]);
     line->zero = zero_code(place.header, format, output);
 }
 
@@ -158,14 +187,21 @@ void read_weights(float values[BLOCK], weight_format format, block_place place, 
     }
     quantized_line line;
     read_codes(&line, format, place, output);
-    if (format.codes == CODES_FP8) /* as a float16, its bits are 1/256 of its value */
+    for (size_t i = 0; format.codes == CODES_NVFP4 && i < 2; i++)
+        line.scales[i] =
+            with_row_scale(line.scales[i], float_load(place.row_scales, BERTH_FLOAT32, output));
+    if (CODES_ARE_FP4(format.codes))
+        for (size_t half = 0; half < 2; half++)
+            for (size_t i = half * BLOCK / 2; i < (half + 1) * BLOCK / 2; i++)
+                values[i] = e2m1_widen(line.codes[i]) * line.scales[half];
+    else if (format.codes == CODES_FP8) /* as a float16, its bits are 1/256 of its value */
         for (size_t i = 0; i < BLOCK; i++)
             values[i] = float16_widen(
                             (uint16_t)((line.codes[i] & 0x80) << 8 | (line.codes[i] & 0x7f) << 7)) *
-                        (line.scale * 256);
+                        (line.scales[0] * 256);
     else
         for (size_t i = 0; i < BLOCK; i++)
-            values[i] = (float)(line.codes[i] - line.zero) * line.scale;
+            values[i] = (float)(line.codes[i] - line.zero) * line.scales[0];
 }
 
 void dequantize_rows(const matrix *packed, size_t first_row, size_t rows, void *to,

@@ -1,6 +1,6 @@
-/* Quantized weights (FP8, INT8 and INT4) in the CPU's layout, in plain C: stores a checkpoint's
- * codes, scales and zero points, reads them back, and dequantizes. backend.h describes the first
- * two calls, and panel.h the layout. */
+/* Quantized weights (FP8, INT8, INT4 and FP4) in the CPU's layout, in plain C: stores a
+ * checkpoint's codes, scales and zero points, reads them back, and dequantizes. backend.h describes
+ * the first two calls, and panel.h the layout. */
 #ifndef BERTH_BACKEND_CPU_CODES_H
 #define BERTH_BACKEND_CPU_CODES_H
 
@@ -13,15 +13,16 @@ bool write_slice(void *address, const matrix *shape, const quant_slice *where, c
 /* Where one block of a row's panel lies, in any format. Floats have no header. */
 typedef struct block_place {
     const uint8_t *header, *body;
+    const uint8_t *row_scales; /* the panel's, for NVFP4 */
 } block_place;
 
 block_place find_block(const matrix *weights, size_t row, size_t block);
 
-/* One output's 32 codes of a block, with their scale and zero point. The codes and the zero point
+/* One output's 32 codes of a block, with their scales and zero point. The codes and the zero point
  * are as stored: unsigned. */
 typedef struct quantized_line {
     uint8_t codes[BLOCK];
-    float scale;
+    float scales[2]; /* of the block's halves, which differ only in NVFP4 */
     int zero;
 } quantized_line;
 

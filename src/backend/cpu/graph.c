@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/latent.h"
 #include "backend/cpu/matmul.h"
 #include "backend/cpu/recurrent.h"
 #include "backend/cpu/route.h"
@@ -17,18 +18,20 @@ struct forward_graph {
     size_t vocabulary;
     op *ops;
     size_t *segment_starts;
+    matmul *jobs; /* room for one for each expert slot, or for each head */
     /* Room for grouping a step's choices by slot. */
-    matmul *jobs;
     uint32_t *slot_ends;
     uint32_t *sorted_choices, *sorted_rows;
 };
 
 berth_status cpu_capture(const backend *device, const graph_source *source, pool *threads,
                          forward_graph **captured, berth_error *error) {
-    size_t op_count = 0, slots = 1, choices = 1;
+    size_t op_count = 0, slots = 1, heads = 1, choices = 1;
     for (size_t i = 0; i < source->segment_count; i++) {
         for (size_t j = 0; j < source->segments[i].count; j++, op_count++) {
             const op *step = &source->segments[i].ops[j];
+            if (step->kind == OP_EXPAND)
+                heads = size_max(heads, step->per_head.heads);
             if (step->kind == OP_EXPERTS) {
                 slots = size_max(slots, step->experts.slots);
                 size_t rows =
@@ -41,7 +44,7 @@ berth_status cpu_capture(const backend *device, const graph_source *source, pool
     carve(&bytes, sizeof(forward_graph));
     size_t ops = carve(&bytes, op_count * sizeof(op));
     size_t starts = carve(&bytes, (source->segment_count + 1) * sizeof(size_t));
-    size_t jobs = carve(&bytes, slots * sizeof(matmul));
+    size_t jobs = carve(&bytes, size_max(slots, heads) * sizeof(matmul));
     size_t slot_ends = carve(&bytes, (slots + 1) * sizeof(uint32_t));
     size_t sorted = carve(&bytes, 2 * choices * sizeof(uint32_t));
     char *block = calloc(1, bytes);
@@ -131,7 +134,8 @@ static void run_slots(forward_graph *self, const experts_op *job, bool down) {
                  : (matmul){.weights = in_slot(gated ? job->gate : job->up, offset),
                             .up = in_slot(job->up, offset),
                             .norm = job->norm,
-                            .epilogue = gated ? EPILOGUE_SWIGLU : EPILOGUE_RELU2,
+                            .epilogue = experts_activation(job),
+                            .clamp = job->clamp,
                             .tokens = tokens,
                             .input = job->input,
                             .input_rows = self->sorted_rows + start,
@@ -157,6 +161,8 @@ static void run_rows(void *context, size_t index, void *workspace) {
             embed_row(&step->embed, &work->input, row);
         else if (step->kind == OP_ROPE)
             rope_row(&step->rope, &work->input, row);
+        else if (step->kind == OP_LATENT_ROPE)
+            latent_rope_row(&step->latent_rope, &work->input, row);
         else if (step->kind == OP_DISCRETIZE)
             discretize_row(&step->discretize, row);
         else if (step->kind == OP_GATE)
@@ -180,6 +186,12 @@ static void run_op(forward_graph *self, const op *step, size_t rows) {
         run_slots(self, &step->experts, true);
     } else if (step->kind == OP_ATTENTION) {
         run_attention(self->threads, self->kernels, &step->attention, &work.input);
+    } else if (step->kind == OP_ABSORB) {
+        run_absorb(self->threads, self->kernels, &step->per_head, rows);
+    } else if (step->kind == OP_EXPAND) {
+        run_expand(self->threads, self->kernels, &step->per_head, rows, self->jobs);
+    } else if (step->kind == OP_PICK) {
+        run_pick(self->threads, self->kernels, &step->pick, &work.input);
     } else if (step->kind == OP_CONV) {
         run_conv(self->threads, self->kernels, &step->conv, &work.input);
     } else if (step->kind == OP_RECURRENCE) {

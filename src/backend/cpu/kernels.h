@@ -8,7 +8,7 @@
 #include "backend/cpu/panel.h"
 #include "backend/cpu/softmax.h"
 
-enum { MAX_MATMUL_TOKENS = 192, MAX_ATTENTION_QUERIES = 48, MAX_BLOCK_QUERIES = 16 };
+enum { MAX_MATMUL_TOKENS = 192, MAX_ATTENTION_QUERIES = 48, MAX_BLOCK_QUERIES = 32 };
 
 /* Some tokens times one matrix, or times a gate and an up matrix. */
 typedef struct matmul {
@@ -20,7 +20,16 @@ typedef struct matmul {
     size_t tokens;
     activations input, output;
     const uint32_t *input_rows, *output_rows; /* each token's row; NULL if they are consecutive */
+    clamped_swiglu clamp;                     /* for EPILOGUE_CLAMPED */
 } matmul;
+
+/* Keeps NaN. */
+static inline float clamped_activation(clamped_swiglu clamp, float gate, float up) {
+    uint32_t limit = float_bits(clamp.limit), sign = float_bits(up) & 0x80000000;
+    float g = float_from_bits(choose_bits(gate > clamp.limit, limit, float_bits(gate)));
+    float u = float_from_bits(choose_bits(fabsf(up) > clamp.limit, limit | sign, float_bits(up)));
+    return (u + 1) * (g * sigmoid(clamp.alpha * g));
+}
 
 static inline float *row_of(activations rows, const uint32_t *indices, size_t token) {
     return rows.data + (indices ? indices[token] : token) * rows.stride;
@@ -47,7 +56,7 @@ typedef struct attention_block {
 } attention_block;
 
 /* Some queries of one span and one KV head. They are numbered by row, then by head within the
- * group that shares the KV head. */
+ * group that shares the KV head. With picks, they are all of one row. */
 typedef struct attention_part {
     const attention_op *job;
     const span *rows;
@@ -58,7 +67,8 @@ typedef struct attention_part {
 } attention_part;
 
 typedef struct query_place {
-    size_t first, last; /* the positions that it sees */
+    size_t first, last; /* the positions that it sees; with picks, their places in the list */
+    softmax start;      /* before any of them: a sink, or empty */
     const float *query;
     float *output;
 } query_place;
@@ -72,9 +82,10 @@ static inline query_place place_query(const attention_part *part, size_t index) 
     size_t last = part->rows->first_position + token;
     query_place place = {
         .first = job->window > 0 && last >= job->window ? last + 1 - job->window : 0,
-        .last = last,
+        .last = job->picks.data ? size_min(last, job->picks.most - 1) : last,
+        .start = job->sinks && !part->only ? (softmax){job->sinks[head], 1} : EMPTY_SOFTMAX,
         .query = row_of(job->queries, NULL, row) + head * job->cache.head_size,
-        .output = row_of(job->output, NULL, row) + head * job->cache.head_size,
+        .output = row_of(job->output, NULL, row) + head * attention_value_size(job),
     };
     if (part->only) {
         place.first = size_max(place.first, part->only->start);
@@ -84,15 +95,43 @@ static inline query_place place_query(const attention_part *part, size_t index) 
     return place;
 }
 
+/* The line of a latent cache at one of the places that the part's queries see. */
+static inline const char *seen_line(const attention_part *part, size_t place) {
+    const attention_op *job = part->job;
+    size_t row = part->rows->first_row + part->first_query / job->heads;
+    size_t position = job->picks.data ? job->picks.data[row * job->picks.most + place] : place;
+    return latent_line(&job->cache, part->pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+}
+
 /* Called once a query's blocks have been merged into its output. */
 static inline void finish_query(const attention_part *part, size_t index, float *output,
                                 softmax all) {
     if (part->only)
         part->only->weights[index] = all;
     else
-        for (size_t i = 0; i < part->job->cache.head_size; i++)
+        for (size_t i = 0; i < attention_value_size(part->job); i++)
             output[i] /= all.total;
 }
+
+enum { MAX_ABSORB_ROWS = 64 };
+
+/* One head's queries, in some rows. Output c is the sum over the head's key rows r of
+ * weight[r][c] * query[r]. A SIMD lane is a row of a panel, so the sum is kept as SUM_LANES partial
+ * sums, with row r in sum r mod 16. Rows of those panels that are not the head's multiply zero. */
+typedef struct absorb_part {
+    const per_head_op *job;
+    size_t head, first_row, rows;
+} absorb_part;
+
+/* The indexer's scores of some positions, from the start of a page, for one row. Up to the end of
+ * the last page, `scores` may be written. */
+typedef struct score_part {
+    const pick_op *job;
+    size_t row;
+    const uint32_t *pages;
+    size_t first, count;
+    float *scores; /* of position `first` */
+} score_part;
 
 /* One sequence's rows in a step, in the order of their positions, and its state slots. */
 typedef struct sequence_rows {
@@ -166,6 +205,8 @@ typedef struct kernel_set {
     const char *name;
     void (*multiply)(const matmul_part *part, void *workspace);
     void (*attend)(const attention_part *part, void *workspace);
+    void (*absorb)(const absorb_part *part, void *workspace);
+    void (*score)(const score_part *part, void *workspace);
     void (*convolve)(const conv_part *part, void *workspace);
     void (*recur)(const recurrence_part *part, void *workspace);
     bool (*pack)(void *address, const matrix *shape, size_t first_row, size_t rows,

@@ -127,7 +127,8 @@ static bool pack_panel(strip_quantizer *quantize, char *to, const matrix *shape,
     weight_format format = shape->format;
     if (!format.codes)
         return pack_floats(to, format.dtype, from);
-    if (quantize && from->rows == PANEL && from->columns % BLOCK == 0)
+    if (quantize && !CODES_ARE_FP4(format.codes) && from->rows == PANEL &&
+        from->columns % BLOCK == 0)
         return quantize(to, shape, from);
     return quantize_panel(to, shape, from->rows, from->values, from->dtype);
 }

@@ -19,7 +19,8 @@ typedef struct strip {
  * them. `to` is aligned to a cache line. False if a value isn't finite. */
 bool gather_blocks(void *to, berth_dtype dtype, const strip *from, size_t first, size_t count);
 
-/* A SIMD form of quantize_panel, for a strip that has a whole panel's rows and whole blocks. */
+/* A SIMD form of quantize_panel, for a strip that has a whole panel's rows and whole blocks.
+ * FP4 needs none: it searches for no scale, and the compiler vectorizes it. */
 typedef bool strip_quantizer(char *to, const matrix *shape, const strip *from);
 
 /* Writes the same bytes as pack_rows, but through `quantize` for the strips that it can take. */

@@ -7,8 +7,7 @@
 #ifndef BERTH_BACKEND_CPU_PANEL_H
 #define BERTH_BACKEND_CPU_PANEL_H
 
-#include "backend/op.h"
-#include "base/floats.h"
+#include "backend/minifloats.h"
 #include "base/sizes.h"
 
 enum {
@@ -31,13 +30,17 @@ static inline size_t k_tile_bytes(berth_dtype dtype) {
  * 16 zero points if it has any), then its codes in blocks of 32 inputs. Integer codes are stored
  * unsigned, with four consecutive inputs in a lane, as VNNI takes them; at 4 bits the next four are
  * in the same bytes' high nibbles. A zero point is stored as an int16_t distance from the middle
- * code. All padding is zero bytes. */
+ * code. All padding is zero bytes.
+ *
+ * FP4 codes lie as 4-bit integers do. An NVFP4 header has the scales of both halves of its block,
+ * and the panel ends with its rows' scales. */
 static inline size_t block_bytes(weight_codes codes) {
-    return (size_t)BLOCK * PANEL / (codes == CODES_UINT4 ? 2 : 1);
+    return (size_t)BLOCK * PANEL / (CODES_ARE_NIBBLES(codes) ? 2 : 1);
 }
 
+/* Doubled, FP4's values are integers too, from -12 to 12. */
 static inline bool codes_are_integers(weight_codes codes) {
-    return codes == CODES_INT8 || codes == CODES_UINT4;
+    return codes == CODES_INT8 || CODES_ARE_NIBBLES(codes);
 }
 
 static inline bool is_bfloat16(weight_format format) {
@@ -45,11 +48,17 @@ static inline bool is_bfloat16(weight_format format) {
 }
 
 static inline int middle_code(weight_codes codes) {
-    return codes == CODES_UINT4 ? 8 : 128;
+    return codes == CODES_UINT4 ? 8 : CODES_ARE_FP4(codes) ? 12 : 128;
 }
 
 static inline size_t scales_bytes(weight_format format) {
-    return PANEL * dtype_size(format.dtype);
+    return PANEL * (format.codes == CODES_MXFP4   ? 1
+                    : format.codes == CODES_NVFP4 ? 2
+                                                  : dtype_size(format.dtype));
+}
+
+static inline size_t row_scales_bytes(weight_codes codes) {
+    return codes == CODES_NVFP4 ? PANEL * sizeof(float) : 0;
 }
 
 static inline size_t header_bytes(weight_format format) {
@@ -69,7 +78,7 @@ static inline size_t group_bytes(const matrix *weights) {
 static inline size_t code_index(weight_codes codes, size_t output, size_t input) {
     if (codes == CODES_FP8)
         return input * PANEL + output;
-    return input / (codes == CODES_UINT4 ? 8 : 4) * 4 * PANEL + output * 4 + input % 4;
+    return input / (CODES_ARE_NIBBLES(codes) ? 8 : 4) * 4 * PANEL + output * 4 + input % 4;
 }
 
 static inline size_t panel_bytes(const matrix *weights) {
@@ -77,7 +86,8 @@ static inline size_t panel_bytes(const matrix *weights) {
     if (!weights->format.codes)
         return size_multiply(blocks, (size_t)BLOCK * PANEL * dtype_size(weights->format.dtype));
     size_t groups = divide_up(blocks, group_blocks(weights));
-    return size_add(size_multiply(groups, header_bytes(weights->format)),
+    return size_add(groups * header_bytes(weights->format) +
+                        row_scales_bytes(weights->format.codes),
                     size_multiply(blocks, block_bytes(weights->format.codes)));
 }
 
@@ -104,6 +114,11 @@ static inline char *cached_keys(const kv_layer *cache, size_t page, size_t head)
 
 static inline char *cached_values(const kv_layer *cache, size_t page, size_t head) {
     return cached_keys(cache, page, head) + keys_bytes(cache->head_size, cache->dtype);
+}
+
+static inline char *latent_line(const kv_layer *cache, size_t page, size_t offset) {
+    return cache->data + page * cache->page_bytes +
+           offset * LATENT_LINE(cache->head_size) * dtype_size(cache->dtype);
 }
 
 static inline size_t key_index(berth_dtype dtype, size_t offset, size_t dimension) {

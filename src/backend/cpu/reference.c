@@ -1,6 +1,6 @@
-/* The scalar reference kernels, for matmul, paged attention and recurrent layers. They fix the
- * order of every sum, which the SIMD kernels must match bit for bit, and they run on a processor
- * that has no tuned set. */
+/* The scalar reference kernels, for matmul, paged and latent attention, and recurrent layers. They
+ * fix the order of every sum, which the SIMD kernels must match bit for bit, and they run on a
+ * processor that has no tuned set. */
 #include "backend/cpu/codes.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/pack.h"
@@ -70,8 +70,30 @@ static float add_integers(float sum, weight_format format, block_place place, si
         products += (weights.codes[i] - middle) * input;
         inputs += input;
     }
-    return fmaf(fmaf((float)(middle - weights.zero), (float)inputs, (float)products), weights.scale,
-                sum);
+    return fmaf(fmaf((float)(middle - weights.zero), (float)inputs, (float)products),
+                weights.scales[0], sum);
+}
+
+/* It adds twice the products. MXFP4's least scale, which is subnormal, counts as 0. */
+static float add_fp4(float sum, weight_format format, block_place place, size_t output,
+                     const token_block *x) {
+    quantized_line weights;
+    read_codes(&weights, format, place, output);
+    for (size_t first = 0; first < BLOCK; first += format.group) {
+        int64_t products = 0;
+        for (size_t i = first; i < first + format.group; i++)
+            products += (int64_t)(2 * e2m1_widen(weights.codes[i])) * x->codes[i] * x->multiples[i];
+        float scale = weights.scales[first / NVFP4_GROUP];
+        sum = fmaf((float)products, fabsf(scale) < FLT_MIN ? 0 : scale, sum);
+    }
+    return sum;
+}
+
+static float fp4_sum(const matrix *weights, size_t row, float doubled) {
+    if (weights->format.codes == CODES_MXFP4)
+        return doubled / 2;
+    const uint8_t *row_scales = find_block(weights, row, 0).row_scales;
+    return with_row_scale(doubled / 2, float_load(row_scales, BERTH_FLOAT32, row % PANEL));
 }
 
 static float add_floats(float sum, weight_format format, block_place place, size_t output,
@@ -87,6 +109,7 @@ static float add_floats(float sum, weight_format format, block_place place, size
 static void dot_rows(const matrix *weights, size_t first, size_t end, const float *input,
                      float *sums) {
     bool integers = codes_are_integers(weights->format.codes);
+    bool fp4 = CODES_ARE_FP4(weights->format.codes);
     input_rule rule = input_rule_for(weights->format.codes);
     float widest = integers ? widest_range(rule, input, weights->columns) : 0;
     memset(sums, 0, (end - first) * sizeof *sums);
@@ -96,10 +119,14 @@ static void dot_rows(const matrix *weights, size_t first, size_t end, const floa
             quantize_inputs(&x, rule, widest);
         for (size_t row = first; row < end; row++) {
             block_place place = find_block(weights, row, column / BLOCK);
-            sums[row - first] = (integers ? add_integers : add_floats)(
-                sums[row - first], weights->format, place, row % PANEL, &x);
+            sums[row - first] = (fp4        ? add_fp4
+                                 : integers ? add_integers
+                                            : add_floats)(sums[row - first], weights->format, place,
+                                                          row % PANEL, &x);
         }
     }
+    for (size_t row = first; fp4 && row < end; row++)
+        sums[row - first] = fp4_sum(weights, row, sums[row - first]);
     for (size_t i = 0; integers && i < end - first; i++)
         sums[i] *= token_scale(rule, widest);
     for (size_t row = first; weights->bias && row < end; row++)
@@ -113,6 +140,11 @@ static void multiply_out_tile(const matmul *job, size_t out_tile, const float *i
     dot_rows(&job->weights, first, end, input, sums);
     if (job->epilogue == EPILOGUE_SWIGLU)
         dot_rows(&job->up, first, end, input, up);
+    if (job->epilogue == EPILOGUE_CLAMPED) {
+        for (size_t i = 0; i + 1 < end - first; i += 2)
+            output[(first + i) / 2] = clamped_activation(job->clamp, sums[i], sums[i + 1]);
+        return;
+    }
     for (size_t i = 0; i < end - first; i++) {
         if (job->epilogue == EPILOGUE_SWIGLU)
             output[first + i] = silu(sums[i]) * up[i];
@@ -144,50 +176,104 @@ static void multiply(const matmul_part *part, void *workspace) {
     }
 }
 
+static float key_at(const attention_part *part, size_t at, size_t dimension) {
+    const kv_layer *cache = &part->job->cache;
+    if (part->job->latent)
+        return float_load(seen_line(part, at), cache->dtype, dimension);
+    return float_load(cached_keys(cache, part->pages[at / PAGE_TOKENS], part->kv_head),
+                      cache->dtype, key_index(cache->dtype, at % PAGE_TOKENS, dimension));
+}
+
+static float value_at(const attention_part *part, size_t at, size_t dimension) {
+    const kv_layer *cache = &part->job->cache;
+    if (part->job->latent)
+        return key_at(part, at, dimension);
+    return float_load(cached_values(cache, part->pages[at / PAGE_TOKENS], part->kv_head),
+                      cache->dtype, value_index(cache->dtype, at % PAGE_TOKENS, dimension));
+}
+
 /* Attends to positions [first, end), which lie in one block. */
 static softmax attend_block(const attention_part *part, const float *query, size_t first,
                             size_t end, float *sums) {
-    const kv_layer *cache = &part->job->cache;
+    size_t value_size = attention_value_size(part->job);
     float scores[ATTENTION_BLOCK];
     softmax block = EMPTY_SOFTMAX;
     for (size_t at = first; at < end; at++) {
-        const char *keys = cached_keys(cache, part->pages[at / PAGE_TOKENS], part->kv_head);
         float sum = 0;
-        for (size_t i = 0; i < cache->head_size; i++) {
-            size_t index = key_index(cache->dtype, at % PAGE_TOKENS, i);
-            sum = fmaf(float_load(keys, cache->dtype, index), query[i], sum);
-        }
+        for (size_t i = 0; i < part->job->cache.head_size; i++)
+            sum = fmaf(key_at(part, at, i), query[i], sum);
         scores[at - first] = sum * part->job->scale;
         block.peak = fmaxf(block.peak, scores[at - first]);
     }
     float totals[SUM_LANES] = {0};
-    memset(sums, 0, cache->head_size * sizeof *sums);
+    memset(sums, 0, value_size * sizeof *sums);
     for (size_t at = first; at < end; at++) {
-        const char *values = cached_values(cache, part->pages[at / PAGE_TOKENS], part->kv_head);
         float weight = exponential(scores[at - first] - block.peak);
         totals[at % SUM_LANES] += weight;
-        for (size_t i = 0; i < cache->head_size; i++) {
-            size_t index = value_index(cache->dtype, at % PAGE_TOKENS, i);
-            sums[i] = fmaf(float_load(values, cache->dtype, index), weight, sums[i]);
-        }
+        for (size_t i = 0; i < value_size; i++)
+            sums[i] = fmaf(value_at(part, at, i), weight, sums[i]);
     }
     block.total = lanes_total(totals);
     return block;
 }
 
 static void attend(const attention_part *part, void *workspace) {
-    size_t head_size = part->job->cache.head_size;
+    size_t value_size = attention_value_size(part->job);
     float *block_sums = workspace;
     for (size_t index = 0; index < part->queries; index++) {
         query_place place = place_query(part, index);
-        softmax all = EMPTY_SOFTMAX;
-        memset(place.output, 0, head_size * sizeof(float));
+        softmax all = place.start;
+        memset(place.output, 0, value_size * sizeof(float));
         for (size_t first = place.first, end; first <= place.last; first = end) {
             end = size_min(round_up(first + 1, ATTENTION_BLOCK), place.last + 1);
             softmax block = attend_block(part, place.query, first, end, block_sums);
-            softmax_merge(&all, place.output, block, block_sums, head_size);
+            softmax_merge(&all, place.output, block, block_sums, value_size);
         }
         finish_query(part, index, place.output, all);
+    }
+}
+
+static void absorb_query(const per_head_op *job, size_t head, const float *query, float *output) {
+    const matrix *weights = &job->weights;
+    size_t first = head * job->head_rows + job->first_row, end = first + job->rows;
+    for (size_t column = 0; column < weights->columns; column += BLOCK) {
+        float lanes[BLOCK][SUM_LANES] = {0}, values[BLOCK];
+        for (size_t row = first / PANEL * PANEL; row < round_up(end, PANEL); row++) {
+            read_weights(values, weights->format, find_block(weights, row, column / BLOCK),
+                         row % PANEL);
+            float input = row >= first && row < end ? query[row - first] : 0;
+            for (size_t i = 0; i < BLOCK; i++)
+                lanes[i][row % PANEL] = fmaf(values[i], input, lanes[i][row % PANEL]);
+        }
+        for (size_t i = 0; i < size_min(BLOCK, weights->columns - column); i++)
+            output[column + i] = lanes_total(lanes[i]);
+    }
+}
+
+static void absorb(const absorb_part *part, void *workspace) {
+    (void)workspace;
+    const per_head_op *job = part->job;
+    for (size_t row = part->first_row; row < part->first_row + part->rows; row++)
+        absorb_query(job, part->head,
+                     row_of(job->input, NULL, row) + part->head * job->input_stride,
+                     row_of(job->output, NULL, row) + part->head * job->output_stride);
+}
+
+static void score(const score_part *part, void *workspace) {
+    (void)workspace;
+    const pick_op *job = part->job;
+    size_t size = job->cache.head_size;
+    for (size_t at = part->first; at < part->first + part->count; at++) {
+        const char *key = latent_line(&job->cache, part->pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
+        float total = 0;
+        for (size_t head = 0; head < job->heads; head++) {
+            const float *query = row_of(job->queries, NULL, part->row) + head * size;
+            float sum = 0;
+            for (size_t i = 0; i < size; i++)
+                sum = fmaf(float_load(key, job->cache.dtype, i), query[i], sum);
+            total += row_of(job->weights, NULL, part->row)[head] * relu(sum);
+        }
+        part->scores[at - part->first] = total;
     }
 }
 
@@ -248,5 +334,5 @@ static void recur(const recurrence_part *part, void *workspace) {
         recur_column(part, column, workspace);
 }
 
-const kernel_set reference_kernels = {"reference", multiply,  attend, convolve,
-                                      recur,       pack_rows, false};
+const kernel_set reference_kernels = {"reference", multiply, attend,    absorb, score,
+                                      convolve,    recur,    pack_rows, false};

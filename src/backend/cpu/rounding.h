@@ -1,4 +1,4 @@
-/* Quantization rules: round-to-nearest for weights (INT8, INT4, FP8), and dynamic int8 for the
+/* Quantization rules: round-to-nearest for weights (INT8, INT4, FP8, FP4), and dynamic int8 for the
  * activations that integer weights multiply (W8A8, W4A8). The scalar and the SIMD kernels both
  * follow them, to the bit. */
 #ifndef BERTH_BACKEND_CPU_ROUNDING_H
@@ -20,11 +20,13 @@ static inline float float_rounded(berth_dtype dtype, float value) {
 
 /* Scale search: a group of weights tries a few scales, and keeps the one with the least squared
  * error. Each puts the weight of largest magnitude `trial_steps` below zero, on the side that has
- * one more code. */
+ * one more code. A checkpoint's groups of 4 bits have theirs at 8 or 7 steps. */
 enum { SCALE_TRIALS = 3 };
 
-static inline float trial_steps(weight_codes codes, size_t trial) {
-    return codes == CODES_UINT4 ? 8.45F - 0.6F * (float)trial : 127.9F - (float)trial;
+static inline float trial_steps(weight_format format, size_t trial) {
+    if (format.codes != CODES_UINT4)
+        return 127.9F - (float)trial;
+    return format.keeps_grid ? 8 - 0.5F * (float)trial : 8.45F - 0.6F * (float)trial;
 }
 
 /* Quantizes at most a panel's rows to any format, in plain C. False if a value isn't finite. */
@@ -39,13 +41,15 @@ bool quantize_panel(char *to, const matrix *shape, size_t rows, const char *sour
  * The widening keeps the 16-bit sums of AVX2's vpmaddubsw from overflowing, with room for rounding.
  * Against 8-bit weights, a pair may come to 128 and the eight to 255, and a smaller group wins back
  * the precision that this costs. Against 4-bit weights, see Winograd's inner product in
- * tuned/quantized.c. */
+ * tuned/quantized.c. Against FP4 no sum can overflow. */
 typedef struct input_rule {
     size_t group;
     float steps, pair, eight;
 } input_rule;
 
 static inline input_rule input_rule_for(weight_codes codes) {
+    if (CODES_ARE_FP4(codes))
+        return (input_rule){codes == CODES_NVFP4 ? NVFP4_GROUP : BLOCK, 127, 0, 0};
     return codes == CODES_INT8 ? (input_rule){BLOCK / 2, 127, 1, 0.505F}
                                : (input_rule){BLOCK, 120, 1.075F, 0};
 }

@@ -139,6 +139,54 @@ void rope_row(const rope_op *job, const batch *input, size_t row) {
     store_in_cache(&job->cache, input->slot_mapping[row], keys, values);
 }
 
+/* `to` may be `from`. */
+static void rotate_pairs(const latent_rope_op *job, size_t row, float *to, const float *from) {
+    const float *rotation = row_of(job->cos_sin, NULL, row);
+    size_t step = job->turns_neighbours ? 2 : 1, apart = job->turns_neighbours ? 1 : job->pairs;
+    for (size_t i = 0; i < job->pairs; i++) {
+        float x = from[i * step], y = from[i * step + apart];
+        to[i * step] = x * rotation[i] - y * rotation[job->pairs + i];
+        to[i * step + apart] = y * rotation[i] + x * rotation[job->pairs + i];
+    }
+}
+
+/* A LayerNorm is the RMSNorm of what is left after the mean, plus a bias. */
+static void normalise_key(const latent_rope_op *job, float *key) {
+    float total = 0;
+    for (size_t i = 0; job->norm_bias && i < job->normed; i++)
+        total += key[i];
+    for (size_t i = 0; job->norm_bias && i < job->normed; i++)
+        key[i] -= total / (float)job->normed;
+    normalise(key, job->normed, job->normed, job->norm);
+    for (size_t i = 0; job->norm_bias && i < job->normed; i++)
+        key[i] += job->norm_bias[i];
+}
+
+void latent_rope_row(const latent_rope_op *job, const batch *input, size_t row) {
+    size_t size = job->cache.head_size, kv_slot = input->slot_mapping[row];
+    berth_dtype dtype = job->cache.dtype;
+    for (size_t head = 0; head < job->heads; head++) {
+        float *query = row_of(job->queries, NULL, row) + head * size;
+        rotate_pairs(job, row, query + job->first_turned,
+                     row_of(job->rotary, NULL, row) + head * job->rotary_stride);
+        if (!all_fit(dtype, query, size))
+            query[0] = NAN;
+    }
+    float *key = row_of(job->keys, NULL, row), *rotary = key + job->first_turned;
+    normalise_key(job, key);
+    float latent =
+        dtype == BERTH_FLOAT16 ? largest_magnitude(key, job->normed, FAINT_IN_FLOAT16) : 0;
+    bool underflows = VALUES_UNDERFLOW(latent, largest_magnitude(rotary, 2 * job->pairs, INFINITY));
+    rotate_pairs(job, row, rotary, rotary);
+    if (underflows || !all_fit(dtype, key, size)) {
+        fill(key, size, 0);
+        rotary[0] = NAN;
+    }
+    fill(key + size, LATENT_LINE(size) - size, 0);
+    floats_convert(latent_line(&job->cache, kv_slot / PAGE_TOKENS, kv_slot % PAGE_TOKENS), dtype,
+                   key, BERTH_FLOAT32, LATENT_LINE(size));
+}
+
 static void copy_key_heads(const discretize_op *job, float *restrict to, const float *restrict from,
                            float scale) {
     size_t size = job->shape.key_size, stride = job->shape.key_stride;

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "backend/gpu/device.h"
-#include "base/floats.h"
+#include "backend/minifloats.h"
 
 const void *gpu_view(const backend *self, const void *address, size_t bytes, void *room) {
     device_state *state = self->state;
@@ -96,8 +96,9 @@ static size_t stored_bytes(const quant_slice *where, stored_form form) {
     size_t last = ((where->rows - 1) >> form.row_shift) * where->row_stride +
                   ((where->columns - 1) >> form.column_shift) * where->column_stride;
     if (where->part == PART_SCALES)
-        return (last + 1) * dtype_size(form.scales);
-    return (last + 1) * (form.row_shift || form.column_shift ? sizeof(uint32_t) : 1);
+        return (last + 1) * scale_size(form.scales);
+    bool has_words = where->part == PART_ROW_SCALES || form.row_shift || form.column_shift > 1;
+    return (last + 1) * (has_words ? sizeof(uint32_t) : 1);
 }
 
 bool gpu_write_stored(const backend *self, void *address, const matrix *shape,

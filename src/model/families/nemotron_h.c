@@ -25,7 +25,7 @@ static const moe_rules moe = {
     .renormalize = {"norm_topk_prob", true},
     .shared = SHARED_UNGATED,
     .shared_width_key = "moe_shared_expert_intermediate_size",
-    .is_relu2 = true,
+    .activation = ACTIVATION_RELU2,
     .latent_key = "moe_latent_size",
 };
 

@@ -12,7 +12,7 @@ typedef struct attention_config {
     size_t heads, kv_heads, head_size;
     size_t hidden, queries, keys;
     size_t query_rows; /* of q_proj: the queries, and any gates */
-    size_t query_bias, key_bias, output_bias, query_norm, key_norm; /* widths; 0 for none */
+    size_t query_bias, key_bias, output_bias, query_norm, key_norm, sinks; /* widths; 0 for none */
     bool norm_per_head;
     float clip, scale;
     uint32_t windows[MAX_LAYERS]; /* 0 for full attention */
@@ -34,6 +34,7 @@ static const tensor_spec tensors[] = {
     [ATTENTION_OUTPUT_BIAS] = {.columns = DIM(output_bias), .type = TYPE_VECTOR},
     [ATTENTION_QUERY_NORM]  = {.columns = DIM(query_norm), .type = TYPE_VECTOR, .init = INIT_NORM},
     [ATTENTION_KEY_NORM]    = {.columns = DIM(key_norm), .type = TYPE_VECTOR, .init = INIT_NORM},
+    [ATTENTION_SINKS]       = {.columns = DIM(sinks), .type = TYPE_FLOAT32_VECTOR},
 };
 /* clang-format on */
 
@@ -49,45 +50,36 @@ const tensor_name llama_attention_names[] = {
     {"model.layers.@.self_attn.o_proj.bias", ATTENTION_OUTPUT_BIAS, AS_LINEAR},
     {"model.layers.@.self_attn.q_norm.weight", ATTENTION_QUERY_NORM, AS_LINEAR},
     {"model.layers.@.self_attn.k_norm.weight", ATTENTION_KEY_NORM, AS_LINEAR},
+    {"model.layers.@.self_attn.sinks", ATTENTION_SINKS, AS_LINEAR},
     {0},
 };
 
 /* ---- config.json --------------------------------------------------------------------------- */
 
 static size_t read_window_size(json_reader *json, json_object *root, window_rule rule) {
+    bool has_switch = rule != WINDOW_ALL && rule != WINDOW_EVEN;
     if (rule == WINDOW_NEVER ||
-        (rule != WINDOW_ALL && !reader_boolean(json, root, "use_sliding_window", false)))
+        (has_switch && !reader_boolean(json, root, "use_sliding_window", false)))
         return 0;
     bool left_out = !json_object_object_get_ex(root, "sliding_window", NULL);
-    return (size_t)reader_integer(json, root, "sliding_window",
-                                  left_out && rule != WINDOW_ALL ? 4096 : 0, 1, INT32_MAX);
+    int64_t usual = has_switch ? 4096 : rule == WINDOW_EVEN ? 128 : 0;
+    return (size_t)reader_integer(json, root, "sliding_window", left_out ? usual : 0, 1, INT32_MAX);
 }
 
 static void read_windows(config_reader *reader, window_rule rule, uint32_t *windows) {
     json_reader *json = &reader->json;
     size_t layers = reader->model->layers, window = read_window_size(json, reader->root, rule);
-    bool by_layer = rule == WINDOW_LATE_IF_ON || rule == WINDOW_EVEN_IF_ON;
-    size_t boundary =
-        by_layer ? (size_t)reader_integer(json, reader->root, "max_window_layers", 28, 0, INT32_MAX)
-                 : 0;
-    json_object *types = by_layer ? reader_array(json, reader->root, "layer_types") : NULL;
-    if (types && json_length(types) != layers) {
-        reader_fail(json, BERTH_INVALID,
-                    "layer_types has %zu entries, but num_hidden_layers is %zu", json_length(types),
-                    layers);
-        return;
-    }
-    for (size_t i = 0; i < layers; i++) {
-        bool slides = rule == WINDOW_EVEN_IF_ON ? i % 2 == 0 && i < boundary : i >= boundary;
-        if (types) {
-            const char *type = json_object_get_string(json_object_array_get_idx(types, i));
-            slides = type && strcmp(type, "sliding_attention") == 0;
-            if (!slides && (!type || strcmp(type, "full_attention") != 0))
-                reader_fail(json, BERTH_UNSUPPORTED,
-                            "layer_types has \"%s\", which is not supported", type ? type : "null");
-        }
-        windows[i] = slides ? (uint32_t)window : 0;
-    }
+    size_t boundary = rule == WINDOW_EVEN ? layers : 0;
+    if (rule == WINDOW_LATE_IF_ON || rule == WINDOW_EVEN_IF_ON)
+        boundary =
+            (size_t)reader_integer(json, reader->root, "max_window_layers", 28, 0, INT32_MAX);
+    bool slides[MAX_LAYERS];
+    for (size_t i = 0; i < layers; i++)
+        slides[i] = rule >= WINDOW_EVEN_IF_ON ? i % 2 == 0 && i < boundary : i >= boundary;
+    if (rule >= WINDOW_LATE_IF_ON)
+        config_layer_list(reader, "layer_types", "sliding_attention", "full_attention", slides);
+    for (size_t i = 0; i < layers; i++)
+        windows[i] = slides[i] ? (uint32_t)window : 0;
     config_note_value(reader, "sliding_window", windows, layers * sizeof *windows);
 }
 
@@ -112,7 +104,6 @@ static void read_heads(config_reader *reader, const attention_rules *rules,
 }
 
 static void read_rope(config_reader *reader, const attention_rules *rules, size_t head_size) {
-    model_config *model = reader->model;
     bool rotates = rules->positions != POSITION_NONE;
     if (rules->positions == POSITION_ROPE_IF_TYPE) {
         rotates = strcmp(reader_string(&reader->json, reader->root, "position_embedding_type", ""),
@@ -121,15 +112,13 @@ static void read_rope(config_reader *reader, const attention_rules *rules, size_
     }
     if (!rotates)
         return;
-    rope_read(&reader->json, reader->root,
-              (rope_defaults){head_size, rules->theta, rules->rotary_fraction,
-                              rules->positions == POSITION_MROPE},
-              &model->positions, &model->rope);
-    config_note_value(reader, "partial_rotary_factor", &model->rope.pairs,
-                      sizeof model->rope.pairs);
-    config_note_value(reader, "rope_theta or the RoPE scaling", model->rope.frequencies,
-                      sizeof model->rope.frequencies);
-    config_note_value(reader, "the RoPE scaling", &model->rope.scale, sizeof model->rope.scale);
+    double fraction = rules->rotary_fraction;
+    if (rules->rotary_key)
+        fraction = (double)reader_integer(&reader->json, reader->root, rules->rotary_key,
+                                          (int64_t)head_size, 2, (int64_t)head_size) /
+                   (double)head_size;
+    config_read_rope(reader, (rope_defaults){head_size, rules->theta, fraction,
+                                             rules->positions == POSITION_MROPE, rules->scaling});
 }
 
 static void read_attention(config_reader *reader, const void *its_rules, void *config) {
@@ -149,6 +138,7 @@ static void read_attention(config_reader *reader, const void *its_rules, void *c
         self->query_norm = self->norm_per_head ? self->head_size : self->queries;
         self->key_norm = self->norm_per_head ? self->head_size : self->keys;
     }
+    self->sinks = rules->has_sinks ? self->heads : 0;
     self->clip = config_positive(reader, rules->clip_key, 0);
     self->scale = config_positive(reader, rules->scale_key,
                                   rules->scale_key ? 1 : 1 / sqrt((double)self->head_size));
@@ -210,7 +200,8 @@ static void build_attention(graph_builder *graph, const void *config) {
                                           .heads = self->heads,
                                           .window = window,
                                           .scale = self->scale,
-                                          .cache = cache}});
+                                          .cache = cache,
+                                          .sinks = builder_vector(graph, ATTENTION_SINKS)}});
     if (is_gated)
         build_output_gate(graph, self, gated, attended);
     builder_add_residual(graph, builder_matrix(graph, ATTENTION_OUTPUT, ATTENTION_OUTPUT_BIAS),

@@ -7,13 +7,14 @@
 
 extern const layer_part attention_part;
 
-/* Which layers have a sliding window. Under the last two rules, `layer_types` overrides it. */
+/* Which layers have a sliding window. Under the last three rules, `layer_types` overrides it. */
 typedef enum window_rule {
     WINDOW_NEVER,
     WINDOW_ALL,        /* all, if sliding_window is set */
     WINDOW_ALL_IF_ON,  /* all, if use_sliding_window is set too */
     WINDOW_LATE_IF_ON, /* those from max_window_layers on */
-    WINDOW_EVEN_IF_ON  /* the even ones before max_window_layers */
+    WINDOW_EVEN_IF_ON, /* the even ones before max_window_layers */
+    WINDOW_EVEN        /* all the even ones */
 } window_rule;
 
 typedef enum position_rule {
@@ -28,6 +29,7 @@ typedef struct attention_rules {
     config_switch qk_norm; /* an RMSNorm of each head's query and key, */
     bool qk_norm_is_whole; /* or of all the heads together */
     bool is_gated; /* q_proj also gives each head a gate, whose sigmoid multiplies its output */
+    bool has_sinks;
     position_rule positions;
     window_rule windows;
     const char *clip_key;  /* bounds queries, keys and values; or NULL */
@@ -36,6 +38,8 @@ typedef struct attention_rules {
     size_t head_size;       /* 0 for hidden_size / num_attention_heads */
     double theta;           /* rope_theta */
     double rotary_fraction; /* partial_rotary_factor; 0 if the family always rotates whole heads */
+    const char *rotary_key; /* may give the values that rotate, in place of that; or NULL */
+    const char *scaling;    /* rope_scaling, as JSON; or NULL */
 } attention_rules;
 
 /* The rules of a family whose `attention_bias` covers all four projections. */
@@ -53,7 +57,8 @@ enum {
     ATTENTION_VALUE_BIAS,
     ATTENTION_OUTPUT_BIAS,
     ATTENTION_QUERY_NORM,
-    ATTENTION_KEY_NORM
+    ATTENTION_KEY_NORM,
+    ATTENTION_SINKS
 };
 
 extern const tensor_name llama_attention_names[];

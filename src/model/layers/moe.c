@@ -6,8 +6,12 @@
 typedef struct moe_config {
     size_t hidden, experts, width;
     size_t row; /* the width of a routed expert's input and output */
-    size_t gate, latent, router_bias, shared_width, shared_gate, shared_scores; /* 0 for none */
+    size_t up;  /* the rows of its up matrix */
+    /* Widths; 0 for none. */
+    size_t gate, up_bias, down_bias, latent, router_bias, logit_bias;
+    size_t shared_width, shared_gate, shared_scores;
     router_config router;
+    clamped_swiglu clamp;
 } moe_config;
 
 #define DIM(field) DIMENSION(moe_config, field)
@@ -19,6 +23,7 @@ static const tensor_spec tensors[] = {
     [MOE_ROUTER]       = {"router", DIM(experts), DIM(hidden), .type = TYPE_STEERING_MATRIX},
     [MOE_ROUTER_BIAS]  = {.columns = DIM(router_bias), .type = TYPE_FLOAT32_VECTOR,
                           .is_buffer = true},
+    [MOE_LOGIT_BIAS]   = {.columns = DIM(logit_bias), .type = TYPE_FLOAT32_VECTOR},
     [MOE_SHARED_GATE]  = {"shared up", DIM(shared_gate), DIM(hidden), .type = TYPE_MATRIX},
     [MOE_SHARED_UP]    = {"shared up", DIM(shared_width), DIM(hidden), .type = TYPE_MATRIX},
     [MOE_SHARED_DOWN]  = {"shared down", DIM(hidden), DIM(shared_width), .type = TYPE_MATRIX},
@@ -26,39 +31,12 @@ static const tensor_spec tensors[] = {
     [MOE_TO_LATENT]    = {"to latent", DIM(latent), DIM(hidden), .type = TYPE_SENSITIVE_MATRIX},
     [MOE_FROM_LATENT]  = {"from latent", DIM(hidden), DIM(latent), .type = TYPE_SENSITIVE_MATRIX},
     [MOE_EXPERT_GATE]  = {"experts up", DIM(gate), DIM(row), .per_expert = true},
-    [MOE_EXPERT_UP]    = {"experts up", DIM(width), DIM(row), .per_expert = true},
+    [MOE_EXPERT_UP]    = {"experts up", DIM(up), DIM(row), .per_expert = true},
     [MOE_EXPERT_DOWN]  = {"experts down", DIM(row), DIM(width), .per_expert = true},
+    [MOE_EXPERT_UP_BIAS]   = {.columns = DIM(up_bias), .type = TYPE_VECTOR, .per_expert = true},
+    [MOE_EXPERT_DOWN_BIAS] = {.columns = DIM(down_bias), .type = TYPE_VECTOR, .per_expert = true},
 };
 /* clang-format on */
-
-const tensor_name qwen_moe_names[] = {
-    {"model.layers.@.post_attention_layernorm.weight", MOE_NORM, AS_LINEAR},
-    {"model.layers.@.mlp.gate.weight", MOE_ROUTER, AS_LINEAR},
-    {"model.layers.@.mlp.experts.#.gate_proj.weight", MOE_EXPERT_GATE, AS_LINEAR},
-    {"model.layers.@.mlp.experts.#.up_proj.weight", MOE_EXPERT_UP, AS_LINEAR},
-    {"model.layers.@.mlp.experts.#.down_proj.weight", MOE_EXPERT_DOWN, AS_LINEAR},
-    {"model.layers.@.mlp.experts.gate_up_proj", MOE_EXPERT_GATE, AS_STACKED_GATE_UP},
-    {"model.layers.@.mlp.experts.down_proj", MOE_EXPERT_DOWN, AS_STACKED_EXPERTS},
-    {0},
-};
-
-const tensor_name qwen_shared_expert_names[] = {
-    {"model.layers.@.mlp.shared_expert.gate_proj.weight", MOE_SHARED_GATE, AS_LINEAR},
-    {"model.layers.@.mlp.shared_expert.up_proj.weight", MOE_SHARED_UP, AS_LINEAR},
-    {"model.layers.@.mlp.shared_expert.down_proj.weight", MOE_SHARED_DOWN, AS_LINEAR},
-    {"model.layers.@.mlp.shared_expert_gate.weight", MOE_SHARED_SCORE, AS_LINEAR},
-    {0},
-};
-
-const tensor_name granite_moe_names[] = {
-    {"model.layers.@.block_sparse_moe.router.layer.weight", MOE_ROUTER, AS_LINEAR},
-    {"model.layers.@.block_sparse_moe.input_linear.weight", MOE_EXPERT_GATE, AS_STACKED_GATE_UP},
-    {"model.layers.@.block_sparse_moe.output_linear.weight", MOE_EXPERT_DOWN, AS_STACKED_EXPERTS},
-    {"model.layers.@.block_sparse_moe.router.weight", MOE_ROUTER, AS_LINEAR},
-    {"model.layers.@.block_sparse_moe.experts.gate_up_proj", MOE_EXPERT_GATE, AS_STACKED_GATE_UP},
-    {"model.layers.@.block_sparse_moe.experts.down_proj", MOE_EXPERT_DOWN, AS_STACKED_EXPERTS},
-    {0},
-};
 
 /* ---- config.json --------------------------------------------------------------------------- */
 
@@ -72,12 +50,20 @@ static size_t read_expert_count(config_reader *reader, const moe_rules *rules) {
 }
 
 /* Says whether any layer has experts. */
-static bool read_layers(config_reader *reader, moe_layer_rule rule, size_t experts) {
+static bool read_layers(config_reader *reader, const moe_rules *rules, size_t experts) {
     json_reader *json = &reader->json;
+    moe_layer_rule rule = rules->layers;
     size_t layers = reader->model->layers, step = 1, first = 0;
     json_object *dense = NULL;
-    if (rule == MOE_AFTER_FIRST_DENSE)
-        first = config_size(reader, "first_k_dense_replace", 1, 0, INT32_MAX);
+    bool is_listed = rule == MOE_AS_LISTED && config_layer_list(reader, "mlp_layer_types", "sparse",
+                                                                "dense", reader->in_layer);
+    if (rule >= MOE_AFTER_FIRST_DENSE && !is_listed)
+        first =
+            (size_t)reader_integer(json, reader->root, "first_k_dense_replace",
+                                   (int64_t)size_max(rules->usual.dense_layers, 1), 0, INT32_MAX);
+    if (rule >= MOE_AFTER_FIRST_DENSE &&
+        reader_integer(json, reader->root, "moe_layer_freq", 1, 0, INT32_MAX) != 1)
+        reader_fail(json, BERTH_UNSUPPORTED, "a moe_layer_freq other than 1 is not supported");
     if (rule == MOE_BY_STEP) {
         step = (size_t)reader_integer(json, reader->root, "decoder_sparse_step", 1, 1, INT32_MAX);
         dense = reader_array(json, reader->root, "mlp_only_layers");
@@ -91,20 +77,34 @@ static bool read_layers(config_reader *reader, moe_layer_rule rule, size_t exper
         else if (layer >= 0 && (size_t)layer < layers)
             reader->in_layer[layer] = false;
     }
-    config_note_value(reader, "mlp_only_layers or decoder_sparse_step", reader->in_layer, layers);
+    config_note_value(reader,
+                      rule == MOE_BY_STEP ? "mlp_only_layers or decoder_sparse_step"
+                                          : "first_k_dense_replace or mlp_layer_types",
+                      reader->in_layer, layers);
     bool any = false;
     for (size_t layer = 0; layer < layers; layer++)
         any |= reader->model->has_experts[layer] = reader->in_layer[layer];
     return any;
 }
 
-static void read_sigmoid_router(config_reader *reader, moe_config *self) {
+static void read_sigmoid_router(config_reader *reader, const moe_rules *rules, moe_config *self) {
     router_config *router = &self->router;
     self->router_bias = self->experts;
     router->is_sigmoid = true;
-    router->scale = config_positive(reader, "routed_scaling_factor", 1);
-    router->groups = config_size(reader, "n_group", 1, 1, MAX_EXPERT_GROUPS);
-    router->top_groups = config_size(reader, "topk_group", 1, 1, router->groups);
+    router->scale = 1;
+    router->groups = router->top_groups = 1;
+    config_allow_only(reader, "scoring_func", "sigmoid");
+    config_allow_only(reader, "topk_method", "noaux_tc");
+    if (rules->router == ROUTER_UNGROUPED_SIGMOID)
+        return;
+    moe_defaults usual = rules->usual;
+    router->scale =
+        config_positive(reader, "routed_scaling_factor", usual.scale > 0 ? usual.scale : 1);
+    router->groups = reader->model->expert_groups =
+        config_size(reader, "n_group", size_max(usual.groups, 1), 1, MAX_EXPERT_GROUPS);
+    router->top_groups =
+        config_size(reader, "topk_group", size_min(size_max(usual.top_groups, 1), router->groups),
+                    1, router->groups);
     size_t group_size = self->experts / router->groups;
     if (self->experts % router->groups != 0 || group_size < 2)
         reader_fail(&reader->json, BERTH_INVALID,
@@ -116,12 +116,30 @@ static void read_sigmoid_router(config_reader *reader, moe_config *self) {
                     router->top_groups, router->top_groups * group_size, router->per_token);
 }
 
+static void read_activation(config_reader *reader, activation_rule rule, moe_config *self) {
+    self->up = self->width;
+    if (rule == ACTIVATION_SWIGLU) {
+        self->gate = self->width;
+        self->shared_gate = self->shared_width;
+    } else if (rule == ACTIVATION_CLAMPED) {
+        self->up = self->up_bias = 2 * self->width;
+        self->down_bias = self->row;
+        self->clamp.limit = config_positive(reader, "swiglu_limit", 7);
+        self->clamp.alpha = config_positive(reader, "swiglu_alpha", 1.702);
+    } else {
+        config_require_activation(reader, "mlp_hidden_act", "relu2");
+        if (config_flag(reader, (config_switch){"mlp_bias", false}))
+            reader_fail(&reader->json, BERTH_UNSUPPORTED,
+                        "mlp_bias is not supported beside experts");
+    }
+}
+
 static void read_moe(config_reader *reader, const void *its_rules, void *config) {
     const moe_rules *rules = its_rules;
     model_config *model = reader->model;
     moe_config *self = config;
     size_t experts = read_expert_count(reader, rules);
-    if (!read_layers(reader, rules->layers, experts))
+    if (!read_layers(reader, rules, experts))
         return;
     self->hidden = model->hidden;
     self->experts = self->router.experts = model->experts = experts;
@@ -129,8 +147,9 @@ static void read_moe(config_reader *reader, const void *its_rules, void *config)
         reader, "num_experts_per_tok", size_min(experts, MAX_EXPERTS_PER_TOKEN));
     self->width = config_required_size(reader, rules->width_key, MAX_WIDTH);
     self->router.renormalize = config_flag(reader, rules->renormalize);
-    if (rules->router == ROUTER_SIGMOID)
-        read_sigmoid_router(reader, self);
+    self->logit_bias = rules->router == ROUTER_BIASED_SOFTMAX ? experts : 0;
+    if (rules->router >= ROUTER_UNGROUPED_SIGMOID)
+        read_sigmoid_router(reader, rules, self);
     self->shared_scores = rules->shared == SHARED_GATED;
     if (rules->shared_width_key)
         self->shared_width = config_required_size(reader, rules->shared_width_key, MAX_WIDTH);
@@ -140,15 +159,7 @@ static void read_moe(config_reader *reader, const void *its_rules, void *config)
     if (rules->latent_key)
         self->latent = config_size(reader, rules->latent_key, 0, 1, MAX_WIDTH);
     self->row = self->latent ? self->latent : self->hidden;
-    if (rules->is_relu2) {
-        config_require_activation(reader, "mlp_hidden_act", "relu2");
-        if (config_flag(reader, (config_switch){"mlp_bias", false}))
-            reader_fail(&reader->json, BERTH_UNSUPPORTED,
-                        "mlp_bias is not supported beside experts");
-    } else {
-        self->gate = self->width;
-        self->shared_gate = self->shared_width;
-    }
+    read_activation(reader, rules->activation, self);
 }
 
 /* ---- Operations ---------------------------------------------------------------------------- */
@@ -179,7 +190,7 @@ static void build_router(graph_builder *graph, const moe_config *self, combine_o
     linear_op router = {.input = graph->hidden,
                         .norm = builder_norm(graph, MOE_NORM),
                         .part_count = 1,
-                        .parts = {builder_matrix(graph, MOE_ROUTER, NO_TENSOR)},
+                        .parts = {builder_matrix(graph, MOE_ROUTER, MOE_LOGIT_BIAS)},
                         .outputs = {builder_rows(graph, self->experts)},
                         .scale = 1};
     if (self->shared_scores) {
@@ -230,11 +241,12 @@ static experts_op prepare_experts(graph_builder *graph, const moe_config *self,
                         .slots = weights->rank_slots,
                         .gate = self->gate ? builder_matrix(graph, MOE_EXPERT_GATE, NO_TENSOR)
                                            : (matrix){0},
-                        .up = builder_matrix(graph, MOE_EXPERT_UP, NO_TENSOR),
-                        .down = builder_matrix(graph, MOE_EXPERT_DOWN, NO_TENSOR),
+                        .up = builder_matrix(graph, MOE_EXPERT_UP, MOE_EXPERT_UP_BIAS),
+                        .down = builder_matrix(graph, MOE_EXPERT_DOWN, MOE_EXPERT_DOWN_BIAS),
                         .block_bytes = weights->layers[graph->layer].block_bytes,
                         .inner = builder_rows_at(graph, builder_area(graph, rows, self->width)),
-                        .outputs = combine->outputs};
+                        .outputs = combine->outputs,
+                        .clamp = self->clamp};
 }
 
 /* Rows are copied into the dispatch buffer, travel to their experts' ranks, are replaced there by

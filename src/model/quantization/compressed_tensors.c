@@ -5,8 +5,8 @@
 #include "base/sizes.h"
 #include "model/quantization/reading.h"
 
-static const stored_format *read_compressed_format(quant_reader *self, const char *name,
-                                                   json_object *weights) {
+static format_id read_compressed_format(quant_reader *self, const char *name,
+                                        json_object *weights) {
     static const struct {
         const char *name, *type;
         int bits;
@@ -15,28 +15,31 @@ static const stored_format *read_compressed_format(quant_reader *self, const cha
                  {"naive-quantized", "float", 8, FORMAT_COMPRESSED_FP8},
                  {"naive-quantized", "int", 8, FORMAT_COMPRESSED_INT8},
                  {"int-quantized", "int", 8, FORMAT_COMPRESSED_INT8},
-                 {"pack-quantized", "int", 4, FORMAT_COMPRESSED_INT4}};
+                 {"pack-quantized", "int", 4, FORMAT_COMPRESSED_INT4},
+                 {"mxfp4-pack-quantized", "float", 4, FORMAT_COMPRESSED_MXFP4},
+                 {"nvfp4-pack-quantized", "float", 4, FORMAT_COMPRESSED_NVFP4}};
     const char *type = text_of(self, weights, "type", "int");
     int bits = (int)reader_integer(&self->reader, weights, "num_bits", 8, 0, INT32_MAX);
     for (size_t i = 0; i < COUNT_OF(known); i++)
         if (strcmp(name, known[i].name) == 0 && strcmp(type, known[i].type) == 0 &&
             bits == known[i].bits)
-            return format_at(known[i].id);
+            return known[i].id;
     refuse(self, "format \"%.100s\" with weights of type %.20s and num_bits %d is not supported",
            name, type, bits);
-    return format_at(FORMAT_COMPRESSED_INT8);
+    return FORMAT_COMPRESSED_INT8;
 }
 
-static scheme read_config_group(quant_reader *self, json_object *group, const char *format) {
-    json_object *weights = reader_object(&self->reader, group, "weights");
-    if (!weights)
-        refuse(self, "config_groups has one without weights, which is not supported");
-    scheme chosen = {read_compressed_format(self, text_of(self, group, "format", format), weights),
-                     .group_rows = 1,
+static scheme read_strategy(quant_reader *self, json_object *weights, format_id id) {
+    scheme chosen = {format_at(id), .group_rows = 1,
                      .has_zeros = !reader_boolean(&self->reader, weights, "symmetric", true),
                      .usual_scales = self->dtype};
-    if (chosen.has_zeros && chosen.format->codes == CODES_FP8)
-        refuse(self, "symmetric false is not supported for FP8");
+    weight_codes codes = chosen.format->codes;
+    if (chosen.has_zeros && codes != CODES_INT8 && codes != CODES_UINT4)
+        refuse(self, "symmetric false is not supported for %s", chosen.format->name);
+    if (CODES_ARE_FP4(codes)) {
+        allow_only(self, weights, "strategy", codes == CODES_NVFP4 ? "tensor_group" : "group");
+        return read_fp4(self, weights, id);
+    }
     const char *strategy =
         text_of(self, weights, "strategy", is_set(weights, "group_size") ? "group" : "tensor");
     if (strcmp(strategy, "block") == 0)
@@ -47,6 +50,16 @@ static scheme read_config_group(quant_reader *self, json_object *group, const ch
         chosen.group_rows = 0;
     else if (strcmp(strategy, "channel") != 0)
         refuse(self, "strategy \"%.100s\" is not supported", strategy);
+    return chosen;
+}
+
+static scheme read_config_group(quant_reader *self, json_object *group, const char *format) {
+    json_object *weights = reader_object(&self->reader, group, "weights");
+    if (!weights)
+        refuse(self, "config_groups has one without weights, which is not supported");
+    scheme chosen = read_strategy(
+        self, weights,
+        read_compressed_format(self, text_of(self, group, "format", format), weights));
     const char *order = is_set(weights, "actorder")
                             ? json_object_get_string(json_member(weights, "actorder"))
                             : "static";
@@ -55,8 +68,9 @@ static scheme read_config_group(quant_reader *self, json_object *group, const ch
     refuse_if_set(self, weights, "dynamic");
     refuse_if_set(self, group, "output_activations");
     json_object *inputs = reader_object(&self->reader, group, "input_activations");
-    if (reader_integer(&self->reader, inputs, "num_bits", 8, 0, INT32_MAX) < 8)
-        refuse(self, "input_activations of under 8 bits are not supported");
+    if (reader_integer(&self->reader, inputs, "num_bits", 8, 0, INT32_MAX) < 8 &&
+        !CODES_ARE_FP4(chosen.format->codes))
+        refuse(self, "input_activations of under 8 bits are supported only with FP4 weights");
     return chosen;
 }
 

@@ -9,19 +9,14 @@
 #include "checkpoint/model_files.h"
 #include "model/quantization/reading.h"
 
-static void read_modelopt(quant_reader *self, json_object *settings) {
-    json_object *inner = json_member(settings, "quantization");
-    refuse(self, "modelopt checkpoints are not supported; this one's quant_algo is \"%.100s\"",
-           text_of(self, inner ? inner : settings, "quant_algo", ""));
-}
-
 static void read_by_method(quant_reader *self, json_object *settings, const char *method) {
     static const struct {
         const char *name;
         method_reader *read;
     } methods[] = {{"fp8", read_fp8},       {"compressed-tensors", read_compressed_tensors},
                    {"gptq", read_gptq},     {"awq", read_awq},
-                   {"ascend", read_ascend}, {"modelopt", read_modelopt}};
+                   {"ascend", read_ascend}, {"modelopt", read_modelopt},
+                   {"mxfp4", read_mxfp4}};
     for (size_t i = 0; i < COUNT_OF(methods); i++)
         if (strcasecmp(method, methods[i].name) == 0) {
             methods[i].read(self, settings);
@@ -29,7 +24,7 @@ static void read_by_method(quant_reader *self, json_object *settings, const char
         }
     refuse(self,
            "quantization_config has quant_method \"%.100s\", but only fp8, compressed-tensors, "
-           "gptq, awq and ascend are supported",
+           "gptq, awq, ascend, modelopt and mxfp4 are supported",
            method);
 }
 

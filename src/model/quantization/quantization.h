@@ -10,6 +10,7 @@ enum { MAX_SCHEMES = 16 };
 typedef struct quantization {
     scheme schemes[MAX_SCHEMES];
     size_t count;
+    bool has_kv_scales;                   /* see tensor_table */
     layer_marks chosen[BERTH_MAX_LAYERS]; /* one more than a scheme's index, or 0 for floats */
 } quantization;
 

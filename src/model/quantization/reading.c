@@ -63,6 +63,15 @@ void read_block(quant_reader *self, json_object *object, const char *key, scheme
     into->group = check_group(self, key, side[1]);
 }
 
+scheme read_fp4(quant_reader *self, json_object *object, format_id id) {
+    scheme fixed = fp4_scheme(id);
+    int64_t group = reader_integer(&self->reader, object, "group_size", fixed.group, -1, INT32_MAX);
+    if (group != fixed.group)
+        refuse(self, "group_size is %d, but %s has groups of %d", (int)group, fixed.format->name,
+               (int)fixed.group);
+    return fixed;
+}
+
 uint8_t add_scheme(quant_reader *self, scheme added) {
     quantization *result = self->result;
     size_t index = 0;

@@ -14,7 +14,8 @@ typedef struct quant_reader {
 
 /* Adds the schemes of `settings`, and marks each module with its own. */
 typedef void method_reader(quant_reader *self, json_object *settings);
-method_reader read_fp8, read_awq, read_gptq, read_compressed_tensors, read_ascend;
+method_reader read_fp8, read_awq, read_gptq, read_compressed_tensors, read_ascend, read_modelopt,
+    read_mxfp4;
 
 #define refuse(self, ...) reader_fail(&(self)->reader, BERTH_UNSUPPORTED, __VA_ARGS__)
 
@@ -36,6 +37,9 @@ void require_bits(quant_reader *self, json_object *object, const char *key, int6
                   const char *format);
 uint32_t read_group(quant_reader *self, json_object *object, const char *key);
 void read_block(quant_reader *self, json_object *object, const char *key, scheme *into);
+
+/* Refuses a group_size that is not the format's. */
+scheme read_fp4(quant_reader *self, json_object *object, format_id id);
 
 /* Returns its mark. */
 uint8_t add_scheme(quant_reader *self, scheme added);

@@ -10,6 +10,8 @@ typedef enum quant_use {
     USE_CODES,
     USE_SCALES,
     USE_ZEROS,      /* of a symmetric scheme, they are only checked */
+    USE_MULTIPLIER, /* of all of NVFP4's scales, */
+    USE_DIVISOR,    /* or the same as its reciprocal */
     USE_DEQ_SCALES, /* Ascend W8A8 gives a row's scale as deq_scale / input_scale */
     USE_INPUT_SCALE,
     USE_GROUP_INDEX, /* only checked: each input must be in the group that its position implies */
@@ -19,8 +21,13 @@ typedef enum quant_use {
 /* What a quant tensor has a value for. */
 typedef enum quant_span { PER_MATRIX, PER_WEIGHT, PER_GROUP, PER_OUTPUT, PER_INPUT } quant_span;
 
-/* Which eight values of the tensor, as it is stored, share a 32-bit word. */
-typedef enum quant_packing { UNPACKED, PACKED_ACROSS, PACKED_DOWN } quant_packing;
+typedef enum quant_packing {
+    UNPACKED,
+    PACKED_ACROSS, /* eight values of a row, as the tensor is stored, share a 32-bit word */
+    PACKED_DOWN,   /* or eight of a column */
+    PACKED_BYTES,  /* two of a row share a byte */
+    PACKED_BLOCKS  /* the same, and the shape has a last dimension for each group's bytes */
+} quant_packing;
 
 enum { WORD_VALUES = 8, MAX_QUANT_TENSORS = 7 };
 
@@ -30,6 +37,7 @@ typedef struct quant_tensor {
     quant_span span;
     berth_dtype dtype; /* BERTH_DTYPE_AUTO for any float */
     quant_packing packing;
+    const char *other_suffixes[2];
 } quant_tensor;
 
 typedef struct stored_format {
@@ -48,7 +56,12 @@ typedef enum format_id {
     FORMAT_ASCEND_DYNAMIC,
     FORMAT_ASCEND_STATIC,
     FORMAT_GPTQ,
-    FORMAT_AWQ
+    FORMAT_AWQ,
+    FORMAT_MXFP4,
+    FORMAT_COMPRESSED_MXFP4,
+    FORMAT_COMPRESSED_NVFP4,
+    FORMAT_MODELOPT_NVFP4,
+    FORMAT_MODELOPT_FP8
 } format_id;
 
 const stored_format *format_at(format_id id);
@@ -68,6 +81,9 @@ typedef struct scheme {
     stored_zeros zeros;
     berth_dtype usual_scales; /* for when there are no files to tell */
 } scheme;
+
+/* An FP4 format leaves nothing to choose. */
+scheme fp4_scheme(format_id id);
 
 bool schemes_agree(const scheme *a, const scheme *b);
 

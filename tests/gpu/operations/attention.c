@@ -120,6 +120,11 @@ static void try_one_attention(trial *self, attention_shape shape) {
                              /* So steep that a few positions matter, and a wrong one shows. */
                              .scale = 8 / sqrtf((float)shape.head_size),
                              .cache = cache}};
+    /* Sinks go with the shapes that have no norm. Some outweigh all the positions. */
+    float *sinks = random_rows(self, 1, shape.heads, BERTH_FLOAT32).data;
+    for (size_t head = 0; shape.norm == NO_NORM && head < shape.heads; head++)
+        sinks[head] = 6 + 4 * sinks[head];
+    card.attention.sinks = shape.norm == NO_NORM ? sinks : NULL;
     op cpu = card;
     cpu.attention.cache = cpu_cache;
     cpu.attention.output = blank_rows(self, rows + 1, width);
@@ -169,8 +174,9 @@ static void try_range(trial *self, const char *what, float key, float value, flo
         for (uint32_t row = 0; row < ROWS; row++)
             self->input.slot_mapping[row] = row;
         activations output = blank_rows(self, ROWS, WIDTH);
-        op steps[] = {{OP_ROPE, .rope = rope},
-                      {OP_ATTENTION, .attention = {rope.queries, output, HEADS, 0, 0.25F, cache}}};
+        op steps[] = {
+            {OP_ROPE, .rope = rope},
+            {OP_ATTENTION, .attention = {rope.queries, output, HEADS, .scale = 0.25F, cache}}};
         if (side)
             run_on_card(self, steps, COUNT_OF(steps), (setting){.bucket = 4});
         else

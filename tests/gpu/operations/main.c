@@ -13,9 +13,9 @@
 static const struct part {
     const char *name;
     void (*run)(trial *self);
-} parts[] = {{"weights", try_weights},     {"linear", try_linear},       {"experts", try_experts},
-             {"attention", try_attention}, {"recurrent", try_recurrent}, {"rows", try_rows},
-             {"draws", try_draws},         {"graphs", try_graphs}};
+} parts[] = {{"weights", try_weights},     {"linear", try_linear}, {"experts", try_experts},
+             {"attention", try_attention}, {"latent", try_latent}, {"recurrent", try_recurrent},
+             {"rows", try_rows},           {"draws", try_draws},   {"graphs", try_graphs}};
 
 enum { WIDEST_MATRIX = 8192 };
 

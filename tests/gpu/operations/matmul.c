@@ -132,7 +132,7 @@ void try_linear(trial *self) {
 
 typedef struct experts_shape {
     size_t hidden, width, slots, per_token;
-    bool lacks_gate;
+    linear_epilogue activation;
 } experts_shape;
 
 /* With one choice to a row it works as on a dispatch buffer: the outputs take the inputs' place. */
@@ -141,7 +141,7 @@ static op experts_from(trial *self, op step, size_t first, size_t rows) {
     size_t choices = rows * job->per_token + 1;
     job->choices += first * job->per_token;
     job->input = copy_rows(self, from_row(job->input, first), rows + 1);
-    job->inner = blank_rows(self, choices, job->up.rows);
+    job->inner = blank_rows(self, choices, job->down.columns);
     job->outputs = job->per_token == 1 ? job->input : blank_rows(self, choices, job->down.rows);
     step.rows = job->per_token == 1 ? ROWS_DISPATCHED : ROWS_LOGITS;
     *self->input.counts = (batch_counts){.rows = job->per_token == 1 ? 0 : (uint32_t)rows + 1,
@@ -167,14 +167,16 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
                              size_t rows) {
     begin(self, rows, "experts, %s, %zu by %zu, %zu of %zu", kind->name, shape.width, shape.hidden,
           shape.per_token, shape.slots);
-    size_t stride = size_max(slot_stride(self, shape.width, shape.hidden),
+    bool is_clamped = shape.activation == EPILOGUE_CLAMPED;
+    size_t up_rows = shape.width * (is_clamped ? 2 : 1);
+    size_t stride = size_max(slot_stride(self, up_rows, shape.hidden),
                              slot_stride(self, shape.hidden, shape.width));
     twin_matrix parts[3];
     for (size_t i = 0; i < 3; i++)
         parts[i] =
-            random_matrix(self, i < 2 ? shape.width : shape.hidden,
-                          i < 2 ? shape.hidden : shape.width, kind->format, shape.slots, stride);
-    if (shape.lacks_gate)
+            random_matrix(self, i < 2 ? up_rows : shape.hidden, i < 2 ? shape.hidden : shape.width,
+                          kind->format, shape.slots, stride);
+    if (shape.activation != EPILOGUE_SWIGLU)
         parts[0] = (twin_matrix){0};
     op card = {.kind = OP_EXPERTS,
                .experts = {.input = random_rows(self, rows + 1, shape.hidden, BERTH_BFLOAT16),
@@ -185,7 +187,8 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
                            .gate = parts[0].card,
                            .up = parts[1].card,
                            .down = parts[2].card,
-                           .block_bytes = stride}};
+                           .block_bytes = stride,
+                           .clamp = {is_clamped ? 1.5F : 0, 1.702F}}};
     op cpu = experts_from(self, card, 0, rows), whole = experts_from(self, card, 0, rows);
     cpu.experts.gate = parts[0].cpu;
     cpu.experts.up = parts[1].cpu;
@@ -257,15 +260,19 @@ static void try_expert_biases(trial *self, size_t rows) {
 void try_experts(trial *self) {
     try_expert_biases(self, 1);
     try_expert_biases(self, 20);
-    static const experts_shape small[] = {{72, 40, 5, 2, false},
-                                          {48, 270, 4, 1, false},
-                                          {264, 24, 8, 1, false},
-                                          {40, 150, 5, 2, true}};
+    static const experts_shape small[] = {{72, 40, 5, 2, EPILOGUE_SWIGLU},
+                                          {48, 270, 4, 1, EPILOGUE_SWIGLU},
+                                          {264, 24, 8, 1, EPILOGUE_SWIGLU},
+                                          {40, 150, 5, 2, EPILOGUE_RELU2},
+                                          {40, 75, 4, 2, EPILOGUE_CLAMPED}};
     for (size_t i = 0; i < FORMAT_COUNT; i++) {
         for (size_t j = 0; j < COUNT_OF(small); j++)
-            if (self->large || i == 0 || (i < 4 && j == i % 3))
+            if (self->large || i == 0 || (i < 4 && j == i % 3) ||
+                (formats[i].format.codes == CODES_NVFP4 && small[j].activation == EPILOGUE_CLAMPED))
                 try_some_experts(self, small[j], &formats[i], ROWS);
         if (self->large && i < 4)
-            try_some_experts(self, (experts_shape){2048, 768, 16, 8, i == 1}, &formats[i], 300);
+            try_some_experts(
+                self, (experts_shape){2048, 768, 16, 8, i == 1 ? EPILOGUE_RELU2 : EPILOGUE_SWIGLU},
+                &formats[i], 300);
     }
 }

@@ -89,13 +89,14 @@ typedef struct named_format {
     weight_format format;
 } named_format;
 
-enum { FORMAT_COUNT = 8 };
+enum { FORMAT_COUNT = 10 };
 extern const named_format formats[FORMAT_COUNT];
 
 void try_weights(trial *self);
 void try_linear(trial *self);
 void try_experts(trial *self);
 void try_attention(trial *self);
+void try_latent(trial *self);
 void try_recurrent(trial *self);
 void try_rows(trial *self);
 void try_draws(trial *self);

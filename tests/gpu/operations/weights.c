@@ -3,14 +3,16 @@
 #include "trial.h"
 
 const named_format formats[FORMAT_COUNT] = {
-    {"bfloat16", {CODES_NONE, BERTH_BFLOAT16, 0, false}},
-    {"int8", {CODES_INT8, BERTH_BFLOAT16, 32, false}},
-    {"int4", {CODES_UINT4, BERTH_BFLOAT16, 32, false}},
-    {"fp8 in blocks", {CODES_FP8, BERTH_FLOAT32, 128, false}},
-    {"fp8 by row", {CODES_FP8, BERTH_FLOAT32, 0, false}},
-    {"int8 with zeros", {CODES_INT8, BERTH_FLOAT32, 96, true}},
-    {"int4 with zeros", {CODES_UINT4, BERTH_BFLOAT16, 64, true}},
-    {"int4 with float16 scales", {CODES_UINT4, BERTH_FLOAT16, 128, true}},
+    {"bfloat16", {CODES_NONE, BERTH_BFLOAT16, 0, false, false}},
+    {"int8", {CODES_INT8, BERTH_BFLOAT16, 32, false, false}},
+    {"int4", {CODES_UINT4, BERTH_BFLOAT16, 32, false, false}},
+    {"fp8 in blocks", {CODES_FP8, BERTH_FLOAT32, 128, false, false}},
+    {"fp8 by row", {CODES_FP8, BERTH_FLOAT32, 0, false, false}},
+    {"int8 with zeros", {CODES_INT8, BERTH_FLOAT32, 96, true, false}},
+    {"int4 with zeros", {CODES_UINT4, BERTH_BFLOAT16, 64, true, true}},
+    {"int4 with float16 scales", {CODES_UINT4, BERTH_FLOAT16, 128, true, false}},
+    {"mxfp4", {CODES_MXFP4, BERTH_FLOAT8_E8M0, 32, false, false}},
+    {"nvfp4", {CODES_NVFP4, BERTH_FLOAT8_E4M3, NVFP4_GROUP, false, false}},
 };
 
 static twin_matrix empty_twins(trial *self, size_t rows, size_t columns, weight_format format) {
@@ -63,9 +65,27 @@ static uint8_t *random_codes(trial *self, size_t count, weight_codes codes) {
     uint8_t *values = zeros(self, count);
     for (size_t i = 0; i < count; i++)
         do
-            values[i] = (uint8_t)pick(self, 0, codes == CODES_UINT4 ? 15 : 255);
+            values[i] = (uint8_t)pick(self, 0, CODES_ARE_NIBBLES(codes) ? 15 : 255);
         while (codes == CODES_FP8 && (values[i] & 0x7f) == 0x7f);
     return values;
+}
+
+/* Row scales are powers of two here, so that the twin's weights are exact. */
+static void write_fp4_scales(trial *self, const twin_matrix *twins, float size) {
+    size_t rows = twins->card.rows, groups = group_count(&twins->card);
+    bool is_nvfp4 = twins->card.format.codes == CODES_NVFP4;
+    uint8_t *scales = zeros(self, rows * groups);
+    for (size_t i = 0; i < rows * groups; i++)
+        scales[i] = (uint8_t)(is_nvfp4 ? pick(self, 0, 64)
+                                       : pick(self, 123, 126) + (size_t)(ilogbf(size) + 99) - 99);
+    patch_twins(self, twins, (quant_slice){PART_SCALES, 0, rows, 0, groups, groups, 1}, scales);
+    float *row_scales = zeros(self, rows * sizeof *row_scales);
+    for (size_t i = 0; i < rows; i++) {
+        int power = ilogbf(size) - (int)pick(self, 0, 2);
+        row_scales[i] = i % 2 ? ldexpf(1, power) : -ldexpf(1, -power);
+    }
+    if (is_nvfp4)
+        patch_twins(self, twins, (quant_slice){PART_ROW_SCALES, 0, rows, 0, 1, 1, 1}, row_scales);
 }
 
 /* Every code and zero occurs, and the weights come to about `size`. */
@@ -80,6 +100,10 @@ static void write_random(trial *self, const twin_matrix *twins, float size) {
     size_t groups = group_count(&twins->card);
     patch_twins(self, twins, (quant_slice){PART_CODES, 0, rows, 0, columns, columns, 1},
                 random_codes(self, rows * columns, format.codes));
+    if (CODES_ARE_FP4(format.codes)) {
+        write_fp4_scales(self, twins, size);
+        return;
+    }
     /* A scale has more bits than a bfloat16, but so few more that a code times those is exact. So
      * the card rounds a weight only once, as its twin is rounded. */
     void *scales = random_array(self, rows * groups, format.dtype,
@@ -177,7 +201,9 @@ static void try_patching(trial *self, const twin_matrix *twins) {
     weight_format format = twins->cpu.format;
     size_t columns = twins->cpu.columns - GROUP_MULTIPLE, groups = group_count(&twins->cpu);
     uint8_t *codes = random_codes(self, 11 * columns, format.codes);
-    void *scales = random_array(self, groups, format.dtype, 1);
+    bool is_fp4 = CODES_ARE_FP4(format.codes);
+    void *scales = is_fp4 ? random_codes(self, groups, CODES_UINT4)
+                          : random_array(self, groups, format.dtype, 1);
     quant_slice some_codes = {PART_CODES, 3, 11, GROUP_MULTIPLE, columns, 1, 11};
     quant_slice some_scales = {PART_SCALES, 7, 10, groups / 2, groups - groups / 2, 0, 1};
     expect(self,
@@ -187,7 +213,10 @@ static void try_patching(trial *self, const twin_matrix *twins) {
     if (format.has_zeros)
         patch_twins(self, twins, (quant_slice){PART_ZEROS, 5, 9, 0, groups, 1, 0}, codes);
     expect_twins(self, twins, "small patches");
-    float_store(scales, format.dtype, 0, INFINITY);
+    if (is_fp4)
+        *(uint8_t *)scales = 0xff;
+    else
+        float_store(scales, format.dtype, 0, INFINITY);
     expect(self, !patch_twins(self, twins, some_scales, scales), "an infinite scale is taken");
     codes[17] = 0xff;
     if (format.codes == CODES_FP8)

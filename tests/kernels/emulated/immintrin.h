@@ -66,6 +66,9 @@ LANEWISE(emulated_ints, emulate_madd, (emulated_ints a, emulated_ints b),
 LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emulated_ints b),
          sum[i] + two_products(a, b, 2 * i) + two_products(a, b, 2 * i + 1))
 
+LANEWISE(emulated_bytes, emulate_look_up, (emulated_ints table, emulated_ints indices),
+         ((emulated_bytes)table)[i / 16 * 16 + (size_t)((emulated_bytes)indices)[i]])
+
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 #define __m128i emulated_quad
 #define _mm_max_epi32 emulate_quad_max
@@ -82,6 +85,7 @@ LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emu
 #define _mm512_max_ps emulate_max
 #define _mm512_set1_ps emulate_splat
 #define _mm512_maddubs_epi16 emulate_maddubs
+#define _mm512_shuffle_epi8 emulate_look_up
 #define _mm512_madd_epi16 emulate_madd
 #define _mm512_dpbusd_epi32 emulate_dpbusd
 #else
@@ -91,6 +95,7 @@ LANEWISE(emulated_ints, emulate_dpbusd, (emulated_ints sum, emulated_ints a, emu
 #define _mm_cvtepi8_epi16 emulate_extend_bytes
 #define _mm256_cvtepi16_epi32 emulate_extend_shorts
 #define _mm256_cvtph_ps(halves) emulate_widen((emulated_shorts)(halves))
+#define _mm256_shuffle_epi8 emulate_look_up
 #define _mm256_fmadd_ps emulate_fma
 #define _mm256_set1_ps emulate_splat
 #define _mm256_dpbusd_avx_epi32 emulate_dpbusd

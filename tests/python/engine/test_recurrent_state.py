@@ -5,8 +5,7 @@ import pytest
 from support.command import berth, berth_json
 from support.engine import Mode, inspect
 from support.models import HYBRIDS, VOCABULARY
-from support.quantized import Checkpoint
-from support.random_walk import walk_between
+from support.random_walk import unit_by_unit, walk_between
 from support.traffic import PAGE, answers, fresh, frozen, prompt_of, submit, together
 
 # A prompt's snapshot is at the last boundary of a page that is this far from its end.
@@ -178,10 +177,7 @@ def test_a_random_walk_with_scarce_snapshots_always_equals_a_fresh_engine(
 ):
     def by_unit(seed):
         folder = models(family, seed=seed)
-        engine = start(folder)
-        return Checkpoint(
-            folder, {}, {name: {name: engine.read(name)} for name in engine.names()}, {}
-        )
+        return unit_by_unit(start(folder), folder)
 
     seed, spare = 2 * list(HYBRIDS).index(family) + ranks // 3, 2 * (family != "qwen3_5")
     options = {"ranks": ranks, "redundant_experts": spare, "max_mamba_cache_size": 6}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.checkpoints import read_json
 from support.engine import Dtype, Logprobs
 from support.gpus import on_one_card, some
 from support.models import FAMILIES, ROUTER_BIAS, VOCABULARY, Transformers, log_softmax
@@ -33,7 +34,9 @@ def errors(engine, folder, prompt, max_tokens):
     found = distributions(np.concatenate([request.scores()[1][1:], output.top]))
     logits, routed = Transformers(folder).favour(output.routed, NEAR_TIE).run(tokens)
     if any(name.endswith(ROUTER_BIAS) for name in engine.names()):
-        np.testing.assert_array_equal(np.sort(output.routed), np.sort(routed))
+        # Past its budget an indexer has near ties too. tests/gpu/operations checks its picks.
+        sure = read_json(folder / "config.json").get("index_topk")
+        np.testing.assert_array_equal(np.sort(output.routed[:sure]), np.sort(routed[:sure]))
     exact = log_softmax(logits)
     assert exact.std() > 1, "nearly uniform logits would hide a fault"
     rounded = log_softmax(
@@ -69,7 +72,7 @@ def test_so_it_is_far_into_a_sequence(models, on_gpu, window, kv_dtype):
     assert_within_twice(*errors(engine, folder, prompt_of(900), 24), folder)
 
 
-@pytest.mark.parametrize("name", some(SLOT_FORMATS, "int4", "fp8 block", "awq"))
+@pytest.mark.parametrize("name", some(SLOT_FORMATS, "int4", "fp8 block", "awq", "modelopt nvfp4"))
 def test_a_quantized_model_computes_with_the_values_that_it_holds(quantized, altered, on_gpu, name):
     made = quantized(name)
     engine = on_gpu(made.folder, **made.options)
@@ -109,6 +112,17 @@ def test_nor_do_they_in_recurrent_layers_with_snapshots_that_are_evicted(
     others = [prompt_of(25, seed) for seed in range(4 * ranks)]
     assert together(engine, others, max_tokens=1)[-1:] == answers(cold, others[-1:], 1)
     assert engine.report().snapshots_evicted > 0
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("glm_moe_dsa", 1), ("gpt_oss", 2)])
+@on_one_card("h100")
+def test_nor_in_sparse_latent_attention_or_with_sinks(models, on_gpu, family, ranks):
+    folder, prompt = models(family, dtype="bfloat16", hidden_size=24), prompt_of(35)
+    (expected,) = answers(on_gpu(folder, max_batch_tokens=9, no_prefix_cache=True), [prompt], 3)
+    engine = on_gpu(folder, ranks=ranks)
+    assert together(engine, [prompt_of(3), prompt], max_tokens=3)[1] == expected
+    (prefilled,) = answers(engine, [prompt + expected.tokens[:2]], 1)
+    assert prefilled.top.tobytes() == expected.top[2:].tobytes()
 
 
 def test_nor_on_the_kernels_that_only_a_long_prompt_reaches(models, on_gpu):

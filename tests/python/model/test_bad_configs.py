@@ -115,8 +115,34 @@ def test_what_berth_does_not_run_is_refused_by_name(altered, model_a, word):
     assert_refused(altered(model_a, **UNSUPPORTED[word]), Status.UNSUPPORTED, word)
 
 
+BAD_FOR_A_FAMILY = [
+    ("deepseek_v3", "scoring_func", "softmax"),
+    ("deepseek_v3", "topk_method", "greedy"),
+    ("deepseek_v3", "moe_layer_freq", 2),
+    ("deepseek_v3", "kv_lora_rank", 1024),
+    ("deepseek_v3", "qk_rope_head_dim", 7),
+    ("deepseek_v32", "q_lora_rank", None),
+    ("deepseek_v32", "index_head_dim", 4),
+    ("deepseek_v32", "index_topk", 0),
+    ("glm4_moe_lite", "mlp_layer_types", ["dense", "sparse"]),
+    ("glm_moe_dsa", "indexer_types", ["shared", "full", "full"]),
+    ("glm_moe_dsa", "indexer_types", ["full", "full", "half"]),
+    ("glm_moe_dsa", "index_topk_pattern", "FS"),
+    ("glm_moe_dsa", "index_topk_pattern", "FSX"),
+    ("minimax_m2", "rotary_dim", 22),
+    ("gpt_oss", "swiglu_limit", 0),
+]
+
+
+@pytest.mark.parametrize(("family", "key", "value"), BAD_FOR_A_FAMILY, ids=str)
+def test_a_familys_own_keys_are_checked(tmp_path, family, key, value):
+    write_json(tmp_path / "config.json", published_config(family, **{key: value}))
+    with refused((Status.INVALID, Status.UNSUPPORTED), "config.json", key):
+        inspect(tmp_path)
+
+
 SIDE_FILES = {
-    "hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}},
+    "hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}},
     "quant_model_description.json": {"model.layers.0.self_attn.q_proj.weight": "W4A8_DYNAMIC"},
 }
 

@@ -44,6 +44,24 @@ def test_attention_is_transformers_far_into_a_sequence(models, start, window, pr
     assert largest_error(engine, folder, prompt_of(prompt_length), 24) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {}),
+        ("deepseek_v32", {"index_topk": 270}),
+        ("glm_moe_dsa", {}),
+        ("gpt_oss", {"sliding_window": 128}),
+    ],
+    ids=str,
+)
+def test_so_it_is_far_past_an_indexers_budget_or_a_window_with_sinks(
+    models, start, family, changes
+):
+    folder = models(family, **changes)
+    engine = start(folder, kv_dtype=Dtype.FLOAT32, max_batch_tokens=200, threads=2)
+    assert largest_error(engine, folder, prompt_of(505), 24) < TOLERANCE
+
+
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_recurrent_state_is_transformers_over_a_thousand_positions(
     models, start, record_property, family

@@ -1,9 +1,12 @@
 """What inspecting says of a config, against transformers and against the engine that it opens."""
 
+import math
 import shutil
 
 import numpy as np
 import pytest
+from support.checkpoints import read_json
+from support.command import berth_json
 from support.engine import Dtype, inspect
 from support.models import FAMILIES, libraries
 from support.native import Status, abi
@@ -19,12 +22,12 @@ SUPPORTED = {
     "Qwen--Qwen3-Coder-480B-A35B-Instruct": (480, 35),
     "mistralai--Mixtral-8x7B-v0.1": (46.7, 12.9),
 }
-REFUSED = {
-    "deepseek-ai--DeepSeek-R1": "deepseek_v3",
-    "deepseek-ai--DeepSeek-V4-Flash": "deepseek_v4",
-    "nvidia--Qwen3-235B-A22B-NVFP4": "hf_quant_config.json",
-    "openai--gpt-oss-20b": "gpt_oss",
-    "zai-org--GLM-5": "glm_moe_dsa",
+# Their format, and the bytes of each weight of an expert.
+LARGE = {
+    "deepseek-ai--DeepSeek-R1": ("fp8", 1 + 4 / 128),
+    "nvidia--Qwen3-235B-A22B-NVFP4": ("ModelOpt NVFP4", 1 / 2 + 1 / 16),
+    "openai--gpt-oss-20b": ("MXFP4", 1 / 2 + 1 / 32),
+    "zai-org--GLM-5": ("none", 2),
 }
 
 
@@ -81,9 +84,26 @@ def test_a_published_fp8_config_takes_a_byte_a_weight_and_its_scales(published):
     assert (info.quantization, info.weights_bytes) == (b"fp8", pytest.approx(expected, rel=1e-3))
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_published_config_that_berth_does_not_run_is_refused_by_name(published, name):
-    with refused(Status.UNSUPPORTED, REFUSED[name]):
+@pytest.mark.parametrize("name", LARGE)
+def test_a_published_config_is_sized_for_any_number_of_ranks(published, name):
+    config, whole = read_json(published / "config.json"), inspect(published)
+    biases = sum(whole.has_experts) * whole.experts * ("topk_method" in config)  # no parameters
+    assert whole.parameters == transformers_parameters(published) + biases
+    weights = (
+        3 * whole.hidden_size * config.get("moe_intermediate_size", config["intermediate_size"])
+    )
+    assert whole.quantization.decode() == LARGE[name][0]
+    assert whole.expert_bytes == pytest.approx(weights * LARGE[name][1], rel=0.01)
+    for ranks in (3, 8, 64):
+        info = berth_json("inspect", published, "--ranks", ranks)
+        elsewhere = whole.experts - math.ceil(whole.experts / ranks)
+        spared = sum(whole.has_experts) * elsewhere * whole.expert_bytes
+        assert info["weights_bytes"] == whole.weights_bytes - spared
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai--DeepSeek-V4-Flash"])
+def test_a_published_config_that_berth_does_not_run_is_refused_by_name(published):
+    with refused(Status.UNSUPPORTED, "deepseek_v4"):
         inspect(published)
 
 

@@ -25,6 +25,7 @@ from support.quantized import (
     AWQ,
     FORMATS,
     FP8,
+    MODELOPT,
     PROJECTION,
     SHAPE,
     make_checkpoint,
@@ -68,7 +69,7 @@ def test_every_weight_is_what_its_codes_stand_for_at_any_size(start, quantized, 
     assert_holds(start(made.folder, threads=2), made.values)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("ct ")])
+@pytest.mark.parametrize("name", [name for name in FORMATS if re.match("ct (w|fp8)", name)])
 def test_compressed_tensors_itself_reads_the_same_weights(start, quantized, name):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
@@ -384,9 +385,12 @@ def changed_group(name, weights=None, **changes):
 
 GPTQ, W4A16 = FORMATS["gptq"].config, FORMATS["ct w4a16"].config
 VARIANTS = {
-    "mxfp4": {"quant_method": "mxfp4"},
     "bitsandbytes": {"quant_method": "bitsandbytes"},
-    "modelopt": {"quant_method": "modelopt"},
+    "NVFP4_AWQ": MODELOPT | {"quant_algo": "NVFP4_AWQ"},
+    "group_size is 32": MODELOPT | {"quant_algo": "NVFP4", "group_size": 32},
+    "expert_dtype": FP8 | {"expert_dtype": "fp4"},
+    "ue4m3": FP8 | {"scale_fmt": "ue4m3"},
+    "symmetric": changed_group("ct nvfp4", {"symmetric": False}),
     "e5m2": FP8 | {"fmt": "e5m2"},
     "weight_block_size": without(FP8, "weight_block_size"),
     "bits is 8": GPTQ | {"bits": 8},
@@ -457,6 +461,9 @@ def test_a_folder_that_lacks_zero_points_or_mixes_experts_is_refused(start, quan
         ("gptq", "awq", ["q_proj.qweight", "shape"]),
         ("gptq", "gptq zeros", ["q_proj.scales", "shape"]),
         ("awq", "ct w4a16", ["holds AWQ"]),
+        ("ct mxfp4", "ct nvfp4", ["F8_E4M3", "MXFP4"]),
+        ("ct nvfp4", "ct mxfp4", ["U8", "NVFP4"]),
+        ("modelopt nvfp4", "fp8 block", ["F8_E4M3", "U8"]),
         ("ascend static", "ct w8a8", ["q_proj.deq_scale is lacking"]),
         ("ct w8a8 zeros", "ct w8a8", ["q_proj.weight_zero_point is lacking"]),
         ("ct w8a8", "ct w8a8 zeros", ["q_proj.weight_zero_point", "symmetric"]),
@@ -507,6 +514,16 @@ BAD_VALUES = [
     ("fp8 block", "weight_scale_inv", spoiled, "NaN"),
     ("ascend static", "input_scale", lambda scale: scale * 0, "is 0"),
     ("ascend static", "deq_scale", spoiled, "NaN"),
+    ("fp8 e8m0", "scale", lambda scales: (scales.view("u1") | 255).view(scales.dtype), "NaN"),
+    (
+        "ct mxfp4",
+        "weight_scale",
+        lambda scales: (scales.view("u1") | 255).view(scales.dtype),
+        "NaN",
+    ),
+    ("modelopt nvfp4", "weight_scale", lambda scales: scales | 0x7F, "NaN"),
+    ("modelopt nvfp4", "weight_scale_2", lambda scale: np.array(-scale), "not positive"),
+    ("ct nvfp4", "weight_global_scale", lambda scale: scale * 0, "not positive"),
 ]
 
 

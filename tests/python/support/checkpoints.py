@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 STORAGE = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32, "I8": np.int8, "F64": float}
-STORAGE |= {"F8_E4M3": np.uint8, "I32": np.int32, "I64": np.int64}
+# uint8 stands for FP8, so the other types of one byte get dtypes of their own.
+BYTES, E8M0 = np.dtype([("byte", "u1")]), np.dtype([("exponent", "u1")])
+STORAGE |= {"F8_E4M3": np.uint8, "I32": np.int32, "I64": np.int64, "U8": BYTES, "F8_E8M0": E8M0}
 DTYPE_NAMES = {np.dtype(storage): name for name, storage in STORAGE.items()}
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -91,6 +93,8 @@ def without(tensors, *names):
 
 
 def widened(array):
+    if array.dtype in (BYTES, E8M0):
+        return np.ldexp(np.float32(1), array.view(np.uint8).astype(np.int32) - 127)
     if array.dtype == np.uint16:
         return (array.astype(np.uint32) << 16).view(np.float32)
     return array.astype(np.float32)
@@ -106,12 +110,18 @@ def fused(tensors):
     """Experts that are one by one on disk, as a transformers state_dict holds them."""
     result, layers = {}, {}
     for name, array in tensors.items():
-        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)_proj\.weight", name):
-            layers.setdefault(match[1], {}).setdefault(int(match[2]), {})[match[3]] = array
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)_proj\.(weight|bias)", name):
+            part = match[3] if match[4] == "weight" else f"{match[3]}_proj_bias"
+            layers.setdefault(match[1], {}).setdefault(int(match[2]), {})[part] = array
         else:
             result[name] = array
     for prefix, by_index in layers.items():
         experts = [by_index[index] for index in range(len(by_index))]
+        if "gate_up" in experts[0]:  # gpt-oss's, whose matrices are [inputs, outputs]
+            for part in experts[0]:
+                name = f"{prefix}.{part}" + ("" if part.endswith("bias") else "_proj")
+                result[name] = np.ascontiguousarray([expert[part].T for expert in experts])
+            continue
         if "gate" in experts[0]:
             gate_ups = [np.concatenate([expert["gate"], expert["up"]]) for expert in experts]
             result[f"{prefix}.gate_up_proj"] = np.stack(gate_ups)

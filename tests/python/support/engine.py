@@ -19,6 +19,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from support.checkpoints import BYTES, E8M0
 from support.native import abi, call, library
 from support.watched_ranks import WatchedRanks
 
@@ -35,6 +36,7 @@ Notify = abi.field_type(abi.Sampling, "notify")
 STORAGE = {Dtype.BFLOAT16: np.uint16, Dtype.FLOAT16: np.float16, Dtype.FLOAT32: np.float32}
 STORAGE |= {Dtype.FLOAT8_E4M3: np.uint8, Dtype.INT8: np.int8}
 STORAGE |= {Dtype.INT32: np.int32, Dtype.INT64: np.int64}
+STORAGE |= {Dtype.UINT8: BYTES, Dtype.FLOAT8_E8M0: E8M0}
 DTYPES = {np.dtype(storage): dtype for dtype, storage in STORAGE.items()}
 TOP_ENTRY = np.dtype(abi.TokenValue)
 

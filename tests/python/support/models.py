@@ -86,17 +86,40 @@ HYBRIDS = {
         "mamba_chunk_size": 16,
     },
 }
-FAMILIES = {
-    "qwen3_moe": QWEN_EXPERTS | {"hidden_size": 77, "head_dim": 18, "norm_topk_prob": True},
-    "qwen2_moe": SHARED_EXPERTS,
-    "mixtral": LOCAL_EXPERTS,
-    "olmoe": {"num_experts": EXPERTS, "num_experts_per_tok": CHOSEN},
-    "granitemoe": LOCAL_EXPERTS | GRANITE_SCALES,
-    "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 20, "use_qk_norm": True, "attention_bias": True},
-    "qwen3": {"hidden_size": 77, "head_dim": 18},
-    "qwen2": {},
-    "llama": {},
-} | HYBRIDS
+LATENT = SIGMOID_EXPERTS | {
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 22,
+    "kv_lora_rank": 26,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 14,
+}
+# With fewer heads, many scores are 0, and transformers breaks ties in no fixed way.
+INDEXER = {"index_n_heads": 20, "index_head_dim": 12, "index_topk": 19}
+LATENT_FAMILIES = {
+    "deepseek_v3": LATENT,
+    "glm4_moe_lite": LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 70},
+    "deepseek_v32": LATENT | INDEXER,
+    "glm_moe_dsa": LATENT | INDEXER | {"index_topk_pattern": "FSF"},
+}
+FAMILIES = (
+    {
+        "qwen3_moe": QWEN_EXPERTS | {"hidden_size": 77, "head_dim": 18, "norm_topk_prob": True},
+        "qwen2_moe": SHARED_EXPERTS,
+        "mixtral": LOCAL_EXPERTS,
+        "olmoe": {"num_experts": EXPERTS, "num_experts_per_tok": CHOSEN},
+        "granitemoe": LOCAL_EXPERTS | GRANITE_SCALES,
+        "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 20, "use_qk_norm": True, "attention_bias": True},
+        "minimax_m2": LOCAL_EXPERTS | {"head_dim": 20, "rotary_dim": 10},
+        "gpt_oss": LOCAL_EXPERTS | {"head_dim": 18, "sliding_window": 9, "swiglu_limit": 1.5},
+        "qwen3": {"hidden_size": 77, "head_dim": 18},
+        "qwen2": {},
+        "llama": {},
+    }
+    | HYBRIDS
+    | LATENT_FAMILIES
+)
 MOE_FAMILIES = [family for family, config in FAMILIES.items() if "num_experts_per_tok" in config]
 ROUTER_BIAS = "e_score_correction_bias"
 
@@ -152,6 +175,8 @@ def seeded_values(name, shape, random, zero_centred=False):
         return 7 + 0.05 * noise
     if name.endswith("A_log"):  # so that a state remembers for tens of tokens, or hundreds
         return noise - 3
+    if name.endswith("sinks"):  # each weighs as much as a good share of the positions
+        return 1 + noise
     if "norm" in name and zero_centred and "linear_attn" not in name:
         return 0.3 * noise
     if "norm" in name or name.endswith(".D"):
@@ -179,7 +204,9 @@ def seeded(model, seed, dtype):
     model.to(getattr(torch, dtype))
     for name, module in model.named_modules():
         if hasattr(module, ROUTER_BIAS):  # a buffer, which checkpoints keep in float32
-            values = seeded_values(f"{name}.{ROUTER_BIAS}", module.weight.shape[:1], random)
+            values = seeded_values(
+                f"{name}.{ROUTER_BIAS}", getattr(module, ROUTER_BIAS).shape, random
+            )
             setattr(module, ROUTER_BIAS, torch.from_numpy(values))
     return model
 
@@ -239,8 +266,9 @@ class Transformers:
 
     def keep(self, layer, module, inputs, outputs):
         chosen = next(part for part in outputs if not part.is_floating_point())
-        if hasattr(module, ROUTER_BIAS):  # this router leaves its choices in any order
-            scores = (outputs[0].sigmoid() + getattr(module, ROUTER_BIAS)).gather(1, chosen)
+        bias = getattr(module, ROUTER_BIAS, inputs[1] if len(inputs) > 1 else None)  # or MiniMax's
+        if bias is not None:  # this router leaves its choices in any order
+            scores = (outputs[0].sigmoid() + bias).gather(1, chosen)
             chosen = chosen.gather(1, scores.argsort(descending=True))
         self.choices[layer] = chosen.numpy()
 

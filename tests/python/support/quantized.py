@@ -10,6 +10,8 @@ import shutil
 import numpy as np
 
 from support.checkpoints import (
+    BYTES,
+    E8M0,
     WEIGHTS_FILE,
     edit_json,
     read_tensors,
@@ -18,7 +20,7 @@ from support.checkpoints import (
     write_tensors,
 )
 
-PROJECTION = re.compile(r".*(_proj|\.w\d)\.weight")
+PROJECTION = re.compile(r".*(?<!weights)(_proj|_mqa|\.w\d|\.wk|\.wq_b)\.weight")
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 # A family with biases, a shared expert and a dense layer, at sizes that every library accepts.
 SHAPE = {
@@ -33,10 +35,13 @@ SHAPE = {
 
 _exponents, _mantissas = np.divmod(np.arange(127), 8)
 FP8_SIZES = np.where(_exponents, (8 + _mantissas) * 2.0 ** (_exponents - 10), _mantissas * 2.0**-9)
+FP4_SIZES = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def narrowed(values, storage):
     values = np.ascontiguousarray(values, np.float32)
+    if storage in (BYTES, E8M0):  # the next power of two
+        return (np.ceil(np.log2(values)) + 127).astype(np.uint8).view(storage)
     if storage == np.uint16:
         return (values.view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(storage)
@@ -51,7 +56,7 @@ def packed(values, axis, order=range(8)):
 
 @dataclasses.dataclass
 class Format:
-    kind: str  # "fp8", "int8" or "int4"
+    kind: str  # "fp8", "int8", "int4" or "fp4"
     spell: object  # from codes, scales and zeros to {suffix: tensor}
     config: dict
     block: tuple = (1, None)  # the outputs and inputs that share a scale; None for all
@@ -90,8 +95,31 @@ class Format:
         return members, levels.astype(np.float32) * spread(widened(scales))
 
 
-def fp8_block(_, codes, scales, zeros):
-    return {"weight": codes.astype(np.uint8), "weight_scale_inv": scales}
+class Fp4Format(Format):
+    """`spell` has the suffixes of the codes, the scales and any global scale."""
+
+    def quantize(self, weight):
+        group, inputs = self.block[1], weight.shape[1]
+        peaks = np.maximum.reduceat(np.abs(weight), range(0, inputs, group), 1) / 6
+        if len(self.spell) == 2:
+            stored = [narrowed(peaks, self.scales)]
+            scales = widened(stored[0])
+        else:
+            unit = peaks.max() / np.float32(448)
+            stored = [np.searchsorted(FP8_SIZES, peaks / unit).clip(0, 126).astype(np.uint8)]
+            scales, divides = FP8_SIZES[stored[0]].astype(np.float32), "global" in self.spell[2]
+            stored.append(np.float32([1 / unit]) if divides else np.array(unit))
+            scales = scales / stored[1] if divides else scales * stored[1]
+        scales = scales.repeat(group, 1)[:, :inputs]
+        sizes = np.searchsorted((FP4_SIZES[1:] + FP4_SIZES[:-1]) / 2, np.abs(weight) / scales)
+        codes = np.pad(sizes + 8 * (weight < 0), [(0, 0), (0, inputs % 2)]).astype(np.uint8)
+        pairs = (codes[:, ::2] | codes[:, 1::2] << 4).view(BYTES)
+        members = dict(zip(self.spell, [pairs, *stored], strict=True))
+        return members, np.where(weight < 0, -FP4_SIZES[sizes], FP4_SIZES[sizes]) * scales
+
+
+def fp8_block(_, codes, scales, zeros, name="weight_scale_inv"):
+    return {"weight": codes.astype(np.uint8), name: scales}
 
 
 def compressed(form, codes, scales, zeros):
@@ -158,6 +186,17 @@ def compressed_format(kind, strategy, block, scales, has_zeros=False):
     return Format(kind, compressed, config, block, scales, has_zeros)
 
 
+def compressed_fp4(name, strategy, group, *global_scale):
+    config = compressed_format("int4", "group", (1, group), None).config
+    settings = config["config_groups"]["group_0"]
+    settings["weights"] |= {"type": "float", "strategy": strategy}
+    settings["input_activations"] = settings["weights"]
+    suffixes = "weight_packed", "weight_scale", *global_scale
+    return Fp4Format(
+        "fp4", suffixes, config | {"format": f"{name}-pack-quantized"}, (1, group), BYTES
+    )
+
+
 def gptq_format(group, sym, **more):
     config = {"quant_method": "gptq", "bits": 4, "group_size": group or -1, "sym": sym} | more
     return Format("int4", gptq, config, (1, group), np.float16, not sym)
@@ -165,8 +204,18 @@ def gptq_format(group, sym, **more):
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
+MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"]}
+# gpt-oss's, which only its stacked experts have.
+MXFP4 = Fp4Format("fp4", ("blocks", "scales"), {"quant_method": "mxfp4"}, (1, 32), BYTES)
 FORMATS = {
     "fp8 block": Format("fp8", fp8_block, FP8, (32, 64), np.uint16),
+    "fp8 e8m0": Format(
+        "fp8",
+        functools.partial(fp8_block, name="scale"),
+        FP8 | {"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0"},
+        (32, 64),
+        E8M0,
+    ),
     "ct fp8 tensor": compressed_format("fp8", "tensor", (None, None), np.float32),
     "ct fp8 channel": compressed_format("fp8", "channel", (1, None), np.uint16),
     "ct fp8 block": compressed_format("fp8", "block", (32, 32), np.float32),
@@ -183,9 +232,19 @@ FORMATS = {
     "gptq zeros": gptq_format(64, False, meta={"quantizer": ["optimum:2.0", "gptqmodel:7.7.0"]}),
     "gptq v2 rows": gptq_format(None, False, checkpoint_format="gptq_v2", desc_act=True),
     "awq": Format("int4", awq, AWQ, (1, 32), np.uint16, True),
+    "ct mxfp4": compressed_fp4("mxfp4", "group", 32),
+    "ct nvfp4": compressed_fp4("nvfp4", "tensor_group", 16, "weight_global_scale"),
+    "modelopt nvfp4": Fp4Format(
+        "fp4",
+        ("weight", "weight_scale", "weight_scale_2"),
+        MODELOPT | {"quant_algo": "NVFP4"},
+        (1, 16),
+    ),
+    "modelopt fp8": Format("fp8", compressed, MODELOPT | {"quant_algo": "FP8"}, (None, None)),
 }
 # One for each way that a slot can hold a matrix. The first two are quantized as they are written.
 SLOT_FORMATS = ["int8", "int4", "fp8 block", "ct w8a8 zeros", "ascend static", "gptq", "awq"]
+SLOT_FORMATS += ["ct mxfp4", "modelopt nvfp4"]
 ON_WRITE = {"int8": 1, "int4": 2}
 
 
@@ -213,13 +272,25 @@ def merged(groups):
     return {name: array for group in groups for name, array in group.items()}
 
 
+def stacked_mxfp4(key, weights):
+    """Floats are [experts, inputs, outputs], but blocks [experts, outputs, groups, 16]."""
+    experts, inputs, outputs = weights.shape
+    members, values = MXFP4.quantize(weights.swapaxes(1, 2).reshape(-1, inputs))
+    return {
+        f"{key}_blocks": members["blocks"].reshape(experts, outputs, -1, 16),
+        f"{key}_scales": members["scales"].reshape(experts, outputs, -1),
+    }, np.ascontiguousarray(values.reshape(experts, outputs, inputs).swapaxes(1, 2))
+
+
 def make_checkpoint(source, folder, name, chosen=PROJECTION):
-    """A name that is not one of FORMATS gives floats."""
+    """A name that is neither one of FORMATS nor "mxfp4" gives floats."""
     form, modules, values = FORMATS.get(name), {}, {}
     for key, array in read_tensors(source).items():
         values[key] = uneven(key, widened(array))
         modules[key] = {key: narrowed(values[key], array.dtype)}
-        if form and chosen.fullmatch(key):
+        if name == "mxfp4" and key.endswith("_proj"):
+            modules[key], values[key] = stacked_mxfp4(key, values[key])
+        elif form and chosen.fullmatch(key):
             members, values[key] = form.quantize(values[key])
             modules[key] = {key.removesuffix("weight") + end: members[end] for end in members}
     made = Checkpoint(folder, {"quantization": ON_WRITE.get(name, 0)}, modules, values)
@@ -232,8 +303,8 @@ def make_checkpoint(source, folder, name, chosen=PROJECTION):
             for member in members
         }
         write_json(folder / "quant_model_description.json", kinds | {"version": "1.0.0"})
-    elif form:
-        edit_json(folder / "config.json", quantization_config=form.config)
+    elif form or name == "mxfp4":
+        edit_json(folder / "config.json", quantization_config=(form or MXFP4).config)
     return made
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from support.checkpoints import buckets, fused, serialized, shuffled, spoiled, w
 from support.engine import KV_CACHE, WEIGHTS, Finish, Mode, Request, State
 from support.models import EXPERTS, ROUTER_BIAS
 from support.native import Status
-from support.quantized import SLOT_FORMATS, merged
+from support.quantized import SLOT_FORMATS, Checkpoint, merged
 from support.traffic import (
     PAGE,
     Brake,
@@ -25,6 +26,11 @@ from support.traffic import (
 )
 
 STEMS = [prompt_of(40, seed) for seed in range(2)]
+
+
+def is_stack(name):
+    """Whether a tensor holds all of a layer's experts, each of which the engine counts as one."""
+    return bool(re.search(r"\.experts\.\D", name))
 
 
 @dataclasses.dataclass
@@ -233,7 +239,7 @@ class Walk:
         side, names, tensors = self.some_tensors()
         last = names[-1]
         shape = self.engine.describe(last)
-        bad = spoiled(np.zeros(shape.shape[: shape.rank], np.float32))
+        bad = spoiled(np.zeros(shape.shape[: shape.rank], np.float32), at=is_stack(last) - 1)
 
         def command(version):
             self.engine.begin()
@@ -267,7 +273,8 @@ class Walk:
             + [self.rebalance, self.upload]
             + [self.update_folder, self.update_tensors, self.update_in_buckets, self.fail_an_update]
         )()
-        assert condition(self.engine) == (self.state(), self.version, len(self.missing))
+        missing = sum(self.engine.info.experts if is_stack(name) else 1 for name in self.missing)
+        assert condition(self.engine) == (self.state(), self.version, missing)
         assert (self.engine.placement() == self.placement).all()
         ranks = {(rank.map_digest, rank.plans_captured) for rank in self.engine.rank_reports()}
         assert len(ranks) == 1
@@ -297,6 +304,7 @@ class Walk:
 # Seven experts leave spare slots on 2, 3 or 4 ranks, and twelve leave none.
 WALKS = [("float", 1, 12, 0), ("float", 2, 7, 3), ("float", 3, 7, 3), ("float", 4, 12, 0)]
 WALKS += [(name, ranks, 7, 2) for name in SLOT_FORMATS for ranks in (1, 3)]
+WALKS += [(name, ranks, 7, 2) for name in ("fp8 e8m0", "ct nvfp4") for ranks in (1, 3)]
 
 
 def walk_and_check(start, altered, quantized, name, ranks, experts, spare, steps=0, shape=None):
@@ -313,6 +321,11 @@ def walk_and_check(start, altered, quantized, name, ranks, experts, spare, steps
     return walk_between(
         start, altered, a, b, seed, steps, least, ranks=ranks, redundant_experts=spare
     )
+
+
+def unit_by_unit(engine, folder):
+    """A folder of floats as a Checkpoint, with the tensors that an engine on it lists."""
+    return Checkpoint(folder, {}, {name: {name: engine.read(name)} for name in engine.names()}, {})
 
 
 def walk_between(start, altered, a, b, seed, steps, least_requests, **options):

@@ -74,6 +74,42 @@ VARIANTS = {
         "whole heads rotated": {"partial_rotary_factor": 1.0},
         "a fifth rotated, yarn": {"partial_rotary_factor": 0.2} | yarn(),
     },
+    "deepseek_v3": {
+        "defaults": DEFAULTS
+        | dict.fromkeys(["n_group", "topk_group", "routed_scaling_factor", "q_lora_rank"], ...)
+        | dict.fromkeys(["first_k_dense_replace", "v_head_dim", "qk_nope_head_dim"], ...)
+        | {"n_routed_experts": 16, "num_hidden_layers": 4, "kv_lora_rank": ...},
+        "no query rank, halves rotated": {"q_lora_rank": None, "rope_interleave": False},
+        "biases, tied": {"attention_bias": True, "tie_word_embeddings": True},
+        "yarn, as published": yarn(factor=40.0, mscale=1.0, mscale_all_dim=1.0),
+        "many heads": {"num_attention_heads": 42, "num_key_value_heads": 42},
+    },
+    "glm4_moe_lite": {
+        "defaults": DEFAULTS
+        | dict.fromkeys(["n_group", "topk_group", "routed_scaling_factor", "q_lora_rank"], ...)
+        | dict.fromkeys(["first_k_dense_replace", "v_head_dim", "qk_nope_head_dim"], ...),
+        "dense middle": {"mlp_layer_types": ["sparse", "dense", "sparse"]},
+    },
+    "deepseek_v32": {
+        "defaults": DEFAULTS | dict.fromkeys(["index_n_heads", "index_head_dim"], ...),
+        "one position, yarn": {"index_topk": 1} | yarn(mscale=2.0, mscale_all_dim=0.5),
+        "more picks than positions": {"index_topk": ...},
+    },
+    "glm_moe_dsa": {
+        "defaults": DEFAULTS | dict.fromkeys(["index_n_heads", "index_topk_pattern"], ...),
+        "indexer types": {"indexer_types": ["full", "shared", "shared"]},
+        "every other": {"index_topk_pattern": ..., "index_topk_freq": 2, "num_hidden_layers": 4},
+    },
+    "minimax_m2": {"defaults": DEFAULTS | {"head_dim": ..., "rotary_dim": ...}},
+    "gpt_oss": {
+        "defaults": DEFAULTS | dict.fromkeys(["head_dim", "sliding_window", "swiglu_limit"], ...),
+        "layer types, no biases": {
+            "layer_types": [FULL, SLIDING, SLIDING],
+            "attention_bias": False,
+        },
+        "square experts, alpha": {"intermediate_size": 84, "swiglu_alpha": 0.8},
+        "yarn, as published": yarn(truncate=False),
+    },
     "qwen3_5_moe": {
         "defaults": DEFAULTS
         | dict.fromkeys(["full_attention_interval", "head_dim", "linear_key_head_dim"], ...)

@@ -19,7 +19,7 @@ from support.checkpoints import (
 from support.engine import Dtype, Quantization, State, inspect
 from support.models import published_config
 from support.native import Status
-from support.quantized import FORMATS, ON_WRITE, SLOT_FORMATS
+from support.quantized import FORMATS, ON_WRITE, SLOT_FORMATS, narrowed
 from support.traffic import (
     PROMPTS,
     answers,
@@ -128,6 +128,7 @@ def test_floats_are_quantized_into_any_slot(start, quantized, name):
     engine.update_folder(floats.folder)
     digest = engine.digest()
     most = 0.12 if name in ("int4", "gptq", "awq") else 0.04 if "fp8" in name else 0.01
+    most = 0.13 if "fp4" in name else most  # its steps are uneven, and MXFP4's scales coarse
     for key, given in floats.values.items():
         error = np.linalg.norm(engine.read(key, Dtype.FLOAT32) - given) / np.linalg.norm(given)
         stays_float = given.ndim == 1 or key.endswith("gate.weight")
@@ -141,6 +142,26 @@ def test_floats_are_quantized_into_any_slot(start, quantized, name):
     for value in (np.nan, np.inf):
         with refused(Status.INVALID, key, "NaN"):
             engine.patch({key: spoiled(floats.values[key], value)})
+
+
+def test_mxfp4_weights_that_come_back_as_bfloat16_keep_their_values(start, quantized):
+    engine, made = start(quantized("ct mxfp4").folder), quantized("ct mxfp4", 1)
+    engine.update({key: narrowed(array, np.uint16) for key, array in made.values.items()})
+    assert all(
+        np.array_equal(engine.read(key, Dtype.FLOAT32), made.values[key]) for key in made.values
+    )
+
+
+@pytest.mark.parametrize("lowest", [-7, -8])
+def test_int4_weights_from_quantization_aware_training_stay_on_their_grid(start, quantized, lowest):
+    """The trainer's floats are codes times a scale, and a group's largest is 7 or 8 steps out."""
+    random, key = np.random.default_rng(0), EXPERT + "weight"
+    codes = random.integers(-6, 7, (96, 2, 32))
+    codes[..., 5] = random.choice([lowest, 7], (96, 2))
+    given = np.float32(codes * random.integers(8, 16, (96, 2, 1)) / 1024).reshape(96, 64)
+    engine = start(quantized("ct w4a16").folder)
+    engine.patch({key: narrowed(given, np.uint16)})
+    assert np.array_equal(engine.read(key), given)
 
 
 @pytest.mark.parametrize("name", ON_WRITE)

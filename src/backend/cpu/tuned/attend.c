@@ -46,8 +46,7 @@ static void score(const attention_tile *at, attention_workspace *room) {
     }
 }
 
-/* Turns one query's scores into weights. It sees [first, last], counted from the first page. */
-static softmax block_softmax(float *scores, size_t stride, size_t pages, int32_t first,
+softmax TUNED(block_softmax)(float *scores, size_t stride, size_t pages, int32_t first,
                              int32_t last, float scale) {
     float peaks[K_TILE], totals[SUM_LANES] = {0};
     for (size_t lane = 0; lane < K_TILE; lane++)
@@ -116,9 +115,9 @@ static void attend_block(attention_tile at, size_t block_start, attention_worksp
     softmax blocks[TILE_TOKENS];
     int32_t origin = (int32_t)(at.first_page * PAGE_TOKENS);
     for (size_t q = 0; q < at.queries; q++)
-        blocks[q] = block_softmax(room->scores + q * K_TILE, at.queries * K_TILE, at.pages,
-                                  (int32_t)places[q].first - origin,
-                                  (int32_t)places[q].last - origin, job->scale);
+        blocks[q] = TUNED(block_softmax)(room->scores + q * K_TILE, at.queries * K_TILE, at.pages,
+                                         (int32_t)places[q].first - origin,
+                                         (int32_t)places[q].last - origin, job->scale);
     sum_values(&at, room);
     for (size_t q = 0; q < at.queries; q++)
         if (places[q].first <= last && places[q].last >= first)
@@ -127,6 +126,10 @@ static void attend_block(attention_tile at, size_t block_start, attention_worksp
 }
 
 void TUNED(attend)(const attention_part *part, void *workspace) {
+    if (part->job->latent) {
+        TUNED(attend_latent)(part, workspace);
+        return;
+    }
     attention_workspace *room = workspace;
     size_t head_size = part->job->cache.head_size, k_tiles = divide_up(head_size, K_TILE);
     tiling cut = tile_tokens(part->queries);
@@ -134,7 +137,7 @@ void TUNED(attend)(const attention_part *part, void *workspace) {
         size_t first = tile_start(cut, index), queries = tile_start(cut, index + 1) - first;
         for (size_t q = first; q < first + queries; q++) {
             room->places[q] = place_query(part, q);
-            room->merged[q] = EMPTY_SOFTMAX;
+            room->merged[q] = room->places[q].start;
             memset(room->places[q].output, 0, head_size * sizeof(float));
             interleave_row(room->queries + (first * k_tiles + q - first) * K_TILE, queries, k_tiles,
                            room->places[q].query, head_size, (rms_norm){0}, 1);

@@ -121,12 +121,17 @@ static void multiply_out_tile(const matmul_part *part, const matrix *weights, si
 static void apply_epilogue(const matmul *job, float *restrict output, const float *restrict sums,
                            const float *restrict up) {
     float scale = job->scale;
+    clamped_swiglu clamp = job->clamp;
     if (job->epilogue == EPILOGUE_SWIGLU)
         for (size_t i = 0; i < OUT_TILE; i++)
             output[i] = silu(sums[i]) * up[i];
     else if (job->epilogue == EPILOGUE_RELU2)
         for (size_t i = 0; i < OUT_TILE; i++)
             output[i] = squared_relu(sums[i]);
+    else if (job->epilogue == EPILOGUE_CLAMPED)
+#pragma GCC unroll 1
+        for (size_t i = 0; i < OUT_TILE / 2; i++)
+            output[i] = clamped_activation(clamp, sums[2 * i], sums[2 * i + 1]);
     else if (job->epilogue == EPILOGUE_ADD)
         for (size_t i = 0; i < OUT_TILE; i++)
             output[i] += sums[i] * scale;
@@ -138,6 +143,7 @@ static void apply_epilogue(const matmul *job, float *restrict output, const floa
 static void multiply(const matmul_part *part, void *workspace) {
     const matmul *job = part->job;
     matmul_workspace *room = workspace;
+    size_t outputs = job->epilogue == EPILOGUE_CLAMPED ? OUT_TILE / 2 : OUT_TILE;
     if (!part->same_tokens)
         room->laid_out_for = -1;
     for (size_t out_tile = part->first_out_tile; out_tile < part->first_out_tile + part->out_tiles;
@@ -151,10 +157,11 @@ static void multiply(const matmul_part *part, void *workspace) {
         for (size_t t = 0; t < part->tokens; t++)
             apply_epilogue(job,
                            row_of(job->output, job->output_rows, part->first_token + t) +
-                               out_tile * OUT_TILE,
+                               out_tile * outputs,
                            room->sums[0][t], room->sums[1][t]);
     }
 }
 
-const kernel_set DOTTED(kernels) = {SET_NAME,     multiply,    TUNED(attend), TUNED(convolve),
-                                    TUNED(recur), TUNED(pack), HAS_AMX};
+const kernel_set DOTTED(kernels) = {SET_NAME,      multiply,     TUNED(attend),
+                                    TUNED(absorb), TUNED(score), TUNED(convolve),
+                                    TUNED(recur),  TUNED(pack),  HAS_AMX};

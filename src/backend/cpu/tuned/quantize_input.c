@@ -65,7 +65,7 @@ INLINE void sum_codes(input_block *to, weight_codes codes, const int32_t multipl
      * group i. */
     quad sums = add_pairs_of(PICK(low, high, 0, 4, 1, 5), PICK(low, high, 2, 6, 3, 7));
     sums = add_pairs_of(sums, PICK(sums, sums, 2, 3, 0, 1));
-    if (codes == CODES_UINT4)
+    if (input_rule_for(codes).group == BLOCK)
         sums = add_pairs_of(sums, PICK(sums, sums, 1, 0, 3, 2));
     signed_pair_quad halves = (signed_pair_quad)sums;
     int32_t first = halves[0] + halves[1], second = halves[2] + halves[3];
@@ -150,5 +150,9 @@ float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes,
     normed_row normed = {row, norm, count, scale};
     if (codes == CODES_INT8)
         return quantize_row(to, stride, CODES_INT8, &normed);
+    if (codes == CODES_MXFP4)
+        return quantize_row(to, stride, CODES_MXFP4, &normed);
+    if (codes == CODES_NVFP4)
+        return quantize_row(to, stride, CODES_NVFP4, &normed);
     return quantize_row(to, stride, CODES_UINT4, &normed);
 }

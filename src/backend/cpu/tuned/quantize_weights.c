@@ -141,8 +141,9 @@ INLINE vector best_scale(const trials *tried) {
     return best;
 }
 
-INLINE void choose_scales(variant kind, group *self, berth_dtype dtype,
+INLINE void choose_scales(variant kind, group *self, weight_format format,
                           vector scales[PANEL_VECTORS]) {
+    berth_dtype dtype = format.dtype;
     vector peaks[PANEL_VECTORS];
     find_peaks(kind, self, peaks);
     if (kind.codes == CODES_FP8) {
@@ -153,7 +154,7 @@ INLINE void choose_scales(variant kind, group *self, berth_dtype dtype,
     trials tried[PANEL_VECTORS];
     for (size_t index = 0; index < PANEL_VECTORS; index++) {
         UNROLL for (size_t trial = 0; trial < SCALE_TRIALS; trial++) {
-            vector scale = rounded_to(dtype, peaks[index] * (-1 / trial_steps(kind.codes, trial)));
+            vector scale = rounded_to(dtype, peaks[index] * (-1 / trial_steps(format, trial)));
             tried[index].scales[trial] = scale;
             tried[index].inverses[trial] = inverse_of(scale);
             tried[index].errors[trial] = vector_splat(0);
@@ -231,7 +232,7 @@ INLINE bool quantize_groups(variant kind, char *to, const matrix *shape, const s
     for (; next.first_block < blocks; next.first_block += each) {
         next.blocks = size_min(each, blocks - next.first_block);
         vector scales[PANEL_VECTORS];
-        choose_scales(kind, &next, format.dtype, scales);
+        choose_scales(kind, &next, format, scales);
         next.finite &= store_header(to, format, scales);
         to += header_bytes(format);
         for (size_t block = 0; block < next.blocks; block += RUN_BLOCKS) {

@@ -7,23 +7,21 @@ enum {
     FEWEST_WINOGRAD_TOKENS = 3
 };
 
-INLINE vector load_scales(berth_dtype dtype, const char *at) {
-    if (dtype == BERTH_FLOAT32)
-        return vector_load(at);
-    if (dtype == BERTH_FLOAT16)
-        return vector_load_float16(at);
-    return vector_load_bfloat16(at);
-}
-
 INLINE vector load_zeros(const char *at) {
     return __builtin_convertvector(ints_load_shorts(at), vector);
 }
 
+/* Twice each of E2M1's values, plus the middle code. */
+#define DOUBLED_E2M1(at) 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+
 INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS]) {
+    const byte_vector doubled = {EACH_QUAD(DOUBLED_E2M1)};
     UNROLL for (size_t step = 0; step < STEPS; step++) {
         word_vector line = (word_vector)vector_load(at + code_index(codes, 0, step * 4));
-        if (codes == CODES_UINT4)
+        if (CODES_ARE_NIBBLES(codes))
             line = line >> step % 2 * 4 & 0x0f0f0f0f;
+        if (CODES_ARE_FP4(codes))
+            line = (word_vector)look_up_bytes(doubled, line);
         weights[step] = (byte_vector)line - (uint8_t)(SIGNED_DOTS ? middle_code(codes) : 0);
     }
 }
@@ -33,20 +31,20 @@ INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS
 #ifdef add_pairs
 typedef int_vector block_sum;
 
-INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
-    word_vector total = (word_vector)add_pairs(sums[0], splat_word(&input->multiples[0]));
+INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const float *multiples) {
+    word_vector total = (word_vector)add_pairs(sums[0], splat_word(&multiples[0]));
     if (groups == 2)
-        total += (word_vector)add_pairs(sums[1], splat_word(&input->multiples[1]));
+        total += (word_vector)add_pairs(sums[1], splat_word(&multiples[1]));
     return (block_sum)total;
 }
 #else
 typedef vector block_sum;
 
-INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const input_block *input) {
-    block_sum total = __builtin_convertvector(sums[0], vector) * input->multiples[0];
+INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const float *multiples) {
+    block_sum total = __builtin_convertvector(sums[0], vector) * multiples[0];
     if (groups == 2)
-        total = vector_fma(__builtin_convertvector(sums[1], vector),
-                           vector_splat(input->multiples[1]), total);
+        total =
+            vector_fma(__builtin_convertvector(sums[1], vector), vector_splat(multiples[1]), total);
     return total;
 }
 #endif
@@ -115,6 +113,16 @@ INLINE size_t vector_offset(const walk *at, size_t v, size_t size) {
     return v / PANEL_VECTORS * at->panel_bytes + v % PANEL_VECTORS * LANES * size;
 }
 
+/* `half` is that of the block, for NVFP4. */
+INLINE vector load_scales(weight_format format, const walk *at, size_t v, size_t half) {
+    if (format.codes == CODES_MXFP4)
+        return vector_load_e8m0(at->header + vector_offset(at, v, 1));
+    if (format.codes == CODES_NVFP4)
+        return vector_load_fp8(at->header + vector_offset(at, v, 1) + half * PANEL) * 256;
+    return vector_load_as(format.dtype,
+                          at->header + vector_offset(at, v, dtype_size(format.dtype)));
+}
+
 /* Each vector prefetches its part of a later block, and of that block's header. Into L2, which can
  * have more misses outstanding than L1. */
 INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
@@ -134,13 +142,19 @@ typedef struct pending {
     vector scale, zero;
     const float *inputs; /* their total */
     float *sum;
+    block_sum later_products; /* NVFP4's second half, */
+    vector later_scale;       /* which has a scale of its own */
 } pending;
 
-INLINE void add_pending(const pending *late, bool has_zeros) {
+INLINE void add_pending(const pending *late, weight_format format) {
     vector block = __builtin_convertvector(late->products, vector);
-    if (has_zeros)
+    if (format.has_zeros)
         block = vector_fma(late->zero, vector_splat(*late->inputs), block);
-    vector_store(late->sum, vector_fma(block, late->scale, vector_load(late->sum)));
+    vector sum = vector_fma(block, late->scale, vector_load(late->sum));
+    if (format.codes == CODES_NVFP4)
+        sum = vector_fma(__builtin_convertvector(late->later_products, vector), late->later_scale,
+                         sum);
+    vector_store(late->sum, sum);
 }
 
 /* Holds the weights of some vectors, from `first` on, while every token passes by. */
@@ -148,15 +162,17 @@ INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t
                      const input_block *input, size_t tokens, float *sums, pending *late) {
     byte_vector weights[HELD_VECTORS][STEPS];
     pair_vector own[HELD_VECTORS];
-    vector scales[HELD_VECTORS], zeros[HELD_VECTORS];
+    vector scales[HELD_VECTORS], later_scales[HELD_VECTORS], zeros[HELD_VECTORS];
+    bool in_halves = format.codes == CODES_NVFP4;
+    size_t together = in_halves ? 1 : BLOCK / input_rule_for(format.codes).group;
     UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
         size_t v = first + i;
         prefetch(format.codes, at, v);
         unpack(format.codes, at->codes + vector_offset(at, v, 4), weights[i]);
         if (winograd)
             own[i] = winograd_weights(weights[i]);
-        scales[i] =
-            load_scales(format.dtype, at->header + vector_offset(at, v, dtype_size(format.dtype)));
+        scales[i] = load_scales(format, at, v, 0);
+        later_scales[i] = in_halves ? load_scales(format, at, v, 1) : (vector){0};
         zeros[i] = format.has_zeros
                        ? -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2))
                        : (vector){0};
@@ -174,13 +190,18 @@ INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
             if (NARROW_SUMS) {
                 PIN_AFTER(late->products, groups[i][0]);
-                add_pending(late, format.has_zeros);
+                add_pending(late, format);
             }
-            *late = (pending){
-                weigh_groups(groups[i], BLOCK / input_rule_for(format.codes).group, input),
-                scales[i], zeros[i], &input->total, sums + i * LANES};
+            *late = (pending){weigh_groups(groups[i], together, input->multiples),
+                              scales[i],
+                              zeros[i],
+                              &input->total,
+                              sums + i * LANES,
+                              in_halves ? weigh_groups(groups[i] + 1, 1, input->multiples + 1)
+                                        : (block_sum){0},
+                              later_scales[i]};
             if (!NARROW_SUMS)
-                add_pending(late, format.has_zeros);
+                add_pending(late, format);
         }
         sums += OUT_TILE;
     } while (++input < end);
@@ -202,12 +223,12 @@ INLINE void add_integers(weight_format format, bool winograd, walk at, const inp
     }
 }
 
-INLINE void add_fp8(berth_dtype dtype, const walk *at, const float *input, size_t tokens,
+INLINE void add_fp8(weight_format format, const walk *at, const float *input, size_t tokens,
                     float (*sums)[OUT_TILE]) {
     enum { INPUTS = LANES == 16 ? 8 : 4 };
     vector scales[OUT_TILE_VECTORS];
     for (size_t v = 0; v < OUT_TILE_VECTORS; v++) {
-        scales[v] = load_scales(dtype, at->header + vector_offset(at, v, dtype_size(dtype))) * 256;
+        scales[v] = load_scales(format, at, v, 0) * 256;
         prefetch(CODES_FP8, at, v);
     }
     for (size_t first = 0; first < BLOCK; first += INPUTS) {
@@ -254,7 +275,7 @@ INLINE void walk_out_tile(weight_codes codes, bool has_zeros, const matrix *weig
         if ((size_t)(at.codes - out_tile) + AHEAD_BYTES >= at.panel_bytes)
             at.ahead = next - out_tile + AHEAD_BYTES - (ptrdiff_t)at.panel_bytes;
         if (codes == CODES_FP8)
-            add_fp8(format.dtype, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
+            add_fp8(format, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
         else if (NARROW_SUMS && codes == CODES_UINT4 && tokens >= FEWEST_WINOGRAD_TOKENS)
             add_integers(format, true, at, (const input_block *)input + block * tokens, tokens,
                          sums[0], &late);
@@ -264,7 +285,27 @@ INLINE void walk_out_tile(weight_codes codes, bool has_zeros, const matrix *weig
         at.codes += block_bytes(codes);
     }
     if (NARROW_SUMS)
-        add_pending(&late, has_zeros);
+        add_pending(&late, format);
+}
+
+/* FP4's values were doubled, and NVFP4 has row scales. */
+static void finish_fp4(const matrix *weights, const char *out_tile, size_t tokens,
+                       float (*sums)[OUT_TILE]) {
+    size_t bytes = row_scales_bytes(weights->format.codes);
+    float factors[OUT_TILE], divisors[OUT_TILE];
+    for (size_t panel = 0; bytes && panel < MAX_TILE_PANELS; panel++)
+        memcpy(factors + panel * PANEL, out_tile + (panel + 1) * panel_bytes(weights) - bytes,
+               bytes);
+    for (size_t i = 0; bytes && i < OUT_TILE; i++) { /* as with_row_scale, but with no branch */
+        divisors[i] = factors[i] < 0 ? -factors[i] : 1;
+        factors[i] = factors[i] < 0 ? 1 : factors[i];
+    }
+    for (size_t token = 0; token < tokens; token++) {
+        for (size_t i = 0; i < OUT_TILE; i++)
+            sums[token][i] /= 2;
+        for (size_t i = 0; bytes && i < OUT_TILE; i++)
+            sums[token][i] = sums[token][i] * factors[i] / divisors[i];
+    }
 }
 
 void DOTTED(multiply_quantized)(const matrix *weights, const char *out_tile, const char *next,
@@ -277,8 +318,14 @@ void DOTTED(multiply_quantized)(const matrix *weights, const char *out_tile, con
         walk_out_tile(CODES_INT8, true, weights, out_tile, next, input, tokens, sums);
     else if (format.codes == CODES_INT8)
         walk_out_tile(CODES_INT8, false, weights, out_tile, next, input, tokens, sums);
+    else if (format.codes == CODES_MXFP4)
+        walk_out_tile(CODES_MXFP4, false, weights, out_tile, next, input, tokens, sums);
+    else if (format.codes == CODES_NVFP4)
+        walk_out_tile(CODES_NVFP4, false, weights, out_tile, next, input, tokens, sums);
     else if (format.has_zeros)
         walk_out_tile(CODES_UINT4, true, weights, out_tile, next, input, tokens, sums);
     else
         walk_out_tile(CODES_UINT4, false, weights, out_tile, next, input, tokens, sums);
+    if (CODES_ARE_FP4(format.codes))
+        finish_fp4(weights, out_tile, tokens, sums);
 }

@@ -1,5 +1,5 @@
-/* Matmul with quantized weights: INT8 and INT4 by integer dot products with int8 activations (VNNI,
- * vpmaddubsw or NEON's sdot), and FP8 by widening to float.
+/* Matmul with quantized weights: INT8, INT4 and FP4 by integer dot products with int8 activations
+ * (VNNI, vpmaddubsw or NEON's sdot), and FP8 by widening to float.
  *
  * The loop is weight-stationary, since unpacking is the cost that floats don't have: a few weights
  * are unpacked once and held in registers while every token passes by, and the accumulators stay in
@@ -14,7 +14,7 @@
 typedef struct input_block {
     int8_t codes[BLOCK];
     /* What each group's accumulator starts from: the compensation for weights that are stored
-     * unsigned. Against 4-bit weights there is one group, and the second is for
+     * unsigned. Against 4-bit integers there is one group, and the second is for
      * `winograd_block`. */
     int32_t starts[2];
     float multiples[2]; /* of each group; with NARROW_SUMS its bits are the integer, twice over */

@@ -28,8 +28,16 @@ void run_rounded_tile(const tile *work);
 bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
 void TUNED(attend)(const attention_part *part, void *workspace);
+void TUNED(attend_latent)(const attention_part *part, void *workspace);
+void TUNED(absorb)(const absorb_part *part, void *workspace);
+void TUNED(score)(const score_part *part, void *workspace);
 void TUNED(convolve)(const conv_part *part, void *workspace);
 void TUNED(recur)(const recurrence_part *part, void *workspace);
+
+/* Turns one query's scores, which are `stride` apart from page to page, into weights. It sees
+ * [first, last], counted from the first page. */
+softmax TUNED(block_softmax)(float *scores, size_t stride, size_t pages, int32_t first,
+                             int32_t last, float scale);
 
 /* Vector `index` of a panel's weights for the first or second input of the pair at `at`. */
 INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t index) {

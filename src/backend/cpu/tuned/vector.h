@@ -4,6 +4,9 @@
  * ACCUMULATORS is how many registers a tile may keep its sums in, and TILE_TOKENS its most tokens.
  * HELD_VECTORS is how many vectors of outputs can keep a block of integer weights in registers.
  *
+ * EACH_QUAD lists the first lane of every 128 bits, and within those `look_up_bytes` indexes a
+ * table.
+ *
  * `dot_step` multiplies the four bytes of each lane of unsigned weights by those of signed inputs,
  * and adds them to the lane's sum. With NARROW_SUMS a lane is two wrapping sums of 16 bits, which
  * `add_pairs` multiplies by two factors and adds. With SIGNED_DOTS the weights are signed too. */
@@ -48,6 +51,8 @@ enum { LANES = 16, ACCUMULATORS = 24, TILE_TOKENS = 12, HELD_VECTORS = 2, SIGNED
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
 #define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
+#define look_up_bytes(table, indices) _mm512_shuffle_epi8((__m512i)(table), (__m512i)(indices))
+#define EACH_QUAD(X) X(0), X(4), X(8), X(12)
 #ifdef __AVX512VNNI__
 #define dot_step(sum, w, x) _mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(w), (__m512i)(x))
 #else
@@ -68,6 +73,8 @@ enum { LANES = 8, ACCUMULATORS = 12, TILE_TOKENS = 6, HELD_VECTORS = 1, SIGNED_D
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)(at)))
 #define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
+#define look_up_bytes(table, indices) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
+#define EACH_QUAD(X) X(0), X(4)
 #ifdef __AVXVNNI__
 #define dot_step(sum, w, x) _mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(w), (__m256i)(x))
 #else
@@ -87,6 +94,8 @@ enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6, HELD_VECTORS = 2, SIGNED_D
 #define shorts_load_bytes(at) vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_u32((const uint32_t *)(at))))
 #define ints_load_shorts(at) vmovl_s16(vld1_s16((const int16_t *)(at)))
 #define quad_max(a, b) vmaxq_s32(a, b)
+#define look_up_bytes(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
+#define EACH_QUAD(X) X(0)
 #define dot_step(sum, w, x)                                                                        \
     vpadalq_s16(sum,                                                                               \
                 vpaddq_s16(vmull_s8(vget_low_s8((int8x16_t)(w)), vget_low_s8((int8x16_t)(x))),     \
@@ -177,6 +186,29 @@ INLINE int_vector dot_inputs(int_vector sum, byte_vector weights, const int8_t *
 
 INLINE vector vector_load_bfloat16(const void *at) {
     return (vector)((word_vector)ints_load_shorts(at) << 16);
+}
+
+/* Within every 128 bits, interleaves the first two lanes of `a` and `b`, or the last two. */
+#define LOW_LANES(at) (at), LANES + (at), (at) + 1, LANES + (at) + 1
+#define HIGH_LANES(at) LOW_LANES((at) + 2)
+#ifdef __clang__
+#define ZIP(a, b, lanes) __builtin_shufflevector(a, b, EACH_QUAD(lanes))
+#else
+#define ZIP(a, b, lanes) __builtin_shuffle(a, b, (int_vector){EACH_QUAD(lanes)})
+#endif
+
+INLINE vector vector_load_as(berth_dtype dtype, const void *at) {
+    if (dtype == BERTH_FLOAT32)
+        return vector_load(at);
+    if (dtype == BERTH_FLOAT16)
+        return vector_load_float16(at);
+    return vector_load_bfloat16(at);
+}
+
+/* Code 0 gives 0, and not 2^-127. */
+INLINE vector vector_load_e8m0(const void *at) {
+    short_vector halves = (short_vector)shorts_load_bytes(at) << 7 & 0x7f80;
+    return vector_load_bfloat16(&halves);
 }
 
 /* 1/256 of the values. */

@@ -11,6 +11,7 @@
 /* The host's own arithmetic, compiled for the device, so that both get the same bits. */
 #define restrict __restrict__
 #define inline ON_DEVICE inline
+#include "backend/minifloats.h"
 #include "base/arithmetic.h"
 #include "base/random.h"
 #undef inline

@@ -85,11 +85,19 @@ DEVICE void merge_state(attention_state &self, const attention_state &part) {
         self.sums.value[i] = rescaled_sum(weights, self.sums.value[i], part.sums.value[i]);
 }
 
-/* Merges `count` of the block's partial results into another, which starts empty if it `is_new`. */
+/* For the query that this thread merges. */
+template <uint32_t HEAD> DEVICE softmax merged_start(const attention_job &job) {
+    const decode_head &head = this_head();
+    return first_softmax(job.op, head.first_head + least(merged_query<HEAD>(), head.queries - 1));
+}
+
+/* Merges `count` of the block's partial results into another, which begins at `start` if it
+ * `is_new`. */
 template <uint32_t HEAD>
-DEVICE void merge_partials(uint32_t into, bool is_new, uint32_t first, uint32_t count) {
-    attention_state self = is_new ? attention_state{empty_softmax(), {}}
-                                  : load_partial<HEAD>(shared_partial<HEAD>(into));
+DEVICE void merge_partials(uint32_t into, bool is_new, softmax start, uint32_t first,
+                           uint32_t count) {
+    attention_state self =
+        is_new ? attention_state{start, {}} : load_partial<HEAD>(shared_partial<HEAD>(into));
     for (uint32_t i = 0; i < count; i++)
         merge_state(self, load_partial<HEAD>(shared_partial<HEAD>(first + i)));
     store_partial<HEAD>(shared_partial<HEAD>(into), self);
@@ -157,8 +165,8 @@ DEVICE void attend_partition(const attention_job &job, uint32_t partition) {
             attend_kv_tile<DTYPE, HEAD>(job, first + warp_index());
         block_barrier();
         if (merges<HEAD>())
-            merge_partials<HEAD>(PARTITION_PARTIAL, first == start, FIRST_WARP_PARTIAL,
-                                 least(block_warps(), end - first));
+            merge_partials<HEAD>(PARTITION_PARTIAL, first == start, empty_softmax(),
+                                 FIRST_WARP_PARTIAL, least(block_warps(), end - first));
     }
 }
 
@@ -185,7 +193,7 @@ DEVICE bool arrives_last(const attention_job &job) {
 }
 
 template <uint32_t HEAD> DEVICE attention_state merge_global_partials(const attention_job &job) {
-    attention_state whole = {empty_softmax(), {}};
+    attention_state whole = {merged_start<HEAD>(job), {}};
     uint32_t partitions = this_head().partitions;
     const float *row = partial_row<HEAD>(global_partial<HEAD>(job, 0), merged_query<HEAD>());
     UNROLLED_BY (8, uint32_t i = 0; i < partitions; i++, row += PARTIAL_FLOATS(HEAD)) {
@@ -203,7 +211,8 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_head(const attent
     for (uint32_t i = head.split; i < head.partitions; i += head.splits) {
         attend_partition<DTYPE, HEAD>(job, head.first_partition + i);
         if (merges<HEAD>() && head.splits == 1)
-            merge_partials<HEAD>(HEAD_PARTIAL, i == 0, PARTITION_PARTIAL, 1);
+            merge_partials<HEAD>(HEAD_PARTIAL, i == 0, merged_start<HEAD>(job), PARTITION_PARTIAL,
+                                 1);
         else if (merges<HEAD>())
             store_partial<HEAD>(global_partial<HEAD>(job, i),
                                 load_partial<HEAD>(shared_partial<HEAD>(PARTITION_PARTIAL)));

@@ -245,9 +245,10 @@ DEVICE void multiply_tile(const matmul_job &job, token_tile tile, uint32_t block
     UNROLLED (uint32_t half = 0; half < 2; half++) {
         uint32_t panel = job.epilogue == EPILOGUE_SWIGLU ? half * TILE_WARPS + warp_index()
                                                          : 2 * warp_index() + half;
+        float row_scale = row_factor(lane_row_scale<CODES>(job, pair, half));
         UNROLLED (uint32_t i = 0; i < held; i++)
             rows[i / 2 * MMA_N + 2 * lane_place() + i % 2].sums[panel * PANEL_ROWS + lane_row()] =
-                totals[i / 2][2 * half + i % 2];
+                totals[i / 2][2 * half + i % 2] * row_scale;
     }
     block_barrier();
 }
@@ -340,6 +341,26 @@ DEVICE void store_gated_tile(const matmul_job &job, const panel_pair &first, uin
     }
 }
 
+/* The same for gates and ups that alternate in one matrix. */
+DEVICE void store_clamped_tile(const matmul_job &job, const panel_pair &first, uint32_t slot,
+                               uint32_t tokens) {
+    const tile_row *rows = (const tile_row *)shared_memory();
+    uint32_t column = thread_index() * 4 % K_TILE * 2, row = first.first_row[0] + column;
+    four_floats biases[2] = {load_bias(job, 0, slot, row), load_bias(job, 0, slot, row + 4)};
+    for (uint32_t token = thread_index() * 4 / K_TILE; token < tokens;
+         token += TILE_THREADS * 4 / K_TILE) {
+        four_floats values;
+        UNROLLED (uint32_t i = 0; i < 4; i++) {
+            four_floats pairs = biased_four(rows[token], column + i / 2 * 4, biases[i / 2]);
+            values.value[i] = row + 2 * i < job.parts[0].rows
+                                  ? clamped_activation(job.clamp, pairs.value[i % 2 * 2],
+                                                       pairs.value[i % 2 * 2 + 1])
+                                  : 0;
+        }
+        store_inner(job, rows[token].number, row / 2, values);
+    }
+}
+
 /* Blocks are ordered so that those that run together read the same data from L2: an expert's
  * tokens, or a dense matrix's panels. */
 template <weight_codes CODES, uint32_t TOKENS, uint32_t ROOM>
@@ -374,6 +395,8 @@ DEVICE void gemm(const matmul_job &job) {
         store_gated_tile(job, first, tile.slot, tile.tokens);
     else if (job.epilogue == EPILOGUE_RELU2)
         store_squared_tile(job, first, tile.slot, tile.tokens);
+    else if (job.epilogue == EPILOGUE_CLAMPED)
+        store_clamped_tile(job, first, tile.slot, tile.tokens);
     else
         store_tile(job, first, tile.slot, tile.tokens);
 }

@@ -110,6 +110,15 @@ DEVICE void gemv_epilogue(const matmul_job &job, const panel_pair &pair, gemv_to
                        weights.bias ? bias_in_slot(job, weights, tokens.slot)[row] : 0);
         }
     }
+    if (job.epilogue == EPILOGUE_CLAMPED) { /* a gate's up is the next row, QUAD lanes on */
+        UNROLLED (uint32_t i = 0; i < 4; i++) {
+            float gate = values[i / 2][i % 2], up = shuffle_xor(gate, QUAD);
+            uint32_t row = pair.first_row[i % 2] + lane_row();
+            if (outputs[i / 2][i % 2] && row % 2 == 0)
+                *(outputs[i / 2][i % 2] - row / 2) = clamped_activation(job.clamp, gate, up);
+        }
+        return;
+    }
     UNROLLED (uint32_t j = 0; j < 2; j++)
         UNROLLED (uint32_t half = 0; half < 2; half++)
             if (outputs[j][half])
@@ -145,6 +154,9 @@ template <weight_codes CODES> DEVICE void gemv(const matmul_job &job) {
                 sums.squares[j] += room.squares[least(2 * lane_place() + j, tokens.count - 1)];
         }
     }
-    if (warp_index() == 0)
-        gemv_epilogue(job, pair, tokens, sums);
+    if (warp_index() > 0)
+        return;
+    UNROLLED (uint32_t i = 0; CODES_ARE_FP4(CODES) && i < 4; i++)
+        sums.totals.value[i] *= row_factor(lane_row_scale<CODES>(job, pair, i / 2));
+    gemv_epilogue(job, pair, tokens, sums);
 }

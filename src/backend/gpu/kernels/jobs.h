@@ -10,8 +10,8 @@
  *
  * Weights are packed in the order of mma's A fragments, as in Marlin, so that a lane loads its own
  * with no shuffle. A matrix is a run of panels of 8 rows. A panel is its K tiles of 64 inputs, then
- * its scales as [group][row], then its zero points likewise, a signed byte each. A K tile holds
- * each lane's fragments for four mma. layout.cuh has the details.
+ * its scales as [group][row], then its zero points likewise, a signed byte each, or NVFP4's row
+ * scales. A K tile holds each lane's fragments for four mma. layout.cuh has the details.
  *
  * Every matmul kernel sums in one order, which makes it batch-invariant: each K slice of 256 inputs
  * is accumulated from zero on the tensor cores, and the slices are added in order. So warps may
@@ -19,7 +19,7 @@
 enum { PANEL_ROWS = WARP / QUAD, K_TILE = LINE_BYTES / 2, K_SLICE_TILES = 4 };
 enum { K_SLICE = K_SLICE_TILES * K_TILE };
 
-#define CODE_BITS(codes) ((codes) == CODES_NONE ? 16U : (codes) == CODES_UINT4 ? 4U : 8U)
+#define CODE_BITS(codes) ((codes) == CODES_NONE ? 16U : CODES_ARE_NIBBLES(codes) ? 4U : 8U)
 #define K_TILE_BYTES(codes) (CODE_BITS(codes) * PANEL_ROWS * K_TILE / 8)
 
 /* A packed matrix, as the kernels take it. */
@@ -28,11 +28,12 @@ typedef struct panels {
     const float *bias;
     uint32_t rows, columns, k_tiles;
     uint32_t groups, group_columns;
-    uint32_t group_inverse;               /* just over 2^31 / (group_columns / GROUP_MULTIPLE) */
-    uint32_t bytes;                       /* of a panel */
-    uint32_t scales_offset, zeros_offset; /* in a panel; 0 if there are none */
+    uint32_t group_inverse; /* just over 2^31 / (group_columns / NVFP4_GROUP) */
+    uint32_t bytes;         /* of a panel */
+    uint32_t scales_offset, zeros_offset, row_scales_offset; /* in a panel; 0 if there are none */
     weight_codes codes;
     berth_dtype dtype;
+    bool keeps_grid;
 } panels;
 
 typedef struct transfer_job {
@@ -126,6 +127,7 @@ typedef struct matmul_job {
     uint32_t blocks;       /* for the same tokens */
     linear_epilogue epilogue;
     float scale;
+    clamped_swiglu clamp;
 
     const expert_choice *choices; /* NULL but for experts */
     size_t block_bytes;
@@ -231,6 +233,25 @@ typedef struct attention_job {
     bool prefetches;
 } attention_job;
 
+/* ---- Latent attention ----
+ *
+ * A block takes MMA_M heads of one row, in prefill and in decode. It passes over the row's
+ * positions, or its picks, a tile of LATENT_TILE at a time, and merges the tiles in order. In
+ * shared memory a query or a cached line is padded, so that eight of them start in different banks.
+ */
+enum { MMA_M = 2 * PANEL_ROWS, LATENT_WARPS = 4, LATENT_TILE = LATENT_WARPS * MMA_N };
+enum { TILE_SCORE_FLOATS = LATENT_TILE + 8 };
+
+#define STAGED_LINE_BYTES(key_size) (LATENT_LINE(key_size) * 2 + VEC_BYTES)
+#define LATENT_BYTES(key_size)                                                                     \
+    ((MMA_M + LATENT_TILE) * STAGED_LINE_BYTES(key_size) + MMA_M * TILE_SCORE_FLOATS * 4)
+
+/* A warp of OP_ABSORB or OP_EXPAND has MMA_M outputs of one head, for so many rows. */
+enum { PER_HEAD_ROWS = 4 * MMA_N };
+
+/* The indexer's radix select has a thread for each bin. */
+enum { PICK_THREADS = 256, PICK_BYTES = (PICK_THREADS + PICK_THREADS / WARP + 2) * 4 };
+
 /* ---- Recurrent layers ----
  *
  * A head's state is [value_size, padded][key_stride]. COLUMN_LANES lanes share a column of it,
@@ -247,8 +268,9 @@ typedef struct row_job {
     op step;
     batch input;
     const uint32_t *rows;
-    uint32_t blocks; /* for each row; in recurrent layers, for each sequence */
-    panels table;    /* of an embedding */
+    uint32_t blocks;    /* for each row; in recurrent layers, for each sequence */
+    panels table;       /* of an embedding, or of a per_head_op */
+    uint32_t first_row; /* of a round of the indexer */
 } row_job;
 
 enum { SAMPLER_THREADS = 512, VOCAB_BLOCK = 256, RADIX_BINS = 16 };
@@ -286,6 +308,7 @@ typedef struct sampler_job {
     MATMUL_KERNELS(X, fp8, CODES_FP8)                                                              \
     MATMUL_KERNELS(X, int8, CODES_INT8)                                                            \
     MATMUL_KERNELS(X, int4, CODES_UINT4)                                                           \
+    MATMUL_KERNELS(X, fp4, CODES_NVFP4) /* which serve MXFP4 too */                                \
     ATTENTION_KERNELS(X, bf16_64, BERTH_BFLOAT16, 64)                                              \
     ATTENTION_KERNELS(X, bf16_128, BERTH_BFLOAT16, 128)                                            \
     ATTENTION_KERNELS(X, bf16_256, BERTH_BFLOAT16, 256)                                            \
@@ -298,6 +321,13 @@ typedef struct sampler_job {
     X(embed, row_job, ROW_THREADS, 1, embed_row)                                                   \
     X(rope, row_job, ROW_THREADS, 4, rope_heads<WIDEST_SLICE>)                                     \
     X(rope_256, row_job, ROW_THREADS, 2, rope_heads<WIDEST_HEAD>)                                  \
+    X(per_head, row_job, LATENT_WARPS * WARP, 4, multiply_heads)                                   \
+    X(latent_rope, row_job, ROW_THREADS, 4, rope_latent)                                           \
+    X(latent_bf16, row_job, LATENT_WARPS * WARP, 3, attend_latent<BERTH_BFLOAT16>)                 \
+    X(latent_f16, row_job, LATENT_WARPS * WARP, 3, attend_latent<BERTH_FLOAT16>)                   \
+    X(score_bf16, row_job, ROW_THREADS, 2, score_positions<BERTH_BFLOAT16>)                        \
+    X(score_f16, row_job, ROW_THREADS, 2, score_positions<BERTH_FLOAT16>)                          \
+    X(pick, row_job, PICK_THREADS, 4, pick_positions)                                              \
     X(conv, row_job, ROW_THREADS, 2, convolve_sequences)                                           \
     X(discretize, row_job, ROW_THREADS, 4, discretize_row)                                         \
     X(recurrence, row_job, RECURRENCE_THREADS, 2, recur_sequences)                                 \
@@ -306,6 +336,7 @@ typedef struct sampler_job {
     X(permute, row_job, ROW_THREADS, 4, permute_row)                                               \
     X(combine, row_job, ROW_THREADS, 3, combine_row)                                               \
     X(sampler, sampler_job, SAMPLER_THREADS, 1, sample_rows)                                       \
+    X(row_scales, transfer_job, ROW_THREADS, 1, choose_row_scales)                                 \
     X(scales, transfer_job, ROW_THREADS, 1, choose_scales)                                         \
     X(pack, transfer_job, ROW_THREADS, 1, pack_rows)                                               \
     X(unpack, transfer_job, ROW_THREADS, 1, unpack_rows)                                           \

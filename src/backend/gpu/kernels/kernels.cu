@@ -5,6 +5,8 @@
 #include "backend/gpu/kernels/decode.cuh"
 #include "backend/gpu/kernels/gemm.cuh"
 #include "backend/gpu/kernels/gemv.cuh"
+#include "backend/gpu/kernels/indexer.cuh"
+#include "backend/gpu/kernels/latent.cuh"
 #include "backend/gpu/kernels/pack.cuh"
 #include "backend/gpu/kernels/prefill.cuh"
 #include "backend/gpu/kernels/recurrent.cuh"

@@ -2,7 +2,7 @@
  * packing, checksums, sampling and the microbenchmarks. */
 #include "backend/gpu/kernels/queue.h"
 
-#include "base/floats.h"
+#include "backend/minifloats.h"
 
 #define KERNEL_NAME(name, ...) "kernel_" #name,
 
@@ -41,16 +41,19 @@ panels panels_of(const matrix *weights) {
                    .k_tiles = (uint32_t)divide_up(weights->columns, K_TILE),
                    .group_columns = (uint32_t)group,
                    .codes = format.codes,
-                   .dtype = format.dtype};
+                   .dtype = format.dtype,
+                   .keeps_grid = format.keeps_grid};
     size_t bytes = (size_t)made.k_tiles * K_TILE_BYTES(format.codes);
     if (format.codes) {
         made.groups = (uint32_t)divide_up(weights->columns, group);
-        made.group_inverse = (uint32_t)(((size_t)1 << 31) / (group / GROUP_MULTIPLE) + 1);
+        made.group_inverse = (uint32_t)(((size_t)1 << 31) / (group / NVFP4_GROUP) + 1);
         made.scales_offset =
-            (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS * dtype_size(format.dtype));
+            (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS * scale_size(format.dtype));
     }
     if (format.has_zeros)
         made.zeros_offset = (uint32_t)carve(&bytes, (size_t)made.groups * PANEL_ROWS);
+    if (format.codes == CODES_NVFP4)
+        made.row_scales_offset = (uint32_t)carve(&bytes, PANEL_ROWS * sizeof(float));
     made.bytes = (uint32_t)bytes;
     return made;
 }
@@ -80,6 +83,8 @@ void gpu_launch_pack(const gpu_queue *queue, void *address, const matrix *shape,
                         (void *)source,   source_dtype,        nonfinite};
     job.weights.data = address;
     launcher self = {.queue = queue};
+    if (job.weights.row_scales_offset)
+        launch_kernel(&self, KERNEL_row_scales, thread_for_each(rows * WARP), &job, sizeof job);
     launch_kernel(&self, KERNEL_scales, thread_for_each(rows * job.weights.groups), &job,
                   sizeof job);
     launch_kernel(&self, KERNEL_pack,

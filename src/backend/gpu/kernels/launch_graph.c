@@ -27,11 +27,11 @@ static berth_status check_matrices(const matrix *parts, size_t count, bool gated
     return BERTH_OK;
 }
 
-static berth_status check_cache(const kv_layer *cache, berth_error *error) {
+static berth_status check_cache(const kv_layer *cache, bool is_latent, berth_error *error) {
     if (cache->dtype == BERTH_FLOAT32)
         return fail(error, BERTH_UNSUPPORTED,
                     "kv_dtype is float32, but a GPU keeps keys and values as float16 or bfloat16");
-    if (cache->head_size > WIDEST_HEAD)
+    if (!is_latent && cache->head_size > WIDEST_HEAD)
         return fail(error, BERTH_UNSUPPORTED, "head_dim is %zu, but on a GPU it can be at most %d",
                     cache->head_size, WIDEST_HEAD);
     return BERTH_OK;
@@ -46,9 +46,11 @@ static berth_status check_op(const op *step, berth_error *error) {
         return check_matrices(step->linear.parts, step->linear.part_count,
                               step->linear.epilogue == EPILOGUE_SWIGLU, error);
     case OP_ROPE:
-        return check_cache(&step->rope.cache, error);
+        return check_cache(&step->rope.cache, false, error);
     case OP_ATTENTION:
-        return check_cache(&step->attention.cache, error);
+        return check_cache(&step->attention.cache, step->attention.latent > 0, error);
+    case OP_ABSORB:
+        return check_matrices(&step->per_head.weights, 1, false, error);
     case OP_RECURRENCE:
         if (step->recurrence.shape.key_size <= WIDEST_RECURRENT_KEY)
             return BERTH_OK;
@@ -102,7 +104,7 @@ static void add_needs(needs *most, const op *step, size_t rows) {
         raise_to(&most->choices, choices);
         raise_to(&most->token_tiles, most_token_tiles(choices, step->experts.slots, SLIM_TOKENS));
     }
-    if (step->kind == OP_ATTENTION) {
+    if (step->kind == OP_ATTENTION && !step->attention.latent) {
         raise_to(&most->query_tiles, most_query_tiles(&step->attention, rows));
         raise_to(&most->split_heads,
                  size_min(most_decode_heads(&step->attention, rows), MOST_SPLIT_HEADS));
@@ -182,7 +184,21 @@ static void launch_op(segment_launcher *self, const op *step, row_count rows) {
         break;
     }
     case OP_ATTENTION:
-        launch_attention(self, &step->attention, rows.most);
+        if (step->attention.latent)
+            launch_latent_attention(self, job, rows.most);
+        else
+            launch_attention(self, &step->attention, rows.most);
+        break;
+    case OP_ABSORB:
+    case OP_EXPAND:
+        launch_per_head(self, job, rows.most);
+        break;
+    case OP_LATENT_ROPE:
+        launch_rows(self, KERNEL_latent_rope, job, rows.most, (step->latent_rope.heads + 1) * WARP,
+                    SIZE_MAX);
+        break;
+    case OP_PICK:
+        launch_pick(self, job, rows.most);
         break;
     case OP_CONV:
         launch_sequences(self, KERNEL_conv, job, rows.most,

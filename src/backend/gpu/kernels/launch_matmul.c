@@ -13,10 +13,10 @@ static matmul_kind wide_kind(const segment_launcher *self) {
 }
 
 static kernel_number kernel_for(weight_codes codes, matmul_kind kind) {
-    static const kernel_number gemvs[] = {[CODES_NONE] = KERNEL_gemv_bf16,
-                                          [CODES_FP8] = KERNEL_gemv_fp8,
-                                          [CODES_INT8] = KERNEL_gemv_int8,
-                                          [CODES_UINT4] = KERNEL_gemv_int4};
+    static const kernel_number gemvs[] = {
+        [CODES_NONE] = KERNEL_gemv_bf16, [CODES_FP8] = KERNEL_gemv_fp8,
+        [CODES_INT8] = KERNEL_gemv_int8, [CODES_UINT4] = KERNEL_gemv_int4,
+        [CODES_MXFP4] = KERNEL_gemv_fp4, [CODES_NVFP4] = KERNEL_gemv_fp4};
     return (kernel_number)(gemvs[codes] + (unsigned)kind);
 }
 
@@ -125,7 +125,8 @@ void launch_experts(segment_launcher *self, const experts_op *job, row_count row
     bool gated = job->gate.rows > 0;
     matmul_job up = {.rows = rows.actual,
                      .outputs = {job->inner},
-                     .epilogue = gated ? EPILOGUE_SWIGLU : EPILOGUE_RELU2,
+                     .epilogue = experts_activation(job),
+                     .clamp = job->clamp,
                      .choices = job->choices,
                      .block_bytes = job->block_bytes,
                      .per_token = (uint32_t)job->per_token,

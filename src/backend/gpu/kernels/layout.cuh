@@ -27,7 +27,7 @@ DEVICE char *panel_of(const panels &weights, uint32_t row) {
 /* A column's quantization group, by a multiplication in place of a division. Past the row's end,
  * the last. */
 DEVICE uint32_t group_of(const panels &weights, uint32_t column) {
-    uint64_t product = (uint64_t)(column / GROUP_MULTIPLE * 2) * weights.group_inverse;
+    uint64_t product = (uint64_t)(column / NVFP4_GROUP * 2) * weights.group_inverse;
     return least((uint32_t)(product >> 32), weights.groups - 1);
 }
 
@@ -70,10 +70,22 @@ DEVICE int zero_at(const panels &weights, const char *panel, uint32_t index) {
                                 : usual_zero(weights.codes);
 }
 
+DEVICE float load_scale(const void *array, berth_dtype dtype, size_t index) {
+    return dtype_is_float(dtype) ? widened(load_bits(array, dtype, index), dtype)
+                                 : byte_scale_widen(dtype, ((const uint8_t *)array)[index]);
+}
+
+DEVICE float &row_scale_in(const panels &weights, const char *panel, uint32_t row) {
+    return ((float *)(panel + weights.row_scales_offset))[row % PANEL_ROWS];
+}
+
+/* With any row scale. */
 DEVICE float scale_at(const panels &weights, uint32_t row, uint32_t column) {
-    return widened(load_bits(panel_of(weights, row) + weights.scales_offset, weights.dtype,
-                             group_index(row, group_of(weights, column))),
-                   weights.dtype);
+    const char *panel = panel_of(weights, row);
+    float scale = load_scale(panel + weights.scales_offset, weights.dtype,
+                             group_index(row, group_of(weights, column)));
+    return weights.row_scales_offset ? with_row_scale(scale, row_scale_in(weights, panel, row))
+                                     : scale;
 }
 
 DEVICE float weight_at(const panels &weights, uint32_t row, uint32_t column) {
@@ -85,6 +97,8 @@ DEVICE float weight_at(const panels &weights, uint32_t row, uint32_t column) {
     float scale = scale_at(weights, row, column);
     if (weights.codes == CODES_FP8)
         return float_from_bits((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F * scale;
+    if (CODES_ARE_FP4(weights.codes))
+        return e2m1_widen(code) * scale;
     int zero = zero_at(weights, panel, group_index(row, group_of(weights, column)));
     return (float)((weights.codes == CODES_INT8 ? (int8_t)code : (int)(code & 15)) - zero) * scale;
 }
@@ -104,6 +118,10 @@ DEVICE uint32_t value_index(uint32_t padded, uint32_t offset, uint32_t dimension
     uint32_t lane = dimension % 8 * QUAD + offset % 8 / 2;
     return PAGE_TOKENS * padded + (dimension / 16 * WARP + lane) * 8 + dimension % 16 / 8 * 4 +
            offset / 8 * 2 + offset % 2;
+}
+
+DEVICE char *latent_line(const kv_layer &cache, uint32_t page, uint32_t offset) {
+    return cache.data + page * cache.page_bytes + offset * LATENT_LINE(cache.head_size) * 2;
 }
 
 DEVICE char *head_page(const kv_layer &cache, uint32_t padded, uint32_t page, uint32_t head) {

@@ -84,7 +84,8 @@ template <weight_codes CODES> struct k_tile_codes {
 
 /* The scales and zero points of a K slice, by panel and by half of a K tile. The lane in place p
  * holds those of K tile p. They are loaded as stored, a scale with the rest of its word, and
- * converted only when needed, so that nothing waits for the load. */
+ * converted only when needed, so that nothing waits for the load. FP4 has no zero points, and
+ * their place takes the scales of the second 16 inputs. */
 struct k_slice_scales {
     uint32_t scale[2][2], zero[2][2];
 };
@@ -98,6 +99,13 @@ DEVICE k_slice_scales load_scales(const matmul_job &job, const panel_pair &pair,
             UNROLLED (uint32_t i = 0; i < 2; i++) {
                 uint32_t column = k_slice * K_SLICE + lane_place() * K_TILE + i * GROUP_MULTIPLE;
                 uint32_t index = group_index(lane_row(), group_of(weights, column));
+                if constexpr (CODES_ARE_FP4(CODES)) {
+                    const uint8_t *bytes = (const uint8_t *)pair.data[half] + weights.scales_offset;
+                    stored.scale[half][i] = bytes[index];
+                    stored.zero[half][i] =
+                        bytes[group_index(lane_row(), group_of(weights, column + NVFP4_GROUP))];
+                    continue;
+                }
                 stored.scale[half][i] =
                     ((const uint32_t *)(pair.data[half] + weights.scales_offset))
                         [index >> (weights.dtype == BERTH_FLOAT32 ? 0 : 1)];
@@ -108,12 +116,37 @@ DEVICE k_slice_scales load_scales(const matmul_job &job, const panel_pair &pair,
     return stored;
 }
 
+/* From a byte in the low bits of each half. E4M3's bits, moved to bfloat16's places, make 2^-120 of
+ * its value. */
+DEVICE uint32_t e4m3_pair(uint32_t codes) {
+    const uint32_t minus_nothing = 0x80008000;
+    return pair_fma(mask_and_set(codes << 4, 0x07f007f0, codes << 8 & minus_nothing), 0x7b807b80,
+                    minus_nothing);
+}
+
+/* The same for E2M1, whose bits make 2^-126 of its value. Its product with a scale is exact. */
+DEVICE uint32_t fp4_pair(uint32_t codes, uint32_t scale) {
+    const uint32_t minus_nothing = 0x80008000;
+    uint32_t values = pair_fma(mask_and_set(codes << 6, 0x01c001c0, codes << 12 & minus_nothing),
+                               0x7e807e80, minus_nothing);
+    return pair_fma(values, scale, minus_nothing);
+}
+
 /* A scale becomes two bfloat16 that add up to it, within 2^-16. A zero point becomes what
- * `weight_pair` adds to a code, and a K tile's two go into the first word. */
+ * `weight_pair` adds to a code, and a K tile's two go into the first word. FP4's scales are exact
+ * as bfloat16, so a word takes two of them. */
 template <weight_codes CODES>
 DEVICE k_slice_scales convert_scales(const matmul_job &job, const panel_pair &pair,
                                      k_slice_scales scales) {
-    if constexpr (CODES != CODES_NONE) {
+    if constexpr (CODES_ARE_FP4(CODES)) {
+        UNROLLED (uint32_t half = 0; half < 2; half++) {
+            bool is_e4m3 = job.parts[pair.part[half]].dtype == BERTH_FLOAT8_E4M3;
+            UNROLLED (uint32_t i = 0; i < 2; i++) {
+                uint32_t both = scales.scale[half][i] | scales.zero[half][i] << 16;
+                scales.scale[half][i] = is_e4m3 ? e4m3_pair(both) : both << 7;
+            }
+        }
+    } else if constexpr (CODES != CODES_NONE) {
         UNROLLED (uint32_t half = 0; half < 2; half++) {
             UNROLLED (uint32_t &word : scales.scale[half]) {
                 berth_dtype dtype = job.parts[pair.part[half]].dtype;
@@ -136,8 +169,7 @@ DEVICE uint32_t twice(uint32_t pair, uint32_t half) {
 }
 
 /* Dequantizes two weights to (code - zero) * scale, where only the product rounds. Bit tricks take
- * the place of conversions: seven bits under the exponent of 128 make 128 plus those bits, and
- * E4M3's bits, moved to bfloat16's places, make 2^-120 of its value. */
+ * the place of conversions: seven bits under the exponent of 128 make 128 plus those bits. */
 template <weight_codes CODES>
 DEVICE uint32_t weight_pair(uint32_t codes, uint32_t scale, uint32_t zero) {
     const uint32_t ones = 0x3f803f80, minus_nothing = 0x80008000, with_128 = 0x43004300;
@@ -150,8 +182,7 @@ DEVICE uint32_t weight_pair(uint32_t codes, uint32_t scale, uint32_t zero) {
                          mask_and_set(codes, 0x00800080, with_128 | minus_nothing));
         steps = pair_fma(steps, ones, zero);
     } else {
-        steps = pair_fma(mask_and_set(codes << 4, 0x07f007f0, codes << 8 & minus_nothing),
-                         0x7b807b80, minus_nothing);
+        steps = e4m3_pair(codes);
     }
     return pair_fma(steps, twice(scale, 0), pair_fma(steps, twice(scale, 1), minus_nothing));
 }
@@ -173,7 +204,9 @@ DEVICE void make_fragments(line_fragments &a, const k_tile_codes<CODES> &codes,
         UNROLLED (uint32_t pair = 0; pair < K_TILE_PAIRS; pair++) {
             uint32_t index = pair / in_word, block = pair / (K_TILE_PAIRS / 2);
             uint32_t word = codes.runs[half][index / together].word[index % together];
-            if constexpr (CODES != CODES_NONE)
+            if constexpr (CODES_ARE_FP4(CODES))
+                word = fp4_pair(word >> pair % in_word * bits, twice(scale[block], pair / 2 % 2));
+            else if constexpr (CODES != CODES_NONE)
                 word = weight_pair<CODES>(word >> pair % in_word * bits, scale[block],
                                           twice(zeros, block));
             a[pair / 2][pair % 2 * 2 + half] = word;
@@ -202,12 +235,32 @@ DEVICE const float *bias_in_slot(const matmul_job &job, const panels &weights, u
     return (const float *)((const char *)weights.bias + slot * job.block_bytes);
 }
 
+/* NVFP4's, for the lane's row of one of its panels; otherwise 1. */
+template <weight_codes CODES>
+DEVICE float lane_row_scale(const matmul_job &job, const panel_pair &pair, uint32_t half) {
+    const panels &weights = job.parts[pair.part[half]];
+    return CODES_ARE_FP4(CODES) && weights.row_scales_offset
+               ? row_scale_in(weights, pair.data[half], lane_row())
+               : 1;
+}
+
+/* As with_row_scale, but within an ulp: a true division would need registers for a call. */
+DEVICE float row_factor(float row_scale) {
+    return row_scale < 0 ? reciprocal(-row_scale) : row_scale;
+}
+
 DEVICE float biased(float sum, float factor, float bias) {
     return sum * factor + bias;
 }
 
 DEVICE float swiglu(float gate, float up) {
     return gate * reciprocal(1 + power_of_two(gate * -LOG2_E)) * up;
+}
+
+DEVICE float clamped_activation(clamped_swiglu rule, float gate, float up) {
+    gate = gate > rule.limit ? rule.limit : gate;
+    return gate * reciprocal(1 + power_of_two(gate * rule.alpha * -LOG2_E)) *
+           (clamp(up, rule.limit) + 1);
 }
 
 /* `earlier` is 0 unless the result is added to its output. */

@@ -23,10 +23,6 @@ DEVICE float source_at(const transfer_job &job, uint32_t row, uint32_t column) {
                    job.dtype);
 }
 
-DEVICE float inverse_scale(float scale) {
-    return fabsf(scale) >= FLT_MIN ? 1 / scale : 0;
-}
-
 /* Counted from the code of zero. Adding the constant rounds to an integer. */
 DEVICE float steps_of(weight_codes codes, float value, float inverse) {
     float limit = codes == CODES_UINT4 ? 8 : 128;
@@ -34,13 +30,11 @@ DEVICE float steps_of(weight_codes codes, float value, float inverse) {
 }
 
 DEVICE uint32_t code_of(weight_codes codes, float value, float inverse) {
-    if (codes != CODES_FP8)
-        return (uint32_t)((int)steps_of(codes, value, inverse) + usual_zero(codes));
-    /* Floats beside `rounder` are as far apart as E4M3's are beside `size`. */
-    float size = fminf(fabsf(value * inverse), 448);
-    float rounder = float_from_bits(float_bits(fmaxf(size, 0x1p-6F)) & 0x7f800000) * 0x1p20F;
-    return float_bits((size + rounder - rounder) * 0x1p-120F) >> 20 |
-           float_bits(value * inverse) >> 31 << 7;
+    if (CODES_ARE_FP4(codes))
+        return e2m1_narrow(value * inverse);
+    if (codes == CODES_FP8)
+        return e4m3_narrow(value * inverse);
+    return (uint32_t)((int)steps_of(codes, value, inverse) + usual_zero(codes));
 }
 
 /* As stored. Integer codes try three scales, and keep the one with the least squared error. */
@@ -54,12 +48,19 @@ DEVICE uint32_t best_scale(const transfer_job &job, uint32_t row, uint32_t first
     float peak = high > -low ? high : low, least_error = 0;
     if (weights.codes == CODES_FP8)
         return narrowed(fabsf(peak) / 448, weights.dtype);
+    if (CODES_ARE_FP4(weights.codes)) {
+        uint32_t at = job.first_row + row;
+        return fp4_scale_code(
+            weights.codes, fabsf(peak),
+            weights.row_scales_offset ? row_scale_in(weights, panel_of(weights, at), at) : 1);
+    }
     uint32_t best = 0;
     for (int trial = 0; trial < 3; trial++) {
-        float steps =
-            weights.codes == CODES_UINT4 ? 8.45F - 0.6F * (float)trial : 127.9F - (float)trial;
+        float steps = weights.codes != CODES_UINT4 ? 127.9F - (float)trial
+                      : weights.keeps_grid         ? 8 - 0.5F * (float)trial
+                                                   : 8.45F - 0.6F * (float)trial;
         uint32_t stored = narrowed(peak * (-1 / steps), weights.dtype);
-        float scale = widened(stored, weights.dtype), inverse = inverse_scale(scale), error = 0;
+        float scale = widened(stored, weights.dtype), inverse = inverse_or_zero(scale), error = 0;
         for (uint32_t i = first; i < end; i++) {
             float value = source_at(job, row, i);
             float miss = fmaf(-steps_of(weights.codes, value, inverse), scale, value);
@@ -73,15 +74,32 @@ DEVICE uint32_t best_scale(const transfer_job &job, uint32_t row, uint32_t first
 
 DEVICE void store_scale(const panels &weights, uint32_t row, uint32_t group, uint32_t bits,
                         uint32_t *nonfinite) {
-    store_bits(panel_of(weights, row) + weights.scales_offset, weights.dtype,
-               group_index(row, group), bits);
-    if (!is_finite(widened(bits, weights.dtype)))
+    char *scales = panel_of(weights, row) + weights.scales_offset;
+    bool is_byte = CODES_ARE_FP4(weights.codes);
+    if (is_byte)
+        scales[group_index(row, group)] = (char)bits;
+    else
+        store_bits(scales, weights.dtype, group_index(row, group), bits);
+    if (!is_finite(is_byte ? byte_scale_widen(weights.dtype, bits) : widened(bits, weights.dtype)))
         raise_flag(nonfinite);
 }
 
 DEVICE void store_zero(const panels &weights, uint32_t row, uint32_t group, int zero) {
     ((int8_t *)panel_of(weights, row))[weights.zeros_offset + group_index(row, group)] =
         (int8_t)zero;
+}
+
+/* For NVFP4, before the rest. A warp for each row. */
+DEVICE void choose_row_scales(const transfer_job &job) {
+    await_inputs();
+    uint32_t index = (uint32_t)(grid_thread() / WARP), row = job.first_row + index, peak = 0;
+    if (index >= job.rows)
+        return;
+    for (uint32_t i = lane_index(); i < job.weights.columns; i += WARP)
+        peak = most(peak, float_bits(fabsf(source_at(job, index, i))));
+    float scale = nvfp4_row_scale(float_from_bits(warp_max(peak)));
+    if (lane_index() == 0)
+        row_scale_in(job.weights, panel_of(job.weights, row), row) = scale;
 }
 
 /* A thread for each group of each row. */
@@ -135,9 +153,11 @@ DEVICE void pack_rows(const transfer_job &job) {
     if (fragment.row >= job.rows)
         return;
     uint32_t row = job.first_row + fragment.row;
-    float inverse = weights.codes && fragment.column < weights.columns
-                        ? inverse_scale(scale_at(weights, row, fragment.column))
-                        : 0;
+    float inverses[2] = {};
+    UNROLLED (uint32_t half = 0; half < 2; half++)
+        if (uint32_t column = fragment.column + half * NVFP4_GROUP;
+            weights.codes && column < weights.columns)
+            inverses[half] = inverse_or_zero(scale_at(weights, row, column));
     bool finite = true;
     store_codes(weights, row, fragment.column, [&](uint32_t i) -> uint32_t {
         if (fragment.column + i >= weights.columns)
@@ -145,7 +165,7 @@ DEVICE void pack_rows(const transfer_job &job) {
         float value = source_at(job, fragment.row, fragment.column + i);
         uint16_t half = bfloat16_narrow(value);
         finite &= is_finite(weights.codes ? value : bfloat16_widen(half));
-        return weights.codes ? code_of(weights.codes, value, inverse) : half;
+        return weights.codes ? code_of(weights.codes, value, inverses[i / NVFP4_GROUP]) : half;
     });
     if (!finite)
         raise_flag(job.nonfinite);
@@ -196,6 +216,8 @@ DEVICE uint8_t source_code(const slice_job &job, uint32_t row, uint32_t column) 
                    (column >> form.column_shift) * job.where.column_stride;
     if (!form.row_shift && !form.column_shift)
         return ((const uint8_t *)job.source)[index];
+    if (form.column_shift == 1)
+        return ((const uint8_t *)job.source)[index] >> column % 2 * 4 & 15;
     uint32_t place = (form.row_shift ? row : column) % 8;
     if (form.interleaved)
         place = place / 2 + place % 2 * 4;
@@ -230,8 +252,15 @@ DEVICE void write_slice(const slice_job &job) {
     uint32_t row = (uint32_t)(where.first_row + down);
     uint32_t group = (uint32_t)(where.first_column + across);
     if (where.part == PART_SCALES)
-        store_scale(job.weights, row, group,
-                    load_as(job.weights.dtype, job.source, job.form.scales, index), job.nonfinite);
+        store_scale(
+            job.weights, row, group,
+            CODES_ARE_FP4(job.weights.codes)
+                ? ((const uint8_t *)job.source)[index]
+                : narrowed(load_scale(job.source, job.form.scales, index), job.weights.dtype),
+            job.nonfinite);
+    else if (where.part == PART_ROW_SCALES)
+        row_scale_in(job.weights, panel_of(job.weights, row), row) =
+            ((const float *)job.source)[index];
     else
         store_zero(job.weights, row, group, ((const int8_t *)job.source)[index]);
 }

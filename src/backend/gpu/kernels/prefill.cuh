@@ -114,7 +114,10 @@ template <berth_dtype DTYPE, uint32_t HEAD> DEVICE void attend_tile(const attent
     softmax *all = PARKED_BYTES(HEAD)
                        ? (softmax *)(shared_memory() + STAGED_BYTES(HEAD)) + 2 * thread_index()
                        : in_registers;
-    all[0] = all[1] = empty_softmax();
+    UNROLLED (uint32_t half = 0; half < 2; half++) {
+        uint32_t query = tile.first_query + (2 * warp_index() + half) * 8 + lane_row();
+        all[half] = first_softmax(job.op, kv_head * job.group + query % job.group);
+    }
     for (uint32_t kv_tile = first_kv_tile; kv_tile <= last_kv_tile; kv_tile++) {
         await_copies<0>();
         block_barrier();

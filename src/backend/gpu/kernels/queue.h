@@ -54,6 +54,11 @@ size_t most_query_tiles(const attention_op *job, size_t rows);
 size_t most_decode_heads(const attention_op *job, size_t rows);
 void launch_attention(segment_launcher *self, const attention_op *job, size_t rows);
 
+/* launch_latent.c. `job` has the operation, and its batch and rows. */
+void launch_per_head(segment_launcher *self, row_job job, size_t rows);
+void launch_latent_attention(segment_launcher *self, row_job job, size_t rows);
+void launch_pick(segment_launcher *self, row_job job, size_t rows);
+
 size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens);
 void launch_linear(segment_launcher *self, const linear_op *job, row_count rows);
 void launch_experts(segment_launcher *self, const experts_op *job, row_count rows);

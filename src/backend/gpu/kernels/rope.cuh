@@ -1,4 +1,5 @@
-/* QK-norm, RoPE and the store into the paged KV cache, fused: a warp takes one head of one row. */
+/* QK-norm, RoPE and the store into the paged KV cache or a latent cache, fused: a warp takes one
+ * head of one row. */
 #include "backend/gpu/kernels/rows.cuh"
 
 /* A lane's values of one head, as a few pairs. The first `step.pairs` of the warp's are those that
@@ -163,4 +164,89 @@ template <uint32_t HEAD> DEVICE void rope_heads(const row_job &job) {
                            values);
         }
     }
+}
+
+/* ---- For a latent cache ---- */
+
+/* Value `index` of a rotary part, turned. `given(i)` is its value i before. */
+template <typename Given>
+DEVICE float turned_value(const latent_rope_op &step, uint32_t row, uint32_t index, Given given) {
+    uint32_t pairs = (uint32_t)step.pairs, apart = step.turns_neighbours ? 1 : pairs;
+    bool is_second = step.turns_neighbours ? index % 2 : index >= pairs;
+    uint32_t pair = step.turns_neighbours ? index / 2 : index - is_second * pairs;
+    float cosine = row_of(step.cos_sin, row)[pair], sine = row_of(step.cos_sin, row)[pairs + pair];
+    return given(index) * cosine +
+           (is_second ? given(index - apart) : -given(index + apart)) * sine;
+}
+
+DEVICE void rope_latent_query(const latent_rope_op &step, uint32_t row, uint32_t head) {
+    constexpr uint32_t HELD = (MAX_LATENT_KEY - MAX_HEAD_SIZE) / WARP;
+    uint32_t size = (uint32_t)step.cache.head_size, turned = 2 * (uint32_t)step.pairs;
+    float *query = row_of(step.queries, row) + head * size, values[HELD] = {};
+    const float *given = row_of(step.rotary, row) + head * step.rotary_stride;
+    UNROLLED (uint32_t i = 0; i < HELD; i++)
+        if (uint32_t index = i * WARP + lane_index(); index < turned)
+            values[i] = turned_value(step, row, index, [=](uint32_t at) { return given[at]; });
+    warp_barrier();
+    UNROLLED (uint32_t i = 0; i < HELD; i++)
+        if (uint32_t index = i * WARP + lane_index(); index < turned)
+            query[step.first_turned + index] = values[i];
+    warp_barrier();
+    bool fits = largest_in_row(query, size) <= largest_of(step.cache.dtype);
+    if (!fits && lane_index() == 0)
+        query[0] = NAN;
+}
+
+/* The key is not written back, but worked out twice: for its range, and to be stored. */
+DEVICE void store_latent_key(const latent_rope_op &step, uint32_t row, uint32_t kv_slot) {
+    uint32_t size = (uint32_t)step.cache.head_size, normed = (uint32_t)step.normed;
+    uint32_t first = (uint32_t)step.first_turned, turned = 2 * (uint32_t)step.pairs;
+    const float *key = row_of(step.keys, row);
+    float total = 0, squares = 0;
+    for (uint32_t i = lane_index(); step.norm_bias && i < normed; i += WARP)
+        total += key[i];
+    float mean = lanes_sum(total) / (float)normed;
+    for (uint32_t i = lane_index(); i < normed; i += WARP)
+        squares = fmaf(key[i] - mean, key[i] - mean, squares);
+    float factor = norm_factor(lanes_sum(squares), normed, step.norm.epsilon);
+    auto unturned = [&](uint32_t i) {
+        return i >= normed ? key[i]
+                           : step.norm.weight[i] * ((key[i] - mean) * factor) +
+                                 (step.norm_bias ? step.norm_bias[i] : 0);
+    };
+    auto value = [&](uint32_t i) {
+        return i - first >= turned ? unturned(i)
+                                   : turned_value(step, row, i - first, [&](uint32_t at) {
+                                         return unturned(first + at);
+                                     });
+    };
+    uint32_t largest = 0, latent = 0, rotary = 0;
+    for (uint32_t i = lane_index(); i < size; i += WARP) {
+        uint32_t before = float_bits(fabsf(unturned(i)));
+        largest = most(largest, float_bits(fabsf(value(i))));
+        latent = most(latent, i < normed ? before : 0);
+        rotary = most(rotary, i - first < turned ? before : 0);
+    }
+    float latent_size = float_from_bits(warp_max(latent)),
+          rotary_size = float_from_bits(warp_max(rotary));
+    bool holds = float_from_bits(warp_max(largest)) <= largest_of(step.cache.dtype) &&
+                 !(step.cache.dtype == BERTH_FLOAT16 && VALUES_UNDERFLOW(latent_size, rotary_size));
+    char *line = latent_line(step.cache, kv_slot / PAGE_TOKENS, kv_slot % PAGE_TOKENS);
+    for (uint32_t i = lane_index(); i < LATENT_LINE(size); i += WARP) {
+        float stored = holds && i < size ? value(i) : !holds && i == first ? NAN : 0;
+        store_bits(line, step.cache.dtype, i, narrowed(stored, step.cache.dtype));
+    }
+}
+
+DEVICE void rope_latent(const row_job &job) {
+    const latent_rope_op &step = job.step.latent_rope;
+    row_thread mine = find_row_thread(job);
+    uint32_t head = mine.thread / WARP;
+    await_inputs();
+    if (mine.row >= *job.rows)
+        return;
+    if (head < step.heads)
+        rope_latent_query(step, mine.row, head);
+    else if (head == step.heads)
+        store_latent_key(step, mine.row, job.input.slot_mapping[mine.row]);
 }

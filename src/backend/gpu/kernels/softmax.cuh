@@ -19,6 +19,11 @@ DEVICE softmax empty_softmax() {
     return {-FLT_MAX, 0};
 }
 
+/* What a query's softmax starts from. */
+DEVICE softmax first_softmax(const attention_op &job, uint32_t head) {
+    return job.sinks ? softmax{job.sinks[head] * LOG2_E, 1} : empty_softmax();
+}
+
 struct rescale {
     float before, now;
 };

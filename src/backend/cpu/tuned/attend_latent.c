@@ -1,0 +1,213 @@
+/* Latent attention and its indexer in SIMD. The cache holds each position once, as a line, which
+ * suits a list of picked positions. The GEMM microkernel wants panels, and other ones for keys than
+ * for values. So a few lines at a time are widened into panels in the workspace, where all of the
+ * part's queries use them. */
+#include <stdalign.h>
+
+#include "backend/cpu/tuned/tile.h"
+
+enum {
+    BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS,
+    SCORES = (BLOCK_PAGES + MAX_TILE_PANELS) * PAGE_TOKENS /* of a query, with room to spare */
+};
+
+typedef struct latent_workspace {
+    alignas(64) float panels[OUT_TILE * MAX_LATENT_KEY];
+    float queries[MAX_INDEX_HEADS * MAX_INDEX_KEY]; /* each tile's in turn, */
+    float scores[MAX_ATTENTION_QUERIES * SCORES];   /* and likewise, as [page][query][16] */
+    float sums[MAX_ATTENTION_QUERIES][OUT_TILE];
+    const char *lines[ATTENTION_BLOCK + PAGE_TOKENS];
+    softmax merged[MAX_ATTENTION_QUERIES], blocks[MAX_ATTENTION_QUERIES];
+    query_place places[MAX_ATTENTION_QUERIES];
+} latent_workspace;
+
+_Static_assert(MAX_INDEX_HEADS *MAX_INDEX_KEY >= MAX_ATTENTION_QUERIES * MAX_LATENT_KEY &&
+                   MAX_INDEX_HEADS * OUT_TILE <= MAX_ATTENTION_QUERIES * SCORES &&
+                   sizeof(latent_workspace) <= 384 * KIB,
+               "attention and the indexer share a workspace, which every thread has room for");
+
+/* Transposes 16 lines into a panel whose outputs are their positions, and prefetches the next 16.
+ */
+INLINE void widen_keys_as(berth_dtype dtype, float *to, const char *const *lines, size_t length) {
+    for (size_t first = 0; first < PANEL; first += 4) {
+        for (size_t at = 0; at < length; at += LANES) {
+            size_t offset = at * dtype_size(dtype);
+            vector in[4];
+            UNROLL for (size_t i = 0; i < 4; i++) {
+                in[i] = vector_load_as(dtype, lines[first + i] + offset);
+                if (offset % 64 == 0)
+                    __builtin_prefetch(lines[PANEL + first + i] + offset, 0, 2);
+            }
+            vector a = ZIP(in[0], in[2], LOW_LANES), b = ZIP(in[1], in[3], LOW_LANES);
+            vector c = ZIP(in[0], in[2], HIGH_LANES), d = ZIP(in[1], in[3], HIGH_LANES);
+            vector out[4] = {ZIP(a, b, LOW_LANES), ZIP(a, b, HIGH_LANES), ZIP(c, d, LOW_LANES),
+                             ZIP(c, d, HIGH_LANES)};
+            UNROLL for (size_t i = 0; i < LANES; i++) {
+                memcpy(to + (at + i) * PANEL + first, (const float *)&out[i % 4] + i / 4 * 4,
+                       4 * sizeof *to);
+            }
+        }
+    }
+}
+
+static void widen_keys(berth_dtype dtype, float *to, const char *const *lines, size_t length) {
+    if (dtype == BERTH_FLOAT16)
+        widen_keys_as(BERTH_FLOAT16, to, lines, length);
+    else if (dtype == BERTH_BFLOAT16)
+        widen_keys_as(BERTH_BFLOAT16, to, lines, length);
+    else
+        widen_keys_as(BERTH_FLOAT32, to, lines, length);
+}
+
+/* Makes panels whose outputs are 16 dimensions each, from `first` on. */
+static void widen_values(berth_dtype dtype, latent_workspace *room, size_t count, size_t first,
+                         size_t panels) {
+    for (size_t line = 0; line < count; line++)
+        for (size_t at = 0; at < panels * PANEL; at += LANES)
+            vector_store(
+                room->panels + (at / PANEL * count + line) * PANEL + at % PANEL,
+                vector_load_as(dtype, room->lines[line] + (first + at) * dtype_size(dtype)));
+}
+
+static void pack_query(latent_workspace *room, tiling cut, size_t index, size_t query,
+                       const float *values, size_t size) {
+    size_t first = tile_start(cut, index), k_tiles = divide_up(size, K_TILE);
+    interleave_row(room->queries + (first * k_tiles + query - first) * K_TILE,
+                   tile_start(cut, index + 1) - first, k_tiles, values, size, (rms_norm){0}, 1);
+}
+
+/* A tile of float32 panels that are `floats` apart. Past `count` of them, the last stands in. */
+static tile tile_over(const float *panels, size_t floats, size_t count, tiling cut) {
+    tile work = {.dtype = BERTH_FLOAT32,
+                 .panel_count = cut.panel_count,
+                 .k_tiles = floats / PANEL / K_TILE,
+                 .turn = SIZE_MAX};
+    for (size_t p = 0; p < cut.panel_count; p++)
+        work.panels[p] = (const char *)(panels + size_min(p, count - 1) * floats);
+    return work;
+}
+
+/* Multiplies all the queries by as many of `pages` as a tile takes. A tile's results start at
+ * `each` floats for every query before it, and then at page `first_page`. */
+static void multiply_keys(const kv_layer *cache, latent_workspace *room, const char *const *lines,
+                          size_t pages, tiling cut, size_t each, size_t first_page) {
+    size_t length = LATENT_LINE(cache->head_size);
+    pages = size_min(pages, cut.panel_count);
+    for (size_t p = 0; p < pages; p++)
+        widen_keys(cache->dtype, room->panels + p * length * PANEL, lines + p * PANEL, length);
+    tile work = tile_over(room->panels, length * PANEL, pages, cut);
+    work.token_stride = K_TILE;
+    for (size_t index = 0; index < cut.tiles; index++) {
+        size_t first = tile_start(cut, index);
+        work.tokens = tile_start(cut, index + 1) - first;
+        work.input = room->queries + first * length;
+        work.panel_stride = work.tokens * K_TILE;
+        work.sums = room->scores + first * each + first_page * work.panel_stride;
+        TUNED(run_tile)(&work);
+    }
+}
+
+/* Weights times the block's values, for the dimensions of one output tile. */
+static void multiply_values(const attention_op *job, latent_workspace *room, size_t pages,
+                            tiling cut, size_t dimension) {
+    size_t panels = divide_up(size_min(OUT_TILE, job->latent - dimension), PANEL);
+    size_t floats = pages * PAGE_TOKENS * PANEL;
+    widen_values(job->cache.dtype, room, pages * PAGE_TOKENS, dimension, panels);
+    for (size_t panel = 0; panel < panels; panel += cut.panel_count) {
+        tile work = tile_over(room->panels + panel * floats, floats, panels - panel, cut);
+        work.token_stride = OUT_TILE;
+        work.panel_stride = PANEL;
+        for (size_t index = 0; index < cut.tiles; index++) {
+            size_t first = tile_start(cut, index);
+            work.tokens = tile_start(cut, index + 1) - first;
+            work.input = room->scores + first * SCORES;
+            work.sums = &room->sums[first][panel * PANEL];
+            TUNED(run_tile)(&work);
+        }
+    }
+}
+
+static void attend_block(const attention_part *part, latent_workspace *room, tiling cut,
+                         size_t start) {
+    const attention_op *job = part->job;
+    size_t last = room->places[part->queries - 1].last;
+    size_t pages = size_min((last - start) / PAGE_TOKENS + 1, BLOCK_PAGES);
+    for (size_t i = 0; i < (pages + 1) * PAGE_TOKENS; i++)
+        room->lines[i] = seen_line(part, size_min(start + i, last));
+    for (size_t page = 0; page < pages; page += cut.panel_count)
+        multiply_keys(&job->cache, room, room->lines + page * PAGE_TOKENS, pages - page, cut,
+                      SCORES, page);
+    for (size_t index = 0; index < cut.tiles; index++) {
+        size_t first = tile_start(cut, index), queries = tile_start(cut, index + 1) - first;
+        for (size_t q = first; q < first + queries; q++)
+            room->blocks[q] = TUNED(block_softmax)(
+                room->scores + first * SCORES + (q - first) * K_TILE, queries * K_TILE, pages, 0,
+                (int32_t)room->places[q].last - (int32_t)start, job->scale);
+    }
+    for (size_t dimension = 0; dimension < job->latent; dimension += OUT_TILE) {
+        size_t count = size_min(OUT_TILE, job->latent - dimension);
+        multiply_values(job, room, pages, cut, dimension);
+        for (size_t q = 0; q < part->queries; q++) {
+            softmax all = room->merged[q];
+            if (room->places[q].last >= start)
+                softmax_merge(&all, room->places[q].output + dimension, room->blocks[q],
+                              room->sums[q], count);
+            if (dimension + count == job->latent)
+                room->merged[q] = all;
+        }
+    }
+}
+
+void TUNED(attend_latent)(const attention_part *part, void *workspace) {
+    latent_workspace *room = workspace;
+    const attention_op *job = part->job;
+    tiling cut = tile_tokens(part->queries);
+    for (size_t index = 0; index < cut.tiles; index++)
+        for (size_t q = tile_start(cut, index); q < tile_start(cut, index + 1); q++) {
+            room->places[q] = place_query(part, q);
+            room->merged[q] = room->places[q].start;
+            memset(room->places[q].output, 0, job->latent * sizeof(float));
+            pack_query(room, cut, index, q, room->places[q].query, job->cache.head_size);
+        }
+    for (size_t start = room->places[0].first; start <= room->places[part->queries - 1].last;
+         start += ATTENTION_BLOCK)
+        attend_block(part, room, cut, start);
+    for (size_t q = 0; q < part->queries; q++)
+        finish_query(part, q, room->places[q].output, room->merged[q]);
+}
+
+/* One page's scores, from the heads' products with it. */
+static void weigh_heads(float *restrict scores, const float *restrict weights,
+                        const latent_workspace *room, tiling cut, size_t page) {
+    memset(scores, 0, PAGE_TOKENS * sizeof *scores);
+    for (size_t index = 0; index < cut.tiles; index++) {
+        size_t first = tile_start(cut, index), heads = tile_start(cut, index + 1) - first;
+        const float *restrict products = room->scores + first * OUT_TILE + page * heads * K_TILE;
+        for (size_t head = 0; head < heads; head++)
+#pragma GCC unroll 1
+            for (size_t lane = 0; lane < PAGE_TOKENS; lane++)
+                scores[lane] += weights[first + head] * relu(products[head * K_TILE + lane]);
+    }
+}
+
+void TUNED(score)(const score_part *part, void *workspace) {
+    latent_workspace *room = workspace;
+    const pick_op *job = part->job;
+    size_t size = job->cache.head_size, pages = divide_up(part->count, PAGE_TOKENS);
+    tiling cut = tile_tokens(job->heads);
+    for (size_t index = 0; index < cut.tiles; index++)
+        for (size_t head = tile_start(cut, index); head < tile_start(cut, index + 1); head++)
+            pack_query(room, cut, index, head, row_of(job->queries, NULL, part->row) + head * size,
+                       size);
+    for (size_t page = 0; page < pages; page += cut.panel_count) {
+        for (size_t i = 0; i < (cut.panel_count + 1) * PAGE_TOKENS; i++) {
+            size_t at = part->first + size_min(page * PAGE_TOKENS + i, part->count - 1);
+            room->lines[i] =
+                latent_line(&job->cache, part->pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
+        }
+        multiply_keys(&job->cache, room, room->lines, pages - page, cut, OUT_TILE, 0);
+        for (size_t p = 0; p < size_min(cut.panel_count, pages - page); p++)
+            weigh_heads(part->scores + (page + p) * PAGE_TOKENS,
+                        row_of(job->weights, NULL, part->row), room, cut, p);
+    }
+}
