@@ -8,8 +8,8 @@ SLOW ?=
 PARTS ?=
 SECONDS ?= 600
 
-.PHONY: build run test-build test sanitized-build test-sanitized test-install coverage soak lint \
-    fuzz gpu-check python clean
+.PHONY: build run test-build test sanitized-build test-sanitized test-install test-trainers \
+    coverage soak lint fuzz gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -44,6 +44,10 @@ test-install:
 	@tools/install-packages test
 	@$(MAKE) --no-print-directory -j2 python build
 	BERTH_BUILD=$(BUILD) .venv/bin/pytest -v --packages tests/python/package/test_install.py
+
+# Real trainers, each in an environment of its own. PARTS names some of tests/trainers/*.txt.
+test-trainers: test-build
+	@tools/test-trainers $(BUILD) $(PARTS)
 
 # Counts left by an earlier run would add to this one's.
 coverage:

@@ -1,9 +1,11 @@
 """What the adapters share."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from ..async_llm import AsyncLLM
+from ..errors import invalid
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling_params import RequestOutputKind, SamplingParams
 
@@ -15,6 +17,19 @@ def start_engine(model: str, flags: dict[str, Any]) -> AsyncLLM:
         engine.llm.release(["weights"])
         engine.llm.wake_up()
     return engine
+
+
+def engine_device(platform: str) -> str:
+    """A trainer that hands its engine GPUs means it to use them."""
+    return "cuda" if platform == "cuda" else "cpu"
+
+
+def check_one_host(hosts: Iterable[object], setting: str) -> None:
+    if (count := len(set(hosts))) > 1:
+        raise invalid(
+            f"an engine's devices are on {count} hosts, but an embedded one spans only one; "
+            f"lower {setting}"
+        )
 
 
 def drawn_logprobs(sample: CompletionOutput) -> list[float]:

@@ -8,7 +8,9 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from roll.distributed.executor.worker import Worker
 from roll.distributed.scheduler.decorator import Dispatch, register
 from roll.distributed.strategy.strategy import InferenceStrategy
@@ -23,7 +25,7 @@ from roll.utils.send_recv_utils import monkey_patch_torch_reductions, named_tens
 from .._checks import one_of
 from ..errors import invalid
 from ..sampling_params import SamplingParams
-from ._common import answer, drawn_logprobs, start_engine
+from ._common import answer, check_one_host, drawn_logprobs, engine_device, start_engine
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # vLLM's name for each key of ROLL's generation config.
@@ -33,7 +35,43 @@ _SAMPLING = {
     "eos_token_id": "stop_token_ids",
     "stop_strings": "stop",
 } | {name: name for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
+# ROLL turns the first two into a worker's devices. The third would join its workers into one vLLM.
+_NOT_FOR_BERTH = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "VLLM_USE_V1",
+)
 _NO_LORA = "Berth takes no LoRA adapters, so lora_target must not be set"
+
+
+def _start_receiving(dtypes: list[Any], shapes: list[Any], group: str) -> list[tuple[Any, Any]]:
+    """Each tensor of a broadcast, and the transfer that will fill it."""
+    tensors = [
+        torch.empty(
+            shape,
+            dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
+            device=current_platform.device_type,
+        )
+        for dtype, shape in zip(dtypes, shapes, strict=True)
+    ]
+    return [(each, collective.broadcast(each, 0, group, async_op=True)) for each in tensors]
+
+
+class Listener:
+    """The trainer counts each of an engine's devices as a member of its broadcast group, and torch
+    lets a process join only once. So each device but the first has this actor, which receives the
+    weights and drops them."""
+
+    def choose_device(self, index: int) -> None:
+        current_platform.set_device(index)
+
+    def join(self, *group: Any) -> None:
+        collective.init_collective_group(*group)
+
+    def receive(self, dtypes: list[Any], shapes: list[Any], group: str) -> None:
+        for _, transfer in _start_receiving(dtypes, shapes, group):
+            transfer.wait()
 
 
 class BerthStrategy(InferenceStrategy):
@@ -45,16 +83,23 @@ class BerthStrategy(InferenceStrategy):
         model_args = self.worker_config.model_args
         if model_args.lora_target is not None:
             raise invalid(_NO_LORA)
+        places = self.worker_config.resource_placement_groups
+        check_one_host((place["node_rank"] for place in places), "tensor_parallel_size")
+        self._devices = max(self.worker_config.num_gpus_per_worker, 1)
+        given = self.worker_config.strategy_args.strategy_config
         flags = {
+            "device": engine_device(current_platform.device_type),
+            "tensor_parallel_size": self._devices,
             "dtype": _DTYPES.get(model_args.dtype, "auto"),
             "seed": self.worker.pipeline_config.seed + self.worker.rank,
-        } | dict(self.worker_config.strategy_args.strategy_config)
+        } | {key: given[key] for key in given if key not in _NOT_FOR_BERTH}
         self.sleep_level = one_of("sleep_level", flags.pop("sleep_level", 1), {1: 1, 2: 2})
         self.model = start_engine(model_args.model_name_or_path, flags)
         self.tokenizer = self.model.llm.get_tokenizer()
         self.is_model_in_gpu = True
         self._updates, self._update_lock = 0, asyncio.Lock()
         self._update: int | None = None  # the id of this step's
+        self._listeners: list[Any] = []
 
     # ---- Generating
 
@@ -108,12 +153,13 @@ class BerthStrategy(InferenceStrategy):
     async def update_parameter_in_bucket(
         self, serialized_named_tensors: list[bytes], is_lora: bool = False
     ) -> None:
-        """From a trainer on the same device."""
+        """From trainers on the same devices, each of which sends the same bucket. All are opened,
+        since a sender keeps a shared tensor until a receiver has opened and dropped it."""
 
         def unpack() -> Iterator[tuple[str, Any]]:
             monkey_patch_torch_reductions()
-            (pickled,) = serialized_named_tensors
-            yield from named_tensors_from_bucket(**MultiprocessingSerializer.deserialize(pickled))
+            first, *_ = map(MultiprocessingSerializer.deserialize, serialized_named_tensors)
+            yield from named_tensors_from_bucket(**first)
 
         await self._load(unpack(), is_lora)
 
@@ -127,9 +173,24 @@ class BerthStrategy(InferenceStrategy):
         backend: str | None = None,
     ) -> None:
         backend = backend or current_platform.communication_backend
-        collective.init_collective_group(
-            world_size, rank_offset, master_address, master_port, backend, group_name
-        )
+        where = master_address, master_port, backend, group_name
+        await self._start_listeners()
+        joins = [
+            listener.join.remote(world_size, rank, *where)
+            for rank, listener in enumerate(self._listeners, rank_offset + 1)
+        ]
+        collective.init_collective_group(world_size, rank_offset, *where)
+        await asyncio.gather(*joins)
+
+    async def _start_listeners(self) -> None:
+        """They inherit this worker's environment, and so see its devices."""
+        if self._listeners or self._devices == 1:
+            return
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor = ray.remote(Listener).options(num_cpus=0, scheduling_strategy=here)
+        self._listeners = [actor.remote() for _ in range(1, self._devices)]
+        started = [each.choose_device.remote(at) for at, each in enumerate(self._listeners, 1)]
+        await asyncio.gather(*started)
 
     async def broadcast_parameter(
         self,
@@ -140,22 +201,16 @@ class BerthStrategy(InferenceStrategy):
         is_lora: bool = False,
     ) -> None:
         """From a trainer elsewhere. All are asked for first, so no refusal leaves it waiting."""
-        tensors = [
-            torch.empty(
-                shape,
-                dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
-                device=current_platform.device_type,
-            )
-            for dtype, shape in zip(dtypes, shapes, strict=True)
-        ]
-        transfers = [collective.broadcast(each, 0, group_name, async_op=True) for each in tensors]
+        others = [each.receive.remote(dtypes, shapes, group_name) for each in self._listeners]
+        arriving = _start_receiving(dtypes, shapes, group_name)
 
         def receive() -> Iterator[tuple[str, Any]]:
-            for transfer in transfers:
+            for _, transfer in arriving:
                 transfer.wait()
-            yield from zip(names, tensors, strict=True)
+            yield from zip(names, (tensor for tensor, _ in arriving), strict=True)
 
         await self._load(receive(), is_lora)
+        await asyncio.gather(*others)
 
     async def _load(self, tensors: Iterator[tuple[str, Any]], is_lora: bool) -> None:
         """ROLL does not announce an update, so its first bucket begins one. The tensors are made

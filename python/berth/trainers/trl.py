@@ -1,4 +1,5 @@
-"""Makes Berth the rollout engine of TRL's GRPOTrainer, in the place that TRL keeps for vLLM."""
+"""Makes Berth the rollout engine of TRL's GRPOTrainer or RLOOTrainer, in the place that TRL keeps
+for vLLM."""
 
 import contextlib
 import dataclasses
@@ -6,12 +7,13 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
-from trl import GRPOTrainer
+import torch
+from trl import GRPOTrainer, RLOOTrainer
 from trl.generation.vllm_generation import VLLMGeneration, empty_cache
 
-from .._abi import MAX_SAMPLES
+from .._abi import MAX_SAMPLES, Device, Dtype
 from ..errors import Status, failure, invalid, logger
 from ..interface import Engine
 from ..llm import LLM
@@ -19,19 +21,33 @@ from ..outputs import RequestOutput
 from ..sampling_params import SamplingParams
 from ._common import drawn_logprobs
 
+Trainer: TypeAlias = GRPOTrainer | RLOOTrainer
+
 _MOST_MASK_TOKENS = 2**33  # in one request: half of the room that the engine gives an answer
 
 
 def use_berth(
-    trainer: GRPOTrainer, llm: Engine, *, after_load: Callable[[], object] | None = None
+    trainer: Trainer,
+    llm: Engine | None = None,
+    *,
+    after_load: Callable[[], object] | None = None,
+    **engine_flags: Any,
 ) -> "Rollouts":
-    """From now on, `trainer` generates with `llm`, which it keeps in step with its model.
+    """From now on, `trainer` generates with Berth, which it keeps in step with its model.
 
-    Every process of the trainer calls this, with an LLM of its own or a client of one server.
-    `after_load` is called whenever new weights are in the engine, before it generates."""
+    Every process of the trainer calls this. Each gets an engine on the trainer's device and in its
+    type, with `engine_flags` as further keywords of LLM; or it brings an `llm`, which may be a
+    client of one server. `after_load` is called whenever new weights are in the engine, before it
+    generates."""
     _check(trainer)
+    if llm is None:
+        llm = _start_engine(trainer, engine_flags)
+    elif engine_flags:
+        raise invalid(f"{min(engine_flags)} is for a new engine, but an llm was given")
+    if isinstance(llm, LLM):
+        _warn_of_rounding(trainer, llm)
     config = trainer.model.config.get_text_config()
-    if trainer.tools and llm.max_model_len < config.max_position_embeddings:
+    if getattr(trainer, "tools", None) and llm.max_model_len < config.max_position_embeddings:
         logger.warning(
             "TRL lets tool results fill the model's whole context, but a conversation past the "
             "engine's max_model_len of %d will end the training",
@@ -44,14 +60,52 @@ def use_berth(
     return rollouts
 
 
-def _check(trainer: GRPOTrainer) -> None:
+def _start_engine(trainer: Trainer, given: dict[str, Any]) -> LLM:
+    model, args = trainer.model, trainer.args
+    if not model.name_or_path:
+        raise invalid("the trainer's model was not loaded from a folder; save it, and pass an LLM")
+    flags = {
+        "revision": (args.model_init_kwargs or {}).get("revision"),
+        "max_model_len": args.vllm_max_model_length,
+        "device": "cuda" if trainer.accelerator.device.type == "cuda" else "cpu",
+    }
+    if (flags | given)["device"] == "cuda":
+        flags |= {"dtype": "bfloat16", "gpu_memory_utilization": args.vllm_gpu_memory_utilization}
+    else:
+        # The default, float16, is finer than bfloat16 but would blur a float32 model's logprobs.
+        exact_kv = "float32" if model.dtype == torch.float32 else None
+        flags |= {"dtype": model.dtype, "kv_cache_dtype": exact_kv}
+    return LLM(model.name_or_path, **flags | given)
+
+
+def _warn_of_rounding(trainer: Trainer, llm: LLM) -> None:
+    """A step changes a weight by less than a coarser type can hold, so the two policies drift."""
+    ours, theirs = Dtype(llm._info.dtype).name.lower(), str(trainer.model.dtype).split(".")[-1]
+    if ours not in (theirs, "float32"):
+        logger.warning(
+            "the trainer's weights are %s, but the engine rounds them to %s%s, so its logprobs "
+            "will differ from the trainer's",
+            theirs,
+            ours,
+            ", as it always does on a GPU" if llm._info.device == Device.CUDA else "",
+        )
+
+
+def _corrects(trainer: Trainer) -> bool:
+    """Whether the loss uses the engine's logprobs. RLOO's never does."""
+    return bool(getattr(trainer.args, "vllm_importance_sampling_correction", False))
+
+
+def _check(trainer: Trainer) -> None:
     """TRL checks the last two itself, but only when it starts vLLM."""
     args = trainer.args
+    if not hasattr(args, "use_vllm") or not hasattr(trainer, "eos_token_ids"):
+        raise invalid(f"Berth serves GRPOTrainer and RLOOTrainer, but not {type(trainer).__name__}")
     if args.use_vllm:
         raise invalid("use_vllm is set, so the trainer already has an engine; leave it off")
     if args.vllm_structured_outputs_regex is not None:
         raise invalid("vllm_structured_outputs_regex is set, but Berth has no structured outputs")
-    if not args.vllm_importance_sampling_correction:
+    if not _corrects(trainer):
         return
     if args.repetition_penalty != 1:
         raise invalid(
@@ -64,7 +118,7 @@ def _check(trainer: GRPOTrainer) -> None:
         )
 
 
-def _sampling(trainer: GRPOTrainer) -> SamplingParams:
+def _sampling(trainer: Trainer) -> SamplingParams:
     args = trainer.args
     settings = {
         "max_tokens": args.max_completion_length,
@@ -81,19 +135,18 @@ def _sampling(trainer: GRPOTrainer) -> SamplingParams:
     params = SamplingParams(**settings | (args.generation_kwargs or {}))
     # Given the tokens that a filter left, the trainer normalizes over the same ones as the engine.
     filtered = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
-    params.return_sampling_mask = (
-        filtered and params.temperature > 0 and args.vllm_importance_sampling_correction
-    )
+    params.return_sampling_mask = filtered and params.temperature > 0 and _corrects(trainer)
     return params
 
 
 class Rollouts(VLLMGeneration):
-    """What the trainer calls. TRL's base class gathers sharded weights and merges LoRA adapters.
+    """What the trainer calls. TRL's base class gathers sharded weights, and merges LoRA adapters
+    into copies of theirs.
 
-    `params` is how it samples, and `outputs` what the engine last gave."""
+    `llm` is the engine, `params` is how it samples, and `outputs` what the engine last gave."""
 
     def __init__(
-        self, trainer: GRPOTrainer, llm: Engine, after_load: Callable[[], object] | None
+        self, trainer: Trainer, llm: Engine, after_load: Callable[[], object] | None
     ) -> None:
         super().__init__(trainer.model, trainer.accelerator, trainer.processing_class)
         self.trainer, self.llm, self.after_load = trainer, llm, after_load
@@ -107,10 +160,10 @@ class Rollouts(VLLMGeneration):
         self._sleep()
 
     def _init_vllm(self) -> None:
-        """The engine is the caller's, and has started already."""
+        """The engine has started already."""
 
     def sync_weights(self) -> None:
-        with self._timed("load"):
+        with self._timed("load"), torch.no_grad():
             weights = self._iter_named_params()
             if self._in_charge:
                 empty_cache()

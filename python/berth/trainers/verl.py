@@ -1,11 +1,14 @@
 """Berth as a rollout engine of verl. Importing this module registers the name "berth".
 
-Each of the trainer's workers gets a Ray actor with an engine, on its own node and device.
+Each rollout replica gets a Ray actor with an engine, which has a rank on each of its devices.
 """
 
+import asyncio
 import collections
 import hashlib
+import itertools
 import math
+import os
 import random
 from collections.abc import AsyncIterator
 from typing import Any
@@ -26,13 +29,19 @@ from verl.workers.rollout.utils import ensure_async_iterator
 
 from ..errors import invalid
 from ..sampling_params import SamplingParams
-from ._common import answer, drawn_logprobs, start_engine
+from ._common import answer, check_one_host, drawn_logprobs, engine_device, start_engine
 
 Bucket = list[tuple[str, Any]]
 
 
 def _server_name(replica_rank: int) -> str:
     return f"berth_server_{replica_rank}"
+
+
+def _replica_size(config: Any) -> int:
+    """Berth splits the model in its own way, whichever of these asks for the devices."""
+    sizes = "tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"
+    return int(math.prod(getattr(config, size) for size in sizes))
 
 
 class BerthServer:
@@ -46,6 +55,8 @@ class BerthServer:
         # Only a hybrid trainer is sure to send weights before its first rollout.
         dummy = hybrid and config.load_format.startswith("dummy")
         flags = {
+            "device": engine_device(get_platform().device_name),
+            "tensor_parallel_size": _replica_size(config),
             "dtype": config.dtype,
             "load_format": "dummy" if dummy else "auto",
             "quantization": config.quantization,
@@ -167,23 +178,20 @@ class BerthReplica(RolloutReplica):
     """Starts the actor, and is the trainer's handle on it."""
 
     async def launch_servers(self) -> None:
-        if self.world_size != 1:
-            raise invalid(
-                f"a rollout replica spans {self.world_size} devices, but Berth's has one; set its "
-                "tensor_model_parallel_size and its other parallel sizes to 1"
-            )
         if self.is_reward_model or self.is_teacher_model:
             raise invalid(
                 "Berth is verl's engine for the policy, not for a reward or teacher model"
             )
-        node, devices = await self.workers[0].__ray_call__.remote(_whereabouts)
+        places = await asyncio.gather(*(x.__ray_call__.remote(_whereabouts) for x in self.workers))
+        nodes, devices = zip(*places, strict=True)
+        check_one_host(nodes, "the rollout's tensor_model_parallel_size or data_parallel_size")
         platform = get_platform()
         environment = dict.fromkeys(platform.ray_noset_envvars(), "1")
-        environment[platform.visible_devices_envvar()] = ",".join(devices)
+        environment[platform.visible_devices_envvar()] = ",".join(itertools.chain(*devices))
         name = _server_name(self.replica_rank)
         actor = ray.remote(BerthServer).options(
             name=name,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[0], soft=False),
             runtime_env={"env_vars": environment},
             max_concurrency=self.max_concurrency,
         )
@@ -201,14 +209,15 @@ class BerthReplica(RolloutReplica):
 
 
 class BerthRollout(BaseRollout):
-    """Lives in a worker, and hands its weights to the actor."""
+    """Lives in each worker. The first of a replica's workers speaks to the actor for them all."""
 
     def __init__(
         self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
     ) -> None:
         super().__init__(config, model_config, device_mesh)
-        self.replica_rank = device_mesh.get_rank() if replica_rank == -1 else replica_rank
-        self.is_leader_rank = True
+        replica, place = divmod(int(os.environ["RANK"]), _replica_size(self.config))
+        self.replica_rank = replica if replica_rank == -1 else replica_rank
+        self.is_leader_rank = place == 0
 
     @property
     def server(self) -> Any:
@@ -216,10 +225,12 @@ class BerthRollout(BaseRollout):
         return ray.get_actor(_server_name(self.replica_rank))
 
     async def resume(self, tags: list[str]) -> None:
-        await self.server.wake_up.remote(tags)
+        if self.is_leader_rank:
+            await self.server.wake_up.remote(tags)
 
     async def release(self) -> None:
-        await self.server.sleep.remote()
+        if self.is_leader_rank:
+            await self.server.sleep.remote()
 
     async def update_weights(
         self,
@@ -233,6 +244,10 @@ class BerthRollout(BaseRollout):
             raise invalid(f"the weights come as {wire_format}, but Berth takes named_tensors")
         if peft_config is not None:
             raise invalid("Berth takes no LoRA adapters; set actor_rollout_ref.model.lora.merge")
+        if not self.is_leader_rank:
+            async for _tensor in ensure_async_iterator(weights):  # gathering takes every worker
+                pass
+            return
         server = self.server
         update = await server.start_update.remote(global_steps)
         try:

@@ -4,7 +4,7 @@ import sys
 import types
 from unittest import mock
 
-DEVICES = 2
+DEVICES = 4
 COUNTERS = "memory_allocated memory_reserved max_memory_allocated max_memory_reserved"
 COUNTERS += " device_memory_used reset_max_memory_allocated reset_max_memory_cached"
 COUNTERS += " reset_peak_memory_stats empty_cache init"

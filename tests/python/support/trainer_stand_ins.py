@@ -3,9 +3,11 @@
 test_verl_installed.py and test_roll_installed.py run the frameworks themselves.
 """
 
+import asyncio
 import contextlib
 import enum
 import importlib
+import inspect
 import pickle
 import sys
 import types
@@ -41,20 +43,50 @@ class Actor:
     def __getattr__(self, name):
         def remote(*arguments, **keywords):
             arguments, keywords = pickle.loads(pickle.dumps((arguments, keywords)))
-            return getattr(self.target, name)(*arguments, **keywords)
+            result = getattr(self.target, name)(*arguments, **keywords)
+            return result if inspect.isawaitable(result) else asyncio.sleep(0, result)
 
         return Record(remote=remote)
 
 
+def ray_modules():
+    """`ray.started` has the options of every actor, and `ray.place` where the caller runs."""
+    actors, started, place = {}, [], Record(node="node", device="0")
+
+    def remote(cls):
+        def options(**chosen):
+            def start(*arguments):
+                started.append(chosen)
+                actors[chosen.get("name")] = actor = Actor(cls(*arguments))
+                return actor
+
+            return Record(remote=start)
+
+        return Record(options=options)
+
+    context = Record(
+        get_node_id=lambda: place.node, get_accelerator_ids=lambda: {"GPU": [place.device]}
+    )
+    ray = {"remote": remote, "get_actor": actors.get, "get_runtime_context": lambda: context}
+    return {
+        "ray": ray | {"started": started, "place": place},
+        "ray.util.scheduling_strategies": {"NodeAffinitySchedulingStrategy": lambda *_, **__: None},
+    }
+
+
 class VerlWorker:
-    async def __ray_call__(self, function):
+    def __init__(self, node="node", device="0"):
+        self.place = {"node": node, "device": device}
+
+    def __ray_call__(self, function):
+        vars(sys.modules["ray"].place).update(self.place)
         return function(self)
 
 
 class RolloutReplica:
     def __init__(self, replica_rank, config, model_config, **changes):
         self.replica_rank, self.config, self.model_config = replica_rank, config, model_config
-        self.world_size, self.max_concurrency = 1, 1000
+        self.max_concurrency = 1000
         self.is_reward_model = self.is_teacher_model = False
         self.rollout_mode, self.workers = "hybrid", [Actor(VerlWorker())]
         vars(self).update(changes)
@@ -71,27 +103,14 @@ async def ensure_async_iterator(items):
 
 
 def verl_modules():
-    actors, replicas = {}, {}
-
-    def remote(cls):
-        def options(name, **_):
-            def start(*arguments):
-                actors[name] = Actor(cls(*arguments))
-                return actors[name]
-
-            return Record(remote=start)
-
-        return Record(options=options)
-
-    context = Record(get_node_id=lambda: "node", get_accelerator_ids=lambda: {"GPU": ["0"]})
+    replicas = {}
     platform = Record(
+        device_name="cpu",
         ray_resource_name=lambda: "GPU",
         ray_noset_envvars=list,
         visible_devices_envvar=lambda: "CUDA_VISIBLE_DEVICES",
     )
-    return {
-        "ray": {"remote": remote, "get_actor": actors.get, "get_runtime_context": lambda: context},
-        "ray.util.scheduling_strategies": {"NodeAffinitySchedulingStrategy": lambda *_, **__: None},
+    return ray_modules() | {
         "verl.plugin.platform": {"get_platform": lambda: platform},
         "verl.utils.config": {"omega_conf_to_dataclass": lambda config: config},
         "verl.workers.rollout.base": {"_ROLLOUT_REGISTRY": {}, "BaseRollout": BaseRollout},
@@ -126,7 +145,10 @@ class Wire:
     """A collective group whose rank 0 is the test."""
 
     def __init__(self):
-        self.sent = []
+        self.sent, self.joined = [], []
+
+    def init_collective_group(self, world_size, rank, *_):
+        self.joined.append(rank)
 
     def broadcast(self, tensor, source, group_name, async_op):
         sent = self.sent.pop(0)
@@ -140,7 +162,9 @@ def roll_modules(torch):
     def unpadded(tokens, masks):
         return [row[mask > 0].tolist() for row, mask in zip(tokens, masks, strict=True)]
 
-    return {
+    platform = Record(device_type="cpu", communication_backend="gloo", init=lambda: None)
+    platform.set_device = lambda _: None
+    return ray_modules() | {
         "roll.distributed.executor.worker": {"Worker": RollWorker},
         "roll.distributed.scheduler.decorator": {
             "Dispatch": Record(ONE_TO_ALL=None),
@@ -148,7 +172,7 @@ def roll_modules(torch):
         },
         "roll.distributed.strategy.strategy": {"InferenceStrategy": InferenceStrategy},
         "roll.pipeline.base_worker": {"InferWorker": RollWorker},
-        "roll.platforms": {"current_platform": Record(device_type="cpu", init=lambda: None)},
+        "roll.platforms": {"current_platform": platform},
         "roll.utils.collective": {"collective": Wire()},
         "roll.utils.cuda_ipc_utils": {
             "MultiprocessingSerializer": Record(deserialize=pickle.loads)

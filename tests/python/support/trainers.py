@@ -4,6 +4,7 @@ import asyncio
 import functools
 import shutil
 
+import numpy as np
 from berth import LLM, SamplingParams
 
 from support.checkpoints import WEIGHTS_FILE, edit_json
@@ -11,6 +12,14 @@ from support.checkpoints import WEIGHTS_FILE, edit_json
 PROMPT = [3, 1, 4, 1, 5]
 EXACT = {"kv_cache_dtype": "float32", "max_total_tokens": 2048, "threads": 1}
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+# torch's grouped product refuses the odd sizes that other tests' models have.
+ROUND_SIZES = {"hidden_size": 64, "moe_intermediate_size": 32}
+
+
+def shift_experts(llm):
+    """Every expert goes to the next slot, and so some to another rank. Gives the engine's ranks,
+    and the slots that moved."""
+    return llm.status().ranks, llm.set_placement(np.roll(llm.placement(), 1, axis=1))
 
 
 def trainable(model, folder):

@@ -26,9 +26,11 @@ def model(long_model, tmp_path_factory):
     return trainable(long_model, tmp_path_factory.mktemp("roll") / "model")
 
 
-async def started(roll, folder, colocated=True, name="vllm", lora=None, **flags):
+async def started(roll, folder, colocated=True, name="vllm", lora=None, nodes=(0,), **flags):
     worker = roll.BerthWorker(
         Record(
+            num_gpus_per_worker=len(nodes),
+            resource_placement_groups=[{"node_rank": node} for node in nodes],
             model_args=Record(model_name_or_path=folder, dtype="bf16", lora_target=lora),
             strategy_args=Record(strategy_name=name, strategy_config=EXACT | flags),
         )
@@ -92,6 +94,26 @@ async def test_a_separate_engine_is_aborted_and_updated_by_broadcast(roll, model
 
 
 @in_a_loop
+async def test_a_worker_of_three_devices_has_three_ranks_and_members(roll, model, model_b):
+    recipe = {"tensor_parallel_size": 3, "data_parallel_size": 4, "optimization_level": 1}
+    strategy = await started(roll, model, colocated=False, nodes=(0, 0, 0), **recipe)
+    assert strategy.model.llm.status().ranks == 3
+    await strategy.setup_collective_group("127.0.0.1", 1, 4, 7, "group")
+    assert sorted(roll.collective.joined) == [4, 5, 6]
+    for name, tensor in torch_weights(model_b):
+        roll.collective.sent += [tensor] * 3
+        await strategy.broadcast_parameter([name], [tensor.dtype], [tensor.shape], "group")
+    await strategy.process_weights_after_loading()
+    assert not roll.collective.sent and await drawn(strategy) == fresh_start(model_b, **SAMPLING)
+
+    opened, bucket = [], {"bucket": torch_weights(model)}
+    roll.MultiprocessingSerializer.deserialize = lambda handle: opened.append(handle) or bucket
+    await strategy.update_parameter_in_bucket([b"0", b"1", b"2"])
+    await strategy.process_weights_after_loading()
+    assert len(opened) == 3 and await drawn(strategy) == fresh_start(model, **SAMPLING)
+
+
+@in_a_loop
 async def test_a_lost_bucket_fails_the_whole_update(roll, model, model_b):
     strategy = await started(roll, model, colocated=False)
     weights = torch_weights(model_b)
@@ -146,7 +168,7 @@ async def test_what_berth_lacks_is_refused_by_name(roll, model):
         ("lora_target", {"lora": "q_proj"}),
         ("strategy_name is sglang", {"name": "sglang"}),
         ("sleep_level", {"sleep_level": 3}),
-        ("tensor_parallel_size", {"tensor_parallel_size": 2}),
+        ("on 2 hosts", {"nodes": (0, 1)}),
     ]:
         with pytest.raises(InvalidError, match=word):
             await started(roll, model, **changes)

@@ -1,20 +1,25 @@
-"""ROLL's own RLVR pipeline, whole, with Berth as its inference strategy. Skips without ROLL."""
+"""ROLL's own RLVR pipeline, whole, with Berth as its inference strategy: `make test-trainers`."""
 
 import importlib.util
 import json
+import os
 
 import pytest
 from support import roll_on_cpu
 from support.local_ray import local_ray
-from support.trainers import EXACT, PROMPT, fresh_start, trainable
+from support.trainers import EXACT, PROMPT, ROUND_SIZES, fresh_start, shift_experts, trainable
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("roll"), reason="needs ROLL")
+CHECKOUT = os.environ.get("BERTH_ROLL") and os.path.abspath(os.environ["BERTH_ROLL"])
+pytestmark = pytest.mark.skipif(
+    not (CHECKOUT and importlib.util.find_spec("ray")), reason="needs ROLL, in BERTH_ROLL"
+)
 
 STEPS = 3
 
 
 def settings(folder, model):
-    """The trainer shares a device with the first engine, and broadcasts to the second."""
+    """The trainer shares two devices with the first engine, and broadcasts to the second's two."""
+    engine = {"tensor_parallel_size": 2, "sleep_level": 2, "load_format": "dummy"}
     return {
         "pretrain": str(model),
         "output_dir": str(folder / "output"),
@@ -36,7 +41,7 @@ def settings(folder, model):
         "model_update_buffer_size_mb": 1,
         "actor_train": {
             "model_args": {"dtype": "fp32", "attn_implementation": "sdpa"},
-            "training_args": {"learning_rate": 1e-2, "per_device_train_batch_size": 16},
+            "training_args": {"learning_rate": 1e-2, "per_device_train_batch_size": 8},
             "data_args": {
                 "template": "native",
                 "file_name": [str(folder / "prompts.jsonl")],
@@ -52,7 +57,7 @@ def settings(folder, model):
                     "save_only_model": True,
                 },
             },
-            "device_mapping": "[0]",
+            "device_mapping": "[0, 1]",
         },
         "actor_infer": {
             "worker_cls": "berth.trainers.roll.BerthWorker",
@@ -60,9 +65,9 @@ def settings(folder, model):
             "generating_args": {"max_new_tokens": 16, "temperature": 1, "top_p": 1, "top_k": -1},
             "strategy_args": {
                 "strategy_name": "vllm",
-                "strategy_config": EXACT | {"sleep_level": 2, "load_format": "dummy"},
+                "strategy_config": EXACT | engine,
             },
-            "device_mapping": "[0, 1]",
+            "device_mapping": "[0, 1, 2, 3]",
         },
         "rewards": {
             "small": {
@@ -74,14 +79,31 @@ def settings(folder, model):
     }
 
 
+def shift_after_updates(ray, pipeline):
+    """Gives a list, which gains what each engine said of each shift."""
+    shifts, update = [], pipeline.model_update
+
+    def update_and_shift(step):
+        metrics = update(step)
+        for engine in pipeline.actor_infer.workers:
+            shift = engine.__ray_call__.remote(lambda own: shift_experts(own.strategy.model.llm))
+            shifts.append(ray.get(shift))
+        return metrics
+
+    pipeline.model_update = update_and_shift
+    return shifts
+
+
 def test_training_with_roll_equals_a_fresh_start(models, tmp_path, monkeypatch):
-    model = trainable(models(), tmp_path / "model")
+    model = trainable(models(**ROUND_SIZES), tmp_path / "model")
     rows = [
         {"id": str(n), "tag": "small", "messages": [{"role": "user", "content": f"Write {n}"}]}
         for n in range(16)
     ]
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(CHECKOUT)
+    monkeypatch.setenv("PYTHONPATH", CHECKOUT, prepend=os.pathsep)
     options = {"runtime_env": {"worker_process_setup_hook": "support.roll_on_cpu.set_up"}}
     with local_ray({}, num_gpus=roll_on_cpu.DEVICES, namespace="roll", **options) as ray:
         roll_on_cpu.set_up()
@@ -90,6 +112,7 @@ def test_training_with_roll_equals_a_fresh_start(models, tmp_path, monkeypatch):
         from roll.pipeline.rlvr.rlvr_pipeline import RLVRPipeline
 
         pipeline = RLVRPipeline(dacite.from_dict(RLVRConfig, settings(tmp_path, model)))
+        shifts = shift_after_updates(ray, pipeline)
         pipeline.run()
         pipeline.model_update(STEPS)
         pipeline.actor_infer.load_states(blocking=True)
@@ -102,6 +125,7 @@ def test_training_with_roll_equals_a_fresh_start(models, tmp_path, monkeypatch):
     assert trained != fresh_start(model) and len(replies) == 2
     for reply in replies:
         assert (*reply["output_token_ids"], *reply["output_logprobs"]) == trained
+    assert len(shifts) == 2 * (STEPS + 1) and all(ranks == 2 and moved for ranks, moved in shifts)
     log = pipeline.state.log_history
     ratios = [entry["actor/train_infer_ratio_token_mean@sum"] for entry in log]
     assert ratios == pytest.approx([1] * STEPS, abs=1e-4)

@@ -3,9 +3,11 @@
 import importlib
 import sys
 from functools import partial
+from types import SimpleNamespace as Record
 
 import berth
 import pytest
+from support.gpus import on_one_card
 from support.models import libraries
 from support.server import Server
 
@@ -181,6 +183,82 @@ def test_images_and_aborted_rollouts_never_reach_the_trainer(rl, folder, llm, mo
     monkeypatch.setattr(llm, "_submit", submit_and_abort)
     with pytest.raises(berth.ConflictError, match="cut short"):
         rollouts.generate([[1]], None, 1)
+
+
+@pytest.fixture(scope="module")
+def in_bfloat16(rl, folder, tmp_path_factory):
+    """As checkpoints are published, though the example's trainer computes in float32."""
+    torch, transformers = libraries()
+    copy = tmp_path_factory.mktemp("bfloat16")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(copy)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model.save_pretrained(copy)
+    return copy
+
+
+def largest_gap(rl, trainer):
+    return max(rl.column(rl.grpo.train(trainer), rl.GAP))
+
+
+def test_its_own_engine_takes_the_trainers_type(rl, in_bfloat16, caplog):
+    trainer = rl.grpo.make_trainer(in_bfloat16, 0, 3, vllm_max_model_length=64, **QUICK)
+    with rl.use_berth(trainer, threads=1, tensor_parallel_size=2).llm as llm:
+        assert largest_gap(rl, trainer) < 1e-4 and "rounds" not in caplog.text
+        assert (llm.max_model_len, llm.status().ranks) == (64, 2)
+
+    trainer = rl.grpo.make_trainer(in_bfloat16, 0, 3, **QUICK)
+    with berth.LLM(in_bfloat16, threads=1, max_model_len=64) as as_stored:
+        with pytest.raises(berth.InvalidError, match="threads is for a new engine"):
+            rl.use_berth(trainer, as_stored, threads=1)
+        rl.use_berth(trainer, as_stored)
+        assert largest_gap(rl, trainer) > 1e-3 and "rounds them to bfloat16" in caplog.text
+
+
+@on_one_card("h100")
+def test_on_a_gpu_its_own_engine_is_in_bfloat16_and_says_so(rl, folder, gpu, caplog):
+    trainer = rl.grpo.make_trainer(folder, 0, 1, vllm_max_model_length=64)
+    trainer.accelerator = Record(device=Record(type="cuda"), state=trainer.accelerator.state)
+    trainer.accelerator.is_main_process = True
+    with rl.use_berth(trainer, max_num_batched_tokens=64, max_total_tokens=64).llm as llm:
+        assert llm._info.available_bytes < 0.3 * 8 * 2**30
+    assert "are float32, but the engine rounds them to bfloat16, as it always does" in caplog.text
+
+
+def test_lora_is_merged_into_the_engine_and_not_into_the_trainer(rl, folder, monkeypatch):
+    import peft
+
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], target_parameters=experts)
+    monkeypatch.setattr(rl.grpo, "GRPOTrainer", partial(rl.grpo.GRPOTrainer, peft_config=lora))
+    trainer = rl.grpo.make_trainer(folder, 0, 3, learning_rate=2e-2)
+    frozen = [(x, x.detach().clone()) for x in trainer.model.parameters() if not x.requires_grad]
+    digests = []
+    rollouts = rl.use_berth(
+        trainer,
+        threads=1,
+        max_model_len=64,
+        after_load=lambda: digests.append(rollouts.llm.digest()),
+    )
+    with rollouts.llm:
+        assert largest_gap(rl, trainer) < 1e-4 and len(set(digests)) == 3
+    assert frozen and all(now.equal(before) for now, before in frozen)
+
+
+def test_rloo_trains_and_the_engine_follows_it(rl, folder, tmp_path, monkeypatch):
+    import trl
+
+    monkeypatch.setattr(rl.grpo, "GRPOTrainer", trl.RLOOTrainer)
+    monkeypatch.setattr(rl.grpo, "GRPOConfig", trl.RLOOConfig)
+    trainer = rl.grpo.make_trainer(folder, 0, 2, top_k=9, beta=0.0, **QUICK)
+    rollouts = rl.use_berth(trainer, threads=1, max_model_len=64)
+    with rollouts.llm as llm:
+        trainer.train()
+        assert {output.weight_version for output in rollouts.outputs} == {"1"}
+        rollouts.sync_weights()
+        trainer.model.save_pretrained(tmp_path)
+        small = {"threads": 1, "max_model_len": 64}
+        with berth.LLM(tmp_path, **small) as trained, berth.LLM(folder, **small) as untrained:
+            assert llm.digest() == trained.digest() != untrained.digest()
 
 
 def test_the_example_draws_its_plot(rl, tmp_path, monkeypatch):

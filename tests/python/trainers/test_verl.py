@@ -6,7 +6,7 @@ from types import SimpleNamespace as Record
 import numpy as np
 import pytest
 from berth import ConflictError, IncompleteError, InvalidError
-from support.trainer_stand_ins import adapter, verl_modules
+from support.trainer_stand_ins import Actor, VerlWorker, adapter, verl_modules
 from support.trainers import (
     EXACT,
     PROMPT,
@@ -20,6 +20,9 @@ from support.trainers import (
 PROCESSED = {"logprobs_mode": "processed_logprobs", "temperature": 0.7, "top_k": 20}
 REQUEST = {"temperature": 0.7, "top_p": 1.0, "top_k": 20, "logprobs": True}
 CONFIG = {
+    "tensor_model_parallel_size": 1,
+    "data_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
     "dtype": "bfloat16",
     "load_format": "dummy",
     "quantization": None,
@@ -42,7 +45,8 @@ CONFIG = {
 
 
 @pytest.fixture
-def verl():
+def verl(monkeypatch):
+    monkeypatch.setenv("RANK", "3")
     with adapter("verl", verl_modules()) as module:
         yield module
 
@@ -54,8 +58,9 @@ class Job:
         config, model = Record(**CONFIG | changes), Record(local_path=folder)
         path = verl._ROLLOUT_REGISTRY["berth", "async"]
         assert path.startswith("berth.trainers.verl.")
-        self.rollout = getattr(verl, path.split(".")[-1])(config, model, Record(get_rank=lambda: 3))
-        replica = verl.RolloutReplicaRegistry.get("berth")()(3, config, model, **dict(replica))
+        self.rollout = getattr(verl, path.split(".")[-1])(config, model, None)
+        kind = verl.RolloutReplicaRegistry.get("berth")()
+        replica = kind(self.rollout.replica_rank, config, model, **dict(replica))
         await replica.launch_servers()
         (self.server,) = replica.servers
         self.llm = self.server.target.engine.llm
@@ -100,6 +105,28 @@ async def test_each_step_of_the_hybrid_cycle_equals_a_fresh_start(verl, model_a,
         assert np.array_equal(reply.routed_experts, fresh.routed_experts)
         assert reply.extra_fields["global_steps"] == step
         assert job.llm.status().weight_version == str(step)
+
+
+@in_a_loop
+async def test_a_replicas_first_worker_sends_for_all_four(verl, model_a, model_b, monkeypatch):
+    monkeypatch.setenv("RANK", "4")
+    workers = [Actor(VerlWorker(device=device)) for device in "4567"]
+    sizes = {"tensor_model_parallel_size": 2, "data_parallel_size": 2}
+    job = await Job().start(verl, model_a, {"workers": workers}, **sizes)
+    (options,) = verl.ray.started
+    assert options["runtime_env"]["env_vars"] == {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    assert (options["name"], job.llm.status().ranks) == ("berth_server_1", 4)
+    await job.send(torch_weights(model_b), 1)
+
+    monkeypatch.setenv("RANK", "7")
+    other, gathered = (
+        verl.BerthRollout(job.rollout.config, None, None),
+        iter(torch_weights(model_a)),
+    )
+    await other.update_weights(gathered, global_steps=2)
+    await other.release()
+    assert (other.replica_rank, list(gathered)) == (1, [])
+    assert await job.drawn() == fresh_start(model_b, **PROCESSED)
 
 
 @in_a_loop
@@ -185,8 +212,8 @@ async def test_a_request_takes_its_length_from_the_config(verl, model_a):
 
 @in_a_loop
 async def test_what_berth_lacks_is_refused_by_name(verl, model_a):
-    with pytest.raises(InvalidError, match="tensor_model_parallel_size"):
-        await Job().start(verl, model_a, {"world_size": 2})
+    with pytest.raises(InvalidError, match="on 2 hosts"):
+        await Job().start(verl, model_a, {"workers": [Actor(VerlWorker(node)) for node in "ab"]})
     with pytest.raises(InvalidError, match="reward or teacher"):
         await Job().start(verl, model_a, {"is_teacher_model": True})
     with pytest.raises(InvalidError, match="gpu_memory_utilization"):

@@ -1,4 +1,4 @@
-"""verl's own GRPO trainer, whole, with Berth as its rollout engine. Skips without verl."""
+"""verl's own GRPO trainer, whole, with Berth as its rollout engine: `make test-trainers`."""
 
 import importlib.util
 import json
@@ -10,13 +10,22 @@ from support.trainers import EXACT, PROMPT, fresh_start, trainable
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl")
 
 STEPS = 3
+# The reward is where a test can step in. Each one moves the experts, while other rollouts go on.
 REWARD = """
+import ray
+from support.trainers import shift_experts
+
 def compute_score(solution_str, **others):
+    server = ray.get_actor("berth_server_0")
+    ranks, moved = ray.get(server.__ray_call__.remote(lambda own: shift_experts(own.engine.llm)))
+    with open(__file__ + ".log", "a") as log:
+        print(ranks, moved > 0, file=log)
     return sum(map(str.isalpha, solution_str)) / 10
 """
 
 
 def settings(folder, model, mode, workers):
+    """One replica spans all the workers' devices."""
     return {
         "algorithm.adv_estimator": "grpo",
         "data.train_files": folder / "prompts.jsonl",
@@ -41,7 +50,7 @@ def settings(folder, model, mode, workers):
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 4,
         "actor_rollout_ref.actor.checkpoint.save_contents": "[hf_model]",
         "actor_rollout_ref.rollout.name": "berth",
-        "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
+        "actor_rollout_ref.rollout.tensor_model_parallel_size": workers,
         "actor_rollout_ref.rollout.dtype": "float32",
         **{f"+actor_rollout_ref.rollout.engine_kwargs.berth.{key}": EXACT[key] for key in EXACT},
         "actor_rollout_ref.rollout.n": 4,
@@ -85,15 +94,15 @@ def test_training_with_verl_equals_a_fresh_start(models, tmp_path, mode, workers
         runner = TaskRunnerV1.remote()
         ray.get(runner.run.remote(config))
         request = {"temperature": 1.0, "logprobs": True, "seed": 5}
-        servers = [ray.get_actor(f"berth_server_{rank}") for rank in range(workers)]
-        replies = ray.get([each.generate.remote(PROMPT, request, "last") for each in servers])
+        reply = ray.get(ray.get_actor("berth_server_0").generate.remote(PROMPT, request, "last"))
 
     saved = tmp_path / "checkpoints" / f"global_step_{STEPS}" / "actor" / "huggingface"
     trained = fresh_start(saved, logprobs_mode="processed_logprobs")
     assert trained != fresh_start(model, logprobs_mode="processed_logprobs")
-    for reply in replies:
-        assert (reply.token_ids, reply.log_probs) == trained
-        assert reply.extra_fields["global_steps"] == STEPS
+    assert (reply.token_ids, reply.log_probs) == trained
+    assert reply.extra_fields["global_steps"] == STEPS
+    shifts = (tmp_path / "reward.py.log").read_text().splitlines()
+    assert len(shifts) >= 16 * STEPS and set(shifts) == {f"{workers} True"}
     log = [json.loads(line)["data"] for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     # A prompt's samples differ, even where verl gives them all one request id.
     assert all(entry["critic/advantages/max"] > 0.1 for entry in log)
