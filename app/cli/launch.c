@@ -73,6 +73,8 @@ static berth_status refuse_unsupported(const void *options, berth_error *error) 
 
 berth_status launch_resolve(launch *self, const char *model, hub_files files, berth_error *error) {
     const char *warning = NULL;
+    if (files != HUB_CONFIG)
+        TRY(mpirun_check_launcher(error));
     TRY(open_args(self, error));
     TRY(berth_args_finish(self->args, &warning, error));
     if (warning)

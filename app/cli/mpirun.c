@@ -15,6 +15,7 @@
 #include "app/mpi/module.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/sizes.h"
 #include "base/system.h"
 
 enum {
@@ -82,6 +83,11 @@ static berth_status load_module(berth_error *error) {
     return job.module ? BERTH_OK : fail(error, BERTH_UNSUPPORTED, "can't load MPI: %s", dlerror());
 }
 
+static void give_up(const berth_error *failure) {
+    mpirun_complain(failure);
+    _exit(EXIT_FAILURE);
+}
+
 /* MPI's threads inherit the mask, which leaves signals to the main thread. */
 static berth_status join_with_signals_blocked(berth_error *error) {
     sigset_t endings, before;
@@ -90,7 +96,7 @@ static berth_status join_with_signals_blocked(berth_error *error) {
     sigaddset(&endings, SIGINT);
     pthread_sigmask(SIG_BLOCK, &endings, &before);
     exit_after(JOIN_SECONDS, "not every rank has started after two minutes");
-    berth_status status = job.module->join(&job.direct, &job.bound_cores, error);
+    berth_status status = job.module->join(&job.direct, &job.bound_cores, give_up, error);
     alarm(0);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return status;
@@ -133,6 +139,22 @@ berth_status mpirun_join(berth_error *error) {
 
 const berth_ranks *mpirun_ranks(void) {
     return job.watched.exchange ? &job.watched : NULL;
+}
+
+berth_status mpirun_check_launcher(berth_error *error) {
+    /* Slurm sets the first only under srun, and not for a batch script. */
+    static const struct {
+        const char *variable, *launcher;
+    } others[] = {{"SLURM_STEP_NUM_TASKS", "srun"}, {"PMI_SIZE", "another MPI's launcher"}};
+    for (size_t i = 0; job.count == 0 && i < COUNT_OF(others); i++)
+        if (number_from(others[i].variable) > 1)
+            return fail(error, BERTH_UNSUPPORTED,
+                        "%s started %zu tasks, each of which would run the whole model alone. For "
+                        "one job, start one task with --tensor-parallel-size, or use Open MPI's "
+                        "mpirun; for separate engines, unset %s",
+                        others[i].launcher, (size_t)number_from(others[i].variable),
+                        others[i].variable);
+    return BERTH_OK;
 }
 
 void mpirun_check_binding(size_t threads) {

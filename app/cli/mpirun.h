@@ -11,6 +11,9 @@ berth_status mpirun_join(berth_error *error);
  * few seconds to say so and exit, and is then ended, whatever it is doing. */
 const berth_ranks *mpirun_ranks(void);
 
+/* Refuses to be one of several tasks of a launcher whose tasks can't be joined. */
+berth_status mpirun_check_launcher(berth_error *error);
+
 /* Says so on stderr if mpirun's binding leaves cores idle that `threads` (0: all) could use. */
 void mpirun_check_binding(size_t threads);
 

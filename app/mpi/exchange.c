@@ -2,17 +2,12 @@
  * this polls, with a backoff from spinning to yielding to sleeping. */
 #include <math.h>
 #include <sched.h>
+#include <string.h>
 
 #include "app/mpi/tags.h"
 #include "app/mpi/world.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/sizes.h"
-
-/* Over TCP, or shared memory without single copy, a large message moves only while both ends poll,
- * and MPI doesn't say when one is under way. So an empty message goes first, and the receiver's
- * match of it tells both ends to stay awake. */
-#define LARGE_BYTES (64 * KIB)
 
 /* The backoff's stages, in time since a message last completed. */
 static const double spin_seconds = 20e-6;
@@ -22,6 +17,7 @@ static const double sleep_share = 1.0 / 16; /* so oversleeping adds little to an
 static const double longest_sleep = 5e-3;
 
 static const double roll_call_seconds = 0.5;
+static const double withdrawal_seconds = 0.5;
 static const double answer_interval = 0.05;
 
 /* Heartbeats put the timeout off, but only this many times, since a rank in an endless loop sends
@@ -48,6 +44,7 @@ static berth_status check(world *self, int code, size_t rank) {
 
 static MPI_Request *add_message(world *self, message each) {
     self->messages[self->message_count] = each;
+    self->requests[self->message_count] = MPI_REQUEST_NULL; /* in case it fails to start */
     return &self->requests[self->message_count++];
 }
 
@@ -58,22 +55,31 @@ static berth_status start_receive(world *self, const berth_transfer *from, MPI_R
                  from->rank);
 }
 
+static berth_status send_from(world *self, const void *data, const berth_transfer *to,
+                              MPI_Request *request) {
+    return check(
+        self,
+        MPI_Isend(data, (int)to->bytes, MPI_BYTE, (int)to->rank, TAG_DATA, MPI_COMM_WORLD, request),
+        to->rank);
+}
+
 static berth_status start_send(world *self, const berth_transfer *to) {
-    if (to->bytes > LARGE_BYTES)
-        TRY(check(self,
-                  MPI_Issend(NULL, 0, MPI_BYTE, (int)to->rank, TAG_DATA, MPI_COMM_WORLD,
-                             add_message(self, (message){.rank = to->rank, .announces = true})),
-                  to->rank));
+    if (to->bytes <= SMALL_BYTES)
+        return send_from(self, memcpy(self->copies + to->rank * SMALL_BYTES, to->data, to->bytes),
+                         to, add_message(self, (message){.rank = to->rank}));
     return check(self,
-                 MPI_Isend(to->data, (int)to->bytes, MPI_BYTE, (int)to->rank, TAG_DATA,
-                           MPI_COMM_WORLD, add_message(self, (message){.rank = to->rank})),
+                 MPI_Issend(NULL, 0, MPI_BYTE, (int)to->rank, TAG_DATA, MPI_COMM_WORLD,
+                            add_message(self, (message){.rank = to->rank, .announced = to})),
                  to->rank);
 }
 
 static berth_status complete_message(world *self, size_t index, const MPI_Status *status) {
     message *each = &self->messages[index];
-    if (each->announces)
-        each[1].in_transit = true;
+    const berth_transfer *large = each->announced;
+    if (large) {
+        *each = (message){.rank = each->rank, .in_transit = true};
+        return send_from(self, large->data, large, &self->requests[index]);
+    }
     if (!each->receive)
         return BERTH_OK;
     int bytes = 0;
@@ -203,15 +209,44 @@ static berth_status run_messages(world *self, const berth_transfer *sends, size_
     return wait_for_messages(self, seconds);
 }
 
-/* A transfer that has begun can't be cancelled. But MPI moves data only inside its calls, so after
- * a failure none is made again. */
+static bool has_callers_memory(world *self, size_t index) {
+    const message *each = &self->messages[index];
+    int has_ended = 0;
+    if (each->receive || each->in_transit)
+        MPI_Test(&self->requests[index], &has_ended, MPI_STATUS_IGNORE);
+    return (each->receive || each->in_transit) && self->requests[index] != MPI_REQUEST_NULL;
+}
+
+/* After a failure, ends the requests that use the caller's memory: the network or another rank may
+ * touch that at any time until they have. False if one is under way and doesn't finish. */
+static bool withdraw(world *self) {
+    for (size_t i = 0; i < self->message_count; i++)
+        if (self->messages[i].receive && self->requests[i] != MPI_REQUEST_NULL)
+            MPI_Cancel(&self->requests[i]);
+    double deadline = clock_seconds() + withdrawal_seconds;
+    for (size_t i = 0; i < self->message_count; i++)
+        for (; has_callers_memory(self, i); nap(longest_sleep))
+            if (clock_seconds() > deadline)
+                return false;
+    return true;
+}
+
+static bool run_or_withdraw(world *self, const berth_transfer *sends, size_t send_count,
+                            berth_transfer *receives, size_t receive_count, double seconds) {
+    if (run_messages(self, sends, send_count, receives, receive_count, seconds) == BERTH_OK)
+        return true;
+    if (!withdraw(self))
+        self->give_up(&self->failure);
+    return false;
+}
+
 berth_status world_exchange(void *context, const berth_transfer *sends, size_t send_count,
                             berth_transfer *receives, size_t receive_count, double seconds,
                             berth_error *error) {
     world *self = context;
     heartbeat_suspend(&self->heartbeat);
     bool done = self->failure.status == BERTH_OK &&
-                run_messages(self, sends, send_count, receives, receive_count, seconds) == BERTH_OK;
+                run_or_withdraw(self, sends, send_count, receives, receive_count, seconds);
     heartbeat_resume(&self->heartbeat, !done);
     return done ? BERTH_OK : fail(error, self->failure.status, "%s", self->failure.message);
 }

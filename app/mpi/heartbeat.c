@@ -1,8 +1,7 @@
 #include "app/mpi/heartbeat.h"
 
+#include <stdlib.h>
 #include <string.h>
-
-#include <mpi.h>
 
 #include "app/mpi/tags.h"
 #include "base/error.h"
@@ -21,15 +20,33 @@ static progress progress_of(const heartbeat *self) {
     return now;
 }
 
+/* A beat is a synchronous send, which ends only when it has been received. Until then its rank
+ * needs no other. */
 static void beat(const heartbeat *self) {
-    /* NOLINTNEXTLINE(*.MPI-Checker): a freed request needs no wait */
     for (size_t rank = 0; rank < self->count; rank++) {
-        MPI_Request request;
-        if (rank != self->rank && MPI_Isend(NULL, 0, MPI_BYTE, (int)rank, TAG_HEARTBEAT,
-                                            MPI_COMM_WORLD, &request) == MPI_SUCCESS)
-            MPI_Request_free(&request);
+        int is_received = 0;
+        MPI_Test(&self->beats[rank], &is_received, MPI_STATUS_IGNORE);
+        if (is_received && rank != self->rank)
+            MPI_Issend(NULL, 0, MPI_BYTE, (int)rank, TAG_HEARTBEAT, MPI_COMM_WORLD,
+                       &self->beats[rank]);
     }
-    receive_empty_messages(TAG_HEARTBEAT); /* so that others' don't pile up, and MPI sends ours */
+    receive_empty_messages(TAG_HEARTBEAT); /* which also has MPI send ours */
+}
+
+static void receive_beats_until(MPI_Request *requests, size_t count) {
+    int have_ended = 0;
+    while (MPI_Testall((int)count, requests, &have_ended, MPI_STATUSES_IGNORE) == MPI_SUCCESS &&
+           !have_ended) {
+        receive_empty_messages(TAG_HEARTBEAT);
+        nanosleep(&(struct timespec){.tv_nsec = SECOND / 1000}, NULL);
+    }
+}
+
+/* A rank enters the barrier once its own beats have been received, so at its end all have. */
+static void settle_beats(heartbeat *self) {
+    receive_beats_until(self->beats, self->count);
+    if (MPI_Ibarrier(MPI_COMM_WORLD, &self->beats[self->rank]) == MPI_SUCCESS)
+        receive_beats_until(&self->beats[self->rank], 1);
 }
 
 static void wait_a_beat(heartbeat *self) {
@@ -58,7 +75,12 @@ berth_status heartbeat_start(heartbeat *self, size_t rank, size_t count, berth_e
     *self = (heartbeat){.rank = rank,
                         .count = count,
                         .lock = PTHREAD_MUTEX_INITIALIZER,
-                        .stopped = PTHREAD_COND_INITIALIZER};
+                        .stopped = PTHREAD_COND_INITIALIZER,
+                        .beats = calloc(count, sizeof(MPI_Request))};
+    if (!self->beats)
+        return fail_memory(error, "the list of ranks");
+    for (size_t other = 0; other < count; other++)
+        self->beats[other] = MPI_REQUEST_NULL;
     int code = pthread_create(&self->thread, NULL, run_heartbeat, self);
     return code ? fail(error, BERTH_NO_MEMORY, "can't start a thread: %s", strerror(code))
                 : BERTH_OK;
@@ -70,6 +92,8 @@ void heartbeat_stop(heartbeat *self) {
     pthread_cond_signal(&self->stopped);
     pthread_mutex_unlock(&self->lock);
     pthread_join(self->thread, NULL);
+    settle_beats(self);
+    free((void *)self->beats);
 }
 
 void heartbeat_suspend(heartbeat *self) {

@@ -26,6 +26,7 @@ static void world_free(world *self) {
     free(self->statuses);
     free(self->ended);
     free(self->roll_call);
+    free(self->copies);
     free(self);
 }
 
@@ -41,9 +42,10 @@ static world *world_create(size_t rank, size_t count) {
                     .requests = calloc(messages, sizeof(MPI_Request)),
                     .statuses = calloc(messages, sizeof *self->statuses),
                     .ended = calloc(messages, sizeof *self->ended),
-                    .roll_call = calloc(count, sizeof(MPI_Request))};
+                    .roll_call = calloc(count, sizeof(MPI_Request)),
+                    .copies = calloc(count, SMALL_BYTES)};
     if (self->hosts && self->messages && self->requests && self->statuses && self->ended &&
-        self->roll_call)
+        self->roll_call && self->copies)
         return self;
     world_free(self);
     return NULL;
@@ -81,7 +83,8 @@ static void gather_names(world *self) {
     MPI_Allgather(&own, sizeof own, MPI_BYTE, self->hosts, sizeof own, MPI_BYTE, MPI_COMM_WORLD);
 }
 
-static berth_status join(berth_ranks *ranks, size_t *bound_cores, berth_error *error) {
+static berth_status join(berth_ranks *ranks, size_t *bound_cores,
+                         void (*give_up)(const berth_error *failure), berth_error *error) {
     int threading = 0, rank = 0, count = 0;
     if (__lsan_disable)
         __lsan_disable();
@@ -105,6 +108,7 @@ static berth_status join(berth_ranks *ranks, size_t *bound_cores, berth_error *e
                            .count = self->count,
                            .exchange = world_exchange,
                            .context = self};
+    self->give_up = give_up;
     find_neighbours(self, ranks, masks, bound_cores);
     free(masks);
     gather_names(self);

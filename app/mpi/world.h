@@ -14,13 +14,21 @@ typedef struct host_name {
 /* What one MPI request of an exchange is for. */
 typedef struct message {
     size_t rank;
-    berth_transfer *receive; /* NULL in a send */
-    bool announces;          /* it is the empty message before a large one */
-    bool in_transit;         /* it is a large message, and both ends have reached it */
+    berth_transfer *receive;         /* NULL in a send */
+    const berth_transfer *announced; /* a large send, while the empty message before it is open */
+    bool in_transit;                 /* it is a large message, and both ends have reached it */
 } message;
 
-/* An exchange has at most a receive, a send and its announcement for each rank. */
-enum { MESSAGES_PER_RANK = 3 };
+/* An exchange has at most a receive and a send for each rank. */
+enum { MESSAGES_PER_RANK = 2 };
+
+/* A send can't be cancelled, so one that the other rank may never match must not borrow the
+ * caller's memory. A message of up to this size is sent from a copy. A larger one is announced by
+ * an empty message, and starts when that has been matched.
+ *
+ * The match also tells both ends to stay awake. Over TCP, or shared memory without single copy, a
+ * large message moves only while both poll, and MPI doesn't say when one is under way. */
+enum { SMALL_BYTES = 64 * 1024 };
 
 typedef struct world {
     size_t rank, count;
@@ -28,6 +36,8 @@ typedef struct world {
     host_name *hosts;
     berth_error failure;
     heartbeat heartbeat;
+    void (*give_up)(const berth_error *failure);
+    char *copies; /* [ranks][SMALL_BYTES] */
 
     size_t message_count;
     message *messages;

@@ -71,5 +71,6 @@ def test_the_drill_holds_on_one_gpu(model_a, launch):
 def test_the_drill_holds_over_nccl(model_a, launch):
     if (count := libraries()[0].cuda.device_count()) < 2:
         pytest.skip("ranks use NCCL only if each has a GPU")
-    found = launch(count, "check", model_a)
-    assert (verdicts(found), found["transport"]) == (DRILLED, "nccl")
+    for processes in count, 1:
+        found = launch(processes, "check", model_a, "--tp", count)
+        assert (verdicts(found), found["transport"]) == (DRILLED, "nccl")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from berth import LLM, SamplingParams
-from support.command import all_held, berth, verdicts
+from support.command import ENVIRONMENT, all_held, berth, verdicts
 from support.models import EXPERTS
 from support.mpi_jobs import MAP
 from support.native import SANITIZED
@@ -48,6 +48,18 @@ def test_ranks_are_counted_as_vllm_and_sglang_count_gpus(model_a, line, ranks):
 )
 def test_counts_that_cannot_be_met_are_refused(model_a, line, status, words):
     assert words in berth("inspect", model_a, *line.split(), expect=status).stderr
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
+def test_two_tasks_of_another_launcher_do_not_each_run_alone(model_a, monkeypatch, variable):
+    question = "run", model_a, "-p", "hi", "--max-tokens=1"
+    monkeypatch.setitem(ENVIRONMENT, variable, "2")
+    for command in question, ("serve", model_a, "--port=0"):
+        assert re.search(f"started 2 tasks.*unset {variable}", berth(*command, expect=1).stderr)
+    berth("inspect", model_a)
+    monkeypatch.setitem(ENVIRONMENT, variable, "1")
+    monkeypatch.setitem(ENVIRONMENT, "SLURM_NTASKS", "2")  # which a batch script has too
+    berth(*question)
 
 
 def test_check_holds_on_three_ranks(model_a):

@@ -132,10 +132,11 @@ def shuffled(server, random):
     return {MAP: random.permuted(np.hstack([every, spare]), axis=1).tolist()}
 
 
-def test_a_walk_on_three_ranks_equals_one_process(serve, model_a, model_b, tensors_a, tensors_b):
+@pytest.mark.parametrize("processes", [3, 1])
+def test_a_walk_on_three_ranks_equals_one(serve, model_a, model_b, tensors_a, tensors_b, processes):
     random = np.random.default_rng(0)
     automatic = "--enable-eplb", "--eplb-config", '{"step_interval": 7, "window_size": 16}'
-    spread, alone = serve(model_a, *automatic, ranks=3), serve(model_a, ranks=1)
+    spread, alone = serve(model_a, "--tp=3", *automatic, ranks=processes), serve(model_a, ranks=1)
 
     def on_both(path, body=None):
         for server in spread, alone:
@@ -207,6 +208,18 @@ def test_idle_ranks_sleep(serve, model_a):
 
 
 # ---- Ending
+
+AUDIT = BUILD / "tests" / "c" / "mpi_audit"
+
+
+def test_every_heartbeat_is_received_before_mpi_ends():
+    counts = re.findall(r"(\d+) sent, (\d+) received", mpirun(2, "leaves", program=AUDIT)[0])
+    assert len(counts) == 2 and all(sent == received != "0" for sent, received in counts)
+
+
+@pytest.mark.parametrize("transfer", ["small", "large", "receive"])
+def test_a_failed_exchange_leaves_no_request_on_its_callers_memory(transfer):
+    assert "it failed, and its memory is free" in mpirun(2, transfer, program=AUDIT, expect=1)[0]
 
 
 STALLS = [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle"), (2, "moving")]
