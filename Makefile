@@ -9,7 +9,7 @@ PARTS ?=
 SECONDS ?= 600
 
 .PHONY: build run test-build test sanitized-build test-sanitized test-install test-trainers \
-    coverage soak lint fuzz gpu-check python clean
+    wheel coverage soak lint fuzz gpu-check python clean
 
 build:
 	@tools/install-packages build
@@ -23,6 +23,10 @@ run: build
 	    echo "$(MODEL) can't be had, so this drills a small Qwen3-MoE shape with seeded weights."; \
 	    $(BUILD)/berth check bench/shapes/small-qwen3-moe --load-format dummy; \
 	fi
+
+wheel:
+	@tools/install-packages build
+	tools/make-wheel $(BUILD)/wheel
 
 # Python's packages download while the compiler works.
 test-build:

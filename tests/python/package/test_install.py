@@ -83,6 +83,11 @@ def test_the_c_example_builds_against_it(prefix, finder, model_a, tmp_path):
 
 
 def built(kind, folder):
+    if kind == "wheel":
+        run("make", "wheel", f"BUILD={folder}", cwd=ROOT)
+        (wheel,) = (folder / "wheel").iterdir()
+        assert re.fullmatch(rf"berth_moe-{VERSION}-py3-none-manylinux_2_\d+_\w+\.whl", wheel.name)
+        return wheel
     run(sys.executable, "-m", "venv", folder / "builder")
     run(folder / "builder/bin/pip", "install", "build")
     run(folder / "builder/bin/python", "-m", "build", f"--{kind}", "-o", folder / "dist", ROOT)
@@ -122,7 +127,7 @@ def test_the_package_installs_and_runs_the_manuals_example(kind, model_a, model_
 
     (bundle,) = tmp_path.glob("new/lib/*/site-packages/berth/_bundle")
     assert_is_self_contained(bundle)
-    run(command, "check", model_a, cwd=tmp_path)
+    run(command, "check", model_a, "--tensor-parallel-size=2", cwd=tmp_path)
     bare = f"import berth; berth.LLM('{model_a}', max_total_tokens=1024).generate('Hi')"
     assert "torch" not in run(python, "-m", "pip", "list")
     run(python, "-c", bare, cwd=tmp_path)
