@@ -4,7 +4,8 @@
         --peer 'ik=PATH/build/bin/llama-bench -rtr 1 -fa 1 -fmoe 1'
 
 The exit status is 1 if a target against ik_llama.cpp is missed or a run was not fair. With
---hybrid FOLDER, that model runs in the same rounds, and must keep 0.9 of the first one's lead.
+--beside FOLDER..., other families run in the same rounds. Each must keep 0.85 of the first model's
+lead, or 0.9 if it has recurrent layers.
 
 It needs tests/requirements.txt, a C compiler, and each peer's llama-bench and llama-quantize, left
 in a CMake build folder with the defaults (-DGGML_NATIVE=ON, shared libraries). ik_llama.cpp may be
@@ -18,6 +19,7 @@ The work folder keeps the GGUF files: 5.1 GB, and 4.2 GB for each peer.
     batch    16 steps of 32 sequences, after 8 tokens    peer/driver.c
     single   128 steps of one sequence                   llama-bench -n 128
     deep     The same after 4,096 tokens                 llama-bench -gp 4096,128, or -d 4096
+    long     8,192 tokens; only if asked for, no target  llama-bench -p 8192 -ub 2048
 
 ik_llama.cpp's own batched benchmark feeds every sequence token 0, so all would share their experts.
 Hence peer/driver.c.
@@ -52,8 +54,8 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
-from convert import Config, Sizes, measure_folder, measure_gguf, read_config
-from make_shape import has_attention, is_hybrid
+from convert import Sizes, measure_folder, measure_gguf, read_config
+from make_shape import Config, has_attention, is_hybrid, is_latent
 from peers import (
     FORMATS,
     SOURCES,
@@ -67,11 +69,10 @@ from peers import (
     some_of,
 )
 
-PREFILL_REPEATS = 3  # within a run, since the first also faults its buffers in
 KV_VALUE_BYTES = 2  # float16, every peer's default
 MOST_EXPERT_GAP = 0.1
 MOST_BITS_SAVED = 0.5
-HYBRID_SHARE = 0.9
+SHARE_OF_LEAD, HYBRID_SHARE_OF_LEAD = 0.85, 0.9
 
 
 class Row(NamedTuple):
@@ -80,16 +81,18 @@ class Row(NamedTuple):
     prompt: int
     steps: int  # 0 times the prompt instead
     targets: dict[str, float]  # times ik_llama.cpp's speed
+    repeats: int = 1  # within a run, of which the first also faults its buffers in
 
 
 SHORT_PROMPT = 8  # as in `berth bench`
 ROWS = {
-    "prefill": Row("Prefill 512", 1, 512, 0, {"bf16": 1.6, "int8": 1.6, "int4": 1.6}),
+    "prefill": Row("Prefill 512", 1, 512, 0, {"bf16": 1.6, "int8": 1.6, "int4": 1.6}, 3),
     "batch": Row("Decode, batch 32", 32, SHORT_PROMPT, 16, {"bf16": 1.4, "int8": 1.2, "int4": 1.5}),
     "single": Row(
         "Decode, batch 1", 1, SHORT_PROMPT, 128, {"bf16": 1.05, "int8": 1.2, "int4": 1.3}
     ),
     "deep": Row("Decode at depth 4,096", 1, 4096, 128, {"bf16": 1.05, "int8": 1.1, "int4": 1.1}),
+    "long": Row("Prefill 8,192", 1, 8192, 0, {}),
 }
 
 
@@ -134,7 +137,8 @@ class Runner:
         flags = [f"--quantization={FORMATS[kind].quantization}", f"--threads={self.threads}"]
         flags += [f"--kernels={self.settings.kernels}"]
         if not row.steps:
-            flags += ["--only=prefill", f"--prefill={row.prompt}", f"--repeats={PREFILL_REPEATS}"]
+            flags += ["--only=prefill", f"--prefill={row.prompt}", f"--repeats={row.repeats}"]
+            flags += [f"--max-total-tokens={max(2 * row.prompt, 4096)}"]
         else:
             flags += ["--only=decode", f"--batches={row.batch}", f"--decode={row.steps}"]
             flags += ["--repeats=1"]
@@ -166,8 +170,8 @@ class Runner:
                 reply["tokens_per_second"], sizes.bits_per_weight, reply["experts_reached"], sizes
             )
         if not row.steps:
-            flags = f"-p {row.prompt} -n 0 -r {PREFILL_REPEATS}"
-            least = row.prompt * PREFILL_REPEATS
+            flags = f"-p {row.prompt} -n 0 -r {row.repeats} -ub {min(row.prompt, 2048)}"
+            least = row.prompt * row.repeats
         elif row.prompt <= SHORT_PROMPT:
             flags, least = f"-p 0 -n {row.steps} -r 1", row.steps
         else:
@@ -228,12 +232,17 @@ def step_bytes(config: Config, row: Row, sizes: Sizes, experts: float) -> float:
             * config["linear_key_head_dim"]
             * config["linear_value_head_dim"]
         )
-    values = 2 * attending * config["num_key_value_heads"] * config["head_dim"]
-    positions = row.batch * (row.prompt + row.steps / 2)
-    weights = sizes.dense + sizes.experts * experts / config["num_experts"]
-    return float(
-        weights + positions * values * KV_VALUE_BYTES + 2 * row.batch * (layers - attending) * state
+    values = 2 * config["num_key_value_heads"] * config["head_dim"]
+    if is_latent(config):
+        values = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+    depth = row.prompt + row.steps / 2
+    windowed = (layers + 1) // 2 if config.get("sliding_window") else 0
+    positions = (attending - windowed) * depth + windowed * min(
+        depth, config.get("sliding_window", 0)
     )
+    weights = sizes.dense + sizes.experts * experts / config["num_experts"]
+    caches = positions * values * KV_VALUE_BYTES + 2 * (layers - attending) * state
+    return float(weights + row.batch * caches)
 
 
 def share_of_limit(config: Config, row: Row, side: Side, berth: Side) -> float:
@@ -267,27 +276,28 @@ def leads(side: Side, berth: Side) -> list[float]:
     return [ours / theirs for ours, theirs in zip(berth.speeds, side.speeds, strict=True)]
 
 
-def hybrid_target(sides: list[Side]) -> float:
+def target_beside(config: Config, sides: list[Side]) -> float:
     """From the first model's sides. NaN, which nothing meets, if it has no lead to keep."""
     found = [
         median(leads(side, sides[0])) for side in sides if side.has_targets and not side.unfair
     ]
-    return HYBRID_SHARE * min(found, default=math.nan)
+    share = HYBRID_SHARE_OF_LEAD if is_hybrid(config) else SHARE_OF_LEAD
+    return share * min(found, default=math.nan)
 
 
-def judge(side: Side, berth: Side, target: float) -> tuple[bool, str, str]:
+def judge(side: Side, berth: Side, target: float | None) -> tuple[bool, str, str]:
     """Whether all is well, and the cells of the ratio and the target."""
     if problem := find_unfairness(side, berth):
         return False, f"NOT FAIR: {problem}", ""
     ratios = leads(side, berth)
-    if not side.has_targets:
+    if not side.has_targets or target is None:
         return True, spread(ratios, 2), ""
     met = median(ratios) >= target
     return met, spread(ratios, 2), f"{target:.3g}: {'met' if met else 'MISSED'}"
 
 
 def report(
-    config: Config, row: Row, kind: str, sides: list[Side], target: float
+    config: Config, row: Row, kind: str, sides: list[Side], target: float | None
 ) -> tuple[bool, list[str]]:
     berth, passed, lines = sides[0], True, []
     for side in sides:
@@ -307,7 +317,7 @@ def report(
 
 
 def compare(settings: argparse.Namespace) -> bool:
-    runners = [Runner(settings, model) for model in (settings.model, settings.hybrid) if model]
+    runners = [Runner(settings, model) for model in (settings.model, *settings.beside)]
     for peer in settings.peer:
         peer.check_build(settings.work)
         for runner, kind in product(runners, settings.formats):
@@ -326,8 +336,11 @@ def compare(settings: argparse.Namespace) -> bool:
             for side in alternate(list(chain(*models)), settings.rounds):
                 if settings.verbose:
                     note(f"{row.label}, {kind}, {side.name}: {side.runs[-1]}")
-            cells = [(kind, row.targets[kind]), (f"{kind}, hybrid", hybrid_target(models[0]))]
-            for runner, sides, (label, target) in zip(runners, models, cells, strict=False):
+            for runner, sides in zip(runners, models, strict=True):
+                label, target = kind, row.targets.get(kind)
+                if runner is not runners[0]:
+                    label += f", {runner.config['model_type']}"
+                    target = target and target_beside(runner.config, models[0])
                 well, lines = report(runner.config, row, label, sides, target)
                 print("\n".join(lines), flush=True)
                 passed &= well
@@ -338,9 +351,10 @@ def main() -> int:
     parser = make_parser(__doc__, list(FORMATS))
     add = parser.add_argument
     add("--berth", default=SOURCES.parents[1] / "build" / "berth", help="default: build/berth")
-    add("--hybrid", type=Path, help="the folder of a second model, with recurrent layers")
+    add("--beside", type=Path, nargs="+", default=[], help="folders of other families' shapes")
     add("--transformers", choices=["float32", "bfloat16"], help="run it too, in the BF16 rows")
-    add("--rows", type=some_of(list(ROWS)), default=list(ROWS), help=f"of {','.join(ROWS)}")
+    usual = [name for name, row in ROWS.items() if row.targets]
+    add("--rows", type=some_of(list(ROWS)), default=usual, help=f"of {','.join(ROWS)}")
     add("--rounds", type=at_least(1), default=3, help="runs of each engine (default: 3)")
     add("--verbose", action="store_true", help="print every run")
     return exit_status(compare, parser.parse_args())

@@ -2,8 +2,13 @@
 
     python bench/make_shape.py FOLDER && berth bench FOLDER
 
-With --family qwen3_5_moe they are Qwen3.5-35B-A3B's: three of Gated DeltaNet, and one of attention.
-The folder takes 5.1 GB, or 6.9. The script holds only a few megabytes of it at a time.
+    --family       The first four layers of                            GB
+    qwen3_moe      Qwen3-30B-A3B                                       5.1
+    qwen3_5_moe    Qwen3.5-35B-A3B: three are Gated DeltaNet           6.9
+    glm4_moe_lite  GLM-4.7-Flash: latent attention; one is dense       4.1
+    gpt_oss        gpt-oss-20b, in BF16: two have a sliding window     6.8
+
+The script holds only a few megabytes of the folder at a time.
 """
 
 import argparse
@@ -59,7 +64,58 @@ HYBRID: Config = BENCHMARK | {
     "shared_expert_intermediate_size": 512,
     "rope_theta": 1e7,
 }
-SHAPES = {"qwen3_moe": BENCHMARK, "qwen3_5_moe": HYBRID}
+
+COMMON: Config = {
+    key: BENCHMARK[key]
+    for key in ("torch_dtype", "vocab_size", "num_hidden_layers", "tie_word_embeddings")
+}
+
+LATENT: Config = COMMON | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 202752,
+}
+
+GPT_OSS: Config = COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1.5e5,
+    "max_position_embeddings": 131072,
+}
+
+SHAPES = {
+    "qwen3_moe": BENCHMARK,
+    "qwen3_5_moe": HYBRID,
+    "glm4_moe_lite": LATENT,
+    "gpt_oss": GPT_OSS,
+}
 
 QUANTILES = 1 << 16
 CHUNK_VALUES = 1 << 18
@@ -79,6 +135,14 @@ class Tensor(NamedTuple):
 
 def is_hybrid(config: Config) -> bool:
     return bool(config["model_type"] == HYBRID["model_type"])
+
+
+def is_latent(config: Config) -> bool:
+    return bool(config["model_type"] == LATENT["model_type"])
+
+
+def is_gpt_oss(config: Config) -> bool:
+    return bool(config["model_type"] == GPT_OSS["model_type"])
 
 
 def has_attention(config: Config, layer: int) -> bool:
@@ -126,27 +190,82 @@ def list_expert(name: str, width: int, hidden: int) -> Iterator[Tensor]:
     yield matrix(f"{name}.down_proj", hidden, width)
 
 
+def list_moe(config: Config, name: str, experts: int) -> Iterator[Tensor]:
+    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
+    yield matrix(f"{name}.gate", experts, hidden)
+    for expert in range(experts):
+        yield from list_expert(f"{name}.experts.{expert}", width, hidden)
+
+
+def list_qwen_layer(config: Config, layer: str, index: int) -> Iterator[Tensor]:
+    hidden = config["hidden_size"]
+    yield norm(config, f"{layer}.input_layernorm", hidden)
+    if has_attention(config, index):
+        yield from list_attention(config, f"{layer}.self_attn")
+    else:
+        yield from list_delta_net(config, f"{layer}.linear_attn")
+    yield norm(config, f"{layer}.post_attention_layernorm", hidden)
+    yield from list_moe(config, f"{layer}.mlp", config["num_experts"])
+    if is_hybrid(config):
+        yield from list_expert(
+            f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"], hidden
+        )
+        yield matrix(f"{layer}.mlp.shared_expert_gate", 1, hidden)
+
+
+def list_latent_layer(config: Config, layer: str, index: int) -> Iterator[Tensor]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    queries, latent = config["q_lora_rank"], config["kv_lora_rank"]
+    key, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+    yield norm(config, f"{layer}.input_layernorm", hidden)
+    name = f"{layer}.self_attn"
+    yield matrix(f"{name}.q_a_proj", queries, hidden)
+    yield norm(config, f"{name}.q_a_layernorm", queries)
+    yield matrix(f"{name}.q_b_proj", heads * (key + rotary), queries)
+    yield matrix(f"{name}.kv_a_proj_with_mqa", latent + rotary, hidden)
+    yield norm(config, f"{name}.kv_a_layernorm", latent)
+    yield matrix(f"{name}.kv_b_proj", heads * (key + value), latent)
+    yield matrix(f"{name}.o_proj", hidden, heads * value, WRITE_BACK_GAIN)
+    yield norm(config, f"{layer}.post_attention_layernorm", hidden)
+    name, experts = f"{layer}.mlp", config["n_routed_experts"]
+    if index < config["first_k_dense_replace"]:
+        yield from list_expert(name, config["intermediate_size"], hidden)
+        return
+    yield from list_moe(config, name, experts)
+    yield Tensor(f"{name}.gate.e_score_correction_bias", (experts,), 0.0, 0.002)
+    width = config["n_shared_experts"] * config["moe_intermediate_size"]
+    yield from list_expert(f"{name}.shared_experts", width, hidden)
+
+
+def list_gpt_oss_layer(config: Config, layer: str, index: int) -> Iterator[Tensor]:
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+    heads, experts = config["num_attention_heads"], config["num_local_experts"]
+    queries, keys = heads * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
+    yield norm(config, f"{layer}.input_layernorm", hidden)
+    yield norm(config, f"{layer}.post_attention_layernorm", hidden)
+    yield Tensor(f"{layer}.self_attn.sinks", (heads,), 0.0, 1.0)
+    for name, outputs, inputs, gain in [
+        ("self_attn.q_proj", queries, hidden, 1),
+        ("self_attn.k_proj", keys, hidden, 1),
+        ("self_attn.v_proj", keys, hidden, 1),
+        ("self_attn.o_proj", hidden, queries, WRITE_BACK_GAIN),
+        ("mlp.router", experts, hidden, 1),
+    ]:
+        yield matrix(f"{layer}.{name}", outputs, inputs, gain)
+        yield Tensor(f"{layer}.{name}.bias", (outputs,), 0.0, 0.02)
+    for part, inputs, outputs in [("gate_up", hidden, 2 * width), ("down", width, hidden)]:
+        name = f"{layer}.mlp.experts.{part}_proj"
+        yield Tensor(name, (experts, inputs, outputs), 0.0, 1 / math.sqrt(inputs))
+        yield Tensor(f"{name}_bias", (experts, outputs), 0.0, 0.02)
+
+
 def list_tensors(config: Config) -> Iterator[Tensor]:
     hidden = config["hidden_size"]
     yield Tensor("model.embed_tokens.weight", (config["vocab_size"], hidden), 0.0, 1.0)
+    others = {"glm4_moe_lite": list_latent_layer, "gpt_oss": list_gpt_oss_layer}
+    list_layer = others.get(config["model_type"], list_qwen_layer)
     for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        yield norm(config, f"{layer}.input_layernorm", hidden)
-        if has_attention(config, index):
-            yield from list_attention(config, f"{layer}.self_attn")
-        else:
-            yield from list_delta_net(config, f"{layer}.linear_attn")
-        yield norm(config, f"{layer}.post_attention_layernorm", hidden)
-        yield matrix(f"{layer}.mlp.gate", config["num_experts"], hidden)
-        for expert in range(config["num_experts"]):
-            yield from list_expert(
-                f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"], hidden
-            )
-        if is_hybrid(config):
-            yield from list_expert(
-                f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"], hidden
-            )
-            yield matrix(f"{layer}.mlp.shared_expert_gate", 1, hidden)
+        yield from list_layer(config, f"model.layers.{index}", index)
     yield norm(config, "model.norm", hidden)
     yield matrix("lm_head", config["vocab_size"], hidden)
 

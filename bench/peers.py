@@ -198,7 +198,7 @@ def make_parser(description: str, formats: list[str]) -> argparse.ArgumentParser
     add(
         "model",
         type=Path,
-        help="the folder of a Qwen3-MoE, Granite-MoE or make_shape.py's Qwen3.5, in BF16",
+        help="the folder of a Qwen3-MoE, a Granite-MoE or a shape of make_shape.py, in BF16",
     )
     add("--work", type=Path, required=True, help="a folder that keeps GGUF files between runs")
     add(

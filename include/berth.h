@@ -325,6 +325,11 @@ typedef struct berth_info {
 
     size_t local_ranks;          /* those of its ranks that are in this process: 1, or all */
     size_t tensor_parallel_size; /* as the options gave it, for clients that count ranks by it */
+
+    size_t position_bytes; /* of the KV cache, read for each position that a token attends to */
+    /* Layers with a sliding window or an indexer attend to at most `reach` positions. These are
+     * their shares of position_flops and position_bytes. */
+    size_t reach, reach_flops, reach_bytes;
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats

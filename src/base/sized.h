@@ -14,7 +14,7 @@
                    #type " must end with this field, without padding: update ENDS_WITH")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
 ENDS_WITH(berth_options, data_parallel_size);
-ENDS_WITH(berth_info, tensor_parallel_size);
+ENDS_WITH(berth_info, reach_bytes);
 ENDS_WITH(berth_encoding, meter);
 ENDS_WITH(berth_chat_options, default_kwargs);
 ENDS_WITH(berth_sampling, meter);

@@ -57,7 +57,11 @@ void describe_model(const layout *weights, berth_info *info) {
     info->expert_slots = weights->slots;
     info->weights_bytes = weights->bytes;
     info->trained_model_len = model->positions;
-    info->position_flops = model->position_flops;
+    info->position_flops = model->attending.flops;
+    info->position_bytes = model->attending.cached_values * dtype_size(info->kv_dtype);
+    info->reach = model->reach;
+    info->reach_flops = model->reaching.flops;
+    info->reach_bytes = model->reaching.cached_values * dtype_size(info->kv_dtype);
     info->token_flops = model->recurrence_flops;
     info->temperature = model->suggested.temperature;
     info->top_p = model->suggested.top_p;

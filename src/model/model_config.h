@@ -25,6 +25,16 @@ typedef struct config_note {
     uint64_t hash; /* of its value */
 } config_note;
 
+/* Of attending to one earlier position. */
+typedef struct position_cost {
+    size_t flops, cached_values;
+} position_cost;
+
+static inline void add_position_cost(position_cost *total, size_t layers, position_cost each) {
+    total->flops += layers * each.flops;
+    total->cached_values += layers * each.cached_values;
+}
+
 typedef struct model_config {
     const family *family;
     berth_dtype dtype; /* what the config claims; the tensors' own formats count */
@@ -38,7 +48,9 @@ typedef struct model_config {
     size_t expert_groups;      /* that routing is limited by, or 0 */
     bool has_experts[MAX_LAYERS];
     size_t picked_positions; /* the most that an indexer picks for a row, or 0 */
-    size_t position_flops;   /* of attending to one earlier position, in all layers */
+    position_cost attending; /* in all layers */
+    size_t reach;            /* the most positions that a window or an indexer allows, or 0 */
+    position_cost reaching;  /* in the layers that it limits */
     size_t recurrence_flops; /* for one token, in all layers */
     rope_config rope;
     tensor_table tensors;

@@ -153,8 +153,10 @@ berth_status measure_prefill(bench *self, berth_error *error) {
     }
     double peak = bench_median(self, peaks), seconds = bench_median(self, durations);
     double tokens = (double)length, positions = tokens * (tokens + 1) / 2;
+    double beyond = (double)(length - size_min(length, info->reach));
     double flops = tokens * (double)info->token_flops + (double)info->logits_flops +
-                   positions * (double)info->position_flops;
+                   positions * (double)info->position_flops -
+                   beyond * (beyond + 1) / 2 * (double)info->reach_flops;
 
     char label[48];
     snprintf(label, sizeof label, "prefill %zu", length);
@@ -221,10 +223,9 @@ static double step_bytes(const berth_info *info, traffic shape, double experts) 
     for (size_t layer = 0; layer < info->layers; layer++)
         if (info->has_experts[layer])
             bytes += (experts - (double)info->experts_per_token) * (double)info->expert_bytes;
-    double positions = (double)shape.batch * ((double)shape.prompt + (double)shape.outputs / 2);
-    size_t kv_bytes = info->kv_bytes - info->state_slots * info->state_bytes;
-    return bytes + positions * (double)kv_bytes / (double)info->max_total_tokens +
-           2 * (double)(shape.batch * info->state_bytes);
+    size_t depth = shape.prompt + shape.outputs / 2, beyond = depth - size_min(depth, info->reach);
+    size_t cached = depth * info->position_bytes - beyond * info->reach_bytes;
+    return bytes + (double)shape.batch * (double)(cached + 2 * info->state_bytes);
 }
 
 static berth_status measure_steps(bench *self, traffic shape, const char *joint, size_t size,

@@ -144,7 +144,12 @@ static void read_attention(config_reader *reader, const void *its_rules, void *c
                                   rules->scale_key ? 1 : 1 / sqrt((double)self->head_size));
     read_rope(reader, rules, self->head_size);
     read_windows(reader, rules->windows, self->windows);
-    model->position_flops += config_part_layers(reader) * 4 * self->queries;
+    position_cost cost = {4 * self->queries, 2 * self->keys};
+    add_position_cost(&model->attending, config_part_layers(reader), cost);
+    for (size_t layer = 0; layer < model->layers; layer++) {
+        model->reach = size_max(model->reach, self->windows[layer]);
+        add_position_cost(&model->reaching, reader->in_layer[layer] && self->windows[layer], cost);
+    }
 }
 
 /* ---- Operations ---------------------------------------------------------------------------- */

@@ -124,8 +124,11 @@ static void read_indexer(config_reader *reader, const latent_rules *rules, laten
     if (reader->lacks_extras[0])
         reader_fail(&reader->json, BERTH_INVALID,
                     "indexer_types makes the first layer shared, but no indexer comes before it");
+    model->reach = model->picked_positions;
+    model->reaching = model->attending;
     for (size_t layer = 0; layer < model->layers; layer++)
-        model->position_flops += reader->lacks_extras[layer] ? 0 : 2 * self->index_queries;
+        add_position_cost(&model->attending, !reader->lacks_extras[layer],
+                          (position_cost){2 * self->index_queries, self->index_size});
 }
 
 static void read_sizes(config_reader *reader, const latent_rules *rules, latent_config *self) {
@@ -164,7 +167,8 @@ static void read_latent_attention(config_reader *reader, const void *its_rules, 
     config_read_rope(reader, (rope_defaults){.head_size = self->rotary, .theta = 1e4});
     self->scale = (float)(model->rope.score_scale / sqrt((double)(self->key_size + self->rotary)));
     config_note_value(reader, "mscale_all_dim", &self->scale, sizeof self->scale);
-    model->position_flops += model->layers * self->heads * 2 * (self->cached + self->latent);
+    position_cost cost = {self->heads * 2 * (self->cached + self->latent), self->cached};
+    add_position_cost(&model->attending, model->layers, cost);
     if (rules->index_heads)
         read_indexer(reader, rules, self);
 }

@@ -131,6 +131,23 @@ def test_bench_counts_a_steps_experts_and_bytes_as_the_comparison_does(shape):
         assert run["bytes_per_second"] / steps == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "gpt_oss"])
+def test_so_it_does_with_a_latent_cache_or_a_window(family, tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "moe_intermediate_size": 32}
+    make_shape.write_folder(tmp_path, make_shape.SHAPES[family] | sizes | {"q_lora_rank": 32}, 0)
+    words = [COMMAND, "bench", tmp_path, "--json", "--only=decode", "--repeats=1"]
+    flags = ["--batches=1", "--depth=600", "--decode=8"]
+    printed = subprocess.run([*words, *flags], capture_output=True, check=True)
+    deep = json.loads(printed.stdout)["decode"][-1]
+    convert.write_gguf(tmp_path, tmp_path / "model.gguf")
+    sizes = convert.measure_folder(tmp_path, 2)
+    assert convert.measure_gguf(tmp_path / "model.gguf").parameters == sizes.parameters
+    row, config = compare.Row("", 1, 600, 8, {}), convert.read_config(tmp_path)
+    expected = compare.step_bytes(config, row, sizes, deep["experts_reached"])
+    assert deep["bytes_per_second"] / deep["tokens_per_second"] == pytest.approx(expected, rel=0.05)
+
+
 def test_the_divergence_is_bounded_from_below_and_exact_over_every_token():
     import torch
 
