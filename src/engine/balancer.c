@@ -29,8 +29,7 @@ berth_status balancer_create(balancer *self, const engine_config *config, execut
     if (!self->counts || !self->at_reset || !self->recent || !self->planned_for || !self->target)
         return fail_memory(error, "the expert loads");
     TRY(window_create(&self->window, length, config->options.window_steps, error));
-    /* A router that is limited to groups gets the hierarchical policy, with a node for each host.
-     */
+    /* A router with groups gets the hierarchical policy, with a node for each host. */
     const berth_ranks *peers = &config->peers;
     size_t hosts = peers->count % peers->on_this_host ? 1 : peers->count / peers->on_this_host;
     balance_shape shape = {config->model.experts, config->weights.slots, peers->count, hosts,

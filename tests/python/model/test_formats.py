@@ -28,7 +28,7 @@ from support.traffic import PROMPTS, answers, fresh
 DTYPES = ["bfloat16", "float16", "float32"]
 
 
-@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(MOE_FAMILIES) - {"gpt_oss"}))  # it has one form
 def test_experts_saved_as_a_state_dict_load_the_same(models, family):
     original, raw = models(family), models(family, save={"save_original_format": False})
     assert set(read_tensors(raw)) != set(read_tensors(original))

@@ -30,6 +30,15 @@ def test_the_cache_holds_each_latent_once(tmp_path):
     assert 1 <= info.kv_bytes / (1024 * info.layers * (512 + 64) * 2) < 1.02
 
 
+def test_beyond_its_budget_only_an_indexers_own_work_grows(models):
+    folder = models("glm_moe_dsa")
+    config, info = read_json(folder / "config.json"), inspect(folder)
+    indexers, size = config["indexer_types"].count("full"), config["index_head_dim"]
+    assert info.reach == config["index_topk"] and 0 < indexers < info.layers
+    assert info.position_bytes - info.reach_bytes == indexers * size * 2
+    assert info.position_flops - info.reach_flops == indexers * 2 * config["index_n_heads"] * size
+
+
 @pytest.mark.parametrize("name", ["fp8 block", "ct w8a8 zeros", "gptq zeros", "modelopt nvfp4"])
 def test_the_key_rows_are_read_exactly_in_any_format(start, models, altered, tmp_path, name):
     """Only kv_b_proj is quantized. Its heads start in the middle of its blocks and panels.

@@ -108,6 +108,19 @@ def test_a_reload_at_each_stage_of_a_rebalance_reaches_every_replica(start, mode
     assert answers(engine) == fresh(folders[version % 2])
 
 
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_routers_groups_each_stay_on_one_host(start, models, hosts):
+    """Each half of the ranks is a host. If all share one, the groups don't matter."""
+    folder = models("deepseek_v3", n_routed_experts=EXPERTS, n_group=4, topk_group=2)
+    engine = start(folder, ranks=RANKS, hosts=hosts, redundant_experts=4, no_prefix_cache=True)
+    for prompt in SKEWED:
+        submit(engine, prompt, 0, prompt_logprobs=True).result()
+    assert engine.rebalance().slots_moved > 0
+    halves = (engine.placement()[-1] // (EXPERTS // 4)).reshape(2, -1)
+    assert set(halves[0]).isdisjoint(halves[1]) == (hosts == 2)
+    assert answers(engine) == fresh(folder)
+
+
 def test_an_idle_window_moves_nothing(start, folder):
     engine = start(folder, ranks=RANKS, redundant_experts=4)
     outcome = engine.rebalance()

@@ -253,8 +253,10 @@ class Engine:
                 options.pop("ranks", DEFAULT_RANKS),
                 options.pop("before_exchange", None),
             )
-            if options.pop("watched", False) or callback:
-                self.ranks = stack.enter_context(contextlib.closing(WatchedRanks(count, callback)))
+            hosts = options.pop("hosts", 1)
+            if options.pop("watched", False) or callback or hosts > 1:
+                watched = WatchedRanks(count, callback, hosts)
+                self.ranks = stack.enter_context(contextlib.closing(watched))
                 options["ranks"] = self.ranks.leader
             else:
                 options["tensor_parallel_size"] = count

@@ -256,7 +256,7 @@ class Transformers:
         for name, module in self.model.named_modules():
             if hasattr(module, ROUTER_BIAS):
                 experts = torch.from_numpy(routed[:, layer_of(name)].astype(np.int64))
-                bias = getattr(module, ROUTER_BIAS).repeat(len(experts), 1)
+                bias = getattr(module, ROUTER_BIAS).float().repeat(len(experts), 1)
                 setattr(
                     module,
                     ROUTER_BIAS,

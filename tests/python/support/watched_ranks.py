@@ -17,9 +17,10 @@ EXCHANGE = abi.field_type(abi.Ranks, "exchange")
 class WatchedRanks:
     """Unless a rank has been held up, closing fails if any of them did not end well.
 
-    Rank 0 calls `before_exchange` before each of its exchanges."""
+    Rank 0 calls `before_exchange` before each of its exchanges. The ranks claim to be on that
+    many `hosts`."""
 
-    def __init__(self, count, before_exchange=None):
+    def __init__(self, count, before_exchange=None, hosts=1):
         self.library = ctypes.CDLL(str(BUILD / "tests" / "c" / "libthread_transport.so"))
         self.library.thread_transport_create.restype = c_void_p
         self.library.thread_transport_table.restype = POINTER(abi.Ranks)
@@ -27,6 +28,9 @@ class WatchedRanks:
         self.before_exchange = before_exchange or (lambda: None)
         self.left, self.held_up, self.closing = [math.inf] * count, {}, threading.Event()
         self.tables = [self.table_of(rank) for rank in range(count)]
+        for table in self.tables:
+            table.on_this_host = count // hosts
+            table.index_on_host %= table.on_this_host
         self.leader = ctypes.pointer(self.tables[0])
         self.threads = ThreadPoolExecutor(count)
         self.followers = [

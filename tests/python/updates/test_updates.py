@@ -208,7 +208,7 @@ BAD_TENSORS = {
     "too few bytes": {"bytes": 77 * 37 * 2 - 1},
     "bytes of another type": {"dtype": Dtype.FLOAT32},
     "no type": {"dtype": Dtype.AUTO},
-    "an unknown type": {"dtype": 9},
+    "an unknown type": {"dtype": 15},
     "no data": {"data": None},
 }
 
