@@ -30,7 +30,8 @@ static const family *read_family(config_reader *reader) {
             found = *each;
     }
     if (found) {
-        config_note_value(reader, "model_type", found->model_type, strlen(found->model_type));
+        const char *computes = found->same_as ? found->same_as : found->model_type;
+        config_note_value(reader, "model_type", computes, strlen(computes));
         return found;
     }
     buffer known = {0};

@@ -62,6 +62,8 @@ typedef struct family {
     /* For a multimodal model, whose language model is described in `text_config`: the model_type
      * there, which a trainer's flat config.json has too. Otherwise NULL. */
     const char *text_model_type;
+    /* A family that computes the same, and whose name a trainer may save it under; or NULL. */
+    const char *same_as;
     /* What its checkpoints have for "model." in the tensors' names; or NULL. Either is taken. */
     const char *prefix;
     const respelling *respellings; /* further starts of names; or NULL */

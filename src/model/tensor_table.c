@@ -132,8 +132,26 @@ static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
+/* Any tensor of an extra module, its codes and scales too, in a layer that does without it. */
+static bool is_idle_extra(const tensor_table *self, const char *name) {
+    for (const tensor_name *row = self->names; row < self->names + self->name_count; row++) {
+        const tensor_entry *entry = &self->entries[row->tensor];
+        if (!entry->spec->is_extra)
+            continue;
+        char module[BERTH_NAME_BYTES];
+        int length = (int)(strrchr(row->pattern, '.') + 1 - row->pattern);
+        snprintf(module, sizeof module, "%.*s", length, row->pattern);
+        tensor_key key = {0};
+        if (match_start(self, module, name, &key) && key.layer < self->layers &&
+            self->lacks_extras[key.layer][entry->part])
+            return true;
+    }
+    return false;
+}
+
 bool tensor_is_skipped(const tensor_table *self, const char *name) {
     return ends_with(name, "rotary_emb.inv_freq") || tensor_is_unused_module(self, name) ||
+           is_idle_extra(self, name) ||
            (self->has_kv_scales && (ends_with(name, ".k_scale") || ends_with(name, ".v_scale")));
 }
 

@@ -131,8 +131,8 @@ bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_ke
 /* True for the tensors of a vision tower or of draft layers. */
 bool tensor_is_unused_module(const tensor_table *self, const char *name);
 
-/* True for what checkpoints carry and no forward pass reads: those, RoPE's buffers, and any
- * scales of the KV cache. */
+/* True for what checkpoints carry and no forward pass reads: those, RoPE's buffers, the extra
+ * tensors of a layer that does without them, and any scales of the KV cache. */
 bool tensor_is_skipped(const tensor_table *self, const char *name);
 
 /* The name that Berth reports for a unit: the first that its family lists for it alone. */

@@ -14,6 +14,7 @@ static const moe_rules moe = {
 
 const family kimi_k2_family = {
     .model_type = "kimi_k2",
+    .same_as = "deepseek_v3",
     .epsilon = 1e-6,
     .positions = 4096,
     .draft_layers_key = "num_nextn_predict_layers",

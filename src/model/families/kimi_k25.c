@@ -27,6 +27,7 @@ static const respelling respellings[] = {
 const family kimi_k25_family = {
     .model_type = "kimi_k25",
     .text_model_type = "kimi_k2",
+    .same_as = "deepseek_v3",
     .prefix = "language_model.model.",
     .respellings = respellings,
     .epsilon = 1e-6,

@@ -1,6 +1,6 @@
 #include "model/layers/mamba2.h"
 
-#include <math.h>
+#include <float.h>
 #include <string.h>
 
 #include "model/layers/recurrent.h"
@@ -51,10 +51,10 @@ static size_t read_expanded_head(config_reader *reader, size_t heads) {
     return 1;
 }
 
-/* Python writes a bare Infinity, and transformers 5 an object. */
+/* Python writes a bare Infinity, transformers 5 an object, and strict JSON a huge number. */
 static bool is_infinity(json_object *value) {
     const char *spelt = json_object_get_string(json_member(value, "__float__"));
-    return spelt ? strcmp(spelt, "Infinity") == 0 : json_object_get_double(value) == INFINITY;
+    return spelt ? strcmp(spelt, "Infinity") == 0 : json_object_get_double(value) >= FLT_MAX;
 }
 
 /* transformers clamps the time step in prefill but not in decode, so no other limit has a meaning.

@@ -21,11 +21,19 @@ typedef struct module {
     char dotted[BERTH_NAME_BYTES + 2]; /* the name, between two dots */
 } module;
 
-/* It goes by the name that the family's checkpoints give it, under one of their prefixes. */
+/* A matrix goes by the name that the family's checkpoints give it, under either of their prefixes.
+ * A wrapper's head has a third: configs that were written for its language model say lm_head. */
+static size_t count_spellings(const tensor_table *tensors, size_t tensor) {
+    return !tensors->prefix ? 1 : tensor == tensors->head ? 3 : 2;
+}
+
 static void add_module(module_list *self, tensor_key key, size_t spelling) {
-    module *added = &self->modules[self->count++];
     char name[BERTH_NAME_BYTES];
-    bool is_stacked = stacks_experts(tensor_alias(self->tensors, key, spelling, name)->orientation);
+    const tensor_name *row = tensor_alias(self->tensors, key, spelling, name);
+    if (!row)
+        return;
+    module *added = &self->modules[self->count++];
+    bool is_stacked = stacks_experts(row->orientation);
     const char *weight = strstr(name, ".weight");
     *added = (module){key, is_stacked, .length = weight ? (size_t)(weight - name) : strlen(name)};
     snprintf(added->dotted, sizeof added->dotted, ".%.*s.", (int)added->length, name);
@@ -33,8 +41,8 @@ static void add_module(module_list *self, tensor_key key, size_t spelling) {
 
 void modules_list(module_list *self, json_reader *reader, const tensor_table *tensors,
                   layer_marks *marks) {
-    *self = (module_list){reader, tensors, marks,
-                          .modules = calloc(2 * tensors->layers * tensors->count, sizeof(module))};
+    size_t most = count_spellings(tensors, tensors->head) * tensors->layers * tensors->count;
+    *self = (module_list){reader, tensors, marks, .modules = calloc(most, sizeof(module))};
     if (!self->modules) {
         reader_fail(reader, BERTH_NO_MEMORY, "out of memory for a list of modules");
         return;
@@ -45,9 +53,8 @@ void modules_list(module_list *self, json_reader *reader, const tensor_table *te
             if (!tensor_exists(tensors, key) || type_is_vector(type) ||
                 type == TYPE_STEERING_MATRIX)
                 continue;
-            add_module(self, key, 0);
-            if (tensors->prefix)
-                add_module(self, key, 1);
+            for (size_t spelling = 0; spelling < count_spellings(tensors, key.tensor); spelling++)
+                add_module(self, key, spelling);
         }
 }
 
@@ -100,6 +107,16 @@ static bool picks(const module_list *self, pattern_kind kind, const char *text, 
     }
 }
 
+/* A quantizer lists the modules as its own version of the model names them. */
+static const char *respell(const tensor_table *tensors, const char *text, char *room, size_t size) {
+    for (const respelling *row = tensors->respellings; row && row->given; row++)
+        if (strncmp(text, row->given, strlen(row->given)) == 0) {
+            snprintf(room, size, "%s%s", row->meant, text + strlen(row->given));
+            return room;
+        }
+    return text;
+}
+
 void modules_mark(module_list *self, pattern_kind kind, const char *text, uint8_t mark) {
     bool has_star = kind == PATTERN_PIECE && strchr(text, '*');
     self->comparisons += self->count * (kind == PATTERN_REGEX || has_star ? SLOW_COMPARISON : 1);
@@ -111,7 +128,8 @@ void modules_mark(module_list *self, pattern_kind kind, const char *text, uint8_
         mark_by_regex(self, text, mark);
         return;
     }
-    char piece[2 * BERTH_NAME_BYTES];
+    char respelled[2 * BERTH_NAME_BYTES], piece[2 * BERTH_NAME_BYTES];
+    text = respell(self->tensors, text, respelled, sizeof respelled);
     if (kind == PATTERN_PIECE) {
         text += text[0] == '.';
         int length = (int)strnlen(text, 200);

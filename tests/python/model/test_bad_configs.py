@@ -235,10 +235,10 @@ def test_a_bad_option_is_refused_by_name(model_a, word, options):
     ],
 )
 def test_what_a_hybrid_cannot_be_is_refused_by_name(tmp_path, family, changes, words):
-    write_json(
-        tmp_path / "config.json", published_config(family, time_step_limit=[0.0, float("inf")])
-    )
-    assert inspect(tmp_path).state_bytes > 0
+    for no_limit in (math.inf, 1e308):
+        config = published_config(family, time_step_limit=[0.0, no_limit])
+        write_json(tmp_path / "config.json", config)
+        assert inspect(tmp_path).state_bytes > 0
     edit_json(tmp_path / "config.json", **changes)
     with refused([Status.INVALID, Status.UNSUPPORTED], words):
         inspect(tmp_path)

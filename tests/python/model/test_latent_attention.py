@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support.agreement import TOLERANCE, largest_error
-from support.checkpoints import read_json, read_tensors, write_json
+from support.checkpoints import WEIGHTS_FILE, read_json, read_tensors, write_json
 from support.engine import Dtype, Finish, inspect
 from support.models import (
     VOCABULARY,
@@ -16,9 +16,10 @@ from support.models import (
     seeded,
     tiny_tokenizer,
 )
+from support.native import Status
 from support.processor import tuned_kernel_sets
 from support.quantized import FORMATS, make_checkpoint
-from support.traffic import answers, distributions, fresh, prompt_of, submit
+from support.traffic import answers, distributions, fresh, prompt_of, refused, submit
 
 ATTENTION = "model.layers.1.self_attn."
 
@@ -110,10 +111,37 @@ def test_what_a_float16_cache_cannot_hold_is_refused(start, models, altered, pow
     assert wide[0] == wide[1]
 
 
-def test_kimi_k2_is_deepseek_v3(models, altered, start):
-    folder = altered(models("deepseek_v3"), model_type="kimi_k2")
-    assert start(folder).info.family == b"kimi_k2"
-    assert fresh(folder) == fresh(models("deepseek_v3"))
+def test_a_layer_that_shares_picks_may_still_bring_an_indexer(start, models, altered):
+    """As when sharing is switched on for a checkpoint that was saved without it."""
+    folder, unshared = models("glm_moe_dsa"), models("glm_moe_dsa", index_topk_pattern="FFF")
+    tensors = read_tensors(unshared) | read_tensors(folder)
+    assert ATTENTION + "indexer.wk.weight" in tensors.keys() - read_tensors(folder).keys()
+    tensors[ATTENTION + "indexer.wk.weight_scale_inv"] = np.ones((1, 1), np.float32)
+    engine = start(altered(folder, tensors))
+    engine.update(tensors)
+    assert answers(engine) == fresh(folder)
+    for name in ("layers.0.self_attn.indexer.wk.scales", "layers.1.self_attn.indexer.wv.weight"):
+        with refused(Status.INVALID, name):
+            engine.update(tensors | {"model." + name: np.ones(1, np.float32)})
+
+
+@pytest.mark.parametrize("family", ["kimi_k2", "kimi_k25"])
+def test_kimi_is_deepseek_v3_and_takes_a_folder_that_says_so(models, altered, start, family):
+    """transformers has no class of its own for Kimi's language model, and saves DeepSeek's name."""
+    _, transformers = libraries()
+    engine = start(altered(models("deepseek_v3"), model_type=family))
+    assert engine.info.family == family.encode()
+    assert answers(engine) == fresh(models("deepseek_v3"))
+    trained = altered(models("deepseek_v3", seed=1), model_type="kimi_k2")
+    transformers.DeepseekV3Config.from_pretrained(trained).save_pretrained(
+        saved := altered(trained)
+    )
+    assert read_json(saved / "config.json")["model_type"] == "deepseek_v3"
+    for folder in (saved, trained):
+        engine.update_folder(folder)
+        assert answers(engine) == fresh(trained)
+    with refused(Status.INVALID, "model_type"):
+        engine.update_folder(altered(saved, model_type="glm4_moe_lite"))
 
 
 def test_kimi_k25_is_taken_as_published_as_saved_and_as_a_state_dict(start, altered, tmp_path):
@@ -154,7 +182,19 @@ def test_kimi_k25_is_taken_as_published_as_saved_and_as_a_state_dict(start, alte
     ]
     text = published_config("deepseek_v3", model_type="kimi_k2")
     text["quantization_config"] = FORMATS["ct w4a16"].config | {"ignore": ignored}
-    published = start(altered(made.folder, text_config=text, quantization_config=None))
+    published = start(folder := altered(made.folder, text_config=text, quantization_config=None))
     assert published.info.quantization == b"compressed-tensors W4A16"
     for name in published.names():
         assert np.array_equal(published.read(name, Dtype.FLOAT32), made.values[name]), name
+
+    def size_without_files(ignore):
+        text["quantization_config"]["ignore"] = ignore
+        (bare := altered(folder, text_config=text)).joinpath(WEIGHTS_FILE).unlink()
+        return inspect(bare).weights_bytes
+
+    expected = size_without_files(["re:.*lm_head", *ignored[1:]])
+    assert size_without_files(ignored) == expected > size_without_files(ignored[1:])
+    floats = [name.removesuffix(".weight") for name in published.names() if ".experts." not in name]
+    for spelling in ("language_model.model.blocks.", "model.language_model.layers."):
+        ignore = [name.replace("language_model.model.layers.", spelling) for name in floats]
+        assert ignore != floats and size_without_files(ignore) == expected
