@@ -24,10 +24,15 @@ static const char *after_prefix(const char *text, const char *prefix) {
     return text && strncasecmp(text, prefix, length) == 0 ? text + length : NULL;
 }
 
+/* Anthropic's clients send X-Api-Key, and some a token of their own beside it. */
+static bool has_key(const http_head *head, const char *key) {
+    return is_key(after_prefix(head_header(head, "Authorization"), "Bearer "), key) ||
+           is_key(head_header(head, "X-Api-Key"), key);
+}
+
 static berth_status check_key(const server_options *options, const http_head *head,
                               bool needs_admin, unsigned *code, berth_error *error) {
-    const char *given = after_prefix(head_header(head, "Authorization"), "Bearer ");
-    bool is_user = is_key(given, options->key), is_admin = is_key(given, options->admin_key);
+    bool is_user = has_key(head, options->key), is_admin = has_key(head, options->admin_key);
     if (is_admin || (is_user && !needs_admin))
         return BERTH_OK;
     *code = is_user ? HTTP_FORBIDDEN : HTTP_UNAUTHORIZED;

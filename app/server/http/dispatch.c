@@ -167,13 +167,23 @@ void request_run_handler(http_request *self) {
     finish_reply(self, status, &error);
 }
 
+static bool names_events(const http_request *self) {
+    return self->deferred.type && self->deferred.type->complete_error;
+}
+
 static void end_stream(http_request *self) {
-    buffer_append_text(&self->response.bytes, "data: [DONE]\n\n");
+    if (!names_events(self))
+        buffer_append_text(&self->response.bytes, "data: [DONE]\n\n");
     self->deferred.pending = false;
 }
 
 void request_fail_stream(http_request *self, const berth_error *error) {
-    response_add_error_event(&self->response, error_format_of(self), error);
+    json_object *event = response_error_event(&self->response, error_format_of(self), error);
+    if (names_events(self)) {
+        buffer_append_text(&self->response.bytes, "event: error\n");
+        self->deferred.type->complete_error(self->deferred.state, event);
+    }
+    response_add_event(&self->response, event);
     end_stream(self);
 }
 

@@ -75,11 +75,16 @@ void response_set_error(http_response *self, error_format *format, const berth_e
 }
 
 /* The headers have gone, so the status is in the event. */
-void response_add_error_event(http_response *self, error_format *format, const berth_error *error) {
+json_object *response_error_event(http_response *self, error_format *format,
+                                  const berth_error *error) {
     json_object *event = format(code_of(self, error), error->message, self->error_parameter);
     put_size(event, "berth_status", error->status);
+    response_note_error(self, error->message);
+    return event;
+}
+
+void response_add_event(http_response *self, json_object *event) {
     buffer_append_text(&self->bytes, "data: ");
     append_json(&self->bytes, event);
     buffer_append_text(&self->bytes, "\n\n");
-    response_note_error(self, error->message);
 }

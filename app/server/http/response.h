@@ -32,9 +32,13 @@ void response_set(http_response *self, unsigned code, const char *type, buffer *
 /* Releases `value`, where NULL stands for an allocation that failed. */
 void response_set_json(http_response *self, unsigned code, json_object *value);
 
-/* The first replaces the reply. The second is for a stream that has begun, and adds an event. */
+/* Replaces the reply. */
 void response_set_error(http_response *self, error_format *format, const berth_error *error);
-void response_add_error_event(http_response *self, error_format *format, const berth_error *error);
+
+/* For a stream that has begun. The first gives the JSON of an error, and the second takes it. */
+json_object *response_error_event(http_response *self, error_format *format,
+                                  const berth_error *error);
+void response_add_event(http_response *self, json_object *event);
 
 /* Tells the access log why the request failed. */
 void response_note_error(http_response *self, const char *message);

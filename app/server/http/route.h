@@ -106,6 +106,10 @@ typedef struct deferred_reply {
     berth_status (*stream)(http_request *request, void *state, bool last, buffer *events,
                            berth_error *error);
 
+    /* For a stream whose events have names ("event: ..."), and otherwise NULL. Such a stream has no
+     * "[DONE]", and an error is the event `error`, whose JSON this may add to. */
+    void (*complete_error)(void *state, json_object *event);
+
     /* Called exactly once, whatever happens: after the engine requests have ended, and before they
      * are closed. */
     void (*release)(void *state);

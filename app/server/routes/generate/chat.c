@@ -1,4 +1,6 @@
 /* OpenAI's /v1/chat/completions. */
+#include "app/server/routes/generate/chat.h"
+
 #include <inttypes.h>
 
 #include "app/server/routes/generate/finish_reason.h"
@@ -64,17 +66,23 @@ static void write_message(buffer *out, const choice_delta *delta, const berth_an
     written->calls = answer->call_count;
 }
 
-static berth_status write_chat(buffer *out, const choice_delta *delta, berth_error *error) {
-    const output_options *wanted = &delta->task->output;
+berth_status chat_read_answer(const choice_delta *delta, berth_answer *answer, berth_error *error) {
     size_t parsed = delta->written->text;
-    berth_answer answer = {.size = sizeof answer};
+    *answer = (berth_answer){.size = sizeof *answer};
     /* The parser keeps the text twice: while it holds it back, and as what it turned out to be. */
     if (!delta_may_keep(delta, 2 * (delta->sample.text_length - parsed)))
-        return BERTH_OK;
+        return fail(error, delta->job->write_error.status, "%s", delta->job->write_error.message);
     TRY(berth_parser_feed(delta->job->parser, delta->index, delta->sample.text + parsed,
-                          delta->sample.text_length - parsed, delta->last, &answer, error));
-    if (!wanted->parallel_calls)
-        answer.call_count = size_min(answer.call_count, 1);
+                          delta->sample.text_length - parsed, delta->last, answer, error));
+    if (!delta->task->output.parallel_calls)
+        answer->call_count = size_min(answer->call_count, 1);
+    return BERTH_OK;
+}
+
+static berth_status write_chat(buffer *out, const choice_delta *delta, berth_error *error) {
+    const output_options *wanted = &delta->task->output;
+    berth_answer answer;
+    TRY(chat_read_answer(delta, &answer, error));
     member_count(out, "index", delta->index);
     write_message(out, delta, &answer);
     member_chat_logprobs(out, delta);
@@ -108,11 +116,11 @@ static berth_status read_prompt(job_prompt *prompt, const generate_params *param
     return prompt_decode(prompt, request, error);
 }
 
-static berth_status submit_chat(http_request *request, const generate_params *params,
-                                berth_error *error) {
+berth_status chat_submit(http_request *request, const generate_params *params,
+                         const reply_format *format, job **created, berth_error *error) {
     json_object *body = http_body_json(request);
-    job *work = NULL;
-    TRY(reply_begin(request, &chat_format, 0, params->output.streamed, &work, error));
+    TRY(reply_begin(request, format, 0, params->output.streamed, created, error));
+    job *work = *created;
     job_prompt *prompt = &work->tasks[0].prompt;
     TRY(read_prompt(prompt, params, request, error));
 
@@ -131,9 +139,10 @@ static berth_status submit_chat(http_request *request, const generate_params *pa
 
 static berth_status handle_chat(http_request *request, berth_error *error) {
     generate_params params;
+    job *work = NULL;
     berth_status status = params_read(&params, request, CHAT, http_body_json(request), error);
     if (status == BERTH_OK)
-        status = submit_chat(request, &params, error);
+        status = chat_submit(request, &params, &chat_format, &work, error);
     params_free(&params);
     return status;
 }

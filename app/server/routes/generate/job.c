@@ -35,6 +35,8 @@ void job_destroy(job *self) {
         free(each->choices);
         free(each->id);
     }
+    if (self->format_state)
+        self->format->release(self->format_state);
     berth_parser_close(self->parser);
     buffer_free(&self->head);
     buffer_free(&self->prompt_logprob_list);

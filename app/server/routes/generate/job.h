@@ -38,6 +38,8 @@ typedef struct task {
 
 typedef struct choice_delta choice_delta;
 
+typedef berth_status choice_writer(buffer *out, const choice_delta *delta, berth_error *error);
+
 typedef struct reply_format {
     const char *id_prefix;
     const char *id_key;                /* NULL if choices stand alone, with no object around them */
@@ -46,13 +48,21 @@ typedef struct reply_format {
     bool opens_with_role; /* a stream opens each choice with an event that has no tokens */
 
     /* Writes the members of one choice. */
-    berth_status (*write)(buffer *out, const choice_delta *delta, berth_error *error);
+    choice_writer *write;
+
+    /* For an API whose events have names, and otherwise NULL. A stream then calls the first in
+     * place of `write`, for any number of whole events. The second is as in deferred_reply. */
+    choice_writer *write_events;
+    void (*complete_error)(const job *self, json_object *event);
+
+    void (*release)(void *state); /* of the job's `format_state`, or NULL */
 } reply_format;
 
 struct job {
     http_request *request;
     const service *served;
     const reply_format *format;
+    void *format_state;
     uint64_t nonce; /* random, for ids */
     int64_t created;
     double started;

@@ -29,5 +29,7 @@ berth_sampling params_sampling(const generate_params *self, size_t count) {
     if (rules.max_tokens == BERTH_REST_OF_CONTEXT && !self->fills_context &&
         size_add(count, usual) <= self->served->info.max_model_len)
         rules.max_tokens = usual;
+    if (self->cuts_length && size_add(count, rules.max_tokens) > self->served->info.max_model_len)
+        rules.max_tokens = BERTH_REST_OF_CONTEXT;
     return rules;
 }

@@ -40,6 +40,7 @@ typedef struct generate_params {
     const char *id;
     bool add_special;
     bool fills_context;  /* unless max_tokens is given */
+    bool cuts_length;    /* a max_tokens that the context has no room for, instead of failing */
     size_t prompt_limit; /* how many last tokens to keep; 0 for all, NOT_ASKED for all that fit */
     json_object *stop_strings, *stop_tokens;
 

@@ -26,15 +26,21 @@ static berth_status check_refusal(const job *self, berth_error *error) {
     return error->status;
 }
 
-static berth_status write_choice(buffer *out, const choice_delta *delta, berth_error *error) {
-    TRY(check_refusal(delta->job, error));
-    if (delta->reply.status != BERTH_OK)
-        return fail(error, delta->reply.status, "%s", delta->reply.message);
+static berth_status write_object(buffer *out, const choice_delta *delta, berth_error *error) {
     buffer_append_text(out, "{");
     TRY(delta->job->format->write(out, delta, error));
     if (delta->job->format->id_key && !delta->job->streamed)
         member_versions(out, delta);
     buffer_append_text(out, "}");
+    return BERTH_OK;
+}
+
+static berth_status write_choice(buffer *out, const choice_delta *delta, choice_writer *write,
+                                 berth_error *error) {
+    TRY(check_refusal(delta->job, error));
+    if (delta->reply.status != BERTH_OK)
+        return fail(error, delta->reply.status, "%s", delta->reply.message);
+    TRY(write(out, delta, error));
     choice *written = delta->written;
     written->begun = true;
     written->ended = delta->last;
@@ -125,7 +131,7 @@ static berth_status write_reply(buffer *out, job *self, berth_error *error) {
         for (size_t i = 0; i < each->choice_count; i++) {
             choice_delta delta = delta_read(self, each, i, index++);
             emit_comma(out);
-            TRY(write_choice(out, &delta, error));
+            TRY(write_choice(out, &delta, write_object, error));
         }
     }
     if (framed) {
@@ -148,13 +154,13 @@ static berth_status send_whole(http_request *request, void *state, berth_error *
     return status;
 }
 
-static berth_status write_event(buffer *events, const choice_delta *delta, berth_error *error) {
-    size_t start = events->length;
+static berth_status write_data_event(buffer *events, const choice_delta *delta,
+                                     berth_error *error) {
     bool framed = delta->job->format->id_key != NULL;
     buffer_append_text(events, "data: ");
     if (framed)
         open_choices(events, delta->job);
-    berth_status status = write_choice(events, delta, error);
+    berth_status status = write_choice(events, delta, write_object, error);
     if (status == BERTH_OK && framed) {
         close_choices(events, delta);
         if (delta->task->output.running_usage)
@@ -166,6 +172,14 @@ static berth_status write_event(buffer *events, const choice_delta *delta, berth
         status = check_length(events, delta, error);
     }
     buffer_append_text(events, framed ? "}\n\n" : "\n\n");
+    return status;
+}
+
+static berth_status write_event(buffer *events, const choice_delta *delta, berth_error *error) {
+    size_t start = events->length;
+    choice_writer *named = delta->job->format->write_events;
+    berth_status status =
+        named ? write_choice(events, delta, named, error) : write_data_event(events, delta, error);
     if (status != BERTH_OK)
         buffer_truncate(events, start);
     return status;
@@ -212,7 +226,7 @@ static berth_status send_events(http_request *request, void *state, bool last, b
         TRY(stream_task(self, each, index, events, error));
         index += each->choice_count;
     }
-    if (last && self->tasks[0].output.usage) {
+    if (last && self->tasks[0].output.usage && !self->format->write_events) {
         choice_delta longest = longest_choice(self);
         buffer_append_text(events, "data: ");
         open_choices(events, self);
@@ -224,6 +238,12 @@ static berth_status send_events(http_request *request, void *state, bool last, b
     return BERTH_OK;
 }
 
+static void complete_error(void *state, json_object *event) {
+    const job *self = state;
+    if (self->format->complete_error)
+        self->format->complete_error(self, event);
+}
+
 static void release(void *state) {
     job_destroy(state);
 }
@@ -232,9 +252,13 @@ berth_status reply_begin(http_request *request, const reply_format *format, size
                          bool streamed, job **created, berth_error *error) {
     static const deferred_reply writer = {
         .reply = send_whole, .stream = send_events, .release = release};
+    static const deferred_reply naming_writer = {.reply = send_whole,
+                                                 .stream = send_events,
+                                                 .complete_error = complete_error,
+                                                 .release = release};
     TRY(job_create(request, format, batch_size, streamed, created, error));
     job *self = *created;
-    http_defer(request, &writer, self, streamed);
+    http_defer(request, format->write_events ? &naming_writer : &writer, self, streamed);
     return reservation_add(&self->queued, sizeof *self + self->task_count * sizeof *self->tasks,
                            error);
 }
