@@ -105,6 +105,8 @@ int main(void) {
         self.sets[self.set_count++] = &emulated_avx2_vnni_kernels;
 #endif
     try_minifloats(&self);
+    for (size_t round = 0; round < 12; round++, self.used = 0)
+        try_quantizing_fp4(&self, round);
     for (size_t round = 0; round < 63; round++, self.used = 0)
         try_quantizing(&self, round);
     for (size_t round = 0; round < 324; round++, self.used = 0)

@@ -50,11 +50,41 @@ static void put_part(const trial *self, const matrix *shape, stored_part part, s
             "refused finite values");
 }
 
+static weight_format fp4_format(weight_codes codes) {
+    bool is_nvfp4 = codes == CODES_NVFP4;
+    return (weight_format){codes, is_nvfp4 ? BERTH_FLOAT8_E4M3 : BERTH_FLOAT8_E8M0,
+                           .group = is_nvfp4 ? NVFP4_GROUP : BLOCK};
+}
+
+/* Rows of any size, of zeros, and with halves that differ much. Some are too long for the tuned
+ * code to hold at once. */
+void try_quantizing_fp4(trial *self, size_t round) {
+    matrix shape = {.rows = pick(self, 16, 36),
+                    .columns = (round % 3 ? pick(self, 1, 4) : 18) * BLOCK,
+                    .format = fp4_format(round % 2 ? CODES_NVFP4 : CODES_MXFP4)};
+    berth_dtype dtype = pick_dtype(self);
+    size_t count = shape.rows * shape.columns;
+    float *plain = random_floats(self, count, dtype);
+    for (size_t row = 0; row < shape.rows; row++) {
+        int power = dtype == BERTH_FLOAT16 ? 0 : (int)pick(self, 0, 250) - 130;
+        for (size_t i = row * shape.columns; i < (row + 1) * shape.columns; i++)
+            plain[i] =
+                row % 9 == 0 ? plain[i] * 0 : ldexpf(plain[i], power - (int)(i / 16 % 5 * 4));
+    }
+    size_t bytes = packed_matrix_bytes(shape.rows, shape.columns, shape.format);
+    size_t spot = pick(self, 0, count - 1);
+    const void *expected = pack_with(self, self->sets[0], &shape, plain, dtype, spot);
+    for (size_t set = 1; set < self->set_count; set++) {
+        const void *packed = pack_with(self, self->sets[set], &shape, plain, dtype, spot);
+        require(self, memcmp(packed, expected, bytes) == 0, self->sets[set]->name,
+                "quantizes to FP4 otherwise than the reference");
+    }
+}
+
 known_matrix random_fp4_matrix(trial *self, size_t rows, size_t columns, weight_codes codes,
                                bool extreme) {
     bool is_nvfp4 = codes == CODES_NVFP4;
-    weight_format format = {codes, is_nvfp4 ? BERTH_FLOAT8_E4M3 : BERTH_FLOAT8_E8M0,
-                            .group = is_nvfp4 ? NVFP4_GROUP : BLOCK};
+    weight_format format = fp4_format(codes);
     size_t bytes = packed_matrix_bytes(rows, columns, format),
            groups = divide_up(columns, format.group);
     known_matrix made = {{memset(room_for(self, bytes), 0, bytes), rows, columns, format, NULL},

@@ -10,8 +10,8 @@ static size_t bytes_of(const matrix *shape) {
 
 /* Packs in pieces, from a source that is misaligned as a file's may be, after seeing a value that
  * isn't finite refused. */
-static void *pack_with(trial *self, const kernel_set *set, const matrix *shape, const float *plain,
-                       berth_dtype dtype, size_t spot) {
+void *pack_with(trial *self, const kernel_set *set, const matrix *shape, const float *plain,
+                berth_dtype dtype, size_t spot) {
     size_t rows = shape->rows, columns = shape->columns;
     char *source = (char *)room_for(self, rows * columns * 4 + 1) + 1;
     floats_convert(source, dtype, plain, BERTH_FLOAT32, rows * columns);

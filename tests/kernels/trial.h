@@ -99,8 +99,13 @@ known_matrix random_matrix(trial *self, size_t rows, size_t columns, weight_code
                            bool extreme);
 known_matrix random_fp4_matrix(trial *self, size_t rows, size_t columns, weight_codes codes,
                                bool extreme);
+/* Packs the values, once the set has refused them with a NaN or an infinity at `spot`. */
+void *pack_with(trial *self, const kernel_set *set, const matrix *shape, const float *plain,
+                berth_dtype dtype, size_t spot);
+
 void try_minifloats(trial *self);
 void try_quantizing(trial *self, size_t round);
+void try_quantizing_fp4(trial *self, size_t round);
 void try_rounding_set(trial *self, const kernel_set *set, size_t tokens);
 void try_matmul(trial *self, size_t round, size_t tokens);
 void try_latent_attention(trial *self, size_t round);

@@ -66,6 +66,7 @@ static bool is_finite(const square *block, berth_dtype dtype) {
                          : dtype == BERTH_BFLOAT16 ? 0x7f807f80
                                                    : 0x7c007c00;
     uint32_t ones = exponents & ~(exponents << 1), carries = 0;
+#pragma GCC unroll 4
     for (size_t at = 0; at < SQUARE_BYTES; at += sizeof carries) {
         uint32_t word;
         memcpy(&word, (const char *)block + at, sizeof word);
@@ -76,6 +77,7 @@ static bool is_finite(const square *block, berth_dtype dtype) {
 
 static void store_lines(char *to, const void *from, size_t bytes) {
 #ifdef __SSE2__
+#pragma GCC unroll 4                                    /* a cache line */
     for (size_t at = 0; at < bytes; at += sizeof(quad)) /* non-temporal: no read first */
         _mm_stream_si128((__m128i *)(to + at), (__m128i)quad_load((const char *)from + at));
 #else
@@ -127,8 +129,7 @@ static bool pack_panel(strip_quantizer *quantize, char *to, const matrix *shape,
     weight_format format = shape->format;
     if (!format.codes)
         return pack_floats(to, format.dtype, from);
-    if (quantize && !CODES_ARE_FP4(format.codes) && from->rows == PANEL &&
-        from->columns % BLOCK == 0)
+    if (quantize && from->rows == PANEL && from->columns % BLOCK == 0)
         return quantize(to, shape, from);
     return quantize_panel(to, shape, from->rows, from->values, from->dtype);
 }

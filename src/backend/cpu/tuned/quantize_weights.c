@@ -249,9 +249,77 @@ INLINE bool quantize_groups(variant kind, char *to, const matrix *shape, const s
     return next.finite;
 }
 
+/* ---- FP4, whose scales need no search ---------------------------------------------------- */
+
+INLINE word_vector nearest_fp4(vector value) {
+    vector size = vector_min(magnitude(value), vector_splat(6));
+    word_vector bits = (word_vector)size;
+    word_vector normal = (bits - (126U << 23) + 0x1fffff + (bits >> 22 & 1)) >> 22;
+    word_vector subnormal = (word_vector)(size + 0x1p22F) & 3; /* floats there are 0.5 apart */
+    return (word_vector)choose(size < 1, (vector)subnormal, (vector)normal) |
+           ((word_vector)value >> 28 & 8);
+}
+
+/* Writes the scales and codes of vector `index`, for the group at input `first` of the run. */
+INLINE void store_fp4(variant kind, char *header, weight_format format, const char *run,
+                      size_t first, size_t index, vector row_scales) {
+    size_t end = first + (kind.codes == CODES_NVFP4 ? NVFP4_GROUP : BLOCK);
+    vector peaks = vector_splat(0);
+    for (size_t i = first; i < end; i += 2)
+        peaks = vector_max(peaks, vector_max(magnitude(value_at(kind, run, i, 0, index)),
+                                             magnitude(value_at(kind, run, i, 1, index))));
+    vector scales = {0};
+    uint8_t codes[LANES];
+    for (size_t lane = 0; lane < LANES; lane++) {
+        codes[lane] = (uint8_t)fp4_scale_code(kind.codes, peaks[lane], row_scales[lane]);
+        scales[lane] =
+            kind.codes == CODES_NVFP4 ? e4m3_widen(codes[lane]) : e8m0_widen(codes[lane]);
+    }
+    memcpy(header + first % BLOCK / NVFP4_GROUP * PANEL + index * LANES, codes, LANES);
+    vector inverse = inverse_of(scales * row_scales);
+    for (; first < end; first += 8) {
+        word_vector word = {0};
+        UNROLL for (size_t i = 0; i < 8; i++) {
+            word |= nearest_fp4(value_at(kind, run, first, i, index) * inverse)
+                    << (i % 4 * 8 + (i & 4));
+        }
+        size_t at = header_bytes(format) + code_index(kind.codes, index * LANES, first % BLOCK);
+        vector_store(header + at, (vector)word);
+    }
+}
+
+INLINE bool quantize_fp4(variant kind, char *to, const matrix *shape, const strip *from,
+                         char *run) {
+    group row = {from, .blocks = from->columns / BLOCK, .run = run, .finite = true};
+    bool has_row_scales = kind.codes == CODES_NVFP4;
+    vector row_scales[PANEL_VECTORS] = {0};
+    if (has_row_scales)
+        find_peaks(kind, &row, row_scales);
+    for (size_t index = 0; index < PANEL_VECTORS; index++)
+        for (size_t lane = 0; lane < LANES; lane++)
+            row_scales[index][lane] =
+                has_row_scales ? nvfp4_row_scale(fabsf(row_scales[index][lane])) : 1;
+    if (has_row_scales)
+        memcpy(to + panel_bytes(shape) - row_scales_bytes(kind.codes), row_scales,
+               sizeof row_scales);
+    size_t bytes = group_bytes(shape);
+    for (size_t block = 0; block < row.blocks; block += RUN_BLOCKS) {
+        size_t inputs = fill_run(kind, &row, block, has_row_scales);
+        for (size_t first = 0; first < inputs; first += shape->format.group)
+            for (size_t index = 0; index < PANEL_VECTORS; index++)
+                store_fp4(kind, to + (block + first / BLOCK) * bytes, shape->format, run, first,
+                          index, row_scales[index]);
+    }
+    return row.finite;
+}
+
 INLINE bool quantize_from(berth_dtype dtype, char *to, const matrix *shape, const strip *from,
                           char *run) {
     bool coarse = shape->format.dtype == BERTH_FLOAT16;
+    if (shape->format.codes == CODES_MXFP4)
+        return quantize_fp4((variant){CODES_MXFP4, dtype, false}, to, shape, from, run);
+    if (shape->format.codes == CODES_NVFP4)
+        return quantize_fp4((variant){CODES_NVFP4, dtype, false}, to, shape, from, run);
     if (shape->format.codes == CODES_FP8)
         return quantize_groups((variant){CODES_FP8, dtype, false}, to, shape, from, run);
     if (shape->format.codes == CODES_INT8)
