@@ -29,6 +29,33 @@ json_object *openai_error(unsigned code, const char *message, const char *parame
     return reply;
 }
 
+static const char *anthropic_error_type(unsigned code) {
+    switch (code) {
+    case HTTP_UNAUTHORIZED:
+        return "authentication_error";
+    case HTTP_FORBIDDEN:
+        return "permission_error";
+    case HTTP_NOT_FOUND:
+        return "not_found_error";
+    case HTTP_CONTENT_TOO_LARGE:
+        return "request_too_large";
+    case HTTP_TOO_MANY_REQUESTS:
+        return "rate_limit_error";
+    default:
+        return code < HTTP_INTERNAL_ERROR ? "invalid_request_error" : "api_error";
+    }
+}
+
+json_object *anthropic_error(unsigned code, const char *message, const char *parameter) {
+    (void)parameter;
+    json_object *reply = json_object_new_object();
+    put_text(reply, "type", "error");
+    json_object *details = put_object(reply, "error");
+    put_text(details, "type", anthropic_error_type(code));
+    put_text(details, "message", message);
+    return reply;
+}
+
 json_object *sglang_error(unsigned code, const char *message, const char *parameter) {
     (void)code, (void)parameter;
     json_object *reply = json_object_new_object();

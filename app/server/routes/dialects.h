@@ -6,9 +6,10 @@
 
 error_format
     openai_error; /* {"error": {"message", "type", "param", "code"}}; vLLM's and Berth's too */
-error_format sglang_error;  /* {"error": {"message"}} */
-error_format success_false; /* {"success": false, "message"}, from SGLang's weight routes */
-error_format plain_error;   /* {"error": "message"}, from vLLM's pause and resume */
+error_format anthropic_error; /* {"type": "error", "error": {"type", "message"}} */
+error_format sglang_error;    /* {"error": {"message"}} */
+error_format success_false;   /* {"success": false, "message"}, from SGLang's weight routes */
+error_format plain_error;     /* {"error": "message"}, from vLLM's pause and resume */
 
 /* SGLang's {"success": true, "message"}, for the caller to add to. */
 json_object *success_object(const char *message);

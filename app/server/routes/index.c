@@ -33,6 +33,8 @@ static const route page_routes[] = {
 const route_table route_tables[] = {
     {"Generating", completion_routes},
     {NULL, chat_routes},
+    {NULL, responses_routes},
+    {NULL, messages_routes},
     {NULL, sglang_generate_routes},
     {NULL, tokenize_routes},
     {"Asking", info_routes},

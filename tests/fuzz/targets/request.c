@@ -14,10 +14,20 @@
 #include "fuzz.h"
 
 /* No other route: those would read any path, or hold the next input by a pause. */
-static const char *const routes[] = {
-    "/v1/completions", "/v1/chat/completions", "/inference/v1/generate", "/generate",
-    "/tokenize",       "/detokenize",          "/berth/experts",         "/berth/rebalance",
-    "/abort_request",  "/get_weights_by_name", "/update_weight_version"};
+static const char *const routes[] = {"/v1/completions",
+                                     "/v1/chat/completions",
+                                     "/inference/v1/generate",
+                                     "/generate",
+                                     "/tokenize",
+                                     "/detokenize",
+                                     "/berth/experts",
+                                     "/berth/rebalance",
+                                     "/abort_request",
+                                     "/get_weights_by_name",
+                                     "/update_weight_version",
+                                     "/v1/responses",
+                                     "/v1/messages",
+                                     "/v1/messages/count_tokens"};
 
 static service served = {.model = "m",
                          .name = "m",
@@ -100,7 +110,7 @@ static bool check_reply(buffer reply) {
     REQUIRE(code == 200 || code == 400 || code == 404 || code == 413);
     char *body = strstr(reply.data, "\r\n\r\n") + strlen("\r\n\r\n");
     for (char *line; (line = strtok_r(body, "\n", &body));)
-        if (strcmp(line, "data: [DONE]") != 0)
+        if (strcmp(line, "data: [DONE]") != 0 && strncmp(line, "event: ", 7) != 0)
             check_json(strncmp(line, "data: ", 6) == 0 ? line + 6 : line);
     return code == 200;
 }

@@ -149,16 +149,26 @@ static void write_token_position(buffer *out, const choice_delta *delta, scored_
     buffer_append_text(out, "]}");
 }
 
+static void emit_positions(buffer *out, const choice_delta *delta, size_t start,
+                           position_writer *write) {
+    buffer_append_text(out, "[");
+    for (size_t at = start; at < delta->sample.token_count && delta_fits(delta, out->length); at++)
+        write(out, delta, output_score(delta, at, delta->task->output.logprobs));
+    buffer_append_text(out, "]");
+}
+
+void emit_chat_logprobs(buffer *out, const choice_delta *delta, size_t start) {
+    emit_positions(out, delta, start, write_chat_position);
+}
+
 static void member_content(buffer *out, const choice_delta *delta, position_writer *write) {
     if (delta->task->output.logprobs == NOT_ASKED) {
         member_text(out, "logprobs", NULL);
         return;
     }
-    buffer_append_text(out, ",\"logprobs\":{\"content\":[");
-    for (size_t at = delta->written->tokens;
-         at < delta->sample.token_count && delta_fits(delta, out->length); at++)
-        write(out, delta, output_score(delta, at, delta->task->output.logprobs));
-    buffer_append_text(out, "]}");
+    buffer_append_text(out, ",\"logprobs\":{\"content\":");
+    emit_positions(out, delta, delta->written->tokens, write);
+    buffer_append_text(out, "}");
 }
 
 void member_chat_logprobs(buffer *out, const choice_delta *delta) {

@@ -8,6 +8,9 @@
 void member_completion_logprobs(buffer *out, const choice_delta *delta);
 void member_chat_logprobs(buffer *out, const choice_delta *delta);
 
+/* The list in a chat's, for the tokens from `start` on. The request must have asked for it. */
+void emit_chat_logprobs(buffer *out, const choice_delta *delta, size_t start);
+
 /* The `logprobs` of /inference/v1/generate. */
 void member_token_logprobs(buffer *out, const choice_delta *delta);
 
