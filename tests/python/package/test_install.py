@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,7 @@ def built(kind, folder):
         run("make", "wheel", f"BUILD={folder}", cwd=ROOT)
         (wheel,) = (folder / "wheel").iterdir()
         assert re.fullmatch(rf"berth_moe-{VERSION}-py3-none-manylinux_2_\d+_\w+\.whl", wheel.name)
+        assert "berth_moe.libs/" not in zipfile.ZipFile(wheel).namelist(), "libraries come twice"
         return wheel
     run(sys.executable, "-m", "venv", folder / "builder")
     run(folder / "builder/bin/pip", "install", "build")
