@@ -279,6 +279,15 @@ typedef struct berth_options {
      * this process, with a GPU or a share of the cores each, and split the model as any ranks do,
      * whichever of the two is set. With `ranks`, leave both at 0 or have them agree with it. */
     size_t tensor_parallel_size, data_parallel_size;
+
+    size_t kv_cache_bytes; /* the KV capacity in bytes, where max_total_tokens is left at 0 */
+
+    /* A JSON object of up to 4 KiB, whose keys replace those of config.json, an update's too. */
+    const char *hf_overrides;
+
+    /* Where berth_info's sampling comes from: "auto" for the model's generation_config.json, "vllm"
+     * for nowhere, or another folder. The second is a JSON object of values that win over it. */
+    const char *generation_config, *override_generation_config;
 } berth_options;
 
 /* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
@@ -330,6 +339,11 @@ typedef struct berth_info {
     /* Layers with a sliding window or an indexer attend to at most `reach` positions. These are
      * their shares of position_flops and position_bytes. */
     size_t reach, reach_flops, reach_bytes;
+
+    /* More of the suggested sampling. The last three come only from override_generation_config. */
+    bool suggests_greedy; /* the temperature of 0 is meant */
+    double presence_penalty, frequency_penalty;
+    size_t max_new_tokens; /* a limit on every answer, or 0 */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
@@ -413,7 +427,8 @@ BERTH_API berth_status berth_args_open(berth_options *options, berth_args **args
 BERTH_API void berth_args_close(berth_args *args);
 
 /* `name` is a flag, or a keyword such as "max_num_seqs"; BERTH_NOT_FOUND if it is neither. `value`
- * is as on a command line, and "true" or "false" for a switch. */
+ * is as on a command line, and "true" or "false" for a switch. As in vLLM, "--no-NAME" turns a
+ * switch off, and "--NAME.KEY" sets one key of a value that the help calls JSON. */
 BERTH_API berth_status berth_args_set(berth_args *args, const char *name, const char *value,
                                       berth_error *error);
 
@@ -422,7 +437,12 @@ BERTH_API berth_status berth_args_set(berth_args *args, const char *name, const 
 BERTH_API berth_status berth_args_finish(berth_args *args, const char **warning,
                                          berth_error *error);
 
-/* Sets redundant_experts and the placement. The options must have their model and ranks by now. */
+/* Lists what the user should know about options that were accepted but have no effect, such as
+ * another engine's speculation. The texts are static. NULL past the last. */
+BERTH_API const char *berth_args_note(const berth_args *args, size_t index);
+
+/* Checks the options against the model, and sets redundant_experts and the placement. The options
+ * must have their model and ranks by now. */
 BERTH_API berth_status berth_args_place_experts(berth_args *args, berth_error *error);
 
 /* ---- Generating ---------------------------------------------------------------------------- */
@@ -566,6 +586,9 @@ typedef struct berth_reply {
     const float *prompt_logprobs;        /* of each token given those before it; the first is NaN */
     const berth_token_value *prompt_top; /* [scored_tokens][top_logprobs]; the first row is empty */
     const uint32_t *prompt_ranks; /* of each token, from 1 for the likeliest; the first is 0 */
+
+    /* In seconds of CLOCK_MONOTONIC, or 0 for what has not happened yet. */
+    double queued_at, scheduled_at, first_token_at, last_token_at;
 } berth_reply;
 
 typedef enum berth_finish {

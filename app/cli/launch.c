@@ -1,10 +1,13 @@
 #include "app/cli/launch.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "app/cli/mpirun.h"
 #include "app/common/output.h"
+#include "app/common/sampling.h"
+#include "base/buffer.h"
 #include "base/error.h"
 #include "base/floats.h"
 
@@ -28,18 +31,18 @@ static berth_status parse_option(const flag *self, const char *text, void *field
 
 static bool option_as_flag(berth_option_scope scope, size_t index, flag *made) {
     berth_option option = {.size = sizeof option};
-    for (size_t i = 0; berth_option_describe(i, &option); i++)
-        if (option.scope == scope && index-- == 0) {
-            *made = (flag){.name = option.name,
-                           .value = option.value,
-                           .parse = parse_option,
-                           .offset = made->offset,
-                           .help = option.help,
-                           .many = option.is_list,
-                           .default_text = option.default_text};
-            return true;
-        }
-    return false;
+    if (!berth_option_describe(index, &option))
+        return false;
+    *made = option.scope != scope ? (flag){.name = ""}
+                                  : (flag){.name = option.name,
+                                           .value = option.value,
+                                           .parse = parse_option,
+                                           .offset = made->offset,
+                                           .help = option.help,
+                                           .many = option.is_list,
+                                           .default_text = option.default_text,
+                                           .has_forms = true};
+    return true;
 }
 
 static bool generate_engine_flag(size_t index, flag *made) {
@@ -54,8 +57,44 @@ bool generate_serving_flag(size_t index, flag *made) {
     return option_as_flag(BERTH_SERVING_FLAG, index, made);
 }
 
+/* The Hub's client takes its settings from the environment, as huggingface_hub does. */
+static berth_status set_variable(const char *variable, const flag *self, const char *text,
+                                 berth_error *error) {
+    TRY(parse_text(self, text, &(const char *){NULL}, error));
+    return setenv(variable, text, true) == 0 ? BERTH_OK : fail_memory(error, self->name);
+}
+
+static berth_status parse_download_dir(const flag *self, const char *text, void *field,
+                                       berth_error *error) {
+    (void)field;
+    return set_variable("HF_HUB_CACHE", self, text, error);
+}
+
+static berth_status parse_hf_token(const flag *self, const char *text, void *field,
+                                   berth_error *error) {
+    (void)field;
+    return set_variable("HF_TOKEN", self, text, error);
+}
+
+static berth_status check_tokenizer(const void *field, const char *model, berth_error *error) {
+    const char *tokenizer = *(const char *const *)field;
+    if (!tokenizer || strcmp(tokenizer, model) == 0)
+        return BERTH_OK;
+    return fail(error, BERTH_UNSUPPORTED,
+                "--tokenizer is %.200s, but Berth reads the model's own; copy its files into the "
+                "model's folder",
+                tokenizer);
+}
+
 /* clang-format off */
 const flag engine_flags[] = {
+    {.name = "--model", .alias = "--model-path", .value = "MODEL", .is_operand = true},
+    {.name = "--tokenizer", .alias = "--tokenizer-path", .value = "MODEL", .parse = parse_text,
+     .offset = offsetof(launch, tokenizer), .check = check_tokenizer},
+    {.name = "--download-dir", .value = "FOLDER", .parse = parse_download_dir,
+     .help = "The cache of Hub models, in place of HF_HUB_CACHE"},
+    {.name = "--hf-token", .value = "TOKEN", .parse = parse_hf_token,
+     .help = "For the Hub, in place of HF_TOKEN"},
     {.name = "--revision", .value = "REV", .parse = parse_text,
      .offset = offsetof(launch, revision),
      .help = "Branch, tag or commit of a Hub model (default: main)"},
@@ -79,6 +118,8 @@ berth_status launch_resolve(launch *self, const char *model, hub_files files, be
     TRY(berth_args_finish(self->args, &warning, error));
     if (warning)
         notice("%s", warning);
+    for (size_t i = 0; berth_args_note(self->args, i); i++)
+        notice("%s", berth_args_note(self->args, i));
     self->options.model = self->folder;
     if (!self->options.ranks)
         self->options.ranks = mpirun_ranks();
@@ -113,6 +154,24 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("the checkpoint's %s weights are served as %s", dtype_name(info->stored_dtype),
                dtype_name(info->dtype));
     return BERTH_OK;
+}
+
+void launch_announce_sampling(const launch *self, const berth_info *info) {
+    buffer values = {0};
+    berth_sampling_field field;
+    for (size_t i = 0; sampling_field_at(i, &field); i++) {
+        double value = sampling_suggestion(&field, info, field.fallback);
+        if (value != field.fallback)
+            buffer_format(&values, ", %s %.10g", field.name, value);
+    }
+    if (info->max_new_tokens)
+        buffer_format(&values, ", max_new_tokens %zu", info->max_new_tokens);
+    if (values.data)
+        notice("default sampling is %s%s", values.data + strlen(", "),
+               self->options.override_generation_config
+                   ? ", with --override-generation-config"
+                   : ", from generation_config.json; --generation-config vllm turns that off");
+    buffer_free(&values);
 }
 
 bool is_quantized(const berth_info *info) {

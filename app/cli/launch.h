@@ -15,7 +15,7 @@ enum { MEASURING_KV_TOKENS = 4096, MEASURING_STATES = 16 };
 typedef struct launch {
     berth_options options;
     berth_args *args; /* fills in `options`; flags_release closes it */
-    const char *revision;
+    const char *revision, *tokenizer;
     char folder[PATH_MAX];
 } launch;
 
@@ -36,6 +36,9 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
 
 /* Says what is running: in `reply`, or without one as a line on stdout. */
 void launch_describe(const launch *self, const berth_info *info, json_object *reply);
+
+/* Says on stderr which default sampling is not vLLM's, if any. */
+void launch_announce_sampling(const launch *self, const berth_info *info);
 
 bool is_quantized(const berth_info *info);
 

@@ -38,7 +38,9 @@ static berth_sampling with_suggestions(const run_settings *settings, const berth
     berth_sampling_field field;
     for (size_t i = 0; sampling_field_at(i, &field); i++)
         if (field.suggestion && !settings->is_given[field.offset])
-            sampling_store(&field, sampling_suggestion(&field, info), &sampling);
+            sampling_store(&field, sampling_suggestion(&field, info, 0), &sampling);
+    if (info->max_new_tokens && sampling.max_tokens == BERTH_REST_OF_CONTEXT)
+        sampling.max_tokens = info->max_new_tokens;
     sampling.stop_strings = settings->stop_strings;
     return sampling;
 }
@@ -123,6 +125,7 @@ static berth_status talk(chat *self, const run_settings *settings, berth_error *
                     "tokenizer_config.json, so it can't read text",
                     folder);
     self->sampling = with_suggestions(settings, &self->info);
+    launch_announce_sampling(&settings->engine, &self->info);
     self->history.tokenizer = tokenizer;
     return settings->prompt ? take_turn(self, settings->prompt, strlen(settings->prompt), error)
                             : converse(self, error);

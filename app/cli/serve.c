@@ -18,6 +18,7 @@ typedef struct serve_settings {
     server_options options;
     service served;
     berth_chat_options template;
+    atomic_size_t seeds_drawn;
 } serve_settings;
 
 static berth_status parse_logprobs_mode(const flag *self, const char *text, void *field,
@@ -43,6 +44,27 @@ static berth_status parse_max_logprobs(const flag *self, const char *text, void 
     if (strcmp(text, "-1") != 0)
         return parse_size(self, text, field, error);
     *(size_t *)field = BERTH_MAX_TOP_LOGPROBS;
+    return BERTH_OK;
+}
+
+static berth_status parse_name(const flag *self, const char *text, void *field,
+                               berth_error *error) {
+    service *served = field;
+    if (!served->name)
+        return parse_text(self, text, &served->name, error);
+    if (served->other_name_count == MOST_OTHER_NAMES)
+        return fail(error, BERTH_INVALID, "%s takes at most %d names", self->name,
+                    MOST_OTHER_NAMES + 1);
+    return parse_text(self, text, &served->other_names[served->other_name_count++], error);
+}
+
+static berth_status parse_seed(const flag *self, const char *text, void *field,
+                               berth_error *error) {
+    serve_settings *settings = field;
+    if (!read_digits(text, strlen(text), &settings->served.seed))
+        return fail(error, BERTH_INVALID, "%s is \"%s\", but must be a whole number below 2^64",
+                    self->name, text);
+    settings->served.seeds_drawn = &settings->seeds_drawn;
     return BERTH_OK;
 }
 
@@ -119,6 +141,7 @@ static berth_status open_and_run(serve_settings *self, resources *held, berth_er
     served->folder = self->engine.folder;
     served->tokenizer = berth_get_tokenizer(served->engine);
     served->chat = served->tokenizer ? held->chat : NULL;
+    launch_announce_sampling(&self->engine, &served->info);
     launch_describe(&self->engine, &served->info, NULL);
     return server_run(served, &self->options, &held->port, error);
 }
@@ -154,13 +177,20 @@ static const flag server_flags[] = {
      .help = "Who may do those without a key (default: loopback alone)"},
     {.name = "--trust-request-chat-template", .parse = parse_switch, AT(served.trusts_templates),
      .help = "Run a request's own chat_template"},
-    {.name = "--served-model-name", .value = "NAME", .parse = parse_text, AT(served.name),
-     .help = "What clients call the model (default: MODEL)"},
+    {.name = "--served-model-name", .value = "NAME...", .parse = parse_name, AT(served),
+     .many = true, .yields_to_operand = true,
+     .help = "What clients call the model; replies give the first (default: MODEL)"},
+    {.name = "--seed", .value = "N", .parse = parse_seed,
+     .help = "Seeds the requests that have none, in the order of their arrival"},
+    {.name = "--random-seed", .value = "N", .parse = parse_seed},
+    {.name = "--return-tokens-as-token-ids", .parse = parse_switch, AT(served.tokens_as_ids),
+     .help = "On OpenAI's routes, logprobs name tokens by id unless a request says otherwise"},
     {.name = "--logprobs-mode", .value = "raw_logprobs|processed_logprobs",
      .parse = parse_logprobs_mode, AT(served),
      .help = "For every route (default: as the route's own engine has it)"},
     {.name = "--disable-access-log", .parse = parse_switch, AT(options.quiet),
      .help = "Log only the requests that fail, and changes of state"},
+    {.name = "--disable-uvicorn-access-log", .parse = parse_switch, AT(options.quiet)},
     {.name = "--enable-sleep-mode", .parse = parse_switch, AT(served.sleep_mode),
      .help = "Always works; echoed by /server_info"},
     {.name = "--enable-memory-saver", .parse = parse_switch, AT(served.memory_saver),

@@ -15,10 +15,13 @@ void sampling_store(const berth_sampling_field *field, double value, berth_sampl
         *(double *)member = value;
 }
 
-double sampling_suggestion(const berth_sampling_field *field, const berth_info *info) {
+double sampling_suggestion(const berth_sampling_field *field, const berth_info *info,
+                           double otherwise) {
     const void *member = (const char *)info + field->suggestion;
     if (!field->suggestion)
-        return 0;
-    return field->kind == BERTH_FIELD_COUNT ? (double)*(const size_t *)member
-                                            : *(const double *)member;
+        return otherwise;
+    double value = field->kind == BERTH_FIELD_COUNT ? (double)*(const size_t *)member
+                                                    : *(const double *)member;
+    return value != 0 || (member == &info->temperature && info->suggests_greedy) ? value
+                                                                                 : otherwise;
 }

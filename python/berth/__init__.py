@@ -1,5 +1,9 @@
 """Berth: Mixture-of-Experts inference on weights that change while it runs."""
 
+from typing import Any
+
+from . import engine_args, inputs
+from ._library import call_raw
 from ._prompts import TextPrompt, TokensPrompt
 from .async_llm import AsyncLLM
 from .errors import BerthError, BusyError, ConflictError, IncompleteError, InvalidError
@@ -11,12 +15,15 @@ from .sampling_params import RequestOutputKind, SamplingParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "BerthError",
     "BusyError",
     "CompletionOutput",
     "ConflictError",
     "Engine",
+    "EngineArgs",
     "EngineStatus",
     "IncompleteError",
     "InvalidError",
@@ -28,4 +35,16 @@ __all__ = [
     "SamplingParams",
     "TextPrompt",
     "TokensPrompt",
+    "inputs",
 ]
+
+AsyncLLMEngine = AsyncLLM
+
+
+def __getattr__(name: str) -> Any:
+    """These need the library, which an import does not load."""
+    if name == "__version__":
+        return call_raw("version").decode()
+    if name in engine_args.NAMES:
+        return getattr(engine_args, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,7 @@ from .sampling_params import SamplingParams
 
 def _body(inputs: RequestInputs) -> dict[str, Any]:
     body = dataclasses.asdict(inputs.params)
-    del body["output_kind"]
+    del body["output_kind"], body["logprob_token_ids"], body["truncate_prompt_tokens"]
     if body.pop("return_routed_experts"):
         body["routed_experts_format"] = "vllm"
     else:

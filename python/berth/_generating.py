@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole_number
 from ._prompts import Conversation, Prompt, RequestInputs, as_prompt_list
+from ._scoring import add_scored_ids
 from ._threads import POLL_SECONDS
 from .errors import BusyError, invalid, logger
 from .outputs import EngineStatus, RequestOutput
@@ -55,9 +56,13 @@ class Generating(abc.ABC):
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers each prompt, in order. Any exception, Ctrl-C too, cancels them all."""
         refuse_if_asked("lora_request", lora_request)
+        tokenizing = dict(tokenization_kwargs or {})
+        kept = tokenizing.pop("truncate_prompt_tokens", None)
+        refuse_if_asked("tokenization_kwargs", tokenizing)
         prompts = as_prompt_list(prompts)
         each: Sequence[SamplingParams | None] = (
             sampling_params
@@ -67,12 +72,17 @@ class Generating(abc.ABC):
         if len(each) != len(prompts):
             raise invalid(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
         names = map(str, self._request_numbers)
-        batch = list(map(self._prepare, prompts, each, names))
-        if not use_tqdm:
-            return self._run(batch, lambda: None)
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with make_bar(total=len(batch), desc="Processed prompts") as bar:
-            return self._run(batch, lambda: bar.update(1))
+        batch = list(map(self._prepare, prompts, each, names, itertools.repeat(kept)))
+        if use_tqdm:
+            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            with make_bar(total=len(batch), desc="Processed prompts") as bar:
+                outputs = self._run(batch, lambda: bar.update(1))
+        else:
+            outputs = self._run(batch)
+        for inputs, output in zip(batch, outputs, strict=True):
+            if inputs.scored_ids:
+                add_scored_ids(inputs, output, self._run)
+        return outputs
 
     def chat(
         self,
@@ -100,8 +110,9 @@ class Generating(abc.ABC):
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def _prepare(
-        self, prompt: Prompt, given: SamplingParams | None, request_id: str
+        self, prompt: Prompt, given: SamplingParams | None, request_id: str, kept: int | None = None
     ) -> RequestInputs:
+        """`kept` is a truncate_prompt_tokens that wins over that of `given`."""
         if not isinstance(given, SamplingParams | None):
             kind = f"{type(given).__module__}.{type(given).__name__}"
             raise invalid(f"sampling_params is a {kind}, but must be a berth.SamplingParams")
@@ -120,7 +131,13 @@ class Generating(abc.ABC):
         if salt is not None:
             c_text("cache_salt", salt)
 
-        params = dataclasses.replace(given or SamplingParams())  # checks what was set since
+        changes: dict[str, Any] = {} if kept is None else {"truncate_prompt_tokens": kept}
+        params = dataclasses.replace(given or SamplingParams(), **changes)  # checks it again
+        if params.truncate_prompt_tokens == -1:
+            output = params.max_tokens
+            fits = output is not None and output < self.max_model_len
+            params.truncate_prompt_tokens = self.max_model_len - ((output or 0) if fits else 1)
+        tokens = tokens[-(params.truncate_prompt_tokens or len(tokens)) :]
         room = max(self.max_model_len - len(tokens), 1)
         params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         params.min_tokens = min(params.min_tokens, room)
@@ -128,10 +145,15 @@ class Generating(abc.ABC):
         params.return_routed_experts = bool(params.return_routed_experts or self._routed_experts)
         if params.seed is None and self._seeds:
             params.seed = self._seeds.getrandbits(63)
-        return RequestInputs(request_id, text, tokens, salt, params, given is None)
+        scored_ids, params.logprob_token_ids = params.logprob_token_ids or (), None
+        if scored_ids:
+            mode = params.logprobs_mode = params.logprobs_mode or "raw_logprobs"
+            one_of("with logprob_token_ids, logprobs_mode", mode, {"raw_logprobs": None})
+            params.logprobs = 0
+        return RequestInputs(request_id, text, tokens, salt, params, given is None, scored_ids)
 
     def _run(
-        self, batch: list[RequestInputs], advance: Callable[[], object]
+        self, batch: list[RequestInputs], advance: Callable[[], object] = lambda: None
     ) -> list[RequestOutput]:
         pending: dict[int, PendingRequest] = {}
         outputs: dict[int, RequestOutput] = {}

@@ -1,12 +1,13 @@
-"""Passes `LLM`'s keywords to the library, whose table (src/config/options.c) defines them."""
+"""Passes `LLM`'s keywords to the library, whose tables (src/config/options.h) define them."""
 
 import ctypes
 import functools
+import itertools
 import json
 import operator
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import byref, c_char_p, c_void_p
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from typing import Any
 from . import _abi
 from ._checks import c_text, int32_array
 from ._library import call, call_raw, listed_by
-from .errors import logger
+from .errors import BerthError, failure, logger
 
 
 @functools.cache
-def _options() -> dict[str, _abi.Option]:
+def known_options() -> dict[str, _abi.Option]:
     rows = listed_by("option", _abi.Option)
     names = {row.name.decode(): row for row in rows}
     return {name[2:].replace("-", "_"): row for name, row in names.items() if name[1] == "-"}
@@ -28,6 +29,8 @@ def _plain(value: Any) -> Any:
     """Turns the types of NumPy, torch and configuration libraries into JSON's."""
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, set | frozenset):
+        return list(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "__index__"):
@@ -48,26 +51,36 @@ def as_text(keyword: str, value: Any) -> bytes:
     return c_text(keyword, str(value).removeprefix("torch." * keyword.endswith("dtype")))
 
 
-class EngineArgs:
-    """Checks the keywords at once, before any download. None is the default of each."""
+class EngineOptions:
+    """Checks the keywords at once, before any download. None is the default of each.
+    One exception names every problem, beginning with `problems`."""
 
-    def __init__(self, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, keywords: Mapping[str, Any], problems: Iterable[BerthError] = ()) -> None:
         self.options, self._args = _abi.Options(), c_void_p()
         call("args_open", byref(self.options), byref(self._args))
         weakref.finalize(self, call_raw, "args_close", self._args).atexit = False
         given = {keyword: value for keyword, value in keywords.items() if value is not None}
-        if unknown := given.keys() - _options().keys():
-            raise TypeError(f"LLM() got an unexpected keyword argument {min(unknown)!r}")
+        refusals = list(problems)
         # In the table's order, so that the outcome does not depend on the caller's.
-        for keyword in filter(given.__contains__, _options()):
-            value = given[keyword]
-            is_list = _options()[keyword].is_list and not isinstance(value, str)
-            for each in value if is_list else [value]:
-                call("args_set", self._args, keyword.encode(), as_text(keyword, each))
+        for keyword in filter(given.__contains__, known_options()):
+            try:
+                self._set(keyword, given[keyword])
+            except BerthError as refusal:
+                refusals.append(refusal)
+        unknown = sorted(given.keys() - known_options().keys())
+        lines = [f"LLM() got an unexpected keyword argument {keyword!r}" for keyword in unknown]
+        if message := "\n".join([*lines, *map(str, refusals)]):
+            raise TypeError(message) if unknown else failure(refusals[0].status, message)
         warning = c_char_p()
         call("args_finish", self._args, byref(warning))
-        if warning.value:
-            logger.warning("%s", warning.value.decode())
+        notes = (call_raw("args_note", self._args, index) for index in itertools.count())
+        for note in filter(None, [warning.value, *itertools.takewhile(bool, notes)]):
+            logger.warning("%s", note.decode())
+
+    def _set(self, keyword: str, value: Any) -> None:
+        is_many = isinstance(value, Iterable) and not isinstance(value, str)
+        for each in value if is_many and known_options()[keyword].is_list else [value]:
+            call("args_set", self._args, keyword.encode(), as_text(keyword, each))
 
     def for_folder(self, folder: Path) -> _abi.Options:
         """The options point into `self`."""

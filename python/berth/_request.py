@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import itertools
 import sys
+import time
 from ctypes import byref, c_void_p, create_string_buffer
 from typing import Any
 
@@ -20,7 +21,7 @@ from ._prompts import RequestInputs
 from ._sampling_fields import fill_sampling, suggestions
 from ._text import TextCodec
 from .errors import ConflictError, failure
-from .outputs import CompletionOutput, Logprob, RequestOutput
+from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from .sampling_params import LOGPROBS_MODES
 
 _TOKEN_VALUE = np.dtype(_abi.TokenValue)
@@ -49,6 +50,8 @@ def _sampling(context: Context, inputs: RequestInputs, **notification: Any) -> _
     params, info = inputs.params, context.info
     if inputs.uses_generation_config:
         params = dataclasses.replace(params, **suggestions(info))
+        room = max(info.max_model_len - len(inputs.tokens), 1)
+        params.max_tokens = min(params.max_tokens or room, room)
     sampling = _abi.Sampling(
         logprobs_mode=LOGPROBS_MODES.get(params.logprobs_mode or "", _abi.LogprobsMode.RAW),
         top_logprobs=max(params.logprobs or 0, params.prompt_logprobs or 0),
@@ -84,7 +87,7 @@ class Request:
     """One thread reads it at a time. It is closed when it is dropped, if not before."""
 
     def __init__(self, context: Context, inputs: RequestInputs, **notification: Any) -> None:
-        self._request = c_void_p()
+        self._request, self._arrival_time = c_void_p(), time.time()
         self._context, self._inputs = context, inputs
         self._notification = notification  # the engine may call it until the close
         self._progress = [_Progress() for _ in range(inputs.params.n)]
@@ -136,6 +139,16 @@ class Request:
             finished=all(progress.ended for progress in self._progress),
             num_cached_tokens=reply.cached_tokens,
             weight_versions=self._versions() or [self._current_version()],
+            metrics=RequestMetrics(
+                num_generation_tokens=sum(progress.tokens for progress in self._progress),
+                num_preemptions=reply.preemptions,
+                arrival_time=self._arrival_time,
+                queued_ts=reply.queued_at,
+                scheduled_ts=reply.scheduled_at,
+                first_token_ts=reply.first_token_at,
+                last_token_ts=reply.last_token_at,
+                first_token_latency=max(reply.first_token_at - reply.queued_at, 0.0),
+            ),
         )
 
     def _versions(self) -> list[str]:

@@ -50,7 +50,9 @@ def fields() -> list[Field]:
 def suggestions(info: _abi.Info) -> dict[str, Any]:
     """What the model's generation_config.json sets."""
     found = {field.name: getattr(info, field.member) for field in fields() if field.is_suggested}
-    return {name: value for name, value in found.items() if value}
+    found["max_tokens"] = info.max_new_tokens
+    greedy = {"temperature": 0.0} if info.suggests_greedy else {}
+    return {name: value for name, value in found.items() if value} | greedy
 
 
 # ---- Checking. Each function gives the one form in which the value is kept.

@@ -127,10 +127,16 @@ class AsyncLLM:
         if isinstance(model, LLM) and engine_flags:
             raise TypeError(f"the LLM has started, so it can't take {', '.join(engine_flags)}")
         self.llm = model if isinstance(model, LLM) else LLM(model, **engine_flags)
+        self.model_config = self.llm.model_config
         self._requests: weakref.WeakValueDictionary[str, Request] = weakref.WeakValueDictionary()
         self._waiters = _Waiters()
         self._bell = Bell(self._waiters.ring)
         weakref.finalize(self, self._bell.close).atexit = False
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        """Takes an `AsyncEngineArgs`."""
+        return cls(LLM.from_engine_args(engine_args))
 
     async def __aenter__(self) -> Self:
         return self
@@ -150,6 +156,8 @@ class AsyncLLM:
         Closing or dropping the stream, or cancelling its reader, cancels the request."""
         refuse_if_asked("lora_request", lora_request)
         inputs = self.llm._prepare(prompt, sampling_params, request_id or uuid.uuid4().hex)
+        if inputs.scored_ids:
+            raise invalid("logprob_token_ids can't be streamed; use the blocking llm.generate")
         earlier = self._requests.get(inputs.request_id)
         if earlier and not earlier.wait(0):
             raise invalid(f"the request_id {request_id!r} is that of a request in flight")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -13,10 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _abi, _hub
-from ._checks import c_text, refuse_if_asked
+from ._checks import c_text
 from ._handle import Handle
 from ._library import call, call_raw
-from ._options import EngineArgs, fit_placement
+from ._options import EngineOptions, fit_placement
 from ._prompts import Prompt, RequestInputs
 from ._request import Context, Request
 from ._sampling_fields import suggestions
@@ -24,8 +25,9 @@ from ._tensors import TensorSource, as_safetensors
 from ._text import ChatTemplate, TextCodec
 from ._threads import interruptibly
 from ._updating import Update
-from .errors import invalid, logger
+from .errors import Status, failure, invalid, logger
 from .interface import MODES, SCHEDULING, TAGS, Engine
+from .model_config import ModelConfig
 from .outputs import EngineStatus, Rebalancing
 from .sampling_params import SamplingParams
 
@@ -60,8 +62,13 @@ class LLM(Engine):
         **engine_flags: Any,
     ) -> None:
         super().__init__(seed, logprobs_mode, enable_return_routed_experts)
-        args = EngineArgs(engine_flags)
-        refuse_if_asked("tokenizer", None if str(tokenizer) == str(model) else tokenizer)
+        problems = []
+        if tokenizer and str(tokenizer) != str(model):
+            message = f"tokenizer is {tokenizer!r:.200}, but Berth reads the model's own"
+            problems.append(failure(Status.UNSUPPORTED, message))
+        if engine_flags.get("tokenizer_revision") == revision:
+            engine_flags.pop("tokenizer_revision", None)
+        args = EngineOptions(engine_flags, problems)
         download = {"revision": revision, "cache_dir": download_dir, "token": hf_token}
         self.folder = _hub.resolve(model, not args.options.dummy_weights, **download)
         template = ChatTemplate(self.folder, chat_template, default_chat_template_kwargs)
@@ -79,6 +86,13 @@ class LLM(Engine):
         self._handle.call_raw("get_info", byref(info))
         self._context = Context(self._handle, info, TextCodec(self._handle, template))
         self.max_model_len = info.max_model_len
+        self.model_config = self._model_config(os.fspath(model), logprobs_mode)
+        if (defaults := suggestions(info)) and not args.options.override_generation_config:
+            logger.warning(
+                "without SamplingParams, sampling is %s, from generation_config.json; "
+                'generation_config="vllm" turns that off',
+                defaults,
+            )
         if not args.options.max_model_len and info.max_model_len < info.trained_model_len:
             message = "max_model_len is lowered from %d to %d to fit max_total_tokens"
             logger.warning(message, info.trained_model_len, info.max_model_len)
@@ -90,6 +104,27 @@ class LLM(Engine):
                 "tokens go between the ranks through the host's memory, which is slow: either some"
                 " share a GPU, or NCCL could not be started"
             )
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> "LLM":
+        """Takes an `EngineArgs`."""
+        return cls(**{key: value for key, value in vars(engine_args).items() if value is not None})
+
+    def _model_config(self, model: str, logprobs_mode: str | None) -> ModelConfig:
+        info = self._info
+        return ModelConfig(
+            model=model,
+            tokenizer=model,
+            max_model_len=info.max_model_len,
+            quantization=None if info.quantization == b"none" else info.quantization.decode(),
+            logprobs_mode=logprobs_mode or "raw_logprobs",
+            dtype_name=_abi.Dtype(info.dtype).name.lower(),
+            vocab_size=info.vocabulary,
+            hidden_size=info.hidden_size,
+            num_hidden_layers=info.layers,
+            default_sampling=suggestions(info),
+            hf_json=json.loads((self.folder / "config.json").read_bytes()),
+        )
 
     def close(self) -> None:
         """Aborts every request and frees all memory. Dropping the last reference does the same."""

@@ -34,6 +34,20 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
+@dataclasses.dataclass(frozen=True)
+class RequestMetrics:
+    """Over all samples. A `_ts` is of `time.monotonic`, or 0 for what has not happened yet."""
+
+    num_generation_tokens: int
+    num_preemptions: int
+    arrival_time: float  # of `time.time`
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+
+
 @dataclasses.dataclass(eq=False)
 class RequestOutput:
     request_id: str
@@ -44,6 +58,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     weight_versions: list[str]  # all that have run any of it, oldest first
+    metrics: RequestMetrics | None = None  # None from a server
 
     @property
     def weight_version(self) -> str:

@@ -8,11 +8,12 @@ from dataclasses import InitVar
 from typing import Any
 
 from ._abi import LogprobsMode
-from ._checks import one_of, refuse_if_asked, whole_number
+from ._checks import int32_array, one_of, refuse_if_asked, whole_number
 from ._sampling_fields import check_fields
 from .errors import invalid
 
 LOGPROBS_MODES = {f"{mode.name.lower()}_logprobs": mode for mode in LogprobsMode}
+_MOST_SCORED_IDS = 256  # vLLM's limit
 
 
 class RequestOutputKind(enum.Enum):
@@ -45,10 +46,12 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps that many from the end; -1, as many as fit
 
     # What to report.
     detokenize: bool = True
     logprobs: int | None = None  # likeliest tokens beside the sampled one
+    logprob_token_ids: Sequence[int] | None = None  # these beside it, in place of the likeliest
     prompt_logprobs: int | None = None
     logprobs_mode: str | None = None  # one of LOGPROBS_MODES; by default, the engine's
     return_sampling_mask: bool = False
@@ -64,7 +67,6 @@ class SamplingParams:
     guided_decoding: InitVar[Any] = None
     logits_processors: InitVar[Any] = None
     structured_outputs: InitVar[Any] = None
-    truncate_prompt_tokens: InitVar[Any] = None
 
     def __post_init__(self, *unkept: Any) -> None:
         """Gives each field one form, and refuses what the engine would take for something else."""
@@ -83,6 +85,13 @@ class SamplingParams:
         for name in "logprobs", "prompt_logprobs":
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name)))
+        if self.logprob_token_ids is not None:
+            ids = int32_array("logprob_token_ids", self.logprob_token_ids, 1).tolist()
+            whole_number("the length of logprob_token_ids", len(ids), 0, _MOST_SCORED_IDS)
+            self.logprob_token_ids = [whole_number("one of logprob_token_ids", id) for id in ids]
+        if self.truncate_prompt_tokens not in (None, -1):
+            kept = whole_number("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
+            self.truncate_prompt_tokens = kept
         start = self.routed_experts_prompt_start
         self.routed_experts_prompt_start = whole_number("routed_experts_prompt_start", start)
         one_of("output_kind", self.output_kind, dict.fromkeys(RequestOutputKind))
@@ -93,5 +102,4 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
-_UNSUPPORTED = """bad_words extra_args guided_decoding logits_processors structured_outputs
-    truncate_prompt_tokens"""
+_UNSUPPORTED = "bad_words extra_args guided_decoding logits_processors structured_outputs"

@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/parse.h"
 #include "base/sized.h"
-#include "config/options.h"
+#include "config/option_values.h"
 
 enum { DEFAULT_REBALANCE_STEPS = 3000 }; /* vLLM's */
 
@@ -26,12 +26,12 @@ struct berth_args {
 };
 
 bool berth_option_describe(size_t index, berth_option *described) {
-    if (index >= option_count)
+    if (index >= option_count())
         return false;
-    const option *row = &option_table[index];
+    const option *row = option_at(index);
     berth_option ours = {.name = row->name,
                          .scope = row->scope,
-                         .is_list = row->kind == OPTION_TEXTS,
+                         .is_list = row->kind == OPTION_TEXTS || row->is_list,
                          .value = row->value,
                          .help = row->help,
                          .default_text = row->default_text};
@@ -43,7 +43,7 @@ berth_status berth_args_open(berth_options *options, berth_args **args, berth_er
     TRY(sized_check(options, "berth_options", error));
     if (options->size <= offsetof(berth_options, frozen_tensor_count))
         return fail(error, BERTH_INVALID, "this berth_options is older than berth_args_open");
-    berth_args *self = calloc(1, sizeof *self + option_count * sizeof *self->rows);
+    berth_args *self = calloc(1, sizeof *self + option_count() * sizeof *self->rows);
     if (!self)
         return fail_memory(error, "the options");
     self->options = options;
@@ -57,7 +57,7 @@ berth_status berth_args_open(berth_options *options, berth_args **args, berth_er
 void berth_args_close(berth_args *self) {
     if (!self)
         return;
-    for (given *row = self->rows; row < self->rows + option_count; row++) {
+    for (given *row = self->rows; row < self->rows + option_count(); row++) {
         for (size_t i = 0; i < row->count; i++)
             free(row->texts[i]);
         free((void *)row->texts);
@@ -89,13 +89,17 @@ static berth_status set_switch(const char *name, const char *text, bool *is_on,
     return BERTH_OK;
 }
 
+static const char *latest(const given *row) {
+    return row->count ? row->texts[row->count - 1] : NULL;
+}
+
 static berth_status set_choice(const option *row, const char *name, const char *text, void *field,
                                berth_error *error) {
-    for (const struct synonym *other = row->synonyms; other && other->word; other++)
-        if (strcmp(text, other->word) == 0)
-            text = other->meaning;
     int position = 0;
-    TRY(text_to_choice(name, text, row->value, &position, error));
+    berth_error cause;
+    if (text_to_choice(name, option_meaning(row, text), row->value, &position, &cause) != BERTH_OK)
+        return fail(error, cause.status, "%s%s%s", cause.message, row->advice ? ": " : "",
+                    row->advice ? row->advice : "");
     if (row->bytes == sizeof(bool))
         *(bool *)field = position;
     else
@@ -105,28 +109,32 @@ static berth_status set_choice(const option *row, const char *name, const char *
 
 static berth_status refuse_unless_harmless(const option *row, const char *name, const char *text,
                                            berth_error *error) {
-    if (word_position("false|[]|{}", text) >= 0 || word_position(row->harmless, text) >= 0)
+    if (option_asks_for_nothing(row, text))
         return BERTH_OK;
-    return fail(error, BERTH_UNSUPPORTED, "%s is %.200s, but %s", name, text,
-                row->advice ? row->advice : "Berth does not support it");
+    return fail(error, BERTH_UNSUPPORTED, "%s is %.200s, but %s", name, row->value ? text : "set",
+                row->advice);
 }
 
-static berth_status set(berth_args *self, const option *row, const char *name, const char *text,
+static berth_status set(berth_args *self, size_t index, const char *name, const char *text,
                         berth_error *error);
+static berth_status set_named(berth_args *self, const char *option_name, const char *name,
+                              const char *text, berth_error *error);
 
 static berth_status set_members(berth_args *self, const option *row, json_object *object,
                                 berth_error *error) {
     json_object_iter member;
     json_object_object_foreachC(object, member) {
         char text[128];
+        size_t inner = 0;
         snprintf(text, sizeof text, "%s.%s", row->name, member.key);
-        const option *inner = option_find(text);
-        if (!inner)
+        if (!option_find(text, strlen(text), &inner))
             return fail(error, BERTH_INVALID, "found the key %.100s, but it takes %s", member.key,
-                        row->help);
+                        row->help ? row->help : row->advice);
         int64_t whole = 0;
         if (json_whole_number(member.val, &whole)) /* 8.0 and 8e0 too */
             snprintf(text, sizeof text, "%lld", (long long)whole);
+        else if (member.val && option_at(inner)->kind != OPTION_SIZE)
+            snprintf(text, sizeof text, "%s", json_object_get_string(member.val));
         else
             snprintf(text, sizeof text, "%s", json_object_to_json_string(member.val));
         if (member.val)
@@ -147,13 +155,14 @@ static berth_status set_object(berth_args *self, const option *row, const char *
 }
 
 /* Checks `text`, and stores what is not a string. */
-static berth_status convert(berth_args *self, const option *row, const char *name, const char *text,
+static berth_status convert(berth_args *self, size_t index, const char *name, const char *text,
                             void *field, berth_error *error) {
+    const option *row = option_at(index);
     switch (row->kind) {
     case OPTION_SWITCH:
-        return set_switch(name, text, &self->rows[row - option_table].is_on, error);
+        return set_switch(name, text, &self->rows[index].is_on, error);
     case OPTION_SIZE:
-        return text_to_size(name, text, row->least, row->most, field, error);
+        return option_read_size(row, name, text, field, error);
     case OPTION_REAL:
         return text_to_real(name, text, row->least, row->most, field, error);
     case OPTION_CHOICE:
@@ -165,29 +174,43 @@ static berth_status convert(berth_args *self, const option *row, const char *nam
         return set_object(self, row, name, text, error);
     case OPTION_ALIAS:
         for (size_t i = 0; i < COUNT_OF(row->same_as) && row->same_as[i]; i++)
-            TRY(set(self, option_find(row->same_as[i]), name, text, error));
+            TRY(set_named(self, row->same_as[i], name, text, error));
         return BERTH_OK;
     case OPTION_UNSUPPORTED:
         return refuse_unless_harmless(row, name, text, error);
+    case OPTION_JSON:
     case OPTION_IGNORED:
         break;
     }
     return BERTH_OK;
 }
 
+static berth_status remember_merged(given *values, const char *name, const char *text,
+                                    berth_error *error) {
+    char *merged = NULL;
+    TRY(option_merge(name, latest(values), text, &merged, error));
+    berth_status status = remember(values, merged, error);
+    free(merged);
+    return status;
+}
+
 /* `name` is the caller's spelling, for messages. */
-static berth_status set(berth_args *self, const option *row, const char *name, const char *text,
+static berth_status set(berth_args *self, size_t index, const char *name, const char *text,
                         berth_error *error) {
+    const option *row = option_at(index);
     if (row->offset >= self->options->size)
         return fail(error, BERTH_UNSUPPORTED, "%s is newer than this berth_options", name);
     char *field = (char *)self->options + row->offset;
-    given *values = &self->rows[row - option_table];
-    TRY(convert(self, row, name, text, field, error));
-    TRY(remember(values, text, error));
+    given *values = &self->rows[index];
+    TRY(convert(self, index, name, text, field, error));
+    if (row->kind == OPTION_JSON)
+        TRY(remember_merged(values, name, text, error));
+    else
+        TRY(remember(values, row->kind == OPTION_TEXT ? option_meaning(row, text) : text, error));
     if (row->field && row->kind == OPTION_SWITCH) {
         *(bool *)field = values->is_on != row->inverted;
-    } else if (row->field && row->kind == OPTION_TEXT) {
-        *(char **)field = values->texts[values->count - 1];
+    } else if (row->field && (row->kind == OPTION_TEXT || row->kind == OPTION_JSON)) {
+        *(const char **)field = latest(values);
     } else if (row->kind == OPTION_TEXTS) {
         *(char ***)field = values->texts;
         *(size_t *)(field + row->bytes) = values->count;
@@ -195,20 +218,96 @@ static berth_status set(berth_args *self, const option *row, const char *name, c
     return BERTH_OK;
 }
 
+/* "--no-NAME" is the switch "--NAME". */
+static bool find_negated(const char *name, size_t *index) {
+    size_t prefix = strlen("--no-");
+    return strlen(name) > prefix && is_spelling_of("--no-", name, prefix) &&
+           option_find(name + prefix, strlen(name + prefix), index) && !option_at(*index)->value;
+}
+
+/* "--NAME.KEY" is a part of "--NAME". */
+static bool find_parent(const char *name, size_t *index) {
+    if (!strchr(name, '.') || !option_find(name, strcspn(name, "."), index))
+        return false;
+    return word_position(option_at(*index)->value, "JSON") == 0;
+}
+
+static berth_status set_named(berth_args *self, const char *option_name, const char *name,
+                              const char *text, berth_error *error) {
+    size_t index = 0;
+    if (option_find(option_name, strlen(option_name), &index))
+        return set(self, index, name, text, error);
+    if (find_negated(option_name, &index)) {
+        bool is_on = false;
+        TRY(set_switch(name, text, &is_on, error));
+        return set(self, index, name, is_on ? "false" : "true", error);
+    }
+    if (!find_parent(option_name, &index))
+        return fail(error, BERTH_NOT_FOUND, "there is no option %.100s", name);
+    char *nested = NULL;
+    TRY(option_nest(strchr(option_name, '.') + 1, text, &nested, error));
+    berth_status status = set(self, index, name, nested, error);
+    free(nested);
+    return status;
+}
+
 berth_status berth_args_set(berth_args *self, const char *name, const char *value,
                             berth_error *error) {
-    const option *row = name ? option_find(name) : NULL;
-    if (!row)
-        return fail(error, BERTH_NOT_FOUND, "there is no option %.100s", name ? name : "NULL");
+    if (!name)
+        return fail(error, BERTH_NOT_FOUND, "there is no option NULL");
     if (!value)
         return fail(error, BERTH_INVALID, "%s needs a value", name);
-    return set(self, row, name, value, error);
+    return set_named(self, name, name, value, error);
+}
+
+/* Options that share a note are neighbours in the table. */
+const char *berth_args_note(const berth_args *self, size_t index) {
+    const char *last = NULL;
+    for (size_t i = 0; i < option_count(); i++) {
+        const option *row = option_at(i);
+        const char *text = latest(&self->rows[i]);
+        if (row->kind != OPTION_IGNORED || !row->advice || row->advice == last || !text ||
+            option_asks_for_nothing(row, text))
+            continue;
+        last = row->advice;
+        if (index-- == 0)
+            return last;
+    }
+    return NULL;
 }
 
 /* ---- Options that depend on each other, or on the model */
 
 static const given *given_to(const berth_args *self, const char *name) {
-    return &self->rows[option_find(name) - option_table];
+    size_t index = 0;
+    option_find(name, strlen(name), &index);
+    return &self->rows[index];
+}
+
+static berth_status check_all_local(const berth_args *self, berth_error *error) {
+    const char *local = latest(given_to(self, "data_parallel_size_local"));
+    const char *all = latest(given_to(self, "data_parallel_size"));
+    if (!local || strcmp(local, all ? all : "1") == 0)
+        return BERTH_OK;
+    return fail(error, BERTH_UNSUPPORTED,
+                "data_parallel_size_local is %.100s and not data_parallel_size, but ranks on "
+                "several hosts are started by mpirun",
+                local);
+}
+
+/* On a float checkpoint, vLLM would quantize by such a method as it loads. */
+static berth_status check_stored_method(const berth_args *self, berth_error *error) {
+    const char *method = latest(given_to(self, "quantization"));
+    if (!method || self->options->quantization != BERTH_AS_STORED || strcmp(method, "auto") == 0)
+        return BERTH_OK;
+    berth_info info = {.size = sizeof info};
+    TRY(berth_inspect(self->options, &info, error));
+    if (strcmp(info.quantization, "none") != 0)
+        return BERTH_OK;
+    return fail(error, BERTH_UNSUPPORTED,
+                "quantization is %s, but the checkpoint holds floats, which Berth rounds only to "
+                "int8 or int4; use one of those, or a checkpoint that is stored as %s",
+                method, method);
 }
 
 /* With SGLang's data-parallel attention, the data-parallel groups lie within the ranks of tp. */
@@ -228,6 +327,7 @@ static berth_status settle_dp_attention(berth_args *self, berth_error *error) {
 }
 
 berth_status berth_args_finish(berth_args *self, const char **warning, berth_error *error) {
+    TRY(check_all_local(self, error));
     TRY(settle_dp_attention(self, error));
     size_t *steps = &self->options->rebalance_steps;
     bool enabled = given_to(self, "enable_eplb")->is_on;
@@ -240,10 +340,9 @@ berth_status berth_args_finish(berth_args *self, const char **warning, berth_err
     else if (enabled && *steps == 0)
         *steps = DEFAULT_REBALANCE_STEPS;
 
-    const given *location = given_to(self, "init_expert_location");
-    if (location->count == 0)
+    const char *text = latest(given_to(self, "init_expert_location"));
+    if (!text)
         return BERTH_OK;
-    const char *text = location->texts[location->count - 1];
     berth_expert_table_free(&self->location);
     if (text[0] != '{') /* as in SGLang, it may be the JSON itself */
         return berth_expert_table_read(text, BERTH_EXPERT_EITHER, &self->location, error);
@@ -255,6 +354,7 @@ berth_status berth_args_place_experts(berth_args *self, berth_error *error) {
     berth_options *options = self->options;
     const berth_expert_table *table = &self->location;
     berth_info info = {.size = sizeof info};
+    TRY(check_stored_method(self, error));
     if (given_to(self, "eplb_config.num_redundant_experts")->count == 0 &&
         (table->placement || self->default_redundant_experts)) {
         TRY(berth_inspect(options, &info, error));

@@ -13,12 +13,12 @@
     _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
                    #type " must end with this field, without padding: update ENDS_WITH")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-ENDS_WITH(berth_options, data_parallel_size);
-ENDS_WITH(berth_info, reach_bytes);
+ENDS_WITH(berth_options, override_generation_config);
+ENDS_WITH(berth_info, max_new_tokens);
 ENDS_WITH(berth_encoding, meter);
 ENDS_WITH(berth_chat_options, default_kwargs);
 ENDS_WITH(berth_sampling, meter);
-ENDS_WITH(berth_reply, prompt_ranks);
+ENDS_WITH(berth_reply, last_token_at);
 ENDS_WITH(berth_sample, ranks);
 ENDS_WITH(berth_report, snapshots_evicted);
 ENDS_WITH(berth_rank_report, counting_seconds);

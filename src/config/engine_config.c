@@ -33,7 +33,9 @@ static berth_status read_config(engine_config *self, const berth_options *option
     self->options.ranks = NULL;
     self->options.placement = NULL;
     self->options.frozen_tensors = NULL;
-    return config_read(options->model, &self->model, error);
+    self->options.hf_overrides = NULL;
+    self->options.generation_config = self->options.override_generation_config = NULL;
+    return config_read(options, &self->model, error);
 }
 
 model_memory engine_config_memory(const engine_config *self) {
@@ -94,6 +96,8 @@ static size_t spare_bytes(const engine_config *self) {
  */
 static size_t usual_kv_bytes(const engine_config *self) {
     size_t states = size_multiply(self->cache.state_slots, cache_layout_state_bytes(&self->cache));
+    if (self->options.kv_cache_bytes)
+        return size_add(states, self->options.kv_cache_bytes);
     if (has_own_memory(&self->device))
         return spare_bytes(self);
     if (states == 0)

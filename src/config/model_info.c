@@ -68,6 +68,10 @@ void describe_model(const layout *weights, berth_info *info) {
     info->min_p = model->suggested.min_p;
     info->repetition_penalty = model->suggested.repetition_penalty;
     info->top_k = model->suggested.top_k;
+    info->suggests_greedy = model->suggested.is_greedy;
+    info->presence_penalty = model->suggested.presence_penalty;
+    info->frequency_penalty = model->suggested.frequency_penalty;
+    info->max_new_tokens = model->suggested.max_new_tokens;
     largest_tensors largest = {0};
     for (tensor_key key = {0}; key.layer < model->layers; key.layer++) {
         info->has_experts[key.layer] = model->has_experts[key.layer];

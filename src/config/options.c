@@ -25,10 +25,17 @@ _Static_assert(BERTH_BFLOAT16 == 1 && BERTH_FLOAT16 == 2 && BERTH_FLOAT32 == 3,
 _Static_assert(BERTH_QUANTIZE_INT8 == 1 && BERTH_QUANTIZE_INT4 == 2, "the order of --quantization");
 _Static_assert(DEFAULT_RANK_TIMEOUT == 30, "the help of --rank-timeout");
 
-static const struct synonym dtype_synonyms[] = {{"half", "float16"}, {"float", "float32"}, {0}};
-static const struct synonym format_synonyms[] = {{"safetensors", "auto"}, {0}};
-
 /* clang-format off */
+static const struct synonym dtype_synonyms[] = {
+    {"half|fp16", "float16"}, {"bf16", "bfloat16"}, {"float|fp32", "float32"}, {0}};
+static const struct synonym format_synonyms[] = {
+    {"hf|safetensors|fastsafetensors|instanttensor|runai_streamer", "auto"}, {0}};
+/* These say how the checkpoint is stored, which Berth finds out. api/args.c holds them to it. */
+static const struct synonym method_synonyms[] = {
+    {"fp8|mxfp4|awq|awq_marlin|gptq|gptq_marlin|moe_wna16|compressed-tensors|modelopt|"
+     "modelopt_fp4|modelopt_fp8|w8a8_int8|w8a8_fp8|ascend", "auto"}, {0}};
+static const struct synonym source_synonyms[] = {{"model", "auto"}, {"openai", "vllm"}, {0}};
+
 #define FIELD(member) .field = #member, .offset = offsetof(berth_options, member), \
     .bytes = sizeof((berth_options){0}.member)
 #define SWITCH(member) OPTION_SWITCH, FIELD(member)
@@ -41,12 +48,12 @@ static const struct synonym format_synonyms[] = {{"safetensors", "auto"}, {0}};
 #define SERVING .scope = BERTH_SERVING_FLAG
 #define NO_FLAG .scope = BERTH_KEYWORD_ONLY
 #define UNLISTED .scope = BERTH_UNLISTED_FLAG
-#define SPELLING_OF(name) ALIAS(name), .value = "N", UNLISTED
-#define ONLY_ONE(why) OPTION_UNSUPPORTED, .value = "N", UNLISTED, .harmless = "1", .advice = (why)
+#define JSON(member) OPTION_JSON, FIELD(member), .value = "JSON"
 
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-const option option_table[] = {
+static const option own_options[] = {
     {"--load-format", CHOICE(dummy_weights, "auto|dummy"), .synonyms = format_synonyms,
+     .advice = "Berth reads safetensors, as transformers saves them",
      .help = "dummy makes seeded random weights, and reads none"},
     {"--device", CHOICE(device, "auto|cpu|cuda"),
      .help = "Where the model runs", .default_text = "cpu"},
@@ -56,33 +63,49 @@ const option option_table[] = {
      .help = "Threads of a rank", .default_text = "its share of the cores; with a GPU, a few"},
     {"--dtype", DTYPE(dtype),
      .help = "Format of the weights in memory", .default_text = "as stored; on a GPU, bfloat16"},
-    {"--quantization", CHOICE(quantization, "auto|int8|int4"),
+    {"--quantization", CHOICE(quantization, "auto|int8|int4"), .synonyms = method_synonyms,
+     .advice = "a quantized checkpoint needs no flag",
      .help = "Quantize float matrices as they are written", .default_text = "as stored"},
     {"--kv-cache-dtype", DTYPE(kv_dtype), .fallback = BERTH_FLOAT16,
+     .advice = "Berth has no quantized KV cache, so leave it out",
      .help = "Format of the KV cache", .default_text = "float16"},
-    {"--max-total-tokens", SIZE(max_total_tokens, 1, MAX_TOTAL_TOKENS),
+    {"--max-total-tokens", SIZE(max_total_tokens, 1, MAX_TOTAL_TOKENS), .has_units = true,
      .help = "Capacity of the KV cache", .default_text = "up to 2 GiB; on a GPU, what is left"},
+    {"--kv-cache-memory-bytes", SIZE(kv_cache_bytes, MIB, INFINITY), .has_units = true,
+     .help = "The same in bytes, unless --max-total-tokens is given"},
     {"--max-mamba-cache-size", SIZE(max_mamba_cache_size, 1, 4 * MAX_BATCH),
      .help = "States of recurrent layers, running or cached", .default_text = "to fit the memory"},
     {"--gpu-memory-utilization", REAL(gpu_memory_utilization, 0.001, 1), .value = "F",
      .help = "Share of a GPU to take; KV gets what the weights leave", .default_text = "0.9"},
     {"--mem-fraction-static", ALIAS("--gpu-memory-utilization"), .value = "F",
      .help = "The same as --gpu-memory-utilization"},
-    {"--max-model-len", SIZE(max_model_len, 1, INFINITY),
+    {"--max-model-len", SIZE(max_model_len, 1, INFINITY), .has_units = true, .harmless = "-1|auto",
      .help = "Longest sequence", .default_text = "the model's, if the KV cache holds it"},
     {"--max-num-seqs", SIZE(max_num_seqs, 1, MAX_BATCH), DEFAULT(256),
      .help = "Sequences in a step"},
     {"--max-num-batched-tokens", SIZE(max_batch_tokens, 1, MAX_BATCH), .fallback = 512,
+     .has_units = true, .harmless = "-1", .is_capped = true,
      .help = "Tokens in a step, and so in a prefill's chunk", .default_text = "512; on a GPU, 4096"},
     {"--no-enable-prefix-caching", SWITCH(no_prefix_cache),
      .help = "Never reuse the KV of an earlier request"},
-    {"--enable-prefix-caching", SWITCH(no_prefix_cache), .inverted = true, NO_FLAG},
+    {"--enable-prefix-caching", SWITCH(no_prefix_cache), .inverted = true, UNLISTED},
     {"--frozen-tensors", OPTION_TEXTS, FIELD(frozen_tensors), .value = "GLOB...",
      .help = "Tensors that an update may leave out, and that a deep sleep keeps"},
     {"--max-queued-requests", SIZE(max_requests, 1, INFINITY), .fallback = 4096, SERVING,
      .help = "Prompts running or waiting", .default_text = "16384 in a server, else 4096"},
     {"--update-timeout", REAL(update_idle_seconds, 0.001, INFINITY), DEFAULT(300), SERVING,
      .value = "SECONDS", .help = "For an open update that gets no weights"},
+
+    /* In place of what the model's files say */
+    {"--hf-overrides", JSON(hf_overrides),
+     .help = "Keys that replace those of config.json"},
+    {"--rope-scaling", ALIAS("--hf-overrides.rope_scaling"), .value = "JSON",
+     .help = "Sets rope_scaling, such as YaRN's for a longer context"},
+    {"--generation-config", OPTION_TEXT, FIELD(generation_config), .value = "auto|vllm|FOLDER",
+     .synonyms = source_synonyms, .default_text = "auto, the model's",
+     .help = "Whose generation_config.json gives default sampling; vllm for none"},
+    {"--override-generation-config", JSON(override_generation_config),
+     .help = "Default sampling that wins over that file, and max_new_tokens"},
 
     /* Ranks, which are counted as vLLM and SGLang count their GPUs */
     {"--tensor-parallel-size", SIZE(tensor_parallel_size, 1, BERTH_MAX_RANKS),
@@ -92,26 +115,7 @@ const option option_table[] = {
      .help = "Or --dp: multiplies those ranks", .default_text = "1"},
     {"--enable-dp-attention", OPTION_SWITCH,
      .help = "As in SGLang: --dp divides the ranks of --tp, and adds none"},
-    {"--tp-size", SPELLING_OF("--tensor-parallel-size")},
-    {"--tp", SPELLING_OF("--tensor-parallel-size")},
-    {"-tp", SPELLING_OF("--tensor-parallel-size")},
-    {"--dp-size", SPELLING_OF("--data-parallel-size")},
-    {"--dp", SPELLING_OF("--data-parallel-size")},
-    {"-dp", SPELLING_OF("--data-parallel-size")},
-    /* These say how to split the model over those ranks, which Berth does in only one way. */
-    {"--enable-expert-parallel", OPTION_IGNORED, UNLISTED},
-    {"-ep", OPTION_IGNORED, UNLISTED},
-    {"--expert-parallel-size", OPTION_IGNORED, .value = "N", UNLISTED},
-    {"--ep-size", SPELLING_OF("--expert-parallel-size")},
-    {"--ep", SPELLING_OF("--expert-parallel-size")},
-    {"--attention-data-parallel-size", OPTION_IGNORED, .value = "N", UNLISTED},
-    {"--attn-dp-size", SPELLING_OF("--attention-data-parallel-size")},
-    {"--pipeline-parallel-size",
-     ONLY_ONE("Berth splits experts and not layers; count those ranks in tensor_parallel_size")},
-    {"--pp-size", SPELLING_OF("--pipeline-parallel-size")},
-    {"--pp", SPELLING_OF("--pipeline-parallel-size")},
-    {"-pp", SPELLING_OF("--pipeline-parallel-size")},
-    {"--nnodes", ONLY_ONE("ranks on several hosts are started by mpirun")},
+    {"--data-parallel-size-local", OPTION_TEXT, .value = "N", UNLISTED},
 
     /* Expert parallel load balancing (EPLB) */
     {"--enable-eplb", OPTION_SWITCH,
@@ -137,49 +141,27 @@ const option option_table[] = {
     {"--rank-timeout", REAL(rank_timeout_seconds, 1, INFINITY), .fallback = DEFAULT_RANK_TIMEOUT,
      .value = "SECONDS", .help = "A rank that is silent this long ends the job",
      .default_text = "30"},
-
-    /* vLLM's and SGLang's, which scripts pass */
-    {"--async-scheduling", OPTION_IGNORED, NO_FLAG},
-    {"--block-size", OPTION_IGNORED, NO_FLAG},
-    {"--compilation-config", OPTION_IGNORED, NO_FLAG},
-    {"--cuda-graph-sizes", OPTION_IGNORED, NO_FLAG},
-    {"--disable-custom-all-reduce", OPTION_IGNORED, NO_FLAG},
-    {"--disable-log-stats", OPTION_IGNORED, NO_FLAG},
-    {"--disable-mm-preprocessor-cache", OPTION_IGNORED, NO_FLAG},
-    {"--distributed-executor-backend", OPTION_IGNORED, NO_FLAG},
-    {"--enable-chunked-prefill", OPTION_IGNORED, NO_FLAG},
-    {"--enable-memory-saver", OPTION_IGNORED, NO_FLAG},
-    {"--enable-sleep-mode", OPTION_IGNORED, NO_FLAG},
-    {"--enforce-eager", OPTION_IGNORED, NO_FLAG},
-    {"--max-logprobs", OPTION_IGNORED, NO_FLAG},
-    {"--max-seq-len-to-capture", OPTION_IGNORED, NO_FLAG},
-    {"--optimization-level", OPTION_IGNORED, NO_FLAG},
-    {"--skip-tokenizer-init", OPTION_IGNORED, NO_FLAG},
-    {"--swap-space", OPTION_IGNORED, NO_FLAG},
-    {"--trust-remote-code", OPTION_IGNORED, NO_FLAG},
-    {"--use-tqdm-on-load", OPTION_IGNORED, NO_FLAG},
-    {"--cpu-offload-gb", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "0|0.0"},
-    {"--enable-lora", OPTION_UNSUPPORTED, NO_FLAG},
-    {"--generation-config", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto"},
-    {"--hf-overrides", OPTION_UNSUPPORTED, NO_FLAG},
-    {"--override-generation-config", OPTION_UNSUPPORTED, NO_FLAG},
-    {"--runner", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto|generate"},
-    {"--speculative-config", OPTION_UNSUPPORTED, NO_FLAG},
-    {"--task", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto|generate"},
-    {"--tokenizer-mode", OPTION_UNSUPPORTED, NO_FLAG, .harmless = "auto"},
 };
 /* NOLINTEND(bugprone-sizeof-expression) */
 /* clang-format on */
 
-const size_t option_count = COUNT_OF(option_table);
+size_t option_count(void) {
+    return COUNT_OF(own_options) + foreign_option_count;
+}
 
-const option *option_find(const char *name) {
-    for (const option *row = option_table; row < option_table + option_count; row++) {
-        bool as_keyword = name[0] != '-' && row->name[1] == '-';
-        if (is_spelling_of(row->name + (as_keyword ? strlen("--") : 0), name, strlen(name)))
-            return row;
+const option *option_at(size_t index) {
+    size_t own = COUNT_OF(own_options);
+    return index < own ? &own_options[index] : &foreign_options[index - own];
+}
+
+bool option_find(const char *name, size_t length, size_t *index) {
+    for (*index = 0; *index < option_count(); ++*index) {
+        const char *flag = option_at(*index)->name;
+        bool as_keyword = name[0] != '-' && flag[1] == '-';
+        if (is_spelling_of(flag + (as_keyword ? strlen("--") : 0), name, length))
+            return true;
     }
-    return NULL;
+    return false;
 }
 
 static bool is_enum(const option *row) {
@@ -210,7 +192,7 @@ static berth_status check_field(const option *row, const void *field, berth_erro
 berth_status options_check(const berth_options *options, berth_error *error) {
     if (!options->model || !options->model[0])
         return fail(error, BERTH_INVALID, "model must name a folder");
-    for (const option *row = option_table; row < option_table + option_count; row++)
+    for (const option *row = own_options; row < own_options + COUNT_OF(own_options); row++)
         if (row->field)
             TRY(check_field(row, (const char *)options + row->offset, error));
     return BERTH_OK;
@@ -249,7 +231,7 @@ static void fill_field(const option *row, void *field) {
 
 berth_status options_fill_defaults(berth_options *options, const berth_ranks *peers,
                                    berth_error *error) {
-    for (const option *row = option_table; row < option_table + option_count; row++)
+    for (const option *row = own_options; row < own_options + COUNT_OF(own_options); row++)
         if (row->field)
             fill_field(row, (char *)options + row->offset);
     if (options->threads == 0)

@@ -1,6 +1,7 @@
-/* The one table of engine options. It gives berth_options its ranges and defaults, the command line
+/* The one list of engine options. It gives berth_options its ranges and defaults, the command line
  * its engine flags and their help, and Python its keywords (both through api/args.c).
- * A new option is a field of berth_options and a row; another spelling is a row alone. */
+ * A new option is a field of berth_options and a row of options.c. Another engine's is a row of
+ * foreign_options.c alone. */
 #ifndef BERTH_CONFIG_OPTIONS_H
 #define BERTH_CONFIG_OPTIONS_H
 
@@ -13,6 +14,7 @@ typedef enum option_kind {
     OPTION_CHOICE,     /* an enum or a bool: the word's position in a `value` such as "a|b|c" */
     OPTION_TEXT,       /* a string */
     OPTION_TEXTS,      /* an array of strings, with its count in the next field */
+    OPTION_JSON,       /* a string with a JSON object, into which each value is merged */
     OPTION_OBJECT,     /* JSON, each of whose keys is the option "NAME.KEY" */
     OPTION_ALIAS,      /* passes its value on to the options in `same_as` */
     OPTION_IGNORED,    /* another engine's, which asks for nothing that Berth does not do anyway */
@@ -28,23 +30,31 @@ typedef struct option {
 
     const char *field; /* of berth_options; NULL if api/args.c acts on the option itself */
     size_t offset, bytes;
-    bool inverted; /* a switch that turns its field off */
+    bool inverted;  /* a switch that turns its field off */
+    bool is_list;   /* another engine's, which takes several words */
+    bool has_units; /* a size that may be written as vLLM allows: 32k is 32,000, and 32K 32,768 */
+    bool is_capped; /* an upper limit, which a value above `most` sets to `most` */
 
     double least, most; /* `least` binds only a value given by name, since a field may be 0 */
     double fallback;    /* for a field that the caller and the back end have left at 0 */
 
     const struct synonym {
-        const char *word, *meaning;
-    } * synonyms; /* of choices; a NULL word ends them */
+        const char *words, *meaning;
+    } * synonyms; /* of values, such as "a|b" for "c"; a zeroed one ends them */
     const char *same_as[2];
-    const char *harmless, *advice; /* values such as "a|b"; and what to do in place of others */
+    const char *harmless; /* values such as "a|b" that ask for nothing but the default */
+    const char *advice;   /* why a value is refused, and Berth's way; or an ignored option's note */
 } option;
 
-extern const option option_table[];
-extern const size_t option_count;
+extern const option foreign_options[];
+extern const size_t foreign_option_count;
 
-/* Takes a flag or a keyword: "--max-num-seqs" or "max_num_seqs". NULL if there is none. */
-const option *option_find(const char *name);
+/* Berth's own options, and then the foreign ones. */
+size_t option_count(void);
+const option *option_at(size_t index);
+
+/* Takes `length` bytes of a flag or a keyword: "--max-num-seqs" or "max_num_seqs". */
+bool option_find(const char *name, size_t length, size_t *index);
 
 /* Refuses options that are wrong whatever the device and the model. */
 berth_status options_check(const berth_options *options, berth_error *error);

@@ -182,7 +182,8 @@ berth_status request_create(const engine_config *config, const berth_tokenizer *
                                              .seed = params.seed,
                                              .prompt_logprobs = self->prompt_logprobs,
                                              .prompt_top = self->prompt_top,
-                                             .prompt_ranks = self->prompt_ranks};
+                                             .prompt_ranks = self->prompt_ranks,
+                                             .queued_at = clock_seconds()};
     atomic_init(&self->references, 1);
     pthread_mutex_init(&self->lock, NULL);
     condition_init(&self->changed);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "engine/outputs.h"
 #include "engine/stopping.h"
@@ -27,6 +28,8 @@ static void put_batch(stepper *self, size_t rank, message_kind kind) {
         sample_note_version(owner, self->version);
         if (queue->chunks[i].admitted)
             memcpy(owner->kv_version, self->version, BERTH_VERSION_BYTES);
+        if (owner->request->live.scheduled_at == 0)
+            owner->request->live.scheduled_at = clock_seconds();
     }
     message_buffer *message = executor_begin(self->executor, rank, kind);
     message_put(message, step->counts, sizeof *step->counts);
@@ -98,6 +101,9 @@ static void advance(stepper *self, sample *owner) {
     if (request->params.max_tokens > 0) {
         finish = sample_accept(owner);
         self->reporter->sampled_tokens++;
+        request->live.last_token_at = clock_seconds();
+        if (request->live.first_token_at == 0)
+            request->live.first_token_at = request->live.last_token_at;
     }
     if (finish == BERTH_UNFINISHED)
         sample_show(owner);

@@ -19,6 +19,8 @@ static berth_status start_worker(follower *self, const berth_ranks *ranks, berth
     berth_options options = self->offer.options;
     options.model = self->offer.model;
     options.kernels = self->offer.kernels[0] ? self->offer.kernels : NULL;
+    options.hf_overrides = self->offer.hf_overrides;
+    options.generation_config = options.override_generation_config = NULL; /* rank 0's concern */
     options.ranks = ranks;
     checkpoint files = {0};
     berth_status status = engine_config_create(&self->config, &options, &files, error);

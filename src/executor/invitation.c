@@ -25,6 +25,7 @@ berth_status invitation_fill(invitation *self, const engine_config *config,
     self->options.max_mamba_cache_size = config->options.max_mamba_cache_size;
     TRY(path_absolute(self->model, options->model, error));
     snprintf(self->kernels, sizeof self->kernels, "%s", options->kernels ? options->kernels : "");
+    snprintf(self->hf_overrides, sizeof self->hf_overrides, "%s", config->model.overrides);
     return config_fingerprint(config, self->model, &self->fingerprint, error);
 }
 

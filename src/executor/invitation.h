@@ -13,8 +13,8 @@ enum { STARTUP_TIMEOUTS = 10 };
 typedef struct invitation {
     char release[32];      /* of Berth, which must be the same on every rank */
     bool dismissed;        /* no more engines will come; the rest then means nothing */
-    berth_options options; /* its pointers mean nothing; the next two stand for them */
-    char model[PATH_MAX], kernels[32];
+    berth_options options; /* its pointers mean nothing; the next three stand for them */
+    char model[PATH_MAX], kernels[32], hf_overrides[MAX_OVERRIDES_BYTES + 1];
     uint64_t fingerprint;
 } invitation;
 

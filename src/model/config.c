@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
+#include "model/config_overrides.h"
 #include "model/layer_types.h"
 
 enum { MAX_VOCABULARY = 1 << 24 };
@@ -161,6 +162,8 @@ static void read_text_model(config_reader *reader, json_object *outer) {
 
 static void read_model(config_reader *reader) {
     json_object *outer = reader->root;
+    if (reader->model->overrides[0])
+        reader->json.status = config_override(outer, reader->model->overrides, reader->json.error);
     const family *kind = reader->model->family = read_family(reader);
     if (!kind)
         return;
@@ -183,6 +186,7 @@ static void read_generation(config_reader *reader) {
     if (!reader_boolean(json, root, "do_sample", false))
         return;
     suggested->temperature = reader_number(json, root, "temperature", 1, 0, 1e6);
+    suggested->is_greedy = suggested->temperature == 0;
     suggested->top_p = reader_number(json, root, "top_p", 0, 0, 1);
     suggested->min_p = reader_number(json, root, "min_p", 0, 0, 1);
     int64_t top_k = reader_integer(json, root, "top_k", 0, -1, INT32_MAX);
@@ -201,12 +205,31 @@ static berth_status read_file(const char *folder, const char *name, void (*read)
     return reader.json.status;
 }
 
-berth_status config_read(const char *folder, model_config *config, berth_error *error) {
+/* As in vLLM, the model's own end tokens count whichever sampling is chosen. */
+static berth_status read_suggestions(const berth_options *options, model_config *config,
+                                     berth_error *error) {
+    const char *name = "generation_config.json", *source = options->generation_config;
+    berth_status status = read_file(options->model, name, read_generation, config, error);
+    if (status != BERTH_NOT_FOUND)
+        TRY(status);
+    if (source && strcmp(source, "auto") != 0) {
+        config->suggested = (suggested_sampling){0};
+        if (strcmp(source, "vllm") != 0)
+            TRY(read_file(source, name, read_generation, config, error));
+    }
+    const char *changes = options->override_generation_config;
+    return changes ? suggestions_override(&config->suggested, changes, error) : BERTH_OK;
+}
+
+berth_status config_read(const berth_options *options, model_config *config, berth_error *error) {
     *config = (model_config){0};
-    TRY(read_file(folder, "config.json", read_model, config, error));
-    berth_status status =
-        read_file(folder, "generation_config.json", read_generation, config, error);
-    return status == BERTH_NOT_FOUND ? BERTH_OK : status;
+    const char *overrides = options->hf_overrides ? options->hf_overrides : "";
+    if (strlen(overrides) > MAX_OVERRIDES_BYTES)
+        return fail(error, BERTH_INVALID, "hf_overrides has %zu bytes, but can have at most %d",
+                    strlen(overrides), MAX_OVERRIDES_BYTES);
+    memcpy(config->overrides, overrides, strlen(overrides) + 1);
+    TRY(read_file(options->model, "config.json", read_model, config, error));
+    return read_suggestions(options, config, error);
 }
 
 void config_free(model_config *config) {
@@ -248,6 +271,7 @@ static berth_status check_same_schemes(const char *folder, const model_config *r
 berth_status config_check_same(const char *folder, const model_config *running, bool *quantized,
                                berth_error *error) {
     model_config other = {0};
+    memcpy(other.overrides, running->overrides, sizeof other.overrides);
     berth_status status = read_file(folder, "config.json", read_model, &other, error);
     config_free(&other);
     if (status == BERTH_NOT_FOUND)

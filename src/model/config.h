@@ -6,7 +6,7 @@
 
 /* Refuses, by its key, anything that would make Berth compute something else than the model. Free
  * the config even if this fails. */
-berth_status config_read(const char *folder, model_config *config, berth_error *error);
+berth_status config_read(const berth_options *options, model_config *config, berth_error *error);
 void config_free(model_config *config);
 
 /* Refuses a folder whose config.json, if it has one, computes something else from its weights,

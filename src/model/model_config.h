@@ -11,12 +11,15 @@ enum {
     MAX_EXPERTS = 4096,
     MAX_END_TOKENS = 64,
     MAX_POSITIONS = 1 << 24,
-    MAX_CONFIG_NOTES = 64
+    MAX_CONFIG_NOTES = 64,
+    MAX_OVERRIDES_BYTES = 4096
 };
 
 typedef struct suggested_sampling {
     double temperature, top_p, min_p, repetition_penalty;
-    size_t top_k;
+    double presence_penalty, frequency_penalty;
+    size_t top_k, max_new_tokens;
+    bool is_greedy; /* the temperature of 0 was given */
 } suggested_sampling;
 
 /* Something in config.json that decides what the model computes from its weights. */
@@ -64,6 +67,7 @@ typedef struct model_config {
     size_t end_token_count;
     suggested_sampling suggested;
     quantization stored;
+    char overrides[MAX_OVERRIDES_BYTES + 1]; /* hf_overrides, or "" */
 } model_config;
 
 #endif

@@ -8,9 +8,9 @@
 
 #define MODEL_PATH "/v1/models/"
 
-static json_object *put_card(json_object *model, const http_request *request) {
+static json_object *put_card(json_object *model, const char *name, const http_request *request) {
     const service *served = http_service(request);
-    put_text(model, "id", served->name);
+    put_text(model, "id", name);
     put_text(model, "object", "model");
     put_size(model, "created", http_state(request)->started);
     put_text(model, "owned_by", "berth");
@@ -24,15 +24,20 @@ static berth_status list_models(http_request *request, berth_error *error) {
     (void)error;
     json_object *reply = json_object_new_object();
     put_text(reply, "object", "list");
-    put_card(put_object(put_list(reply, "data"), NULL), request);
+    const service *served = http_service(request);
+    json_object *cards = put_list(reply, "data");
+    put_card(put_object(cards, NULL), served->name, request);
+    for (size_t i = 0; i < served->other_name_count; i++)
+        put_card(put_object(cards, NULL), served->other_names[i], request);
     return http_reply_json(request, reply);
 }
 
 static berth_status get_model(http_request *request, berth_error *error) {
     const service *served = http_service(request);
     const char *name = http_path(request) + strlen(MODEL_PATH);
-    if (strcmp(name, served->name) == 0 || strcmp(name, served->model) == 0)
-        return http_reply_json(request, put_card(json_object_new_object(), request));
+    const char *id = strcmp(name, served->model) == 0 ? served->name : name;
+    if (service_has_name(served, name))
+        return http_reply_json(request, put_card(json_object_new_object(), id, request));
     http_describe_error(request, HTTP_NOT_FOUND, "model");
     return fail(error, BERTH_NOT_FOUND, "model is '%.200s', but this server has '%s'", name,
                 served->name);

@@ -3,7 +3,11 @@
 #ifndef BERTH_SERVER_STATE_SERVICE_H
 #define BERTH_SERVER_STATE_SERVICE_H
 
+#include <stdatomic.h>
+
 #include "berth.h"
+
+enum { MOST_OTHER_NAMES = 15 };
 
 typedef struct server_limits {
     size_t body_bytes;   /* of a JSON body; an upload has no limit */
@@ -22,11 +26,16 @@ typedef struct service {
     const berth_chat *chat;           /* NULL if the model has no tokenizer */
     const char *model;                /* as the command line gave it */
     const char *folder;
-    const char *name;         /* what clients call the model */
+    const char *name;                          /* what clients call the model */
+    const char *other_names[MOST_OTHER_NAMES]; /* that they may also call it */
+    size_t other_name_count;
     const char *architecture; /* as config.json names it, or NULL */
     bool has_logprobs_mode;   /* without it, each dialect keeps its engine's default */
     berth_logprobs_mode logprobs_mode;
     server_limits limits;
+    uint64_t seed;
+    atomic_size_t *seeds_drawn;    /* from `seed`; NULL if there is none */
+    bool tokens_as_ids;            /* the default of OpenAI's return_tokens_as_token_ids */
     bool trusts_templates;         /* that requests bring */
     bool memory_saver, sleep_mode; /* flags that are only echoed */
     /* vLLM's clients can't ask for these in a request. `compact_routing` is prime-rl's encoding. */
@@ -38,6 +47,11 @@ extern const char *const state_names[STATE_KINDS];
 
 /* The engine's latest report. It never waits. */
 berth_report service_report(const service *served);
+
+bool service_has_name(const service *served, const char *name);
+
+/* With --seed, gives a request that has no seed the next of a repeatable series. */
+void service_seed(const service *served, berth_sampling *sampling);
 
 /* Includes requests that the engine has yet to take from its mailbox. */
 size_t waiting_samples(const berth_report *report);

@@ -56,7 +56,7 @@ def test_every_flag_in_the_help_is_in_the_reference(command):
         (["check", "m", "--eplb-config", '{"step_interval": 1.5}'], "step_interval is 1.5"),
         (["run", "m", "--enable-eplb=no"], "--enable-eplb takes no value"),
         (["run", "m", "--update-timeout", "1"], "unknown flag --update-timeout"),
-        (["run", "m", "--eplb-config.policy", "x"], "unknown flag --eplb-config.policy"),
+        (["run", "m", "--eplb-config.polic", "x"], "the key polic,"),
         (["run", "m", "--rank-timeout", "0"], '--rank-timeout is "0"'),
         (["inspect", "m", "--ranks", "1025"], '--ranks is "1025"'),
         (["bench", "m", "--only", "decode,fly"], '--only is "fly"'),

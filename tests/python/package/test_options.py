@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from berth import LLM, InvalidError
 from berth._library import listed_by
-from berth._options import EngineArgs
+from berth._options import EngineOptions
 from support.checkpoints import write_json
 from support.command import berth
 from support.native import BerthError, Status, abi, call, library
@@ -66,7 +66,7 @@ def test_the_help_says_where_a_gpus_default_differs():
     ],
 )
 def test_a_keyword_sets_its_field(keywords, fields):
-    args = EngineArgs(keywords)
+    args = EngineOptions(keywords)
     assert {name: getattr(args.options, name) for name in fields} == fields
     untouched = abi.Options()
     for name in {"threads", "dtype", "window_steps", "redundant_experts"} - fields.keys():

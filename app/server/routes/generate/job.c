@@ -147,6 +147,7 @@ static berth_status submit(job *self, http_request *request, task *next,
     TRY(reservation_add(&self->queued, task_bytes(self, next, params), error));
     berth_sampling rules = params_sampling(params, next->prompt.count);
     rules.meter = (berth_meter){charge, next};
+    service_seed(self->served, &rules);
     atomic_fetch_add(&self->most_results, rules.n * RESULT_SLACK_BYTES);
     next->job = self;
     next->output = params->output;

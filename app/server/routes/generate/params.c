@@ -31,5 +31,9 @@ berth_sampling params_sampling(const generate_params *self, size_t count) {
         rules.max_tokens = usual;
     if (self->cuts_length && size_add(count, rules.max_tokens) > self->served->info.max_model_len)
         rules.max_tokens = BERTH_REST_OF_CONTEXT;
+    size_t most = self->endpoint & (COMPLETIONS | CHAT) ? self->served->info.max_new_tokens : 0;
+    if (most && most < rules.max_tokens &&
+        size_add(count, most) <= self->served->info.max_model_len)
+        rules.max_tokens = most;
     return rules;
 }

@@ -8,17 +8,18 @@
 #include "base/sizes.h"
 
 static generate_params defaults(const service *served, endpoint where) {
-    generate_params self = {.served = served,
-                            .endpoint = where,
-                            .sampling.size = sizeof self.sampling,
-                            .output = {.logprobs = NOT_ASKED,
-                                       .prompt_logprobs = NOT_ASKED,
-                                       .prompt_start = NOT_ASKED,
-                                       .token_ids = where == INFERENCE,
-                                       .tokens_as_ids = where == INFERENCE,
-                                       .reasoning = true,
-                                       .parallel_calls = true},
-                            .add_special = where != CHAT};
+    generate_params self = {
+        .served = served,
+        .endpoint = where,
+        .sampling.size = sizeof self.sampling,
+        .output = {.logprobs = NOT_ASKED,
+                   .prompt_logprobs = NOT_ASKED,
+                   .prompt_start = NOT_ASKED,
+                   .token_ids = where == INFERENCE,
+                   .tokens_as_ids = where == INFERENCE || (where & OPENAI && served->tokens_as_ids),
+                   .reasoning = true,
+                   .parallel_calls = true},
+        .add_special = where != CHAT};
     sampling_fields_default(&self);
     if (where != SGLANG && served->return_routed_experts)
         self.output.routing = params_default_routing(&self);

@@ -7,7 +7,7 @@
 
 static void read_model(generate_params *self, const field *row, json_object *object) {
     const char *name = reader_string(&self->reader, object, row->key, "");
-    if (name[0] && strcmp(name, self->served->name) != 0 && strcmp(name, self->served->model) != 0)
+    if (name[0] && !service_has_name(self->served, name))
         reader_fail(&self->reader, BERTH_NOT_FOUND, "model is '%.200s', but this server has '%s'",
                     name, self->served->name);
 }

@@ -11,9 +11,9 @@
 void sampling_fields_default(generate_params *self) {
     berth_sampling_field about;
     for (size_t i = 0; sampling_field_at(i, &about); i++) {
-        double suggested =
-            self->endpoint & OPENAI ? sampling_suggestion(&about, &self->served->info) : 0;
-        sampling_store(&about, suggested > 0 ? suggested : about.fallback, &self->sampling);
+        double suggested = sampling_suggestion(&about, &self->served->info, about.fallback);
+        sampling_store(&about, self->endpoint & OPENAI ? suggested : about.fallback,
+                       &self->sampling);
     }
     self->sampling.max_tokens =
         BERTH_REST_OF_CONTEXT; /* params_sampling has each route's default */
