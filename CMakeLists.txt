@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(berth VERSION 0.1.0 LANGUAGES C)
+project(berth VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BERTH_TESTS "Build the C tests" OFF)
 option(BERTH_WERROR "Treat warnings as errors" OFF)
@@ -44,7 +44,8 @@ set_source_files_properties(src/model/config.c PROPERTIES COMPILE_DEFINITIONS "F
 target_link_libraries(core PUBLIC PkgConfig::LIBRARIES Threads::Threads m)
 
 include(cmake/kernels.cmake)
-target_link_libraries(core PUBLIC kernels)
+include(cmake/xgrammar.cmake)
+target_link_libraries(core PUBLIC kernels matcher)
 include(cmake/gpu.cmake)
 
 add_library(berth SHARED)

@@ -8,6 +8,10 @@ SLOW ?=
 PARTS ?=
 SECONDS ?= 600
 
+# Other builds, such as the sanitized one and the wheel's, reuse the xgrammar of this one.
+test-sanitized sanitized-build coverage fuzz wheel test-install: \
+    export BERTH_XGRAMMAR ?= $(abspath $(BUILD))/xgrammar
+
 .PHONY: build run test-build test sanitized-build test-sanitized test-install test-trainers \
     wheel coverage soak lint fuzz gpu-check python clean
 

@@ -20,6 +20,7 @@ target_link_options(berth PRIVATE LINKER:--disable-new-dtags)
 target_link_options(command PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS berth ${programs} DESTINATION ${bundle})
 install(FILES include/berth.h DESTINATION ${bundle}) # the binding is made from it
+install(DIRECTORY ${XGRAMMAR_FOLDER}/licenses/ DESTINATION ${bundle}/licenses/xgrammar)
 
 install(CODE "
   set(bundle \"\${CMAKE_INSTALL_PREFIX}/${bundle}\")

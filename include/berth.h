@@ -511,11 +511,31 @@ typedef struct berth_sampling {
     /* Charged by berth_submit, and then as results grow, on the engine's thread and under the rules
      * of `notify`. A refusal then fails all the samples that have not ended. */
     berth_meter meter;
+
+    /* These rule tokens out, before all else. A sampling_mask may be asked for with them alone. */
+    const int32_t *allowed_tokens; /* default: all */
+    size_t allowed_token_count;
+    const char *const *bad_words; /* no sample gets the token that would complete one */
+    size_t bad_word_count;
+    /* vLLM's structured_outputs, as the text of a JSON object with one of `json`, `json_object`,
+     * `regex`, `choice`, `grammar` and `structural_tag`. berth_submit compiles it, unless it was
+     * used lately. If the prompt opens the reasoning, it starts after that, but for a structural
+     * tag. It turns ignore_eos off. */
+    const char *structured_outputs;
 } berth_sampling;
 
-/* Limits a request to the `allowed` tokens, as vLLM's allowed_token_ids does. It fills `biases`,
- * which has room for the `vocabulary`, with -INFINITY for every other token, adds in the logit_bias
- * that `sampling` has, and makes the result its logit_bias. */
+/* The structured_outputs for the answers to a chat request, whose `json` and `prompt` are as for
+ * berth_parser_open: reasoning, where that may come, and then the calls that `tool_choice` and
+ * strict tools ask for, or else content that fits `structured_outputs`, which may be NULL. The
+ * caller frees `*constraint`, which is NULL if the answers are free. */
+BERTH_API berth_status berth_chat_constraint(const berth_chat *chat, const char *json,
+                                             size_t json_length, const char *prompt,
+                                             size_t prompt_length, const char *structured_outputs,
+                                             char **constraint, berth_error *error);
+
+/* Does what allowed_tokens does, by biases. It fills `biases`, which has room for the `vocabulary`,
+ * with -INFINITY for every other token, adds in the logit_bias that `sampling` has, and makes the
+ * result its logit_bias. */
 BERTH_API berth_status berth_allow_tokens(berth_sampling *sampling, const int32_t *allowed,
                                           size_t count, berth_token_value *biases,
                                           size_t vocabulary, berth_error *error);
@@ -527,7 +547,7 @@ typedef enum berth_field_kind {
     /* Each of the rest is one particular field. */
     BERTH_FIELD_SEED,
     BERTH_FIELD_BIASES,
-    BERTH_FIELD_ALLOWED_TOKENS, /* for berth_allow_tokens, after the biases; it has no member */
+    BERTH_FIELD_ALLOWED_TOKENS,
     BERTH_FIELD_STOP_STRINGS,
     BERTH_FIELD_STOP_TOKENS
 } berth_field_kind;

@@ -22,6 +22,7 @@ LAYERS = [
     "include",
     "src/base",
     "src/text",
+    "src/grammar",
     "src/checkpoint",
     "src/backend",
     "src/cache",

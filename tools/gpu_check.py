@@ -129,7 +129,10 @@ def set_environment(build: Path, stand_in: bool) -> None:
     os.environ |= {"BERTH_BUILD": str(build), "PYTHONUNBUFFERED": "1", "COLUMNS": "160"}
     os.environ["BERTH_REAL_GPU"] = "" if stand_in else "1"
     extend("PATH", "/usr/local/cuda/bin")
-    if (gathered := ROOT / ".libraries").is_dir():
+    gathered = ROOT / ".libraries"
+    compiled = gathered if (gathered / "xgrammar").is_dir() else ROOT / "build"
+    os.environ.setdefault("BERTH_XGRAMMAR", str(compiled / "xgrammar"))
+    if gathered.is_dir():
         extend("PKG_CONFIG_PATH", gathered / "lib" / "pkgconfig", first=True)
         extend("LD_LIBRARY_PATH", gathered / "lib", first=True)
         extend("PATH", gathered / "bin")

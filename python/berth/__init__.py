@@ -12,6 +12,7 @@ from .llm import LLM
 from .outputs import CompletionOutput, EngineStatus, Logprob, Rebalancing, RequestOutput
 from .remote import RemoteLLM
 from .sampling_params import RequestOutputKind, SamplingParams
+from .structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -33,6 +34,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "inputs",

@@ -61,7 +61,7 @@ def _sampling(context: Context, inputs: RequestInputs, **notification: Any) -> _
         cache_salt=c_text("cache_salt", inputs.cache_salt or ""),
         **notification,
     )
-    fill_sampling(sampling, params, info.vocabulary)
+    fill_sampling(sampling, params)
     return sampling
 
 

@@ -5,15 +5,16 @@ import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int32, c_void_p
+from ctypes import c_char_p, c_int32, c_void_p
 from typing import Any
 
 import numpy as np
 
 from . import _abi
 from ._checks import c_text, int32_array, one_of, real_number, whole_number
-from ._library import call, listed_by
+from ._library import listed_by
 from .errors import invalid
+from .structured_outputs import as_json
 
 _Kind = _abi.FieldKind
 
@@ -118,7 +119,7 @@ def _array(kind: Any, items: list[Any]) -> Any:
     return (kind * len(items))(*items)
 
 
-def fill_sampling(sampling: _abi.Sampling, params: Any, vocabulary: int) -> None:
+def fill_sampling(sampling: _abi.Sampling, params: Any) -> None:
     """From a checked `params`. `sampling` keeps the arrays that it then points to."""
     for field in fields():
         value = getattr(params, field.name)
@@ -138,8 +139,10 @@ def fill_sampling(sampling: _abi.Sampling, params: Any, vocabulary: int) -> None
         pairs = np.array(list(biases.items()), np.dtype(_abi.TokenValue))
         sampling.logit_bias = (_abi.TokenValue * len(pairs)).from_buffer(pairs)
         sampling.logit_bias_count = len(pairs)
-    if params.allowed_token_ids:
-        allowed = np.array(params.allowed_token_ids, np.int32)
-        room = (_abi.TokenValue * vocabulary)()
-        call("allow_tokens", byref(sampling), allowed.ctypes.data, allowed.size, room, vocabulary)
-        sampling.logit_bias = room  # as the call did, but this keeps it alive
+    if tokens := params.allowed_token_ids:
+        sampling.allowed_tokens = ctypes.cast(_array(c_int32, tokens), c_void_p)
+        sampling.allowed_token_count = len(tokens)
+    if words := [word.encode() for word in params.bad_words]:
+        sampling.bad_words, sampling.bad_word_count = _array(c_char_p, words), len(words)
+    if params.structured_outputs:
+        sampling.structured_outputs = as_json(params.structured_outputs)

@@ -8,9 +8,12 @@ from dataclasses import InitVar
 from typing import Any
 
 from ._abi import LogprobsMode
-from ._checks import int32_array, one_of, refuse_if_asked, whole_number
+from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole_number
 from ._sampling_fields import check_fields
 from .errors import invalid
+from .structured_outputs import GuidedDecodingParams as GuidedDecodingParams
+from .structured_outputs import StructuredOutputsParams as StructuredOutputsParams
+from .structured_outputs import checked
 
 LOGPROBS_MODES = {f"{mode.name.lower()}_logprobs": mode for mode in LogprobsMode}
 _MOST_SCORED_IDS = 256  # vLLM's limit
@@ -40,6 +43,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -59,25 +64,35 @@ class SamplingParams:
     routed_experts_prompt_start: int = 0
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
+    guided_decoding: InitVar[StructuredOutputsParams | None] = None  # structured_outputs' old name
+
     # vLLM's, which are not kept. The first changes nothing, and the rest must ask for nothing.
     spaces_between_special_tokens: InitVar[bool] = True
     best_of: InitVar[int | None] = None
-    bad_words: InitVar[Any] = None
     extra_args: InitVar[Any] = None
-    guided_decoding: InitVar[Any] = None
     logits_processors: InitVar[Any] = None
-    structured_outputs: InitVar[Any] = None
 
     def __post_init__(self, *unkept: Any) -> None:
         """Gives each field one form, and refuses what the engine would take for something else."""
-        _, best_of, *unsupported = unkept
+        guided_decoding, _, best_of, *unsupported = unkept
         refuse_if_asked("best_of", None if best_of == self.n else best_of)
         for name, value in zip(_UNSUPPORTED.split(), unsupported, strict=True):
             refuse_if_asked(name, value)
         check_fields(self)
+        self._check_constraints(guided_decoding)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise invalid(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
         self._check_output_options()
+
+    def _check_constraints(self, guided_decoding: Any) -> None:
+        if guided_decoding and self.structured_outputs:
+            raise invalid("guided_decoding and structured_outputs are both given; use the second")
+        self.structured_outputs = checked(self.structured_outputs or guided_decoding)
+        if isinstance(self.bad_words, str):
+            raise invalid("bad_words is a string, but must be a list of them")
+        self.bad_words = list(self.bad_words or ())
+        for word in self.bad_words:
+            c_text("one of bad_words", word)
 
     def _check_output_options(self) -> None:
         for name in "detokenize", "return_sampling_mask", "return_routed_experts":
@@ -102,4 +117,4 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
-_UNSUPPORTED = "bad_words extra_args guided_decoding logits_processors structured_outputs"
+_UNSUPPORTED = "extra_args logits_processors"

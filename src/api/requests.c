@@ -10,7 +10,12 @@ berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t co
     berth_request *created = NULL;
     TRY(request_create(&engine->config, engine->tokenizer, prompt, count, sampling, &created,
                        error));
-    berth_status status = mailbox_post_request(&engine->mailbox, created, error);
+    berth_status status = token_rules_create(&created->rules, &created->params, &engine->grammars,
+                                             &created->samples[0].sequence, error);
+    if (status == BERTH_OK && created->rules.grammar)
+        status = guide_threads_start(&engine->guides, error);
+    if (status == BERTH_OK)
+        status = mailbox_post_request(&engine->mailbox, created, error);
     if (status == BERTH_OK)
         *request = created;
     else

@@ -19,6 +19,7 @@ typedef struct sampling_result {
 typedef struct sampling_job {
     berth_sampling params; /* of its pointers, only logit_bias and stop_tokens are followed */
     const float *logits;
+    const uint32_t *allowed; /* the tokens that may be sampled (base/token_bits.h); NULL for all */
     const int32_t *history; /* the prompt and the output so far, if has_penalties; otherwise NULL */
     size_t prompt_length, length;
     size_t sample_index; /* among its request's n; with the seed and `length`, it keys the RNG */
@@ -29,8 +30,7 @@ typedef struct sampling_job {
     int32_t *next_input;    /* where in the next batch the sampled token also goes, or NULL */
 } sampling_job;
 
-/* A sampling mask lists the tokens that min-p, top-k and top-p have left. It has at most so many.
- */
+/* A sampling mask lists the tokens that could still be drawn. It has at most so many. */
 static inline size_t mask_capacity(const berth_sampling *params, size_t vocabulary) {
     return !params->sampling_mask ? 0
            : params->top_k > 0    ? size_min(params->top_k, vocabulary)

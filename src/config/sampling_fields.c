@@ -48,7 +48,7 @@ const berth_sampling_field sampling_field_table[] = {
      .help = "Make the draws repeatable (default: a fresh seed)"},
     /* A request's bound leaves room for the rounding to a float. */
     {NAME("logit_bias"), AT(BIASES, logit_bias), RANGE(-INFINITY, 1e29), .engine_limit = 1e30},
-    {NAMES("allowed_token_ids", NULL), .kind = BERTH_FIELD_ALLOWED_TOKENS},
+    {NAMES("allowed_token_ids", NULL), AT(ALLOWED_TOKENS, allowed_tokens)},
 
     {NAME("stop"), AT(STOP_STRINGS, stop_strings)},
     {NAME("stop_token_ids"), AT(STOP_TOKENS, stop_tokens)},
@@ -130,6 +130,9 @@ static berth_status check_field(const berth_sampling_field *row, const berth_sam
                            error);
     case BERTH_FIELD_BIASES:
         return check_biases(params, most, vocabulary, error);
+    case BERTH_FIELD_ALLOWED_TOKENS:
+        return check_tokens(row->name, params->allowed_tokens, params->allowed_token_count,
+                            SIZE_MAX, vocabulary, error);
     case BERTH_FIELD_STOP_STRINGS:
         return check_stop_strings(params, error);
     case BERTH_FIELD_STOP_TOKENS:

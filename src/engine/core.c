@@ -30,8 +30,10 @@ static void wire(engine_core *self, const engine_config *config, mailbox *box) {
 }
 
 berth_status core_create(engine_core *self, const engine_config *config,
-                         const berth_options *options, mailbox *box, berth_error *error) {
+                         const berth_options *options, mailbox *box, guide_threads *guides,
+                         berth_error *error) {
     wire(self, config, box);
+    self->stepper.guides = guides;
     update_state *updates = &self->updater.state;
     TRY(update_state_create(updates, &config->weights, fresh_seed(), error));
     for (size_t i = 0; i < options->frozen_tensor_count; i++)

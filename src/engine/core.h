@@ -29,7 +29,8 @@ typedef struct engine_core {
 /* Starts a worker on every rank, as the last thing, so any other failure comes before the model's
  * memory is taken. `options` are as the caller gave them. Destroy the core even if this fails. */
 berth_status core_create(engine_core *self, const engine_config *config,
-                         const berth_options *options, mailbox *box, berth_error *error);
+                         const berth_options *options, mailbox *box, guide_threads *guides,
+                         berth_error *error);
 void core_destroy(engine_core *self);
 
 #endif

@@ -12,13 +12,15 @@ static void *run_loop(void *core) {
 }
 
 static void destroy(berth_engine *self) {
+    guide_threads_destroy(&self->guides);
+    grammar_cache_destroy(&self->grammars);
     core_destroy(self->core);
     free(self->core);
     mailbox_destroy(&self->mailbox);
 }
 
 static berth_status start(berth_engine *self, const berth_options *options, berth_error *error) {
-    TRY(core_create(self->core, &self->config, options, &self->mailbox, error));
+    TRY(core_create(self->core, &self->config, options, &self->mailbox, &self->guides, error));
     self->device = executor_device(&self->core->executor);
     self->validity = &self->core->updater.state.validity;
     if (self->device->transport)
@@ -33,6 +35,13 @@ berth_status engine_start(berth_engine *self, const berth_options *options, bert
     if (!self->core)
         return fail_memory(error, "an engine");
     mailbox_init(&self->mailbox, self->config.options.max_requests);
+    const model_config *model = &self->config.model;
+    self->grammars = (grammar_cache){.tokenizer = self->tokenizer,
+                                     .vocabulary = model->vocabulary,
+                                     .end_tokens = model->end_tokens,
+                                     .end_token_count = model->end_token_count};
+    grammar_cache_init(&self->grammars);
+    guide_threads_init(&self->guides, &self->mailbox);
     berth_status status = start(self, options, error);
     if (status != BERTH_OK)
         destroy(self);

@@ -3,7 +3,7 @@
 #ifndef BERTH_ENGINE_ENGINE_H
 #define BERTH_ENGINE_ENGINE_H
 
-#include "engine/mailbox.h"
+#include "engine/guide_threads.h"
 
 struct berth_engine {
     engine_config config;
@@ -13,6 +13,8 @@ struct berth_engine {
 
     /* Set by engine_start. The two pointers are only for what their headers allow any thread. */
     mailbox mailbox;
+    grammar_cache grammars;
+    guide_threads guides;
     const backend *device;
     const validity_table *validity;
     struct engine_core *core;

@@ -21,6 +21,7 @@ static bool take_mail(engine_core *core, bool idle) {
     requests_add(&core->requests, taken.arrivals);
     if (taken.has_cancels)
         requests_end_cancelled(&core->requests);
+    stepper_take_masks(&core->stepper);
     return !taken.closing;
 }
 

@@ -103,6 +103,12 @@ void mailbox_post_close(mailbox *self) {
     pthread_mutex_unlock(&self->lock);
 }
 
+void mailbox_wake(mailbox *self) {
+    pthread_mutex_lock(&self->lock);
+    wake_loop(self);
+    pthread_mutex_unlock(&self->lock);
+}
+
 berth_report mailbox_report(mailbox *self) {
     pthread_mutex_lock(&self->lock);
     berth_report report = self->status.report;

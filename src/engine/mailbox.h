@@ -59,6 +59,9 @@ void mailbox_post_failure(mailbox *self, const berth_update *call, const berth_e
 
 void mailbox_post_close(mailbox *self);
 
+/* Has the loop take a turn. */
+void mailbox_wake(mailbox *self);
+
 berth_report mailbox_report(mailbox *self);
 void mailbox_folder(mailbox *self, char folder[PATH_MAX]);
 

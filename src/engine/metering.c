@@ -25,7 +25,7 @@ static size_t resident_bytes(const sample *self, size_t tokens, size_t mask_coun
         {mask_count, most * shape->mask_tokens, sizeof *self->mask_tokens},
         {tokens + 1, most + 1, params->sampling_mask ? sizeof *self->mask_starts : 0},
     };
-    size_t bytes = 0;
+    size_t bytes = self->guide.bytes;
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         bytes += size_min(round_up(arrays[i].used * arrays[i].size, shape->page_bytes),
                           arrays[i].room * arrays[i].size);

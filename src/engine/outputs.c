@@ -1,6 +1,7 @@
 #include "engine/outputs.h"
 
 #include "base/error.h"
+#include "base/token_bits.h"
 #include "engine/metering.h"
 
 typedef struct fetch {
@@ -41,7 +42,10 @@ static sampling_row describe_row(logits_row row, size_t index) {
                           .next_row = -1};
     if (sequence_is_awaited(&owner->sequence))
         asked.next_row = (int32_t)owner->sequence.awaiting_row;
-    if (owner->live.token_count >= params->min_tokens)
+    const token_rules *rules = &owner->request->rules;
+    asked.allowed_bytes = rules->fixed ? token_bits_bytes(rules->vocabulary) : 0;
+    if (owner->live.token_count >= params->min_tokens ||
+        token_rules_place(rules, &owner->guide)->must_end)
         asked.params.stop_token_count = 0;
     return asked;
 }
@@ -54,6 +58,10 @@ static void put_row(message_buffer *to, const sampling_row *asked, const sequenc
     int32_t *history = message_add(to, asked->history_length * sizeof *history);
     for (size_t at = 0; at < asked->history_length; at++)
         history[at] = sequence_token(owner, at);
+    const token_rules *rules = &((const sample *)owner)->request->rules;
+    if (asked->allowed_bytes > 0)
+        token_rules_write(rules, token_rules_place(rules, &((const sample *)owner)->guide), owner,
+                          message_add(to, asked->allowed_bytes));
 }
 
 static message_buffer *begin_sampling(fetch *self, size_t rank) {
@@ -111,7 +119,12 @@ static bool may_rule_out_all(const berth_sampling *params, size_t vocabulary) {
 }
 
 static void fail_invalid(const fetch *self, sample *owner) {
-    if (may_rule_out_all(&owner->request->params, self->config->model.vocabulary))
+    if (owner->request->rules.fixed)
+        sample_fail(owner, BERTH_INVALID,
+                    "no token could be chosen: the constraint, allowed_token_ids, bad_words, "
+                    "logit_bias and min_tokens together rule out every token, or else the model's "
+                    "results are NaN");
+    else if (may_rule_out_all(&owner->request->params, self->config->model.vocabulary))
         sample_fail(owner, BERTH_INVALID,
                     "no token could be chosen: logit_bias and min_tokens rule out every token");
     else

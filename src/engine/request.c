@@ -203,6 +203,9 @@ void sample_fail(sample *self, berth_status status, const char *reason) {
 void request_unref(berth_request *self) {
     if (atomic_fetch_sub(&self->references, 1) > 1)
         return;
+    for (size_t i = 0; self->rules.grammar && i < self->params.n; i++)
+        guide_destroy(&self->samples[i].guide);
+    token_rules_destroy(&self->rules);
     buffer_free(&self->later_versions);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);

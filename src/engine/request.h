@@ -12,8 +12,17 @@
 
 #include "base/buffer.h"
 #include "config/engine_config.h"
+#include "engine/token_rules.h"
 #include "schedule/scheduler.h"
 #include "text/tokenizer.h"
+
+/* A sample's trip to the threads that make masks: see guide_threads.h. */
+typedef struct guide_errand {
+    struct sample *next;
+    uint64_t step;
+    int32_t token;
+    bool has_mask;
+} guide_errand;
 
 typedef struct sample {
     sequence sequence; /* first, so that the scheduler's pointer is the sample's */
@@ -33,6 +42,8 @@ typedef struct sample {
     char kv_version[BERTH_VERSION_BYTES]; /* of the weights, when it was last admitted */
     bool failed;                          /* it gets no more results; its request says why */
     size_t charged;                       /* bytes of its arrays, to the request's meter */
+    guide guide;                          /* another thread's, while the sequence is held */
+    guide_errand errand;
     berth_sample live, shown;
 } sample;
 
@@ -53,6 +64,9 @@ struct berth_request {
     uint32_t *prompt_ranks;
     berth_token_value *prompt_top;
     sample *samples;
+    token_rules rules;
+    berth_error guide_failure; /* these two are under the lock of the threads that make masks */
+    double guide_debt;
     atomic_bool cancelled;
     atomic_int references; /* the caller's and the engine's */
 
@@ -81,8 +95,8 @@ typedef struct request_list {
 void request_list_append(request_list *self, berth_request *request);
 void request_list_remove(request_list *self, berth_request *request);
 
-/* Checks and copies everything that it is given. `tokenizer` may be NULL. The caller gets the
- * only reference. */
+/* Checks and copies everything that it is given, but for what `rules` are made of, which is left to
+ * the caller. `tokenizer` may be NULL. The caller gets the only reference. */
 berth_status request_create(const engine_config *config, const berth_tokenizer *tokenizer,
                             const int32_t *prompt, size_t count, const berth_sampling *sampling,
                             berth_request **created, berth_error *error);

@@ -8,10 +8,12 @@
 
 static berth_status check_combination(const berth_sampling *params, bool has_text,
                                       berth_error *error) {
-    bool filtered =
-        params->top_k > 0 || params->min_p > 0 || (params->top_p > 0 && params->top_p < 1);
+    bool filtered = params->top_k > 0 || params->min_p > 0 ||
+                    (params->top_p > 0 && params->top_p < 1) || params->allowed_token_count > 0 ||
+                    params->bad_word_count > 0 || params->structured_outputs;
     if (params->sampling_mask && params->temperature > 0 && !filtered)
-        return fail(error, BERTH_INVALID, "a sampling_mask needs min_p, top_k or top_p");
+        return fail(error, BERTH_INVALID,
+                    "a sampling_mask needs min_p, top_k or top_p, or a constraint");
     if (params->stop_string_count > 0 && !has_text)
         return fail(error, BERTH_INVALID, "stop_strings need a tokenizer, and there is none");
     return BERTH_OK;
@@ -46,6 +48,7 @@ berth_status sampling_params_read(berth_sampling *params, const berth_sampling *
     TRY(sampling_check_fields(params, config->model.vocabulary, error));
     TRY(check_combination(params, has_text, error));
     TRY(check_lengths(config, prompt, count, params, error));
+    params->ignore_eos &= !params->structured_outputs; /* nothing can follow a finished grammar */
     params->n = size_max(params->n, 1);
     params->seed = params->has_seed ? params->seed : fresh_seed();
     return BERTH_OK;

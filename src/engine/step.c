@@ -61,10 +61,19 @@ static bool schedule_steps(stepper *self, uint64_t barrier) {
     return scheduled > 0;
 }
 
+static bool samples_under_grammar(const scheduler *queue) {
+    for (const logits_row *row = queue->logits.rows; row < queue->logits.rows + queue->logits.count;
+         row++)
+        if (row_ends_sequence(*row) && ((const sample *)row->owner)->request->rules.grammar)
+            return true;
+    return false;
+}
+
 /* False if there is no step to start ahead. With several ranks the host takes part in every layer,
  * so it could not get ahead. */
 static bool schedule_next_step(stepper *self, uint64_t barrier) {
     if (self->router->ranks > 1 || !has_own_memory(&self->config->device) ||
+        samples_under_grammar(self->router->schedulers) ||
         !scheduler_schedule_ahead(self->router->schedulers, barrier, &self->batch))
         return false;
     put_batch(self, 0, MESSAGE_NEXT_STEP);
@@ -105,13 +114,32 @@ static void advance(stepper *self, sample *owner) {
         if (request->live.first_token_at == 0)
             request->live.first_token_at = request->live.last_token_at;
     }
-    if (finish == BERTH_UNFINISHED)
-        sample_show(owner);
-    else
+    if (finish != BERTH_UNFINISHED) {
         requests_end_sample(self->requests, owner, finish);
+        return;
+    }
+    if (request->rules.grammar)
+        guide_threads_post(self->guides, owner);
+    sample_show(owner);
+}
+
+void stepper_take_masks(stepper *self) {
+    for (sample *owner = guide_threads_collect(self->guides), *next; owner; owner = next) {
+        berth_request *request = owner->request;
+        next = owner->errand.next;
+        owner->sequence.held = !owner->errand.has_mask;
+        /* A cancelled request is about to end anyway. */
+        if (owner->sequence.held && owner->live.finish == BERTH_UNFINISHED &&
+            !atomic_load(&request->cancelled)) {
+            sample_fail(owner, request->guide_failure.status, request->guide_failure.message);
+            requests_end_sample(self->requests, owner, BERTH_FAILED);
+        }
+        request_unref(request);
+    }
 }
 
 bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
+    double start = clock_seconds();
     bool started = self->next_runs;
     self->next_runs = false;
     if (!started &&
@@ -130,5 +158,7 @@ bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
                 advance(self, (sample *)queue->logits.rows[index].owner);
     if (has_next)
         scheduler_catch_up(self->router->schedulers);
+    /* A sample that misses a step costs little, so its mask is worth only a part of one. */
+    guide_threads_await(self->guides, 1e-3 + (clock_seconds() - start) / 4);
     return true;
 }

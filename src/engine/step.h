@@ -3,11 +3,12 @@
  *
  * With one accelerator, scheduling is asynchronous: the next step is scheduled before this one's
  * tokens are known, and starts right behind their sampling, so the device never waits for the host.
- */
+ * A step that samples under a grammar is the exception, since the next mask needs its token. */
 #ifndef BERTH_ENGINE_STEP_H
 #define BERTH_ENGINE_STEP_H
 
 #include "engine/active_requests.h"
+#include "engine/guide_threads.h"
 
 typedef struct stepper {
     const engine_config *config;
@@ -15,6 +16,7 @@ typedef struct stepper {
     dp_router *router;
     active_requests *requests;
     reporter *reporter;
+    guide_threads *guides;
     const char *version; /* of the weights, as the updater keeps it */
 
     char *batch_memory;
@@ -25,6 +27,9 @@ typedef struct stepper {
 /* Allocates the batch, for a stepper whose pointers are set. Destroy it even if this fails. */
 berth_status stepper_allocate(stepper *self, berth_error *error);
 void stepper_destroy(stepper *self);
+
+/* Lets the samples whose masks are ready run again. */
+void stepper_take_masks(stepper *self);
 
 /* Runs a step, or finishes the one that has been started. False if there was nothing to do, or a
  * rank was lost. No request whose ticket is `barrier` or later is admitted. */

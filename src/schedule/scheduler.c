@@ -259,6 +259,8 @@ static bool schedule_step(scheduler *self, uint64_t barrier, const batch *step,
     sequence *next = self->first;
     bool admits = start_priority(self, barrier, &size), room = true;
     for (; room && next && next->running; next = next->after) {
+        if (next->held)
+            continue;
         while (next->running && !kv_cache_grow(&self->cache, &next->table,
                                                chunk_reach(self, next, next->computed, size)))
             preempt_last(self);
@@ -266,7 +268,7 @@ static bool schedule_step(scheduler *self, uint64_t barrier, const batch *step,
                add_chunk(self, next, false, &size);
     }
     room = room && admits && self->preemptions == preemptions;
-    while (room && (next = self->first_waiting) && next->ticket < barrier &&
+    while (room && (next = self->first_waiting) && next->ticket < barrier && !next->held &&
            self->running < self->limits.sequences && has_room(self, size) &&
            admit(self, next, size)) {
         self->first_waiting = next->after;

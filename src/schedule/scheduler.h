@@ -25,6 +25,7 @@ struct sequence {
     uint64_t ticket;     /* never lower than that of a sequence added before */
     uint64_t salt;
     bool is_short; /* its request has one sample, of few tokens, so it may get priority */
+    bool held;     /* it can't be sampled yet. It skips steps, and keeps its place and its pages */
 
     /* The scheduler's own, zero at first. */
     scheduler *scheduler;

@@ -31,6 +31,8 @@ size_t text_decoder_finish(text_decoder *decoder, char *out);
 /* The room that `out` needs: no push or finish writes more. */
 size_t tokenizer_most_bytes(const berth_tokenizer *tokenizer);
 
+bool tokenizer_is_special(const berth_tokenizer *tokenizer, int32_t token);
+
 /* The id of the `eos_token` in tokenizer_config.json, or else in special_tokens_map.json; -1 if
  * neither names a token that the tokenizer has. */
 int32_t tokenizer_end_token(const berth_tokenizer *tokenizer);

@@ -55,11 +55,11 @@ typedef struct sample_message {
 } sample_message;
 
 /* A sampling_job without its pointers. Followed by the logit_bias and stop_tokens of its
- * parameters, and by `history_length` tokens. */
+ * parameters, by `history_length` tokens, and by `allowed_bytes` of the mask of allowed tokens. */
 typedef struct sampling_row {
     berth_sampling params; /* its pointers mean nothing */
     size_t row, sample_index;
-    size_t prompt_length, length, history_length;
+    size_t prompt_length, length, history_length, allowed_bytes;
     int32_t given;    /* the token to score, or -1 to sample one */
     int32_t next_row; /* of the next step, which reads the sampled token; or -1 */
 } sampling_row;
@@ -140,7 +140,7 @@ static inline bool message_has_more(const message_buffer *self) {
 static inline size_t sampling_row_bytes(const sampling_row *row) {
     return padded(sizeof *row) + row->params.logit_bias_count * sizeof(berth_token_value) +
            padded(row->params.stop_token_count * sizeof(int32_t)) +
-           padded(row->history_length * sizeof(int32_t));
+           padded(row->history_length * sizeof(int32_t)) + padded(row->allowed_bytes);
 }
 
 /* A sampling_result is followed by top_logprobs entries, and by the mask's tokens. */

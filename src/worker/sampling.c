@@ -19,6 +19,8 @@ static sampling_job read_job(worker *self) {
     params->stop_tokens = message_take(inbox, params->stop_token_count * sizeof(int32_t));
     if (asked->history_length > 0)
         job.history = message_take(inbox, asked->history_length * sizeof(int32_t));
+    if (asked->allowed_bytes > 0)
+        job.allowed = message_take(inbox, asked->allowed_bytes);
     job.result = message_add(response, sizeof *job.result);
     job.top = message_add(response, params->top_logprobs * sizeof *job.top);
     if (params->sampling_mask)

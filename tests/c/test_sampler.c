@@ -50,7 +50,7 @@ static void filters_keep_the_likeliest_tokens_and_ties_go_to_the_lower_id(void *
                                  .seed = seed};
         int32_t mask[VOCABULARY];
         sampler_output result = {.top = top, .top_count = 5, .mask = mask};
-        assert_true(sample_token((logit_vector){logits, VOCABULARY, workspace}, &params,
+        assert_true(sample_token((logit_vector){logits, VOCABULARY, workspace, NULL}, &params,
                                  &(token_history){.length = 1}, 0, &result));
         assert_in_range(result.mask_count, kept_by(&params, sorted, -1e-6),
                         kept_by(&params, sorted, 1e-6));
@@ -74,7 +74,7 @@ static void one_bad_logit_anywhere_gives_no_token(void **state) {
         logits[(size_t[]){0, 1500, VOCABULARY - 1}[i % 3]] =
             (float[]){NAN, -NAN, INFINITY}[i / 3 % 3];
         berth_sampling params = {.temperature = (double[]){0, 1, 2, 1}[i / 9], .top_k = i / 27};
-        logit_vector row = {logits, VOCABULARY, workspace};
+        logit_vector row = {logits, VOCABULARY, workspace, NULL};
         assert_false(
             sample_token(row, &params, &(token_history){.length = 1}, 0, &(sampler_output){0}));
         assert_false(score_token(row, &(sampler_output){.token = 7}));

@@ -104,7 +104,9 @@ def _check(trainer: Trainer) -> None:
     if args.use_vllm:
         raise invalid("use_vllm is set, so the trainer already has an engine; leave it off")
     if args.vllm_structured_outputs_regex is not None:
-        raise invalid("vllm_structured_outputs_regex is set, but Berth has no structured outputs")
+        raise invalid(
+            "vllm_structured_outputs_regex is set, but TRL would train on logprobs without its mask"
+        )
     if not _corrects(trainer):
         return
     if args.repetition_penalty != 1:

@@ -89,9 +89,29 @@ static bool changes_logits(const berth_sampling *params, const token_history *hi
            has_filters(params, count);
 }
 
+/* Most words of a grammar's mask are all ones or all zeros. */
+static void copy_allowed(float *logits, logit_vector row) {
+    for (size_t first = 0; first < row.count; first += 32) {
+        size_t count = size_min(32, row.count - first);
+        uint32_t word = row.allowed[first / 32];
+        if (word == UINT32_MAX) {
+            memcpy(logits + first, row.values + first, count * sizeof *logits);
+            continue;
+        }
+        for (size_t i = 0; i < count; i++)
+            logits[first + i] = -INFINITY;
+        for (size_t i; word && (i = (size_t)__builtin_ctz(word)) < count; word &= word - 1)
+            logits[first + i] = row.values[first + i];
+    }
+}
+
 static distribution adjust(logit_vector row, sampler_workspace space, const berth_sampling *params,
                            const token_history *history) {
-    float *logits = memcpy(space.logits, row.values, row.count * sizeof *logits);
+    float *logits = space.logits;
+    if (row.allowed)
+        copy_allowed(logits, row);
+    else
+        memcpy(logits, row.values, row.count * sizeof *logits);
     for (size_t i = 0; i < params->logit_bias_count; i++)
         logits[params->logit_bias[i].token] += params->logit_bias[i].value;
     if (bans_stop_tokens(params, history))
@@ -120,7 +140,7 @@ static void filter(distribution *self, sampler_workspace space, const berth_samp
 bool sample_token(logit_vector row, const berth_sampling *params, const token_history *history,
                   size_t sample_index, sampler_output *result) {
     sampler_workspace space = workspace_of(row);
-    bool changes = changes_logits(params, history, row.count);
+    bool changes = row.allowed || changes_logits(params, history, row.count);
     distribution from = changes ? adjust(row, space, params, history)
                                 : scan_logits(row.values, row.count, space.raw);
     if (!isfinite(from.peak))
@@ -166,7 +186,7 @@ typedef struct job_list {
 static void run_job(void *context, size_t index, void *workspace) {
     const job_list *list = context;
     const sampling_job *job = &list->jobs[index];
-    logit_vector row = {job->logits, list->vocabulary, workspace};
+    logit_vector row = {job->logits, list->vocabulary, workspace, job->allowed};
     token_history history = {job->history, job->prompt_length, job->length};
     sampler_output result = {.token = job->given,
                              .top = job->top,

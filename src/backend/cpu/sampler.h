@@ -1,6 +1,6 @@
-/* The sampler: logit bias, penalties, temperature, min-p, top-k and top-p, in that order, and then
- * a token with its logprobs. It is pure: the random number is a hash of the seed, the sample's
- * index and the position, and ties go to the lower id. */
+/* The sampler: the mask of allowed tokens, logit bias, penalties, temperature, min-p, top-k and
+ * top-p, in that order, and then a token with its logprobs. It is pure: the random number is a hash
+ * of the seed, the sample's index and the position, and ties go to the lower id. */
 #ifndef BERTH_BACKEND_CPU_SAMPLER_H
 #define BERTH_BACKEND_CPU_SAMPLER_H
 
@@ -11,6 +11,7 @@ typedef struct logit_vector {
     const float *values;
     size_t count;
     void *workspace;
+    const uint32_t *allowed; /* as in a sampling_job */
 } logit_vector;
 
 size_t sampler_workspace_bytes(size_t vocabulary);

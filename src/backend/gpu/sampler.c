@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "backend/gpu/device.h"
+#include "base/token_bits.h"
 
 typedef struct extent {
     size_t jobs, lists, results, masks;
@@ -20,12 +21,17 @@ static size_t history_bytes(const sampling_job *self) {
     return self->history ? self->length * sizeof *self->history : 0;
 }
 
+static size_t allowed_bytes(const sampling_job *self, size_t vocabulary) {
+    return self->allowed ? token_bits_bytes(vocabulary) : 0;
+}
+
 static extent with_job(extent bytes, const sampling_job *added, size_t vocabulary) {
     const berth_sampling *params = &added->params;
     bytes.jobs += sizeof *added;
     carve(&bytes.lists, params->logit_bias_count * sizeof *params->logit_bias);
     carve(&bytes.lists, params->stop_token_count * sizeof *params->stop_tokens);
     carve(&bytes.lists, history_bytes(added));
+    carve(&bytes.lists, allowed_bytes(added, vocabulary));
     carve(&bytes.results, sizeof *added->result);
     carve(&bytes.results, params->top_logprobs * sizeof *added->top);
     carve(&bytes.masks, mask_capacity(params, vocabulary) * sizeof *added->mask);
@@ -49,6 +55,8 @@ static sampling_job stage_job(staged_stream *stream, extent *next, sampling_job 
     params->stop_tokens = stage_list(stream, &next->lists, params->stop_tokens,
                                      params->stop_token_count * sizeof *params->stop_tokens);
     staged.history = stage_list(stream, &next->lists, staged.history, history_bytes(&staged));
+    staged.allowed =
+        stage_list(stream, &next->lists, staged.allowed, allowed_bytes(&staged, vocabulary));
     staged.result = (void *)(stream->device + carve(&next->results, sizeof *staged.result));
     staged.top =
         (void *)(stream->device + carve(&next->results, params->top_logprobs * sizeof *staged.top));

@@ -130,6 +130,11 @@ size_t tokenizer_most_bytes(const berth_tokenizer *tokenizer) {
     return (3 + tokenizer->vocabulary.longest) * replacement_character.length;
 }
 
+bool tokenizer_is_special(const berth_tokenizer *tokenizer, int32_t token) {
+    const vocabulary *tokens = &tokenizer->vocabulary;
+    return vocabulary_has(tokens, token) && tokens->entries[token].special;
+}
+
 static size_t put_raw(char *bytes, size_t capacity, size_t count, int byte) {
     if (count < capacity)
         bytes[count] = (char)byte;

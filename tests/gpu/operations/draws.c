@@ -1,5 +1,6 @@
 /* Sampling on the card against backend/cpu/sampler.c, over random rules. */
 #include "backend/cpu/sampler.h"
+#include "base/token_bits.h"
 #include "trial.h"
 
 static bool one_in(trial *self, size_t odds) {
@@ -57,6 +58,15 @@ static berth_sampling random_rules(trial *self, size_t vocabulary) {
     return params;
 }
 
+/* Words that are empty, full or mixed, as a grammar's are. */
+static uint32_t *random_allowed(trial *self, size_t vocabulary) {
+    uint32_t *bits = zeros(self, token_bits_bytes(vocabulary));
+    for (size_t i = 0; i < token_bits_words(vocabulary); i++)
+        bits[i] = (const uint32_t[]){0, UINT32_MAX,
+                                     (uint32_t)pick(self, 0, UINT32_MAX)}[pick(self, 0, 2)];
+    return bits;
+}
+
 static sampling_job random_draw(trial *self, size_t vocabulary) {
     sampling_job made = {.params = random_rules(self, vocabulary),
                          .logits = random_logits(self, vocabulary),
@@ -64,6 +74,8 @@ static sampling_job random_draw(trial *self, size_t vocabulary) {
                          .sample_index = pick(self, 0, 3),
                          .given = one_in(self, 6) ? *random_tokens(self, 1, vocabulary) : -1,
                          .result = zeros(self, sizeof(sampling_result))};
+    if (one_in(self, 3))
+        made.allowed = random_allowed(self, vocabulary);
     made.length = made.prompt_length + pick(self, 0, 40);
     if (has_penalties(&made.params))
         made.history = random_tokens(self, made.length, vocabulary);
@@ -120,7 +132,8 @@ static void try_some_draws(trial *self, size_t vocabulary, size_t count) {
     card_wait();
     void *workspace = zeros(self, sampler_workspace_bytes(vocabulary));
     for (size_t i = 0; i < count; i++)
-        check_draw(self, &draws[i], i, (logit_vector){draws[i].logits, vocabulary, workspace});
+        check_draw(self, &draws[i], i,
+                   (logit_vector){draws[i].logits, vocabulary, workspace, draws[i].allowed});
 }
 
 void try_draws(trial *self) {

@@ -272,3 +272,13 @@ def test_cuda_without_a_gpu_is_a_plain_error(model_a, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
     said = berth("run", model_a, "--device", "cuda", "-p", "a", expect=1).stderr
     assert said.startswith("berth: device cuda") and said.count("\n") == 1
+
+
+@on_one_card("h100")
+def test_constrained_samples_have_the_same_bits_beside_those_that_run_ahead(model_a, on_gpu):
+    engine, options = on_gpu(model_a), {"temperature": 1, "seed": 1}
+    cases = [{"max_tokens": 3, "structured_outputs": '{"regex": "[ab]+"}'}, {"max_tokens": 5}]
+    requests = [engine.submit([1, 2], **options, **case) for case in cases]
+    together = [request.result() for request in requests]
+    assert together == [engine.submit([1, 2], **options, **case).result() for case in cases]
+    assert together[0].text and set(together[0].text) <= set("ab")

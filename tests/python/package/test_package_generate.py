@@ -166,7 +166,7 @@ def test_the_progress_bar_counts_prompts(llm, capsys):
         ([1], {"logprobs_mode": "raw_logits"}, "raw_logprobs"),
         ([1], {"output_kind": "delta"}, "output_kind"),
         ([1], {"skip_special_tokens": None}, "skip_special_tokens is None"),
-        ([1], {"bad_words": ["a"]}, "bad_words"),
+        ([1], {"bad_words": [""]}, "bad_words"),
         ([1], {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens is 0"),
         ([1], {"best_of": 2}, "best_of is 2"),
         (b"abc", {}, "must be a list of 32-bit integers"),

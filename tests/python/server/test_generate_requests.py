@@ -99,7 +99,7 @@ def test_a_bad_request_says_what_was_found(server, route, body, words):
 
 def test_biases_for_a_batch_are_bounded(serve, altered, chat_model):
     server = serve(altered(chat_model, vocab_size=9000), "--load-format", "dummy")
-    body = {"prompt": [[1]] * 4000, "allowed_token_ids": [1], "max_tokens": 0}
+    body = {"prompt": [[1]] * 4000, "allowed_token_ids": [*range(9000)], "max_tokens": 0}
     assert "36000000 entries" in refusal(server, COMPLETIONS, body)
 
 
@@ -151,39 +151,28 @@ def test_odd_values_in_any_fields_get_a_reply_or_a_refusal(server):
     assert 100 < served < 900
 
 
-SCHEMA = {"type": "object"}
 NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
 
 
 @pytest.mark.parametrize(
     ("route", "nested", "key", "refused", "harmless"),
     [
-        (CHAT, False, "response_format", {"type": "json_object"}, {"type": "text"}),
         (CHAT, False, "response_format", {"json_schema": {}}, {}),
-        (CHAT, False, "response_format", "json", {"json_schema": None, "type": "text"}),
-        (CHAT, False, "tool_choice", "required", "auto"),
+        (CHAT, False, "response_format", {"type": "xml"}, {"json_schema": None, "type": "text"}),
+        (CHAT, False, "tool_choice", "always", "auto"),
         (CHAT, False, "tool_choice", {"type": "function"}, ""),
         (CHAT, False, "function_call", {"name": "clock"}, {}),
         (CHAT, False, "modalities", ["audio"], []),
         (CHAT, False, "separate_reasoning", False, True),
         (CHAT, False, "web_search_options", {}, None),
         (COMPLETIONS, False, "truncation_side", "right", ""),
-        (COMPLETIONS, True, "guided_json", {}, ""),
-        (COMPLETIONS, True, "guided_json", {"const": None}, None),
-        (INFERENCE, True, "structured_outputs", {"json": {}}, {"json_object": False}),
-        (SGLANG, True, "json_schema", {}, ""),
         (SGLANG, False, "token_ids_logprob", [[0]], [[]]),
-        (CHAT, False, "tool_choice", NAMED_TOOL, "none"),
         (CHAT, False, "functions", [NAMED_TOOL["function"]], []),
         (CHAT, False, "modalities", ["text", "audio"], ["text"]),
         (CHAT, True, "thinking_token_budget", 0, None),
         (COMPLETIONS, False, "suffix", "end", ""),
         (COMPLETIONS, True, "use_beam_search", True, False),
-        (COMPLETIONS, True, "guided_choice", ["a"], []),
-        (INFERENCE, True, "structured_outputs", {"json": SCHEMA}, {"json": None}),
-        (INFERENCE, True, "bad_words", ["no"], []),
         (INFERENCE, True, "logprob_token_ids", [0], []),
-        (SGLANG, True, "json_schema", "{}", None),
         (SGLANG, False, "image_data", ["a.png"], [None]),
         (SGLANG, False, "lora_path", "adapter", None),
         (INFERENCE, True, "prompt_logprob_token_ids", [0], []),
@@ -216,7 +205,6 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
         (SGLANG, False, "max_thinking_tokens", 0, None),
         (SGLANG, False, "lora_id", "adapter", None),
         (SGLANG, False, "watermark", {"key": "a"}, {}),
-        (SGLANG, True, "choice", ["a"], []),
         (SGLANG, True, "max_tokens", 3, None),
         (SGLANG, True, "min_tokens", 3, None),
         (SGLANG, True, "seed", 0, None),

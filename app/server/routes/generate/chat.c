@@ -134,7 +134,14 @@ berth_status chat_submit(http_request *request, const generate_params *params,
     TRY(reservation_add(&work->queued, tools + params->sampling.n * ANSWER_BYTES, error));
     TRY(berth_parser_open(work->served->chat, json, length, prompt->text, prompt->length,
                           params->sampling.n, &work->parser, error));
-    return job_submit(work, request, &work->tasks[0], params, error);
+    char *constraint = NULL;
+    TRY(berth_chat_constraint(work->served->chat, json, length, prompt->text, prompt->length,
+                              params->sampling.structured_outputs, &constraint, error));
+    generate_params constrained = *params;
+    constrained.sampling.structured_outputs = constraint;
+    berth_status status = job_submit(work, request, &work->tasks[0], &constrained, error);
+    berth_free(constraint);
+    return status;
 }
 
 static berth_status handle_chat(http_request *request, berth_error *error) {

@@ -15,6 +15,7 @@
 /* Totals over a batch, whose prompts multiply what the other limits allow. A rule is one logit
  * bias, stop token or byte of a stop string, and the engine copies them for each prompt. */
 enum { MOST_CHOICES = 16384, MOST_RULES = 1 << 25 };
+enum { BAD_WORD_RULES = 8 }; /* for each byte, since they are tokenized for each prompt */
 
 /* The engine allocates results by whole memory pages, so each choice may pass the limit of a reply
  * by this much. */
@@ -102,10 +103,8 @@ static berth_status add_results(job *self, size_t bytes, berth_error *error) {
 static berth_status charge(void *context, size_t bytes, berth_error *error) {
     task *owner = context;
     job *self = owner->job;
-    if (!owner->submitted) {
-        owner->submitted = true;
+    if (pthread_equal(owner->submitter, pthread_self()))
         return reservation_add(&self->queued, bytes, error);
-    }
     if (!atomic_load(&self->refused)) {
         if (add_results(self, bytes, &self->refusal) == BERTH_OK)
             return BERTH_OK;
@@ -150,6 +149,7 @@ static berth_status submit(job *self, http_request *request, task *next,
     service_seed(self->served, &rules);
     atomic_fetch_add(&self->most_results, rules.n * RESULT_SLACK_BYTES);
     next->job = self;
+    next->submitter = pthread_self();
     next->output = params->output;
     next->top_stride = rules.top_logprobs;
     next->scored = rules.prompt_logprobs;
@@ -165,7 +165,10 @@ static berth_status submit(job *self, http_request *request, task *next,
 }
 
 static size_t count_rules(const berth_sampling *rules) {
-    return rules->logit_bias_count + rules->stop_token_count + stop_string_bytes(rules);
+    size_t count = rules->logit_bias_count + rules->allowed_token_count + rules->stop_token_count;
+    for (size_t i = 0; i < rules->bad_word_count; i++)
+        count += BAD_WORD_RULES * strlen(rules->bad_words[i]);
+    return count + stop_string_bytes(rules);
 }
 
 berth_status job_submit(job *self, http_request *request, task *next, const generate_params *params,
@@ -182,7 +185,7 @@ berth_status job_submit(job *self, http_request *request, task *next, const gene
                     choices, MOST_CHOICES);
     if (rules > MOST_RULES)
         return fail(error, BERTH_INVALID,
-                    "logit_bias, allowed_token_ids, stop_token_ids and the bytes of stop come to "
+                    "logit_bias, allowed_token_ids, stop_token_ids, stop and bad_words come to "
                     "%zu entries for %zu prompts; the limit is %d",
                     rules, self->task_count, MOST_RULES);
     self->choice_count += params->sampling.n;

@@ -3,6 +3,8 @@
 #ifndef BERTH_SERVER_ROUTES_GENERATE_JOB_H
 #define BERTH_SERVER_ROUTES_GENERATE_JOB_H
 
+#include <pthread.h>
+
 #include "app/server/routes/generate/params.h"
 #include "app/server/routes/generate/prompt.h"
 
@@ -23,7 +25,7 @@ typedef struct job job;
 /* A prompt and its samples. */
 typedef struct task {
     job *job;
-    bool submitted; /* so its meter is now charged for results, by the engine */
+    pthread_t submitter; /* any other thread that charges its meter does so for results */
     job_prompt prompt;
     char *id;
     output_options output;

@@ -47,8 +47,9 @@ typedef struct generate_params {
     /* The rest is private to parse.c and the tables of fields. */
     json_reader reader;
     bool with_logprobs, raw_routing, has_logprobs_mode;
-    const char *salt, *extra_key;
-    buffer strings, tokens, biases, joined_salt; /* what `sampling` points into */
+    const char *salt, *extra_key, *constraint_key;
+    /* What `sampling` points into. */
+    buffer strings, tokens, biases, allowed, bad_words, constraint, joined_salt;
 } generate_params;
 
 /* The encoding that vLLM's routes use unless the request names one. */

@@ -68,7 +68,8 @@ static berth_status resolve_logprobs(generate_params *self, berth_error *error) 
 
 static void resolve_replay(generate_params *self) {
     berth_sampling *rules = &self->sampling;
-    bool filtered = rules->top_k > 0 || rules->min_p > 0 || (rules->top_p > 0 && rules->top_p < 1);
+    bool filtered = rules->top_k > 0 || rules->min_p > 0 ||
+                    (rules->top_p > 0 && rules->top_p < 1) || rules->structured_outputs;
     if (self->endpoint == INFERENCE && self->served->return_sampling_mask && filtered)
         self->output.mask = true;
     rules->sampling_mask = self->output.mask || self->output.packed_mask;
@@ -121,6 +122,7 @@ berth_status params_read_own(generate_params *self, const generate_params *share
                              http_request *request, json_object *own, berth_error *error) {
     *self = *shared;
     self->strings = self->tokens = self->biases = (buffer){0};
+    self->allowed = self->bad_words = self->constraint = (buffer){0};
     TRY(read_fields(self, request, own, error));
     return resolve(self, error);
 }

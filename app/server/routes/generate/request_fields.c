@@ -49,18 +49,12 @@ static void read_tool_choice(generate_params *self, const field *row, json_objec
     json_object *value = json_member(object, row->key);
     const char *choice = json_for_message(value);
     if (asks_for_something(self, value) && strcmp(choice, "\"auto\"") != 0 &&
-        strcmp(choice, "\"none\"") != 0)
+        strcmp(choice, "\"none\"") != 0 && strcmp(choice, "\"required\"") != 0 &&
+        !json_object_is_type(value, json_type_object))
         reader_fail(&self->reader, BERTH_UNSUPPORTED,
-                    "tool_choice is %.60s, but only \"auto\" and \"none\" are supported: a call "
-                    "can't be forced",
+                    "tool_choice is %.60s, but only \"auto\", \"none\", \"required\" and a "
+                    "function are supported",
                     choice);
-}
-
-/* The type says which of the other members count, and for text none does. */
-static void read_response_format(generate_params *self, const field *row, json_object *object) {
-    if (strcmp(json_for_message(json_member(json_member(object, row->key), "type")), "\"text\"") !=
-        0)
-        refuse(self, row, object);
 }
 
 const field request_fields[] = {
@@ -98,7 +92,6 @@ const field request_fields[] = {
     {"parallel_tool_calls", CHAT, read_flag, AT(output.parallel_calls)},
     {"include_reasoning", CHAT, read_flag, AT(output.reasoning)},
 
-    {"response_format", OPENAI, read_response_format, .harmless = "{\"type\":\"text\"}"},
     {"truncation_side", OPENAI, refuse, .harmless = "\"left\""},
     {"modalities", CHAT, refuse, .harmless = "[\"text\"]"},
     {"function_call", CHAT, refuse, .harmless = "\"none\""},

@@ -5,7 +5,7 @@
 
 #include "app/common/sampling.h"
 #include "app/server/routes/arguments.h"
-#include "app/server/routes/generate/field.h"
+#include "app/server/routes/generate/constraint_fields.h"
 #include "base/error.h"
 
 void sampling_fields_default(generate_params *self) {
@@ -87,21 +87,12 @@ static void read_logit_bias(generate_params *self, const char *key,
 }
 
 static void read_allowed_tokens(generate_params *self, const char *key, json_object *object) {
-    size_t vocabulary = self->served->info.vocabulary;
-    json_reader *reader = &self->reader;
-    buffer allowed = {0}, biases = {0};
-    reader_token_list(reader, json_member(object, key), key, vocabulary, &allowed);
-    berth_error refusal;
-    if (reader->status == BERTH_OK &&
-        buffer_reserve(&biases, vocabulary * sizeof(berth_token_value)) &&
-        berth_allow_tokens(&self->sampling, (const int32_t *)allowed.data,
-                           allowed.length / sizeof(int32_t), (berth_token_value *)biases.data,
-                           vocabulary, &refusal) != BERTH_OK)
-        reader_fail(reader, refusal.status, "%s", refusal.message);
-    biases.failed |= self->biases.failed;
-    buffer_free(&allowed);
-    buffer_free(&self->biases);
-    self->biases = biases;
+    reader_token_list(&self->reader, json_member(object, key), key, self->served->info.vocabulary,
+                      &self->allowed);
+    self->sampling.allowed_tokens = (const int32_t *)self->allowed.data;
+    self->sampling.allowed_token_count = self->allowed.length / sizeof(int32_t);
+    if (self->allowed.length == 0)
+        reader_fail(&self->reader, BERTH_INVALID, "%s is empty, which leaves no token", key);
 }
 
 static double read_number(generate_params *self, const char *key, const berth_sampling_field *about,
@@ -193,21 +184,9 @@ static const field server_fields[] = {
      INT32_MAX},
     {"custom_params", OPENAI | SGLANG, .read = read_custom_params},
 
-    {"structured_outputs", VLLM, .read = refuse},
-    {"guided_decoding", INFERENCE, .read = refuse},
-    {"guided_json", OPENAI, .read = refuse_any_object},
-    {"guided_regex", OPENAI, .read = refuse},
-    {"guided_choice", OPENAI, .read = refuse},
-    {"guided_grammar", OPENAI, .read = refuse},
-    {"json_schema", OPENAI | SGLANG, .read = refuse_any_object},
-    {"regex", OPENAI | SGLANG, .read = refuse},
-    {"ebnf", OPENAI | SGLANG, .read = refuse},
-    {"structural_tag", OPENAI | SGLANG, .read = refuse},
-    {"choice", SGLANG, .read = refuse},
     {"watermark", OPENAI | SGLANG, .read = refuse},
     {"stop_regex", OPENAI | SGLANG, .read = refuse},
     {"use_beam_search", VLLM, .read = refuse},
-    {"bad_words", VLLM, .read = refuse},
     {"logits_processors", VLLM, .read = refuse},
     {"logprob_token_ids", VLLM, .read = refuse},
     {"repetition_detection", VLLM, .read = refuse},
@@ -235,5 +214,6 @@ const char *sampling_fields_read(generate_params *self, json_object *object) {
         if (self->reader.status != BERTH_OK)
             return key;
     }
-    return fields_read(self, server_fields, object);
+    const char *failed = fields_read(self, server_fields, object);
+    return failed ? failed : fields_read(self, constraint_fields, object);
 }

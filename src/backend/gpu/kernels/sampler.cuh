@@ -27,8 +27,8 @@ DEVICE void penalise(const sampling_job &work, float *logits, uint32_t *counts) 
     }
 }
 
-/* The block's own copy of the row, with biases, bans and penalties. A thread changes only the
- * tokens that it copied, so a token that is listed twice gets both of its biases, in order. */
+/* The block's own copy of the row, with its mask, biases, bans and penalties. A thread changes only
+ * the tokens that it copied, so a token that is listed twice gets both of its biases, in order. */
 PASS const float *edit_logits(const sampler_job &job, const sampling_job &work) {
     const berth_sampling &params = work.params;
     float *logits = job.logits + (size_t)block_index() * job.vocabulary;
@@ -36,8 +36,9 @@ PASS const float *edit_logits(const sampler_job &job, const sampling_job &work) 
         return (uint32_t)token % block_threads() == thread_index();
     };
     const float *__restrict__ from = work.logits;
+    const uint32_t *__restrict__ allowed = work.allowed;
     UNROLLED_BY (8, uint32_t i = thread_index(); i < job.vocabulary; i += block_threads())
-        logits[i] = from[i];
+        logits[i] = !allowed || (allowed[i / 32] >> i % 32 & 1) ? from[i] : -INFINITY;
     for (size_t i = 0; i < params.logit_bias_count; i++)
         if (berth_token_value bias = params.logit_bias[i]; is_mine(bias.token))
             logits[bias.token] += bias.value;
@@ -87,7 +88,7 @@ DEVICE void filter(distribution &self, const berth_sampling &params) {
 
 DEVICE sampling_result choose(const sampler_job &job, const sampling_job &work) {
     const berth_sampling &params = work.params;
-    bool edits = params.logit_bias_count > 0 || bans_stops(work) || work.history;
+    bool edits = work.allowed || params.logit_bias_count > 0 || bans_stops(work) || work.history;
     distribution from = scan_logits(edits ? edit_logits(job, work) : work.logits, job.vocabulary);
     sampling_result result = {(int32_t)index_in_key(from.best), 0, 0, 0, is_valid(from)};
     if (!result.valid)
