@@ -906,6 +906,106 @@ BERTH_API berth_status berth_digest(berth_engine *engine, const char *name, uint
 BERTH_API berth_status berth_digests(berth_engine *engine, uint64_t *digests, size_t count,
                                      berth_error *error);
 
+/* ---- Weights from a trainer's GPUs --------------------------------------------------------- */
+
+/* A trainer in another process broadcasts its tensors by NCCL, or shares them by CUDA IPC. Each
+ * rank writes from its own GPU. A call with tensors is a part of an update, as an upload is, and no
+ * wait for the trainer lasts longer than update_idle_seconds. docs/weight-sync.md has the rest. */
+
+/* Asked often while a call waits for a trainer. If it fills in `error` and returns its status, the
+ * call fails with that. A zeroed one never does. */
+typedef struct berth_watch {
+    berth_status (*check)(void *context, berth_error *error);
+    void *context;
+} berth_watch;
+
+typedef enum berth_rendezvous {
+    BERTH_TORCH_GROUP, /* a torch.distributed group with a store of its own, as SGLang joins */
+    BERTH_VLLM_GROUP   /* vLLM's StatelessProcessGroup and PyNcclCommunicator */
+} berth_rendezvous;
+
+enum { BERTH_UNIQUE_ID_BYTES = 128 };
+
+typedef struct berth_group {
+    size_t size;
+    const char *name; /* for a torch group, the one that the trainer gave it */
+    berth_rendezvous rendezvous;
+    const char *host; /* of the trainer's TCPStore */
+    size_t port;
+    const void *unique_id;    /* an ncclUniqueId, for a vLLM group that has no store */
+    size_t rank_offset;       /* of this engine's rank 0; the others follow it */
+    size_t world_size;        /* the senders, and every rank of every engine */
+    const char *nccl_library; /* of the trainer's very version; default: libnccl.so.2 */
+    berth_watch watch;
+} berth_group;
+
+/* Has every rank join. It takes the place of a group with the same name, and ends that one's call
+ * and any update that it has left open. A torch group may form only at its first broadcast, which
+ * then reports any failure to. */
+BERTH_API berth_status berth_group_join(berth_engine *engine, const berth_group *group,
+                                        berth_error *error);
+
+/* Leaves the group, if there is one, and ends its call. NULL names them all. */
+BERTH_API berth_status berth_group_leave(berth_engine *engine, const char *name,
+                                         berth_error *error);
+
+/* How a sender lays out its tensors. */
+typedef enum berth_framing {
+    BERTH_ONE_BY_ONE,     /* a broadcast, or a handle, for each */
+    BERTH_FLATTENED,      /* one for all, end to end */
+    BERTH_PACKED_BUCKETS, /* vLLM to 0.34: end to end, until they are more than buffer_bytes */
+    BERTH_PACKED_CHUNKS,  /* from 0.35: at multiples of 16 in a stream, cut every buffer_bytes */
+    BERTH_PRIME_RL,       /* broadcasts of a whole model, which describe themselves */
+    BERTH_SGLANG_PICKLES  /* handles with their names: a flattened bucket, or a list */
+} berth_framing;
+
+typedef struct berth_sent_tensor {
+    const char *name;
+    const char *dtype; /* as torch calls it, such as "bfloat16" */
+    const size_t *shape;
+    size_t rank;
+} berth_sent_tensor;
+
+typedef struct berth_broadcast {
+    size_t size;
+    const char *group;
+    size_t root; /* the sender's rank */
+    berth_framing framing;
+    size_t buffer_bytes;              /* default: 1 GiB */
+    const berth_sent_tensor *tensors; /* in a vLLM group, none means the root's last list again */
+    size_t count;
+    const berth_error *refusal; /* if the caller has found fault with the call already */
+    berth_watch watch;
+} berth_broadcast;
+
+/* Receives the tensors and writes them. If they are refused they are still received, so that the
+ * sender goes on. If they can't be, the group is left too, since it is out of step. */
+BERTH_API berth_status berth_update_receive(berth_engine *engine, const berth_update *update,
+                                            const berth_broadcast *broadcast, berth_error *error);
+
+typedef struct berth_pickle {
+    const void *data;
+    size_t bytes;
+} berth_pickle;
+
+typedef struct berth_handles {
+    size_t size;
+    berth_framing framing;       /* of vLLM's, a pickled list is always BERTH_ONE_BY_ONE */
+    const berth_pickle *pickles; /* SGLang's for each rank, or else one. They are read, never run */
+    size_t pickle_count;
+    const berth_sent_tensor *tensors; /* with BERTH_PACKED_CHUNKS, those that start in this chunk */
+    size_t count;
+    size_t buffer_bytes; /* given with a stream's first chunk, and with no other */
+    bool last;           /* chunk of its stream */
+    const berth_error *refusal;
+    berth_watch watch;
+} berth_handles;
+
+/* Maps the trainer's tensors, writes them, and tells PyTorch that it may free them. A tensor that
+ * is on one rank's GPU alone is passed on to the others that hold it. */
+BERTH_API berth_status berth_update_import(berth_engine *engine, const berth_update *update,
+                                           const berth_handles *handles, berth_error *error);
+
 /* ---- Experts ------------------------------------------------------------------------------- */
 
 /* A placement is EPLB's physical-to-logical map, [layers][expert_slots]: the logical expert in each

@@ -31,6 +31,7 @@ LAYERS = [
     "src/weights",
     "src/config",
     "src/schedule",
+    "src/transport",
     "src/worker",
     "src/executor",
     "src/engine",

@@ -158,7 +158,7 @@ class Parts:
 
     def compile(self) -> list[Job]:
         folder, flags = shlex.quote(str(self.build)), os.environ.get("CMAKE_FLAGS", "")
-        targets = "gpu_checks" + " fake_cuda fake_nccl" * self.stand_in
+        targets = "gpu_checks" + " fake_cuda fake_nccl fake_trainer_nccl" * self.stand_in
         script = (
             f"cmake -S . -B {folder} -DBERTH_TESTS=ON {flags} && "
             f"cmake --build {folder} --parallel {len(os.sched_getaffinity(0))} --target {targets}"
@@ -193,9 +193,9 @@ class Parts:
         ring = self.build / "tests" / "gpu" / "runtime" / "gpu_network"
         return [self.on_gpu("nccl", ring, NCCL_DEBUG=os.environ.get("NCCL_DEBUG", "WARN"))]
 
-    def bench(self, name: str, *flags: str) -> list[Job]:
+    def bench(self, name: str, *flags: str, script: str = "bench/gpu.py") -> list[Job]:
         path = ":".join(filter(None, ["tests/python", os.environ.get("PYTHONPATH")]))
-        return [self.on_gpu(name, sys.executable, "bench/gpu.py", *flags, PYTHONPATH=path)]
+        return [self.on_gpu(name, sys.executable, script, *flags, PYTHONPATH=path)]
 
     def kernels(self) -> list[Job]:
         return self.bench("kernels", *self.bench_flags, "--only=kernels")
@@ -203,6 +203,13 @@ class Parts:
     def benchmark(self) -> list[Job]:
         rest = "--only=decode,prefill,deep,tail,lifecycle,quantized,transformers"
         return self.bench("benchmark", rest, *self.bench_flags)
+
+    def sync(self) -> list[Job]:
+        return self.bench("sync", *["--stand-in"] * self.stand_in, script="bench/gpu_sync.py")
+
+    def judge_sync(self, lines: list[str]) -> Verdict:
+        skips = [" ".join(line.split()[1:]) for line in lines if line.startswith("SKIPPED")]
+        return Verdict(Outcome.INCOMPLETE if skips else Outcome.PASSED, "; ".join(skips))
 
     def tests(self, name: str, files: Sequence[str], choice: str, needs: Sequence[str]) -> Part:
         """Processes take turns on a GPU, and these wait for it often. So they get few workers."""
@@ -270,6 +277,7 @@ class Parts:
         drill = Part("drill", self.drill, built, judge=self.judge_sanitized)
         sanitizer = Part("sanitizer", self.sanitizer, built, judge=self.judge_sanitized)
         benchmark = Part("benchmark", self.benchmark, [*started, "operations"], echoes=True)
+        sync = Part("sync", self.sync, tested, echoes=True, judge=self.judge_sync)
         return [
             Stage("build.log", math.inf, preparing),
             Stage("operations.log", 90, quick, width=16),
@@ -279,6 +287,7 @@ class Parts:
             Stage("sanitizer.log", 40, [drill]),
             # The sanitizer attaches to a program through one of ten ports, so fewer run at once.
             Stage("sanitizer.log", 70, [sanitizer], width=8),
+            Stage("benchmark.log", 60, [sync]),
             Stage("benchmark.log", 200, [benchmark]),
         ]
 

@@ -39,6 +39,35 @@ static berth_status parse_routing_format(const flag *self, const char *text, voi
     return BERTH_OK;
 }
 
+static berth_status read_transfer_config(const char *name, json_object *config,
+                                         transfer_settings *settings, berth_error *error) {
+    json_reader reader = {.source = name, .error = error};
+    const char *backend = reader_string(&reader, config, "backend", "nccl");
+    const char *layout = reader_string(&reader, config, "packed_layout", "chunks");
+    json_object_object_foreach(config, key, value) {
+        if (value && word_position("backend|packed_layout", key) < 0)
+            reader_fail(&reader, BERTH_INVALID,
+                        "\"%.60s\" is not a key; it takes backend and packed_layout", key);
+    }
+    TRY(reader.status);
+    int ipc = 0, buckets = 0;
+    TRY(text_to_choice("--weight-transfer-config's backend", backend, "nccl|ipc", &ipc, error));
+    TRY(text_to_choice("--weight-transfer-config's packed_layout", layout, "chunks|buckets",
+                       &buckets, error));
+    settings->echoes_ipc = ipc;
+    settings->packs_buckets = buckets;
+    return BERTH_OK;
+}
+
+static berth_status parse_transfer_config(const flag *self, const char *text, void *field,
+                                          berth_error *error) {
+    json_object *config = NULL;
+    TRY(json_load_text(text, strlen(text), self->name, &config, error));
+    berth_status status = read_transfer_config(self->name, config, field, error);
+    json_object_put(config);
+    return status;
+}
+
 static berth_status parse_max_logprobs(const flag *self, const char *text, void *field,
                                        berth_error *error) {
     if (strcmp(text, "-1") != 0)
@@ -129,6 +158,7 @@ static berth_status open_and_run(serve_settings *self, resources *held, berth_er
     service *served = &self->served;
     TRY(find_key(&self->options.key, "BERTH_API_KEY", error));
     TRY(find_key(&self->options.admin_key, "BERTH_ADMIN_API_KEY", error));
+    served->transfer.python = getenv("BERTH_PYTHON");
     TRY(listener_open(&held->port, &self->options, error));
     warn_if_exposed(&self->options, &held->port);
     TRY(launch_resolve(&self->engine, served->model, HUB_EVERYTHING, error));
@@ -138,6 +168,7 @@ static berth_status open_and_run(serve_settings *self, resources *held, berth_er
     TRY(read_architecture(self, &held->config, error));
     if (served->limits.memory_bytes == 0)
         served->limits.memory_bytes = usual_budget(served);
+    served->transfer.seconds = self->engine.options.update_idle_seconds;
     served->folder = self->engine.folder;
     served->tokenizer = berth_get_tokenizer(served->engine);
     served->chat = served->tokenizer ? held->chat : NULL;
@@ -203,6 +234,12 @@ static const flag server_flags[] = {
      .help = "How vLLM's routes encode them (default: vllm)"},
     {.name = "--return-sampling-mask", .parse = parse_switch, AT(served.return_sampling_mask),
      .help = "On /inference/v1/generate, for every request that filters tokens"},
+    {.name = "--weight-transfer-config", .value = "JSON", .parse = parse_transfer_config,
+     AT(served.transfer),
+     .help = "backend (nccl or ipc; both always work), packed_layout (chunks or buckets)"},
+    {.name = "--nccl-library", .value = "PATH", .parse = parse_text,
+     AT(served.transfer.nccl_library),
+     .help = "The trainer's own NCCL, to join its group with (default: libnccl.so.2)"},
     {0},
 };
 
@@ -243,8 +280,8 @@ const command serve_command = {
     /* Kubernetes kills a pod 30 s after SIGTERM, so the drain ends before that. */
     .defaults =
         &(const serve_settings){
-            .engine.options.max_requests = 16384,
             .template.size = sizeof(berth_chat_options),
+            .engine.options = {.max_requests = 16384, .update_idle_seconds = 300},
             .options = {.host = "127.0.0.1", .port = 8000, .shutdown_seconds = 25},
             .served.limits = {.body_bytes = 32 * MIB,
                               .prompts = 4096,

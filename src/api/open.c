@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "api/experts.h"
+#include "api/trainer/channel.h"
 #include "base/file.h"
 #include "base/sized.h"
 #include "engine/engine.h"
@@ -32,6 +33,7 @@ static berth_status prepare(berth_engine *self, const berth_options *options, ch
     if (options->placement)
         TRY(check_placement(config, options->placement, options->placement_count, error));
     TRY(worker_check_fit(config, error));
+    TRY(channel_table_create(&self->channels, error));
     TRY(path_absolute(self->first_folder, options->model, error));
     if (!options->dummy_weights)
         TRY(weight_batch_check(tensors, &config->weights, files->tensors, files->count, true,
@@ -86,6 +88,7 @@ static berth_status start(berth_engine *self, const berth_options *options, chec
 
 static void destroy(berth_engine *self) {
     local_ranks_stop(self->local_ranks);
+    channel_table_destroy(self->channels);
     berth_tokenizer_close(self->tokenizer);
     engine_config_destroy(&self->config);
     free(self);

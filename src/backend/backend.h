@@ -90,6 +90,7 @@ typedef struct backend backend;
 typedef struct device_state device_state;
 
 typedef struct accelerator_calls accelerator_calls;
+typedef struct trainer_calls trainer_calls;
 
 /* Calls take effect in the order in which they are made, but may return sooner. A call with no
  * status can still fail: then the device is lost, what is read from it means nothing, and `wait`
@@ -221,6 +222,8 @@ struct accelerator_calls {
     uint64_t (*checksum)(const backend *self, berth_dtype dtype, const void *data,
                          berth_dtype given_dtype, size_t count);
     uint64_t (*checksum_matrix)(const backend *self, berth_dtype dtype, const matrix *packed);
+
+    const trainer_calls *trainer; /* backend/trainer_calls.h */
 };
 
 static inline bool has_own_memory(const backend *self) {

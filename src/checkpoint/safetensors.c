@@ -49,6 +49,13 @@ const char *stored_type_name(berth_dtype dtype) {
     return NULL;
 }
 
+berth_dtype stored_type_dtype(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(stored_types); i++)
+        if (strcmp(stored_types[i].name, name) == 0)
+            return stored_types[i].dtype;
+    return BERTH_DTYPE_AUTO;
+}
+
 static bool size_at(json_object *array, size_t index, size_t *size) {
     int64_t number = 0;
     bool whole = json_whole_number(json_object_array_get_idx(array, index), &number);

@@ -9,6 +9,9 @@ enum { SAFETENSORS_LENGTH_BYTES = 8 }; /* the header's length comes first, littl
 /* As a header spells it; NULL for what is not a dtype. */
 const char *stored_type_name(berth_dtype dtype);
 
+/* The reverse; BERTH_DTYPE_AUTO for a type that Berth has no use for. */
+berth_dtype stored_type_dtype(const char *name);
+
 /* Lists the tensors of an open file of `size` bytes, in the order of their data, once it has
  * checked that they cover the file exactly. The names are in the same allocation as `*tensors`,
  * which the caller frees. */

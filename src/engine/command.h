@@ -23,6 +23,7 @@ typedef enum command_kind {
     COMMAND_UPLOAD_START, /* if it joined none: once its header has been checked */
     COMMAND_UPLOAD_WRITE,
     COMMAND_UPLOAD_END, /* a failure, if the command's error is set */
+    COMMAND_ASK_PORTS,  /* the ranks' ends of a transport from a trainer */
     COMMAND_SET_VERSION,
     COMMAND_FORGET,
     COMMAND_READ,
@@ -52,6 +53,9 @@ struct command {
             const char *folder;           /* that holds the whole model, or NULL */
             const char *reason;           /* for an abandon, or NULL */
             uint64_t update; /* the id that a start got, or that an upload is part of */
+            const struct staged_tensors *staged; /* if the tensors are on the ranks' GPUs */
+            const struct port_query *query;
+            int cuts; /* at an upload's end: tensors that it began and left, less those it ended */
         } write;
         struct {
             const tensor_key *key; /* NULL for the digests of all */

@@ -88,7 +88,7 @@ static berth_status run_abandon(engine_core *core, command *cmd) {
 }
 
 static berth_status check_readable(const engine_core *core, command *cmd) {
-    if (updater_has_upload(&core->updater))
+    if (updater_has_upload(&core->updater) || updater_has_cut_tensor(&core->updater))
         return fail(&cmd->error, BERTH_CONFLICT,
                     "tensors can't be read while an upload is under way");
     return validity_require(&core->updater.state.validity, cmd->read.key, &cmd->error);
@@ -212,6 +212,7 @@ static const struct {
                               behind_a_lone_upload},
     [COMMAND_UPLOAD_WRITE] = {.update = updater_upload_write},
     [COMMAND_UPLOAD_END] = {.update = updater_upload_end},
+    [COMMAND_ASK_PORTS] = {.update = updater_ask_ports},
     [COMMAND_SET_VERSION] = {.update = updater_set_version, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_FORGET] = {.update = updater_forget, DRAINS_ALWAYS, behind_a_lone_upload},
     [COMMAND_READ] = {.run = run_read},

@@ -19,6 +19,8 @@ struct berth_engine {
     const validity_table *validity;
     struct engine_core *core;
     pthread_t thread;
+
+    struct channel_table *channels; /* to trainers; src/api/trainer has them */
 };
 
 /* Starts the workers and the loop, with no weights yet, for an engine whose first four members are

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "executor/staged_transfer.h"
 #include "executor/weight_transfer.h"
 
 static void extend_deadline(updater *self) {
@@ -35,6 +36,10 @@ bool updater_would_refuse(const updater *self, const command *cmd) {
 
 bool updater_has_upload(const updater *self) {
     return self->state.latest.stage == UPDATE_OPEN && self->state.latest.uploads > 0;
+}
+
+bool updater_has_cut_tensor(const updater *self) {
+    return self->state.latest.stage == UPDATE_OPEN && self->state.latest.cut_tensors > 0;
 }
 
 /* ---- Starts and ends ----------------------------------------------------------------------- */
@@ -82,7 +87,7 @@ berth_status updater_forget(updater *self, command *cmd) {
 /* All that some rank might refuse comes before the first write on any. `folder` is where every rank
  * can read the weight batch for itself, or NULL. */
 static berth_status write_on_ranks(updater *self, const weight_batch *tensors, const char *folder,
-                                   berth_error *error) {
+                                   const staged_tensors *staged, berth_error *error) {
     update_state *state = &self->state;
     TRY(weight_batch_check_unchanged(tensors, error)); /* the drain may have been long */
     if (folder)
@@ -97,12 +102,15 @@ static berth_status write_on_ranks(updater *self, const weight_batch *tensors, c
         folder = NULL;
     }
     state->latest.unchanged = update_watches_changes(state);
+    if (staged)
+        return executor_write_staged(self->executor, tensors, staged, &state->latest.unchanged,
+                                     error);
     return executor_write(self->executor, tensors, folder != NULL, &state->latest.unchanged, error);
 }
 
 static berth_status write_weights(updater *self, const weight_batch *tensors, const char *folder,
-                                  berth_error *error) {
-    berth_status status = write_on_ranks(self, tensors, folder, error);
+                                  const staged_tensors *staged, berth_error *error) {
+    berth_status status = write_on_ranks(self, tensors, folder, staged, error);
     if (folder)
         executor_close_folder(self->executor);
     extend_deadline(self);
@@ -114,9 +122,9 @@ berth_status updater_write(updater *self, command *cmd) {
     const char *folder = cmd->write.folder;
     TRY(update_admit(&self->state, call, cmd->write.tensors, is_suspended(self->suspension),
                      &cmd->error));
-    TRY(write_weights(self, cmd->write.tensors, folder, &cmd->error));
+    TRY(write_weights(self, cmd->write.tensors, folder, NULL, &cmd->error));
     if (cmd->write.optional)
-        TRY(write_weights(self, cmd->write.optional, NULL, &cmd->error));
+        TRY(write_weights(self, cmd->write.optional, NULL, NULL, &cmd->error));
     if (folder) {
         self->folder_update = self->state.latest.id;
         snprintf(self->folder, sizeof self->folder, "%s", folder);
@@ -151,7 +159,16 @@ berth_status updater_upload_write(updater *self, command *cmd) {
     extend_deadline(self);
     if (!cmd->write.tensors) /* only a heartbeat */
         return BERTH_OK;
-    return write_weights(self, cmd->write.tensors, NULL, &cmd->error);
+    return write_weights(self, cmd->write.tensors, NULL, cmd->write.staged, &cmd->error);
+}
+
+/* An update does not time out while its call waits for the trainer: the transport keeps that time,
+ * and can say what it waited for. */
+berth_status updater_ask_ports(updater *self, command *cmd) {
+    berth_status status = executor_ask_ports(self->executor, cmd->write.query, &cmd->error);
+    if (cmd->write.update == self->state.latest.id)
+        extend_deadline(self);
+    return status;
 }
 
 berth_status updater_upload_end(updater *self, command *cmd) {
@@ -166,5 +183,6 @@ berth_status updater_upload_end(updater *self, command *cmd) {
     if (cmd->error.status != BERTH_OK)
         return update_fail(state, &cmd->error);
     state->latest.uploads--;
+    state->latest.cut_tensors += cmd->write.cuts;
     return update_end_part(state, &cmd->write.call, &cmd->error);
 }

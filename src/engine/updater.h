@@ -32,6 +32,7 @@ berth_status updater_upload_join(updater *self, command *cmd);
 berth_status updater_upload_start(updater *self, command *cmd);
 berth_status updater_upload_write(updater *self, command *cmd);
 berth_status updater_upload_end(updater *self, command *cmd);
+berth_status updater_ask_ports(updater *self, command *cmd);
 berth_status updater_set_version(updater *self, command *cmd);
 berth_status updater_forget(updater *self, command *cmd);
 
@@ -40,6 +41,9 @@ bool updater_would_refuse(const updater *self, const command *cmd);
 
 /* Whether an upload is under way, which may have written part of a tensor. */
 bool updater_has_upload(const updater *self);
+
+/* Whether a call has written part of a tensor, and left the rest to a later one. */
+bool updater_has_cut_tensor(const updater *self);
 
 /* After a resume or a wake. Weights that were sent with no start, while the engine was suspended,
  * are one update: this finishes it, if nothing suspends the engine any more. */

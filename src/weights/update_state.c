@@ -59,6 +59,9 @@ static berth_status check_publishable(const update_state *self, berth_error *err
     const update_record *open = &self->latest;
     if (open->uploads > 0)
         return fail(error, BERTH_CONFLICT, "the update was finished during one of its uploads");
+    if (open->cut_tensors > 0)
+        return fail(error, BERTH_CONFLICT,
+                    "the update was finished before the last chunk of one of its tensors");
     if (!open->partial)
         TRY(validity_check_coverage(&self->validity, NULL, BERTH_CONFLICT,
                                     "the update is not a whole model, so nothing is published. It "

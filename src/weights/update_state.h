@@ -42,6 +42,8 @@ typedef struct update_record {
     bool interrupted; /* a pause or a sleep, as a new sender would make, came after its last part */
     bool unchanged;   /* the weights are whole, and none of its writes has changed them */
     size_t uploads;   /* under way */
+    int cut_tensors;  /* of which one call has written a part, and a later one is to write the rest
+                       */
     uint64_t folder_stamp;             /* if it has read a whole folder; otherwise 0 */
     char version[BERTH_VERSION_BYTES]; /* that its calls have named, or "" */
     berth_error failure;

@@ -146,6 +146,11 @@ static berth_status handle_write(worker *self, berth_error *error) {
                                         : BERTH_OK;
 }
 
+static berth_status handle_trainer(worker *self, berth_error *error) {
+    return trainer_port_handle(&self->trainer, &self->store, self->items, &self->inbox,
+                               &self->response, error);
+}
+
 static berth_status handle_drop(worker *self, berth_error *error) {
     (void)error;
     worker_drop_weight_batch(self);
@@ -205,7 +210,7 @@ static berth_status (*const handlers[])(worker *self, berth_error *error) = {
     [MESSAGE_DROP] = handle_drop,           [MESSAGE_READ] = handle_read,
     [MESSAGE_DIGEST] = handle_digest,       [MESSAGE_MOVE] = handle_move,
     [MESSAGE_REPORT] = handle_report,       [MESSAGE_FINGERPRINT] = handle_fingerprint,
-    [MESSAGE_NEXT_STEP] = handle_next_step,
+    [MESSAGE_NEXT_STEP] = handle_next_step, [MESSAGE_TRAINER] = handle_trainer,
 };
 
 /* Waits for the device, unless the message was meant to leave it at work. */

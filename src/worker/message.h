@@ -31,6 +31,7 @@ typedef enum message_kind {
     MESSAGE_READ,        /* read_message -> the values */
     MESSAGE_DIGEST,      /* unit_range -> a digest for each */
     MESSAGE_MOVE,        /* move_message, and its block_moves */
+    MESSAGE_TRAINER,     /* trainer_message, and what worker/trainer_port.h says */
     MESSAGE_REPORT       /* -> berth_rank_report */
 } message_kind;
 

@@ -97,6 +97,7 @@ void worker_destroy(worker *self) {
     if (!self->config)
         return;
     backend *device = &self->device;
+    trainer_port_close(&self->trainer, device);
     device->discard(self->forward);
     store_destroy(&self->store);
     device->unreserve(device, &self->kv);

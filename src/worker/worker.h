@@ -6,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "worker/message.h"
 #include "worker/token_dispatcher.h"
+#include "worker/trainer_port.h"
 
 /* It points into itself, so it must not be moved. */
 typedef struct worker {
@@ -34,6 +35,7 @@ typedef struct worker {
     checkpoint files;
     weight_batch opened;
     weight_item *items; /* room for those of one message */
+    trainer_port trainer;
 } worker;
 
 /* BERTH_NO_MEMORY, with the sizes, if this host's workers would not fit. It allocates nothing. */

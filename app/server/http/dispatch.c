@@ -32,9 +32,10 @@ static error_format *error_format_of(const http_request *self) {
 }
 
 void request_fail(http_request *self, const berth_error *error) {
-    if (self->reports_failure)
-        self->route->on_failure(self, error);
-    self->reports_failure = self->deferred.pending = false;
+    if (self->on_failure)
+        self->on_failure(self, error);
+    self->on_failure = NULL;
+    self->deferred.pending = false;
     response_set_error(&self->response, error_format_of(self), error);
 }
 
@@ -83,7 +84,7 @@ berth_status request_admit(http_request *self, berth_error *error) {
     TRY(check_access(self, error));
     if (!row)
         return refuse_unrouted(self, allowed, error);
-    self->reports_failure = row->on_failure != NULL;
+    self->on_failure = row->on_failure;
     if (self->head.has_nul)
         return fail(error, BERTH_INVALID, "the path or the query has %%00 in it");
     if (row->lane != LANE_INSTANT)

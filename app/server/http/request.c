@@ -124,7 +124,11 @@ void http_describe_error(http_request *request, unsigned code, const char *param
 }
 
 void http_skip_on_failure(http_request *request) {
-    request->reports_failure = false;
+    request->on_failure = NULL;
+}
+
+void http_set_on_failure(http_request *request, failure_hook *hook) {
+    request->on_failure = hook;
 }
 
 berth_status http_submit(http_request *request, const char *id, const int32_t *prompt, size_t count,

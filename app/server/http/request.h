@@ -80,6 +80,9 @@ void http_describe_error(http_request *request, unsigned code, const char *param
 /* From here on, a failure does not call the route's on_failure. */
 void http_skip_on_failure(http_request *request);
 
+/* From here on, it calls `hook` instead. */
+void http_set_on_failure(http_request *request, failure_hook *hook);
+
 /* ---- Generating ---------------------------------------------------------------------------- */
 
 /* berth_submit, for an engine request that `request` owns: it is cancelled if the client hangs up

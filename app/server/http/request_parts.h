@@ -36,7 +36,7 @@ struct http_request {
     http_server *server;
     const route *route; /* NULL if none matched */
     bool admitted;
-    bool reports_failure; /* to the route's on_failure */
+    failure_hook *on_failure; /* at first the route's, or NULL */
 
     http_head head;
     http_body body;

@@ -61,6 +61,8 @@ typedef berth_status route_handler(http_request *request, berth_error *error);
 /* Builds the body of an error reply. `parameter`, the field at fault, may be NULL. */
 typedef json_object *error_format(unsigned code, const char *message, const char *parameter);
 
+typedef void failure_hook(const http_request *request, const berth_error *cause);
+
 /* The defaults, as for a generation route, are ACCESS_USER, LANE_WORK and BODY_JSON. Rows give the
  * first fields by position, hence their order.
  * NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding) */
@@ -78,7 +80,7 @@ typedef struct route {
 
     /* Told, on any thread, when an authorised request fails, even before its handler. May be NULL.
      */
-    void (*on_failure)(const http_request *request, const berth_error *cause);
+    failure_hook *on_failure;
 } route;
 
 typedef struct route_table {

@@ -36,6 +36,11 @@ const char *reader_version(json_reader *reader, json_object *object, const char 
     return version;
 }
 
+void reader_selector(json_reader *reader, json_object *object) {
+    static const keyword selectors[] = {{"all", 0}, {"target", 0}, {0}};
+    reader_keyword(reader, "selector", reader_string(reader, object, "selector", NULL), selectors);
+}
+
 const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
                                size_t index) {
     json_object *element = json_object_array_get_idx(list, index);

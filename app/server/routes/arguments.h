@@ -19,6 +19,9 @@ bool reader_query_boolean(json_reader *reader, const http_request *request, cons
  * requests or ended an update for its sake. */
 const char *reader_version(json_reader *reader, json_object *object, const char *key);
 
+/* Checks SGLang's `selector`. Berth has no draft model for it to select. */
+void reader_selector(json_reader *reader, json_object *object);
+
 /* Element `index` of the list called `name`, or "" after a failure. */
 const char *reader_list_string(json_reader *reader, json_object *list, const char *name,
                                size_t index);

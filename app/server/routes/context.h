@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "app/server/http/request.h"
+#include "app/server/routes/sync/relay.h"
 
 /* The engine has one pause. Clients have two ways to ask for it, and undo each separately. */
 typedef enum pause_reason { PAUSED_BY_CLIENT, PAUSED_BY_LEVEL_0_SLEEP, PAUSE_REASONS } pause_reason;
@@ -36,11 +37,21 @@ typedef struct recorder {
     uint64_t *counts; /* [layers][experts]: the totals at its start, or once stopped the record */
 } recorder;
 
+/* What a trainer's init call said about the calls to come. The engine has the groups. */
+typedef struct transfer_state {
+    pthread_mutex_t lock; /* for the next two */
+    berth_framing framing;
+    size_t buffer_bytes;
+    atomic_bool missed_a_call; /* whose broadcasts may be waiting */
+    relay_table relays;
+} transfer_state;
+
 typedef struct route_context {
     pause_state pause;         /* pause.c */
     model_path model_path;     /* updates.c */
-    weights_snapshot snapshot; /* weights.c */
+    weights_snapshot snapshot; /* checker.c */
     recorder recorder;         /* recorder.c */
+    transfer_state transfer;   /* sync/ */
 } route_context;
 
 void route_context_open(route_context *self, const service *served);

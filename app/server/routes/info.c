@@ -1,5 +1,6 @@
 /* Read-only routes: health, state and settings. They answer from the engine's last report, and so
  * never wait. */
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 
@@ -167,7 +168,36 @@ static void put_parallelism(json_object *reply, const berth_info *info) {
     }
 }
 
-/* Under SGLang's names. SGLang's own reply includes the API keys; this one never does. */
+/* What trainers read of vLLM's config. With no lora_config, TRL merges an adapter before it sends.
+ */
+static void put_vllm_config(json_object *config, const service *served) {
+    const berth_info *info = &served->info;
+    bool is_processed =
+        served->has_logprobs_mode && served->logprobs_mode == BERTH_LOGPROBS_PROCESSED;
+    char dtype[32];
+    snprintf(dtype, sizeof dtype, "torch.%s", dtype_name(info->dtype));
+    json_object *model = put_object(config, "model_config");
+    put_text(model, "model", served->model);
+    put_text(model, "served_model_name", served->name);
+    put_text(model, "dtype", dtype);
+    put_size(model, "max_model_len", info->max_model_len);
+    put_text(model, "logprobs_mode", is_processed ? "processed_logprobs" : "raw_logprobs");
+    put_boolean(model, "return_sampling_mask", served->return_sampling_mask);
+    put_boolean(model, "enable_return_routed_experts", served->return_routed_experts);
+    put_boolean(model, "enable_sleep_mode", served->sleep_mode);
+    json_object *parallel = put_object(config, "parallel_config");
+    put_size(parallel, "tensor_parallel_size", info->tensor_parallel_size);
+    put_size(parallel, "data_parallel_size", info->ranks / info->tensor_parallel_size);
+    put_size(parallel, "pipeline_parallel_size", 1);
+    json_object *transfer = put_object(config, "weight_transfer_config");
+    put_text(transfer, "backend", served->transfer.echoes_ipc ? "ipc" : "nccl");
+    put_text(transfer, "packed_layout", served->transfer.packs_buckets ? "buckets" : "chunks");
+    put_text(config, "lora_config", NULL);
+    put_text(config, "speculative_config", NULL);
+}
+
+/* Under SGLang's names, but for vllm_config. SGLang's own reply includes the API keys; this one
+ * never does. */
 static berth_status server_info(http_request *request, berth_error *error) {
     (void)error;
     const service *served = http_service(request);
@@ -193,6 +223,7 @@ static berth_status server_info(http_request *request, berth_error *error) {
     put_boolean(reply, "enable_memory_saver", served->memory_saver);
     put_boolean(reply, "enable_return_routed_experts", served->return_routed_experts);
     put_boolean(reply, "enable_sleep_mode", served->sleep_mode);
+    put_vllm_config(put_object(reply, "vllm_config"), served);
     put_text(reply, "version", berth_version());
     return http_reply_json(request, reply);
 }

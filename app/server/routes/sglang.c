@@ -1,4 +1,4 @@
-/* SGLang's control routes. */
+/* SGLang's control routes. Those for a trainer's group or GPUs are in sync/. */
 #include "app/common/output.h"
 #include "app/server/routes/arguments.h"
 #include "app/server/routes/dialects.h"
@@ -95,19 +95,8 @@ static berth_status update_from_disk(http_request *request, berth_error *error) 
     return http_reply_json(request, reply);
 }
 
-static berth_status refuse_group(http_request *request, berth_error *error) {
-    (void)request;
-    return refuse_transport("a torch.distributed group", error);
-}
-
-static berth_status refuse_handles(http_request *request, berth_error *error) {
-    (void)request;
-    return refuse_transport("pickled tensors or CUDA IPC handles", error);
-}
-
 /* clang-format off */
 #define SGLANG sglang_error, COMMAND
-#define REFUSED "Refused", success_false, COMMAND, .body = BODY_IGNORED
 const route sglang_routes[] = {
     {GET | POST, "/flush_cache", flush_cache, "Forget cached prefixes", SGLANG, .body = BODY_IGNORED},
     {GET | POST, "/release_memory_occupation", release_memory, "Give memory back", SGLANG},
@@ -119,11 +108,6 @@ const route sglang_routes[] = {
     {POST, "/abort_request", abort_request, "End one request, or all", SGLANG, .unblocks = true},
     {POST, "/update_weights_from_disk", update_from_disk, "Update from a folder", success_false,
      COMMAND, CARRIES_WEIGHTS},
-    {POST, "/init_weights_update_group", refuse_group, REFUSED},
-    {POST, "/destroy_weights_update_group", refuse_group, REFUSED},
-    {POST, "/update_weights_from_distributed", refuse_group, REFUSED, CARRIES_WEIGHTS},
-    {POST, "/update_weights_from_tensor", refuse_handles, REFUSED, CARRIES_WEIGHTS},
-    {POST, "/update_weights_from_ipc", refuse_handles, REFUSED, CARRIES_WEIGHTS},
     {0},
 };
 /* clang-format on */

@@ -11,7 +11,8 @@
 extern const route completion_routes[], chat_routes[], sglang_generate_routes[], tokenize_routes[];
 extern const route responses_routes[], messages_routes[];
 extern const route info_routes[], discovery_routes[], metrics_routes[], history_routes[];
-extern const route vllm_routes[], sglang_routes[];
+extern const route vllm_routes[], sglang_routes[], vllm_sync_routes[], sglang_sync_routes[];
+extern const route checker_routes[];
 extern const route weights_routes[], tensor_routes[], experts_routes[], recorder_routes[];
 
 extern const route_table route_tables[];

@@ -64,7 +64,8 @@ berth_status update_from_folder(http_request *request, const berth_update *updat
 
 berth_status refuse_transport(const char *transport, berth_error *error) {
     return fail(error, BERTH_UNSUPPORTED,
-                "Berth does not take weights by %s. Save them in a folder and POST "
+                "Berth does not take weights by %s. Send them by NCCL, CUDA IPC or gloo; or save "
+                "them in a folder and POST "
                 "/update_weights_from_disk {\"model_path\"}, /update_weights {\"weight_dir\"} or "
                 "/collective_rpc {\"method\": \"reload_weights\"}, or POST safetensors files to "
                 "/berth/weights",

@@ -1,8 +1,7 @@
-/* vLLM's control routes, and prime-rl's and TRL's. */
-#include <string.h>
-
+/* vLLM's control routes. Those that carry weights are in sync/. */
 #include "app/common/output.h"
 #include "app/server/routes/arguments.h"
+#include "app/server/routes/checker.h"
 #include "app/server/routes/dialects.h"
 #include "app/server/routes/pause.h"
 #include "app/server/routes/tables.h"
@@ -22,8 +21,32 @@ static berth_status sleep_engine(http_request *request, berth_error *error) {
     unsigned level = reader_keyword(&query, "level", http_query(request, "level", 0), levels);
     berth_pause_mode mode = read_mode(&query, request);
     TRY(query.status);
-    return level == 0 ? control_pause(request, PAUSED_BY_LEVEL_0_SLEEP, mode, error)
-                      : control_sleep(request, (int)level, mode, error);
+    TRY(level == 0 ? control_pause(request, PAUSED_BY_LEVEL_0_SLEEP, mode, error)
+                   : control_sleep(request, (int)level, mode, error));
+    json_object *reply = json_object_new_object();
+    put_text(reply, "status", "sleeping");
+    put_size(reply, "level", level);
+    return http_reply_json(request, reply);
+}
+
+/* vLLM asks for a pause first. Here any requests wait, and are computed again after the wake. */
+static berth_status release_kv_cache(http_request *request, berth_error *error) {
+    TRY(berth_release(http_service(request)->engine, BERTH_KV_CACHE, BERTH_RETRACT, error));
+    return http_reply_text(request, JSON_TYPE, "{\"status\":\"kv_cache_released\"}");
+}
+
+static berth_status reply_to_wake(http_request *request) {
+    bool sleeps = service_report(http_service(request)).asleep ||
+                  control_is_paused(request, PAUSED_BY_LEVEL_0_SLEEP);
+    json_object *reply = json_object_new_object(), *tags = NULL;
+    put_text(reply, "status", sleeps ? "sleeping" : "awake");
+    if (http_query(request, "tags", 0))
+        tags = put_list(reply, "tags");
+    else
+        put_text(reply, "tags", NULL);
+    for (size_t i = 0; http_query(request, "tags", i); i++)
+        put_text(tags, NULL, http_query(request, "tags", i));
+    return http_reply_json(request, reply);
 }
 
 static berth_status wake_up(http_request *request, berth_error *error) {
@@ -41,7 +64,7 @@ static berth_status wake_up(http_request *request, berth_error *error) {
         TRY(berth_wake(served->engine, tags & MEMORY, error));
     if (tags & SCHEDULING || !service_report(served).asleep)
         TRY(control_resume(request, PAUSED_BY_LEVEL_0_SLEEP, error));
-    return BERTH_OK;
+    return reply_to_wake(request);
 }
 
 static berth_status pause_engine(http_request *request, berth_error *error) {
@@ -100,30 +123,6 @@ static berth_status reset_absent_cache(http_request *request, berth_error *error
     return BERTH_OK;
 }
 
-static berth_status collective_rpc(http_request *request, berth_error *error) {
-    json_object *json = http_body_json(request);
-    json_reader body = {.source = "the body", .error = error};
-    reader_require(&body, json, "method");
-    const char *method = reader_string(&body, json, "method", "");
-    json_object *keywords = reader_object(&body, json, "kwargs");
-    TRY(body.status);
-    if (strcmp(method, "update_weights_from_ipc") == 0)
-        return refuse_transport("CUDA IPC handles", error);
-    if (strcmp(method, "reload_weights") != 0)
-        return fail(error, BERTH_UNSUPPORTED, "the method is \"%.60s\", but must be reload_weights",
-                    method);
-    const char *folder = reader_string(&body, keywords, "weights_path", NULL);
-    /* Ignoring a path given this way would reload the old weights and report success. */
-    if (json_length(reader_array(&body, json, "args")) > 0)
-        reader_fail(&body, BERTH_INVALID,
-                    "args must be empty; the folder goes in kwargs.weights_path");
-    TRY(body.status);
-    berth_update update;
-    TRY(update_read(request, keywords, &update, error));
-    TRY(update_from_folder(request, &update, folder, error));
-    return http_reply_text(request, JSON_TYPE, "{\"results\":[null]}");
-}
-
 static berth_status start_update(http_request *request, berth_error *error) {
     berth_update update;
     TRY(update_read(request, http_body_json(request), &update, error));
@@ -137,24 +136,13 @@ static berth_status start_update(http_request *request, berth_error *error) {
 static berth_status finish_update(http_request *request, berth_error *error) {
     berth_update update;
     TRY(update_read(request, http_body_json(request), &update, error));
+    json_object *baseline = NULL;
+    TRY(checker_read_baseline(request, &baseline, error));
     TRY(berth_update_publish(http_service(request)->engine, &update, error));
-    return http_reply_text(request, JSON_TYPE, "{\"message\":\"Weight update finished\"}");
-}
-
-/* prime-rl and vLLM share this path, and differ in the key that they send. */
-static berth_status update_weights(http_request *request, berth_error *error) {
-    json_object *json = http_body_json(request);
-    if (json_member(json, "update_info"))
-        return refuse_transport("NCCL or CUDA IPC", error);
-    json_reader body = {.source = "the body", .error = error};
-    reader_require(&body, json, "weight_dir");
-    const char *folder = reader_string(&body, json, "weight_dir", NULL);
-    TRY(body.status);
-    berth_update update;
-    TRY(update_read(request, json, &update, error));
-    update.lone = true;
-    TRY(update_from_folder(request, &update, folder, error));
-    return http_reply_text(request, JSON_TYPE, "{\"status\":\"ok\"}");
+    json_object *reply = json_object_new_object();
+    put_text(reply, "message", "Weight update finished");
+    return baseline ? checker_reply_with_comparison(request, baseline, reply, error)
+                    : http_reply_json(request, reply);
 }
 
 /* SGLang has this route too, and the reply suits both. */
@@ -177,15 +165,12 @@ static berth_status update_version(http_request *request, berth_error *error) {
     return http_reply_json(request, reply);
 }
 
-static berth_status refuse_group(http_request *request, berth_error *error) {
-    (void)request;
-    return refuse_transport("NCCL or CUDA IPC", error);
-}
-
 /* clang-format off */
 const route vllm_routes[] = {
     {POST, "/sleep", sleep_engine, "Give memory back", COMMAND, .body = BODY_IGNORED},
     {POST, "/wake_up", wake_up, "Take it again", COMMAND, .body = BODY_IGNORED, .unblocks = true},
+    {POST, "/release_kv_cache_memory", release_kv_cache, "Give back only the KV cache", COMMAND,
+     .body = BODY_IGNORED},
     {POST, "/pause", pause_engine, "Stop generating", plain_error, COMMAND, .body = BODY_IGNORED},
     {POST, "/resume", resume_engine, "Lift a pause", plain_error, COMMAND, .body = BODY_IGNORED,
      .unblocks = true},
@@ -195,18 +180,9 @@ const route vllm_routes[] = {
     {POST, "/reset_mm_cache", reset_absent_cache, "Nothing to reset", COMMAND, .body = BODY_IGNORED},
     {POST, "/reset_encoder_cache", reset_absent_cache, "Nothing to reset", COMMAND,
      .body = BODY_IGNORED},
-    {POST, "/collective_rpc", collective_rpc, "reload_weights, from a folder", COMMAND,
-     CARRIES_WEIGHTS},
-    {POST, "/update_weights", update_weights, "prime-rl's update from a folder", COMMAND,
-     CARRIES_WEIGHTS},
     {POST, "/start_weight_update", start_update, "Open an update", COMMAND},
     {POST, "/finish_weight_update", finish_update, "Publish it", COMMAND},
     {POST, "/update_weight_version", update_version, "Rename the weights", success_false, COMMAND},
-    {POST, "/init_weight_transfer_engine", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
-    {POST, "/init_broadcaster", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
-    {POST, "/init_communicator/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED},
-    {POST, "/update_named_param/", refuse_group, "Refused", COMMAND, .body = BODY_IGNORED,
-     CARRIES_WEIGHTS},
     {0},
 };
 /* clang-format on */

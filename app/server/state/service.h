@@ -19,6 +19,15 @@ typedef struct server_limits {
     double idle_seconds;
 } server_limits;
 
+/* How trainers send weights. */
+typedef struct transfer_settings {
+    bool echoes_ipc;          /* as the backend; either one works */
+    bool packs_buckets;       /* vLLM's senders are of 0.34 or before */
+    const char *nccl_library; /* or NULL */
+    const char *python;       /* that has the package's gloo relay, or NULL */
+    double seconds;           /* that the relay may wait for a trainer */
+} transfer_settings;
+
 typedef struct service {
     berth_engine *engine;
     berth_info info;
@@ -33,6 +42,7 @@ typedef struct service {
     bool has_logprobs_mode;   /* without it, each dialect keeps its engine's default */
     berth_logprobs_mode logprobs_mode;
     server_limits limits;
+    transfer_settings transfer;
     uint64_t seed;
     atomic_size_t *seeds_drawn;    /* from `seed`; NULL if there is none */
     bool tokens_as_ids;            /* the default of OpenAI's return_tokens_as_token_ids */

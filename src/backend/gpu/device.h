@@ -140,6 +140,10 @@ berth_status gpu_exchange(const backend *self, const rank_link *link, const bert
                           size_t send_count, berth_transfer *receives, size_t receive_count,
                           berth_error *error);
 
+/* ---- trainer.c ---- */
+
+extern const trainer_calls gpu_trainer_calls;
+
 /* ---- limits.c ---- */
 
 berth_status gpu_measure(const backend *self, berth_limit kind, double *rate, berth_error *error);

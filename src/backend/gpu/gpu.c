@@ -140,6 +140,7 @@ static const accelerator_calls gpu_calls = {
     .checksum = gpu_checksum,
     .checksum_matrix = gpu_checksum_matrix,
     .measure = gpu_measure,
+    .trainer = &gpu_trainer_calls,
 };
 
 berth_status gpu_backend(berth_options *options, const berth_ranks *peers, backend *chosen,

@@ -1,7 +1,10 @@
 /* Reserved addresses, the memory that is mapped at them, and pinned host memory. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/sizes.h"
 #include "parts.h"
@@ -266,6 +269,49 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *which, void
         *(int *)values[i] = which[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE
                                 ? types[where]
                                 : gpu_of(as_pointer(address));
+    return leave(CUDA_SUCCESS);
+}
+
+/* Another process's allocation is a shared-memory file. Its handle is the number of its GPU, in a
+ * byte, and the file's name. Unlike the real driver, this maps it anew for each call. */
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
+    ENTER_OR_FAIL(false);
+    require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, "a handle is opened with the one flag");
+    handle.reserved[sizeof handle.reserved - 1] = '\0';
+    int file = handle.reserved[0] == current_gpu() ? shm_open(handle.reserved + 1, O_RDWR, 0) : -1;
+    if (file < 0)
+        return leave(CUDA_ERROR_INVALID_HANDLE);
+    struct stat about;
+    fstat(file, &about);
+    size_t bytes = (size_t)about.st_size;
+    char *start = mmap(NULL, bytes, PROT_NONE, MAP_SHARED, file, 0);
+    close(file);
+    require(start != MAP_FAILED, "an allocation is not empty");
+    allocation *memory = make_object(sizeof *memory);
+    *memory = (allocation){.gpu = current_gpu(), .holders = 1};
+    add(&reservations, start, round_up(bytes, (size_t)getpagesize()));
+    range *mapping = add(&mappings, start, bytes);
+    mapping->memory = memory;
+    mapping->accessible = true;
+    *address = (uintptr_t)start;
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+    CUresult fate = enter(false);
+    range gone = take_out(&mappings, as_pointer(address), "only an opened handle is closed");
+    take_out(&reservations, gone.start, "only an opened handle is closed");
+    munmap(gone.start, gone.bytes);
+    let_go(gone.memory);
+    return leave(fate);
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr address) {
+    ENTER_OR_FAIL(false);
+    const range *mapping = overlapping(mappings, as_pointer(address), 1);
+    require(mapping && current_gpu() >= 0, "a range is asked of mapped memory");
+    *base = (uintptr_t)mapping->start;
+    *bytes = mapping->bytes;
     return leave(CUDA_SUCCESS);
 }
 

@@ -1,6 +1,9 @@
 /* Streams, and the copies, kernels and graphs that wait in them. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "parts.h"
@@ -219,6 +222,25 @@ CUresult cuEventSynchronize(CUevent event) {
     open_device_memory(false);
     require(!event->queued_in, "nobody waits for an event behind another rank");
     return leave(fate);
+}
+
+/* Another process's event is a shared-memory file, named by its handle. It has been passed if the
+ * file is not empty. */
+CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle) {
+    ENTER_OR_FAIL(false);
+    handle.reserved[sizeof handle.reserved - 1] = '\0';
+    int file = current_gpu() >= 0 ? shm_open(handle.reserved, O_RDONLY, 0) : -1;
+    if (file < 0)
+        return leave(CUDA_ERROR_INVALID_HANDLE);
+    *event = make_object(sizeof **event);
+    (*event)->passed = lseek(file, 0, SEEK_END) > 0 ? clock_seconds() : 0;
+    close(file);
+    return leave(CUDA_SUCCESS);
+}
+
+CUresult cuEventQuery(CUevent event) {
+    ENTER_OR_FAIL(false);
+    return leave(event->passed > 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {

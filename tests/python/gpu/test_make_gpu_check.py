@@ -154,11 +154,12 @@ def test_the_sanitizers_parts_are_rehearsed_only_if_it_has_read_their_options(mo
 @pytest.mark.slow
 def test_a_rehearsal_runs_the_benchmark_to_its_end_and_claims_nothing(tmp_path):
     stand_in()
-    done = check(tmp_path, "start", "kernels", "benchmark", "--stand-in", "--built", BUILD)
+    done = check(tmp_path, "start", "kernels", "sync", "benchmark", "--stand-in", "--built", BUILD)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout == (tmp_path / "summary.log").read_text()
     assert done.stdout.startswith(gpu_check.NOT_A_GPU) and "multiprocessors" in done.stdout
     assert not re.search("^(met|MISSED) ", done.stdout, re.M)
     wanted = ["as one graph", "experts down", "with top-p", "depth 32, batch 2", "one of 48 among"]
     wanted += ["reload from host", "int4, batch 2", "in transformers, on the device cpu"]
+    wanted += ["sync by NCCL", "sync by CUDA IPC"]
     assert [words for words in wanted if words not in done.stdout] == []

@@ -19,7 +19,7 @@ def test_every_error_reply_has_its_status_in_a_header(serve, chat_model):
     assert outcome(server, "/flush_cache") == (200, None)
     assert outcome(server, "/nowhere") == (404, Status.NOT_FOUND)
     assert outcome(server, "/pause?mode=soon") == (400, Status.INVALID)
-    assert outcome(server, "/update_weights_from_tensor") == (400, Status.UNSUPPORTED)
+    assert outcome(server, "/update_weights_from_ipc") == (400, Status.UNSUPPORTED)
     assert outcome(server, "/finish_weight_update") == (409, Status.CONFLICT)
     server.post("/weights_checker", {"action": "reset_tensors"})
     assert outcome(server, "/weights_checker") == (400, Status.INCOMPLETE)

@@ -63,9 +63,10 @@ STATES = {
 NO_WEIGHTS = {"level 2", "paused asleep", "weights awake", "KV awake", "woken empty"}
 NO_NORM = NO_WEIGHTS | {"failed update"}
 REFUSED_GROUPS = """/init_weight_transfer_engine /init_broadcaster /init_weights_update_group
-/destroy_weights_update_group /init_communicator/"""
+/init_communicator/"""
 REFUSED_WEIGHTS = """/update_weights_from_distributed /update_weights_from_tensor
 /update_weights_from_ipc /update_named_param/"""
+IDLE = "/destroy_weights_update_group /shutdown_weight_transfer_engine /post_process_weights"
 ASKED = """/health /health_generate /metrics /version /v1/models /berth/status /is_sleeping
 /is_paused /get_world_size /weight_info /get_weight_version /model_info /get_model_info /server_info
 /get_server_info /v1/loads /berth/experts /flush_cache / /health/ /get_world_size/
@@ -76,7 +77,7 @@ BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
 /reset_prefix_cache?reset_running_requests=true /start_weight_update /release_memory_occupation
 /resume_memory_occupation /pause_generation /continue_generation /abort_request /berth/rebalance
-/berth/abandon_update"""
+/berth/abandon_update /release_kv_cache_memory"""
 
 
 ALWAYS_400 = dict.fromkeys(STATES, 400)
@@ -86,6 +87,8 @@ QUESTIONS = [
     ("GET", f"/v1/models/{NORM}", None, dict.fromkeys(STATES, 404)),
     ("GET", "/ready", None, dict.fromkeys(STATES.keys() - {"serving"}, 503)),
     *(("POST", path, {}, ALWAYS_400) for path in REFUSED_GROUPS.split()),
+    *(("POST", path, {}, {}) for path in IDLE.split()),
+    ("POST", "/weight_checker", {"action": "checksum"}, dict.fromkeys(NO_NORM, 400)),
     ("GET", f"/berth/weights/{NORM}", None, dict.fromkeys(NO_NORM, 503)),
     ("POST", "/get_weights_by_name", {"name": NORM}, dict.fromkeys(NO_NORM, 503)),
     ("POST", "/weights_checker", {"action": "snapshot"}, dict.fromkeys(NO_NORM, 400)),
@@ -99,7 +102,7 @@ def commands(folder, tensors):
     return [
         *(("POST", path, {}, {}) for path in BARE.split()),
         *(("POST", path, {}, ALWAYS_400) for path in REFUSED_WEIGHTS.split()),
-        ("POST", "/update_weights", {"update_info": {}}, ALWAYS_400),
+        ("POST", "/update_weights", {"update_info": []}, ALWAYS_400),
         ("POST", "/pause_generation", {"mode": "retract"}, {}),
         ("POST", "/pause_generation", {"mode": "in_place"}, {}),
         ("POST", "/release_memory_occupation", {"tags": ["kv_cache"]}, {}),

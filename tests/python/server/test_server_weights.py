@@ -144,10 +144,9 @@ def test_an_update_that_idles_fails(serve, model_a):
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        ("/update_weights", {"update_info": {"names": [NORM]}}),
+        ("/update_weights_from_ipc", {"zmq_handles": {}}),
         ("/collective_rpc", {"method": "update_weights_from_ipc"}),
-        ("/update_weights_from_tensor", {"serialized_named_tensors": [""]}),
-        ("/update_weights_from_distributed", {"names": [NORM]}),
+        ("/update_named_param/", {"name": NORM}),
     ],
 )
 def test_an_absent_transport_names_the_others_and_fails_its_update(serve, model_a, path, body):

@@ -12,6 +12,7 @@ ALLOWED_SKIPS = {
     r"/proc/cpuinfo lacks .*": "no processor has every instruction set",
     r"it emulates other processors from x86-64": "Debian's cross compiler is installed only there",
     r"needs (verl|ROLL, in BERTH_ROLL)": "`make test-trainers` gives each an environment",
+    r"BERTH_SENDERS has no .*": "other projects' code is not in the repository",
     r"BERTH_TEST_DATA does not name .*": "other projects' files are not in the repository",
     r"ibm-granite/.* is not in the Hugging Face cache": "only `make run` downloads its 2.7 GB",
 }
