@@ -223,6 +223,19 @@ def test_a_forced_call_is_made_and_fits_its_schema(chat_server, template):
             jsonschema.validate(json.loads(call["arguments"]), tool("a")["function"]["parameters"])
 
 
+def test_responses_and_messages_take_a_format_and_force_a_call(chat_server):
+    greedy = {"temperature": 0, "chat_template_kwargs": {"opening": "</think>"}}
+    shape = {"format": {"type": "json_schema", "name": "a", "schema": SMALL}}
+    body = {"input": "Hi", "max_output_tokens": 9, "text": shape}
+    (message,) = chat_server.post("/v1/responses", body | greedy)["output"]
+    assert message["content"][0]["text"] in list("34567")
+    tools = [{"name": "a", "input_schema": tool("a")["function"]["parameters"]}]
+    body = {"messages": HI, "max_tokens": 400, "tools": tools}
+    body["tool_choice"] = {"type": "tool", "name": "a"}
+    (call,) = chat_server.post("/v1/messages", body | greedy)["content"]
+    jsonschema.validate(call["input"], tools[0]["input_schema"])
+
+
 def test_only_a_strict_tool_is_refused_for_its_schema(chat_server):
     unique = {"properties": {"a": {"uniqueItems": True}}}
     assert chat(
