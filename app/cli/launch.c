@@ -149,7 +149,8 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("tokens go between the ranks through the host's memory, which is slow: either some "
                "share a GPU, or NCCL could not be started");
     if (info->skipped_tensors > 0)
-        notice("skipping %zu tensors of a vision tower or of draft layers", info->skipped_tensors);
+        notice("skipping %zu tensors of a vision tower, draft layers or a value head",
+               info->skipped_tensors);
     if (info->stored_dtype && !self->options.dtype)
         notice("the checkpoint's %s weights are served as %s", dtype_name(info->stored_dtype),
                dtype_name(info->dtype));

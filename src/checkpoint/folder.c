@@ -1,6 +1,8 @@
 #include "checkpoint/folder.h"
 
+#include <dirent.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -103,6 +105,23 @@ static berth_status refuse_rival_index(const char *folder, const char *name, ber
                 folder, name, index_name);
 }
 
+/* For a folder without safetensors: names a file of weights that it has instead. */
+static berth_status refuse_other_format(const char *folder, berth_error *error) {
+    static const char *const patterns[] = {"pytorch_model*.bin", "*.gguf", "*.pth", "*.distcp"};
+    DIR *listing = opendir(folder);
+    berth_status status = BERTH_OK;
+    for (struct dirent *entry; listing && status == BERTH_OK && (entry = readdir(listing));)
+        for (size_t i = 0; i < COUNT_OF(patterns); i++)
+            if (fnmatch(patterns[i], entry->d_name, 0) == 0)
+                status = fail(error, BERTH_NOT_FOUND,
+                              "%s has %s, but Berth reads only model.safetensors or its shards; "
+                              "load the model in transformers and call save_pretrained",
+                              folder, entry->d_name);
+    if (listing)
+        closedir(listing);
+    return status;
+}
+
 static berth_status open_files(checkpoint *self, const char *folder, berth_error *error) {
     for (size_t i = 0; i < COUNT_OF(weights_files); i++) {
         const char *name = weights_files[i].name;
@@ -115,6 +134,7 @@ static berth_status open_files(checkpoint *self, const char *folder, berth_error
         return self->shards ? add_shard(self, folder, name, NULL, error)
                             : fail_memory(error, "the list of shards");
     }
+    TRY(refuse_other_format(folder, error));
     return fail(error, BERTH_NOT_FOUND,
                 "%s has neither model.safetensors nor model.safetensors.index.json", folder);
 }

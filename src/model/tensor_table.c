@@ -119,7 +119,8 @@ bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_ke
 }
 
 bool tensor_is_unused_module(const tensor_table *self, const char *name) {
-    static const char *const modules[] = {"mtp.", "visual.", "vision_tower.", "mm_projector."};
+    static const char *const modules[] = {"mtp.",    "v_head.",       "value_head.",
+                                          "visual.", "vision_tower.", "mm_projector."};
     for (size_t i = 0; i < COUNT_OF(modules); i++)
         if (after(modules[i], after(usual_prefix, name) ? after(usual_prefix, name) : name))
             return true;

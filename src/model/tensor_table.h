@@ -128,7 +128,7 @@ bool tensor_find(const tensor_table *self, const char *name, tensor_key *key);
 bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_key *key,
                            char suffix[BERTH_NAME_BYTES]);
 
-/* True for the tensors of a vision tower or of draft layers. */
+/* True for the tensors of a vision tower, draft layers or a value head. */
 bool tensor_is_unused_module(const tensor_table *self, const char *name);
 
 /* True for what checkpoints carry and no forward pass reads: those, RoPE's buffers, the extra

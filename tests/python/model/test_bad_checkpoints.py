@@ -191,6 +191,8 @@ def test_a_half_downloaded_or_absent_shard_is_called_so(
 def test_a_folder_without_safetensors_says_what_it_lacks(assert_refused, altered, model_b):
     folder = altered(model_b)
     (folder / WEIGHTS_FILE).rename(folder / "pytorch_model.bin")
+    assert_refused(folder, Status.NOT_FOUND, "has pytorch_model.bin")
+    (folder / "pytorch_model.bin").unlink()
     assert_refused(folder, Status.NOT_FOUND, WEIGHTS_FILE)
 
 

@@ -34,6 +34,7 @@ TEXT = {
     "qwen3_vl_moe": COMMON | FAMILIES["qwen3_moe"] | {"model_type": "qwen3_vl_moe_text"},
 }
 DRAFT = {
+    "v_head.summary.weight": np.zeros((1, 5), np.float32),
     "mtp.fc.weight": np.zeros((3, 5), np.float32),
     "mtp.layers.0.mlp.gate.weight": np.zeros(1, np.int32),
 }
