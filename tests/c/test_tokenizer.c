@@ -144,7 +144,7 @@ static void the_end_token_is_read_in_every_spelling(void **state) {
         {"{\"eos_token\": null}", NULL, -1},
         {"{\"eos_token\": null}", "{\"eos_token\": {\"content\": \"▁\"}}", SPACE},
         {NULL, "{\"eos_token\": \"▁\"}", SPACE},
-        {"{\"eos_token\": \"</s>\"}", NULL, -1},
+        {"{\"eos_token\": \"</s>\"}", NULL, EURO_3 + 1}, /* added, as in AutoTokenizer */
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         berth_tokenizer *tokenizer = open_files(metaspace, cases[i].config, cases[i].map, NULL);

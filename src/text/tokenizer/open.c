@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "text/tokenizer.h"
+#include "text/tokenizer/declared.h"
 #include "text/tokenizer/document.h"
 #include "text/tokenizer/kimi.h"
 
@@ -31,12 +32,17 @@ static berth_status read_tokenizer(berth_tokenizer *self, const char *folder, be
     reader_require(&reader, root, "model");
     json_object *model = reader_object(&reader, root, "model");
     json_object *added = reader_array(&reader, root, "added_tokens");
+    added = added ? json_object_get(added) : json_object_new_array();
     berth_status status = reader.status;
+    if (status == BERTH_OK)
+        status = added ? declared_tokens_append(added, folder, error)
+                       : fail_memory(error, "the added tokens");
     if (status == BERTH_OK) {
         status = read_parts(self, root, model, added, error);
         if (status != BERTH_OK)
             error_prefix(error, "%s", path);
     }
+    json_object_put(added);
     json_object_put(root);
     return status;
 }

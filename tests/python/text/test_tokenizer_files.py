@@ -25,6 +25,7 @@ from support.tokenizer import (
     strip,
     template,
 )
+from transformers import PreTrainedTokenizerFast
 
 FUSE = {"type": "Fuse"}
 
@@ -291,3 +292,35 @@ def test_mutated_text_comes_back_whole_or_is_refused(tmp_path):
                 ours.encode(data)
         else:
             assert ours.decode(ours.encode(data)) == expected
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "tokenizer_config.json": {
+                "added_tokens_decoder": {
+                    "301": {"content": "<b>", "special": True, "rstrip": True},
+                    "300": {"content": "<a>", "special": False},
+                },
+                "additional_special_tokens": ["<e>"],
+                "image_token": "<d>",
+                "eos_token": "<c>",
+            }
+        },
+        {
+            "tokenizer_config.json": {"pad_token": "<a>"},
+            "special_tokens_map.json": {"bos_token": {"content": "<b>", "lstrip": True}},
+        },
+    ],
+)
+def test_tokens_that_only_the_config_declares_have_autotokenizers_ids(tmp_path, files):
+    save(tmp_path, byte_document())
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    ours, theirs = Tokenizer(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    text = "<a> <b> x<c><d><e>"
+    ids = theirs.encode(text, add_special_tokens=False)
+    assert ours.encode(text) == ids
+    assert len(ids) < len(text) - 3
+    assert ours.decode(ids, skip_special=True) == theirs.decode(ids, skip_special_tokens=True)
