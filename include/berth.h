@@ -150,6 +150,16 @@ typedef struct berth_tool_call {
     const char *arguments; /* a JSON object */
 } berth_tool_call;
 
+/* A call for a stream, which can't wait for its end. Only the last of an answer may not have ended.
+ * One that ends without being whole was malformed or cut short: its arguments never become valid
+ * JSON, it is not in `calls`, and its text goes to the content. */
+typedef struct berth_streamed_call {
+    const char *name;
+    const char *arguments; /* so far; a later view only has more */
+    size_t arguments_length;
+    bool ended, whole;
+} berth_streamed_call;
+
 /* All of an answer that is certain so far; a later view only has more. It is lent until that
  * answer is fed again. The texts end in a NUL, and may hold others. */
 typedef struct berth_answer {
@@ -158,18 +168,25 @@ typedef struct berth_answer {
     size_t reasoning_length;
     const char *content;
     size_t content_length;
-    const berth_tool_call *calls;
+    const berth_tool_call *calls; /* those that are whole */
     size_t call_count;
+    const berth_streamed_call *streamed; /* every call whose arguments have begun */
+    size_t streamed_count;
 } berth_answer;
 
 /* `json` is what berth_chat_render was given, and `prompt` what it gave. Only markup that the
- * template knows is looked for: <think>, and <tool_call> if the request has tools and its
- * `tool_choice` is not "none". All other text, and any malformed call, is content. */
+ * template knows is looked for: its reasoning, and its calls if the request has tools and its
+ * `tool_choice` is not "none". All other text, and any malformed call, is content.
+ * BERTH_UNSUPPORTED if calls are wanted, and the template has no markup for them that is known. */
 BERTH_API berth_status berth_parser_open(const berth_chat *chat, const char *json,
                                          size_t json_length, const char *prompt,
                                          size_t prompt_length, size_t answers,
                                          berth_parser **parser, berth_error *error);
 BERTH_API void berth_parser_close(berth_parser *parser);
+
+/* The marks that the parser looks for, as berth_sampling.kept_special takes them: many tokenizers
+ * make them special tokens. Lent until the parser closes. */
+BERTH_API const char *berth_parser_marks(const berth_parser *parser);
 
 /* Adds text to the answer numbered `index`. `last` releases what was held back as possible markup,
  * and no text may follow it. */
@@ -522,6 +539,9 @@ typedef struct berth_sampling {
      * used lately. If the prompt opens the reasoning, it starts after that, but for a structural
      * tag. It turns ignore_eos off. */
     const char *structured_outputs;
+
+    /* A special token that this text holds is decoded, and so is one that a stop string holds. */
+    const char *kept_special;
 } berth_sampling;
 
 /* The structured_outputs for the answers to a chat request, whose `json` and `prompt` are as for

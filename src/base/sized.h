@@ -17,7 +17,7 @@ ENDS_WITH(berth_options, override_generation_config);
 ENDS_WITH(berth_info, max_new_tokens);
 ENDS_WITH(berth_encoding, meter);
 ENDS_WITH(berth_chat_options, default_kwargs);
-ENDS_WITH(berth_sampling, structured_outputs);
+ENDS_WITH(berth_sampling, kept_special);
 ENDS_WITH(berth_reply, last_token_at);
 ENDS_WITH(berth_sample, ranks);
 ENDS_WITH(berth_report, snapshots_evicted);

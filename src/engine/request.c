@@ -59,6 +59,9 @@ static berth_sampling copy_params(arena *room, const request_spec *given) {
             stop_strings[i] = stop;
     }
     params.stop_strings = stop_strings;
+    if (params.kept_special)
+        params.kept_special =
+            take_copy(room, params.kept_special, strlen(params.kept_special) + 1, 0, 1);
     return params;
 }
 

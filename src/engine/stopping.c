@@ -36,6 +36,18 @@ static bool may_begin_stop_string(const sample *self, size_t at) {
     return false;
 }
 
+/* Special tokens are hidden from the text, but not from what looks for them in it. */
+static size_t decode(sample *self, int32_t token, char *out) {
+    const berth_sampling *params = &self->request->params;
+    const berth_tokenizer *tokenizer = self->decoder.tokenizer;
+    bool kept = params->keep_special_text ||
+                tokenizer_is_special_in(tokenizer, token, params->kept_special);
+    for (size_t i = 0; i < params->stop_string_count && !kept; i++)
+        kept = tokenizer_is_special_in(tokenizer, token, params->stop_strings[i]);
+    self->decoder.skip_special = !kept;
+    return text_decoder_push(&self->decoder, token, out);
+}
+
 berth_finish sample_accept(sample *self) {
     const berth_sampling *params = &self->request->params;
     int32_t token = self->tokens[self->live.token_count++];
@@ -47,7 +59,7 @@ berth_finish sample_accept(sample *self) {
 
     size_t old_end = self->text_end;
     if (self->request->has_text && (!stopped || params->keep_stop_text))
-        self->text_end += text_decoder_push(&self->decoder, token, self->text + old_end);
+        self->text_end += decode(self, token, self->text + old_end);
     if (stopped ||
         (self->live.token_count > params->min_tokens && cut_at_stop_string(self, old_end)))
         return BERTH_STOPPED;

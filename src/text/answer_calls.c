@@ -1,167 +1,232 @@
-/* Parses tool calls in Hermes's JSON format and in Qwen3-Coder's XML format. */
-#include "base/json_text.h"
-#include "base/sizes.h"
+/* Reads one tool call, in each of the syntaxes of markup.h. A call that is still being written is
+ * read again from its start, and then gives the same arguments with more after them. */
 #include "text/answer.h"
 
-enum { MOST_NAME_BYTES = 256 };
+/* ---- JSON ------------------------------------------------------------------------------------ */
 
-/* A name needs no escapes in JSON, and can't have run on into the markup after it. */
-static span checked_name(scanner *self, span name) {
-    if (name.length == 0 || name.length > MOST_NAME_BYTES)
-        scan_refuse(self);
-    for (size_t i = 0; i < name.length && self->verdict == VALID; i++)
-        if ((uint8_t)name.data[i] < 0x20 || strchr("\"\\<", name.data[i]))
-            scan_refuse(self);
-    return name;
+static void scan_json_arguments(call_reading *self) {
+    scanner *scan = &self->scan;
+    scan_blanks(scan);
+    if (scan_has_more(scan) && scan->text.data[scan->at] != '{')
+        scan_refuse(scan);
+    span json = scan_json(scan);
+    buffer_append(&self->arguments, json.data, json.length - (scan->verdict == VALID));
 }
 
-/* Any other member makes the call malformed, since it would be lost. */
-static span scan_json_call(scanner *self, buffer *arguments) {
-    span name = {"", 0}, given = {"", 0};
-    scan_expect(self, "{");
+static bool accept_key(scanner *scan, const char *key) {
+    scanner probe = *scan;
+    bool found = key && scan_accept(&probe, "\"") && scan_accept(&probe, key) &&
+                 scan_one_of(&probe, "\"") && scan_accept(&probe, ":");
+    scan->verdict = probe.verdict;
+    scan->at = found ? probe.at : scan->at;
+    return found;
+}
+
+/* With no mark before it, only a tool's name tells a call from an answer in JSON. */
+static void scan_quoted_name(call_reading *self) {
+    scanner *scan = &self->scan;
+    scan_expect(scan, "\"");
+    span name = scan_name(scan, "");
+    if (!scan_one_of(scan, "\"") || (self->row->unmarked && !tools_find(self->tools, name)))
+        scan_refuse(scan);
+    if (scan->verdict == VALID)
+        self->name = name;
+}
+
+/* The members may come in any order. Any other makes the call malformed, since it would be lost. */
+static void scan_object(call_reading *self) {
+    scanner *scan = &self->scan;
+    scan_expect(scan, "{");
     do {
-        span key = scan_json(self);
-        scan_expect(self, ":");
-        span value = scan_json(self);
-        if (self->verdict != VALID)
-            break;
-        if (span_is(key, "\"name\"") && value.data[0] == '"' && name.length == 0)
-            name = checked_name(self, span_cut(value, 1, value.length - 1));
-        else if (span_is(key, "\"arguments\"") && value.data[0] == '{' && given.length == 0)
-            given = value;
+        if (self->name.length == 0 && accept_key(scan, "name"))
+            scan_quoted_name(self);
+        else if (self->arguments.length == 0 &&
+                 (accept_key(scan, self->row->arguments_key) || accept_key(scan, "arguments")))
+            scan_json_arguments(self);
+        else if (accept_key(scan, self->row->spare_key))
+            scan_json(scan);
         else
-            scan_refuse(self);
-    } while (scan_accept(self, ","));
-    scan_expect(self, "}");
-    if (given.length == 0)
-        given = (span){"{}", 2};
-    buffer_append(arguments, given.data, given.length);
-    return checked_name(self, name);
+            scan_refuse(scan);
+    } while (scan_accept(scan, ","));
+    scan_expect(scan, "}");
+    if (self->name.length == 0)
+        scan_refuse(scan);
 }
 
-/* ---- Markup writes every value as bare text, so only the schema tells 7 from "7". ------------ */
+/* ---- Tagged values --------------------------------------------------------------------------- */
 
-enum { STRING = 1, NUMBER = 2, BOOLEAN = 4, NONE = 8, LIST = 16, OBJECT = 32 };
-
-static const struct {
-    const char *name;
-    unsigned kind;
-} schema_types[] = {{"string", STRING},   {"integer", NUMBER}, {"number", NUMBER},
-                    {"boolean", BOOLEAN}, {"null", NONE},      {"array", LIST},
-                    {"object", OBJECT}};
-
-/* Templates print these as Python does, and models follow them. */
-static const struct {
-    const char *python, *json;
-} constants[] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-
-static bool is_text(json_object *value, span text) {
-    return json_object_is_type(value, json_type_string) &&
-           span_is(text, json_object_get_string(value));
+static span scan_name_before(scanner *scan, const char *closer) {
+    const char *first = closer ? closer + strspn(closer, " \n") : "";
+    span name = scan_name(scan, (char[]){first[0], '\0'});
+    scan_expect(scan, closer);
+    return name;
 }
 
-static unsigned kinds_named(json_object *type) {
-    unsigned kinds = 0;
-    for (size_t i = 0; i < json_length(type); i++)
-        kinds |= kinds_named(json_object_array_get_idx(type, i));
-    for (size_t i = 0; i < COUNT_OF(schema_types); i++)
-        if (is_text(type, (span){schema_types[i].name, strlen(schema_types[i].name)}))
-            kinds |= schema_types[i].kind;
-    return kinds;
+/* Whether the next argument begins here, or the call ends. Models leave out a value's closing tag.
+ */
+static verdict next_markup(const call_markup *row, scanner ahead) {
+    if (scan_accept(&ahead, row->key_open))
+        scan_name_before(&ahead, row->key_close);
+    else if (!scan_accept(&ahead, row->close) ||
+             !(scan_at_end(&ahead) || (row->list_close && scan_accept(&ahead, row->list_close)) ||
+               scan_accept(&ahead, row->open)))
+        scan_refuse(&ahead);
+    return ahead.verdict;
 }
 
-/* References are not followed: they nearly always lead to an object, or to a choice of strings. */
-static unsigned kinds_allowed(json_object *schema) {
-    static const char *const unions[] = {"anyOf", "oneOf", "allOf"};
-    unsigned kinds = kinds_named(json_member(schema, "type"));
-    if (json_member(schema, "$ref"))
-        kinds |= OBJECT | LIST;
-    for (size_t i = 0; i < COUNT_OF(unions); i++) {
-        json_object *choices = json_member(schema, unions[i]);
-        for (size_t j = 0; j < json_length(choices); j++)
-            kinds |= kinds_allowed(json_object_array_get_idx(choices, j));
-    }
-    return kinds;
-}
-
-static unsigned kind_written(span json) {
-    switch (json.data[0]) {
-    case '"':
-        return STRING;
-    case '{':
-        return OBJECT;
-    case '[':
-        return LIST;
-    case 't':
-    case 'f':
-        return BOOLEAN;
-    case 'n':
-        return NONE;
-    default:
-        return NUMBER;
-    }
-}
-
-static json_object *properties_of(json_object *tools, span name) {
-    for (size_t i = 0; i < json_length(tools); i++) {
-        json_object *tool = json_object_array_get_idx(tools, i);
-        json_object *function =
-            json_member(tool, "function") ? json_member(tool, "function") : tool;
-        if (is_text(json_member(function, "name"), name))
-            return json_member(json_member(function, "parameters"), "properties");
-    }
-    return NULL;
-}
-
-/* The JSON that `value` spells, or nothing. `value` lies in a text that goes on with a closing tag,
- * and one byte of that ends a number. */
-static span as_json(span value) {
-    scanner inside = {.text = {value.data, value.length + 1}};
-    for (size_t i = 0; i < COUNT_OF(constants); i++)
-        if (span_is(value, constants[i].python))
-            return (span){constants[i].json, strlen(constants[i].json)};
-    span json = scan_json(&inside);
-    while (inside.at < value.length && is_blank(value.data[inside.at]))
-        inside.at++;
-    return inside.at == value.length ? json : (span){"", 0};
-}
-
-/* A value that is not of its declared type stays a string, for the tool to refuse. */
-static void put_value(buffer *arguments, span value, unsigned kinds) {
-    if (value.length > 0 && value.data[0] == '\n')
-        value = span_cut(value, 1, value.length);
-    if (value.length > 0 && value.data[value.length - 1] == '\n')
-        value.length--;
-    span json = as_json(value);
-    if (json.length > 0 && (kind_written(json) & kinds & ~(unsigned)STRING))
-        buffer_append(arguments, json.data, json.length);
-    else
-        emit_string(arguments, value.data, value.length);
-}
-
-static span scan_markup_call(scanner *self, json_object *tools, buffer *arguments) {
-    scan_expect(self, FUNCTION_OPEN);
-    span name = checked_name(self, scan_until(self, ">"));
-    json_object *properties = properties_of(tools, name);
-    buffer_append_text(arguments, "{");
-    for (size_t count = 0; scan_accept(self, "<parameter="); count++) {
-        span key = checked_name(self, scan_until(self, ">"));
-        span value = scan_until(self, "</parameter>");
-        if (self->verdict != VALID)
+/* Gives the value, as far as it is certain. Its layout's line breaks are no part of it. */
+static span scan_bare_text(scanner *scan, const call_markup *row, bool *closed) {
+    bool lined = row->value_close[0] == '\n';
+    if (lined)
+        scan_one_of(scan, "\n");
+    size_t start = scan->at, end = start;
+    *closed = false;
+    for (; scan_has_more(scan); end = ++scan->at) {
+        if (scan->text.data[end] != '<')
+            continue;
+        *closed = scan_accept(scan, row->value_close);
+        verdict next = *closed ? VALID : next_markup(row, *scan);
+        if (next != MALFORMED) {
+            scan->verdict = next;
             break;
-        char ended_key[MOST_NAME_BYTES + 1] = {0};
-        memcpy(ended_key, key.data, key.length);
-        buffer_format(arguments, "%s\"%s\": ", count > 0 ? ", " : "", ended_key);
-        put_value(arguments, value, kinds_allowed(json_member(properties, ended_key)));
+        }
     }
-    buffer_append_text(arguments, "}");
-    scan_expect(self, "</function>");
-    return name;
+    if (lined && end > start && scan->text.data[end - 1] == '\n')
+        end--;
+    return span_cut(scan->text, start, end);
 }
 
-span scan_call(scanner *self, call_syntax syntax, json_object *tools, buffer *arguments) {
-    span name = syntax == CALLS_JSON ? scan_json_call(self, arguments)
-                                     : scan_markup_call(self, tools, arguments);
-    scan_expect(self, CALL_CLOSE);
-    return name;
+static unsigned kind_begun_by(char letter) {
+    switch (letter) {
+    case '"':
+    case '\'':
+        return VALUE_STRING;
+    case '{':
+        return VALUE_OBJECT;
+    case '[':
+        return VALUE_LIST;
+    case 't':
+    case 'T':
+    case 'f':
+    case 'F':
+        return VALUE_BOOLEAN;
+    case 'n':
+    case 'N':
+        return VALUE_NULL;
+    case '(':
+        return 0; /* far more often prose than a tuple */
+    default:
+        return VALUE_NUMBER;
+    }
+}
+
+/* Appends the literal that the value spells, if it is one of `kinds`. UNFINISHED means that the
+ * value may yet become one. After a whole value comes a byte of markup, which ends a number. */
+static verdict put_literal(buffer *out, span value, bool whole, unsigned kinds) {
+    scanner inside = {.text = {value.data, value.length + whole}};
+    size_t before = out->length;
+    scan_blanks(&inside);
+    if (scan_has_more(&inside) && !(kind_begun_by(inside.text.data[inside.at]) & kinds))
+        return MALFORMED;
+    scan_literal(&inside, LITERAL_PYTHON, out);
+    while (inside.verdict == VALID && inside.at < value.length)
+        if (!scan_one_of(&inside, " \n\t\r"))
+            scan_refuse(&inside);
+    if (whole && inside.verdict == VALID)
+        return VALID;
+    buffer_truncate(out, before);
+    return whole || inside.verdict == MALFORMED ? MALFORMED : UNFINISHED;
+}
+
+/* The kinds of literal that an argument's text may spell. Any other text is a string, even against
+ * the schema: that is for the tool to refuse. */
+static unsigned scan_literal_kinds(call_reading *self, json_object *function, span key) {
+    if (self->row->says_type) {
+        if (scan_accept(&self->scan, "true\">"))
+            return 0;
+        scan_expect(&self->scan, "false\">");
+        return VALUE_ANY;
+    }
+    unsigned kinds = tool_argument_kinds(function, key);
+    if (kinds & VALUE_STRING)
+        return kinds & ~(unsigned)VALUE_STRING;
+    return kinds ? kinds | VALUE_NULL : 0;
+}
+
+static void scan_tagged_arguments(call_reading *self) {
+    scanner *scan = &self->scan;
+    buffer *out = &self->arguments;
+    json_object *function = tools_find(self->tools, self->name);
+    while (scan_accept(scan, self->row->key_open)) {
+        span key = scan_name_before(scan, self->row->key_close);
+        unsigned kinds = scan_literal_kinds(self, function, key);
+        if (scan->verdict != VALID)
+            return;
+        buffer_format(out, "%s\"%.*s\": ", out->length > 0 ? ", " : "{", (int)key.length, key.data);
+        bool closed = false;
+        span value = scan_bare_text(scan, self->row, &closed);
+        bool whole = scan->verdict == VALID;
+        if (put_literal(out, value, whole, kinds) == MALFORMED) {
+            buffer_append_text(out, "\"");
+            append_escaped(out, value);
+            buffer_append_text(out, whole ? "\"" : "");
+        }
+        /* So many tags are missing that the value has run on into another call. */
+        if (!closed && span_find(value, mark_head(self->row->open)))
+            scan_refuse(scan);
+    }
+}
+
+/* ---- Calls ----------------------------------------------------------------------------------- */
+
+static void scan_function_name(call_reading *self) {
+    scan_accept(&self->scan, self->row->name_prefix);
+    span name = scan_name_before(&self->scan, self->row->name_close);
+    if (self->scan.verdict == VALID)
+        self->name = name;
+}
+
+static void begin_empty_arguments(call_reading *self) {
+    if (self->scan.verdict == VALID && self->arguments.length == 0)
+        buffer_append_text(&self->arguments, "{");
+}
+
+void scan_call(call_reading *self) {
+    scanner *scan = &self->scan;
+    call_syntax syntax = self->row->syntax;
+    scan_expect(scan, self->row->open);
+    if (syntax == CALL_OBJECT)
+        scan_object(self);
+    else
+        scan_function_name(self);
+    if (syntax == CALL_TAGGED) {
+        scan_tagged_arguments(self);
+    } else if (syntax == CALL_PYTHON || syntax == CALL_GEMMA) {
+        begin_empty_arguments(self);
+        scan_keywords(scan, syntax == CALL_GEMMA ? LITERAL_GEMMA : LITERAL_PYTHON,
+                      &self->arguments);
+    } else if (syntax != CALL_OBJECT) {
+        scan_json_arguments(self);
+    }
+    /* JSON shows its own end, and the closing tag may have been the request's stop. */
+    if ((syntax != CALL_OBJECT && syntax != CALL_JSON) || !scan_at_end(scan))
+        scan_expect(scan, self->row->close);
+    begin_empty_arguments(self);
+}
+
+void scan_call_message(call_reading *self) {
+    if (self->row->syntax == CALL_OBJECT) {
+        scan_object(self);
+        begin_empty_arguments(self);
+        return;
+    }
+    static const span recipient = {"to=", 3};
+    scanner header = {.text = span_cut(self->scan.text, 0, self->scan.at)};
+    const char *found = span_find(header.text, recipient);
+    header.at = found ? (size_t)(found - header.text.data) + recipient.length : header.text.length;
+    scan_accept(&header, self->row->name_prefix);
+    self->name = scan_name(&header, " ");
+    if (self->name.length == 0)
+        scan_refuse(&self->scan);
+    scan_json_arguments(self);
 }

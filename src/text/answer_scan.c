@@ -1,6 +1,5 @@
-/* An incremental scanner of strict JSON. json-c is not used here: it accepts what clients' parsers
+/* Scans marks, names and strict JSON. json-c is not used here: it accepts what clients' parsers
  * refuse, and a call's arguments reach them as the model wrote them. */
-#include "base/sizes.h"
 #include "text/answer.h"
 
 void scan_refuse(scanner *self) {
@@ -8,70 +7,98 @@ void scan_refuse(scanner *self) {
         self->verdict = MALFORMED;
 }
 
-static bool has_more(scanner *self) {
+bool scan_has_more(scanner *self) {
     if (self->verdict == VALID && self->at == self->text.length)
         self->verdict = UNFINISHED;
     return self->verdict == VALID;
 }
 
-static bool accept_one_of(scanner *self, const char *letters) {
-    if (!has_more(self) || !self->text.data[self->at] ||
+bool scan_one_of(scanner *self, const char *letters) {
+    if (!scan_has_more(self) || !self->text.data[self->at] ||
         !strchr(letters, self->text.data[self->at]))
         return false;
     self->at++;
     return true;
 }
 
-static void skip_blanks(scanner *self) {
-    while (has_more(self) && is_blank(self->text.data[self->at]))
+void scan_blanks(scanner *self) {
+    while (scan_has_more(self) && is_blank(self->text.data[self->at]))
         self->at++;
 }
 
-bool scan_accept(scanner *self, const char *word) {
-    skip_blanks(self);
-    size_t length = strlen(word), present = size_min(length, self->text.length - self->at);
-    if (self->verdict != VALID || memcmp(self->text.data + self->at, word, present) != 0)
-        return false;
-    if (present < length)
-        self->verdict = UNFINISHED;
-    else
-        self->at += length;
-    return self->verdict == VALID;
+bool scan_at_end(const scanner *self) {
+    scanner rest = *self;
+    scan_blanks(&rest);
+    return self->ended && self->verdict == VALID && rest.verdict == UNFINISHED;
 }
 
-void scan_expect(scanner *self, const char *word) {
-    if (!scan_accept(self, word))
+static bool accept_digits(scanner *self) {
+    size_t start = self->at;
+    while (scan_one_of(self, "0123456789"))
+        continue;
+    return self->at > start;
+}
+
+bool scan_accept(scanner *self, const char *mark) {
+    scanner probe = *self;
+    bool matches = true;
+    for (const char *letter = mark; letter && *letter && matches; letter++) {
+        if (is_blank(*letter))
+            continue;
+        if (letter == mark || is_blank(letter[-1]) || *letter == '<' || *letter == '[')
+            scan_blanks(&probe);
+        matches = *letter == '#' ? accept_digits(&probe)
+                                 : scan_has_more(&probe) && probe.text.data[probe.at++] == *letter;
+    }
+    self->verdict = probe.verdict;
+    if (!matches || probe.verdict != VALID)
+        return false;
+    self->at = probe.at;
+    return true;
+}
+
+void scan_expect(scanner *self, const char *mark) {
+    if (!scan_accept(self, mark))
         scan_refuse(self);
 }
 
-span scan_until(scanner *self, const char *word) {
-    size_t start = self->at;
-    if (!has_more(self))
-        return span_cut(self->text, start, start);
-    const char *found =
-        memmem(self->text.data + start, self->text.length - start, word, strlen(word));
-    if (!found) {
-        self->verdict = UNFINISHED;
-        return span_cut(self->text, start, start);
+span mark_head(const char *mark) {
+    mark += strspn(mark, " \n");
+    return (span){mark, 1 + strcspn(mark + 1, " \n<[")};
+}
+
+span scan_name(scanner *self, const char *stops) {
+    scan_blanks(self);
+    size_t start = self->at, end = start;
+    for (; scan_has_more(self); self->at++) {
+        char letter = self->text.data[self->at];
+        if ((uint8_t)letter < 0x20 || strchr("\"\\<", letter) || strchr(stops, letter))
+            break;
+        if (self->at - start == MOST_NAME_BYTES) {
+            scan_refuse(self);
+            break;
+        }
+        if (letter != ' ')
+            end = self->at + 1;
     }
-    size_t end = (size_t)(found - self->text.data);
-    self->at = end + strlen(word);
-    return span_cut(self->text, start, end);
+    if (end == start)
+        scan_refuse(self);
+    return span_cut(self->text, start, self->verdict == VALID ? end : start);
 }
 
 static void scan_escape(scanner *self) {
-    if (accept_one_of(self, "\"\\/bfnrt"))
+    if (scan_one_of(self, "\"\\/bfnrt"))
         return;
-    if (!accept_one_of(self, "u"))
+    if (!scan_one_of(self, "u"))
         scan_refuse(self);
     for (int i = 0; i < 4; i++)
-        if (!accept_one_of(self, "0123456789abcdefABCDEF"))
+        if (!scan_one_of(self, "0123456789abcdefABCDEF"))
             scan_refuse(self);
 }
 
 /* From after the opening quote. */
 static void scan_string(scanner *self) {
-    while (has_more(self)) {
+    while (scan_has_more(self)) {
         uint8_t letter = (uint8_t)self->text.data[self->at++];
         if (letter == '"')
             return;
@@ -83,21 +110,18 @@ static void scan_string(scanner *self) {
 }
 
 static void scan_digits(scanner *self) {
-    size_t start = self->at;
-    while (accept_one_of(self, "0123456789"))
-        continue;
-    if (self->at == start)
+    if (!accept_digits(self))
         scan_refuse(self);
 }
 
-static void scan_number(scanner *self) {
-    accept_one_of(self, "-");
-    if (!accept_one_of(self, "0"))
+void scan_number(scanner *self) {
+    scan_one_of(self, "-");
+    if (!scan_one_of(self, "0"))
         scan_digits(self);
-    if (accept_one_of(self, "."))
+    if (scan_one_of(self, "."))
         scan_digits(self);
-    if (accept_one_of(self, "eE")) {
-        accept_one_of(self, "+-");
+    if (scan_one_of(self, "eE")) {
+        scan_one_of(self, "+-");
         scan_digits(self);
     }
 }
@@ -123,6 +147,7 @@ static void scan_items(scanner *self, bool keyed, size_t depth) {
 }
 
 static void scan_value(scanner *self, size_t depth) {
+    scan_blanks(self);
     if (scan_accept(self, "{"))
         scan_items(self, true, depth);
     else if (scan_accept(self, "["))
@@ -135,8 +160,8 @@ static void scan_value(scanner *self, size_t depth) {
 }
 
 span scan_json(scanner *self) {
-    skip_blanks(self);
+    scan_blanks(self);
     size_t start = self->at;
     scan_value(self, 0);
-    return span_cut(self->text, start, self->verdict == VALID ? self->at : start);
+    return span_cut(self->text, start, self->at);
 }

@@ -5,11 +5,12 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
-#include "text/jinja/jinja.h"
+#include "text/markup.h"
 
 typedef struct chat_template {
     const jinja_template *compiled; /* NULL if there is none, or if it did not compile */
     jinja_span source;
+    markup markup;
     berth_error problem; /* why it did not; kept for the renderings that choose it */
 } chat_template;
 
@@ -56,8 +57,9 @@ jinja_value chat_member(jinja_context *context, jinja_value dict, const char *wh
 /* ---- Messages (chat_messages.c) -------------------------------------------------------------- */
 
 typedef struct chat_dialect {
-    bool knows_developer;   /* otherwise that role becomes `system` */
-    bool arguments_as_text; /* a tool call's arguments are JSON text instead of a dict */
+    bool knows_developer;     /* otherwise that role becomes `system` */
+    bool arguments_as_text;   /* a tool call's arguments are JSON text instead of a dict */
+    const call_markup *calls; /* or NULL */
 } chat_dialect;
 
 /* Turns messages as an API sends them into new dicts, in the shapes that templates expect. */

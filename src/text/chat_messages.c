@@ -25,20 +25,78 @@ static jinja_span required_string(jinja_context *context, jinja_value dict, cons
     return value.text;
 }
 
-static jinja_value join_parts(jinja_context *context, jinja_items parts, size_t message) {
-    jinja_writer text = {0};
+/* The kinds of part that hold text, and the member that has it. */
+static const struct part_type {
+    const char *type, *member;
+} part_types[] = {{"text", "text"},
+                  {"input_text", "text"},
+                  {"output_text", "text"},
+                  {"refusal", "refusal"},
+                  {"thinking", "thinking"}};
+
+typedef struct joined_text {
+    jinja_writer writer;
+    size_t parts;
+} joined_text;
+
+static void join(jinja_context *context, joined_text *text, jinja_span part) {
+    if (text->parts++ > 0)
+        jinja_write(context, &text->writer, jinja_span_of("\n"));
+    jinja_write(context, &text->writer, part);
+}
+
+/* Parts of type `thinking` go to `thinking`, which may be `text`. Mistral's hold parts in turn. */
+static void join_parts(jinja_context *context, jinja_items parts, const char *list,
+                       joined_text *text, joined_text *thinking) {
     for (size_t i = 0; i < parts.count; i++) {
+        jinja_value part = parts.at[i];
+        if (part.kind == JINJA_STRING) {
+            join(context, text, part.text);
+            continue;
+        }
         char where[PATH_BYTES];
-        snprintf(where, sizeof where, "messages[%zu].content[%zu].", message, i);
-        require_dict(context, parts.at[i], where);
-        jinja_span type = required_string(context, parts.at[i], where, "type");
-        if (!jinja_is(type, "text"))
+        snprintf(where, sizeof where, "%.70s[%zu].", list, i);
+        require_dict(context, part, where);
+        jinja_span type = required_string(context, part, where, "type");
+        const struct part_type *row = part_types;
+        while (row < part_types + COUNT_OF(part_types) && !jinja_is(type, row->type))
+            row++;
+        if (row == part_types + COUNT_OF(part_types))
             jinja_fail_with(context, BERTH_UNSUPPORTED,
                             "%stype is '%.*s', but only 'text' is supported", where,
                             JINJA_QUOTE(type));
-        jinja_write(context, &text, required_string(context, parts.at[i], where, "text"));
+        bool thinks = jinja_is(type, "thinking");
+        jinja_value inner = jinja_get(context, part.table, jinja_word(row->member));
+        if (thinks && inner.kind == JINJA_LIST) {
+            snprintf(where, sizeof where, "%.60s[%zu].thinking", list, i);
+            join_parts(context, inner.items, where, thinking, thinking);
+        } else {
+            join(context, thinks ? thinking : text,
+                 required_string(context, part, where, row->member));
+        }
     }
-    return jinja_string(jinja_written(&text));
+}
+
+/* Makes the content a string. What an assistant thought becomes its reasoning. */
+static void normalize_content(jinja_context *context, jinja_value message, const char *where,
+                              bool is_assistant) {
+    jinja_value content =
+        chat_member(context, message, where, "content", JINJA_KIND(STRING) | JINJA_KIND(LIST),
+                    "a string or a list of parts");
+    joined_text text = {0}, thinking = {0};
+    if (content.kind == JINJA_LIST) {
+        char list[PATH_BYTES];
+        snprintf(list, sizeof list, "%.70scontent", where);
+        join_parts(context, content.items, list, &text, is_assistant ? &thinking : &text);
+        content = jinja_string(jinja_written(&text.writer));
+    } else if (!jinja_given(content)) {
+        content = jinja_get(context, message.table, jinja_word("refusal"));
+    }
+    jinja_set(context, message.table, jinja_word("content"),
+              content.kind == JINJA_STRING ? content : jinja_word(""));
+    jinja_value reasoning = jinja_word("reasoning_content");
+    if (thinking.parts > 0 && !jinja_truth(jinja_get(context, message.table, reasoning)))
+        jinja_set(context, message.table, reasoning, jinja_string(jinja_written(&thinking.writer)));
 }
 
 /* Templates ask `'tool_calls' in message`, so a member that holds nothing has to go. */
@@ -118,14 +176,7 @@ static jinja_value normalize_message(jinja_context *context, jinja_value given, 
     if (jinja_is(role, "developer") && !dialect.knows_developer)
         jinja_set(context, message.table, jinja_word("role"), jinja_word("system"));
 
-    jinja_value content =
-        chat_member(context, message, where, "content", JINJA_KIND(STRING) | JINJA_KIND(LIST),
-                    "a string or a list of parts");
-    if (content.kind != JINJA_STRING)
-        jinja_set(context, message.table, jinja_word("content"),
-                  jinja_given(content) ? join_parts(context, content.items, index)
-                                       : jinja_word(""));
-
+    normalize_content(context, message, where, jinja_is(role, "assistant"));
     jinja_value calls =
         chat_member(context, message, where, "tool_calls", JINJA_KIND(LIST), "a list");
     if (jinja_given(calls))
@@ -135,10 +186,65 @@ static jinja_value normalize_message(jinja_context *context, jinja_value given, 
     return message;
 }
 
+/* Mistral's templates take only ids of one length. Kimi's write the id as the call's name, and the
+ * model then imitates it. Absent for an id that is fine as it is. */
+static jinja_value fitting_id(jinja_context *context, const call_markup *row, jinja_value call,
+                              size_t number) {
+    jinja_value id = jinja_get(context, call.table, jinja_word("id"));
+    jinja_span given = id.kind == JINJA_STRING ? id.text : jinja_span_of("");
+    jinja_value function = jinja_get(context, call.table, jinja_word("function"));
+    jinja_value name = jinja_get(context, (function.kind == JINJA_DICT ? function : call).table,
+                                 jinja_word("name"));
+    char digits[32];
+    jinja_writer text = {0};
+    if (row->id_length > 0 && given.length != row->id_length) {
+        snprintf(digits, sizeof digits, "c%0*zu", (int)row->id_length - 1, number);
+    } else if (row->name_close && strchr(row->name_close, '#') && name.kind == JINJA_STRING &&
+               !jinja_starts_with(given, jinja_span_of(row->name_prefix))) {
+        jinja_write(context, &text, jinja_span_of(row->name_prefix));
+        jinja_write(context, &text, name.text);
+        snprintf(digits, sizeof digits, ":%zu", number);
+    } else {
+        return (jinja_value){0};
+    }
+    jinja_write(context, &text, jinja_span_of(digits));
+    return jinja_string(jinja_written(&text));
+}
+
+/* Gives calls the ids that the template needs, and each result its call's. */
+static void renumber_calls(jinja_context *context, jinja_items messages, const call_markup *row) {
+    jinja_value renamed = jinja_dict(context);
+    size_t number = 0;
+    for (size_t i = 0; i < messages.count; i++) {
+        jinja_table *message = messages.at[i].table;
+        jinja_value answered = jinja_get(context, message, jinja_word("tool_call_id"));
+        jinja_value latest =
+            answered.kind == JINJA_STRING ? jinja_get(context, renamed.table, answered) : answered;
+        if (jinja_given(latest))
+            jinja_set(context, message, jinja_word("tool_call_id"), latest);
+        jinja_value calls = jinja_get(context, message, jinja_word("tool_calls"));
+        if (calls.kind != JINJA_LIST)
+            continue;
+        jinja_list result = {0};
+        for (size_t j = 0; j < calls.items.count; j++) {
+            jinja_value call = calls.items.at[j], id = fitting_id(context, row, call, number++);
+            jinja_value old = jinja_get(context, call.table, jinja_word("id"));
+            if (jinja_given(id) && old.kind == JINJA_STRING)
+                jinja_set(context, renamed.table, old, id);
+            jinja_append(context, &result,
+                         jinja_given(id) ? with_member(context, call, "id", id) : call);
+        }
+        jinja_set(context, message, jinja_word("tool_calls"),
+                  jinja_sequence(JINJA_LIST, jinja_listed(result)));
+    }
+}
+
 jinja_items chat_normalize(jinja_context *context, jinja_items messages, chat_dialect dialect) {
     jinja_list result = {0};
     for (size_t i = 0; i < messages.count; i++)
         jinja_append(context, &result, normalize_message(context, messages.at[i], i, dialect));
+    if (dialect.calls)
+        renumber_calls(context, jinja_listed(result), dialect.calls);
     return jinja_listed(result);
 }
 

@@ -53,7 +53,8 @@ static void add_template(berth_chat *chat, chat_purpose purpose, const char *nam
                          jinja_span source) {
     compilation job = {.name = name, .source = source};
     jinja_protect(&chat->context, compile, &job);
-    chat->templates[purpose] = (chat_template){job.compiled, job.kept, chat->context.error};
+    chat->templates[purpose] = (chat_template){
+        job.compiled, job.kept, markup_of_template(job.compiled), chat->context.error};
 }
 
 static bool has_template(const berth_chat *chat) {

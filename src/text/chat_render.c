@@ -1,4 +1,6 @@
 /* Renders a chat request into a prompt, with add_generation_prompt and continue_final_message. */
+#include <stdio.h>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/meter.h"
@@ -7,7 +9,7 @@
 /* Both are appended to a message to see where, or whether, the template writes it. The space shows
  * whether the template trims. The first is spelt as in transformers. */
 static const char continuation_mark[] = "CONTINUE_FINAL_MESSAGE_TAG ";
-static const char presence_mark[] = "BERTH_MESSAGE_IS_PRESENT";
+static const char presence_mark[] = "BERTH_MESSAGE_IS_PRESENT_";
 
 typedef struct rendering {
     const berth_chat *chat;
@@ -17,6 +19,7 @@ typedef struct rendering {
     jinja_items messages;  /* as the request gave them */
     jinja_value continued; /* the field of the last message to leave open, or absent */
     chat_dialect dialect;
+    bool knows_tool; /* the role */
     jinja_span text;
 } rendering;
 
@@ -103,6 +106,10 @@ static void read_request(jinja_context *context, rendering *job) {
     add_variables(context, job, request);
     job->template = choose_template(context, job->chat, request, jinja_truth(tools));
     job->dialect.knows_developer = jinja_has_literal(job->template, "developer");
+    job->knows_tool = jinja_has_literal(job->template, "tool");
+    const chat_template *own = chat_choose(job->chat, jinja_truth(tools));
+    job->dialect.calls =
+        (own->compiled == job->template ? own->markup : markup_of_template(job->template)).calls;
 }
 
 static jinja_span render(jinja_context *context, rendering *job, jinja_items messages) {
@@ -162,42 +169,62 @@ static void render_in_either_dialect(jinja_context *context, rendering *job) {
     jinja_throw(context);
 }
 
-static bool is_instruction(jinja_context *context, jinja_value message) {
-    jinja_span role = jinja_get(context, message.table, jinja_word("role")).text;
-    return jinja_is(role, "system") || jinja_is(role, "developer");
+/* Templates skip a role that they don't know in silence, and some a later system message. */
+static bool may_be_dropped(const rendering *job, jinja_span role, size_t index) {
+    if (jinja_is(role, "user") || jinja_is(role, "assistant"))
+        return false;
+    if (jinja_is(role, "tool"))
+        return !job->knows_tool;
+    if (index > 0 || !(jinja_is(role, "system") || jinja_is(role, "developer")))
+        return true;
+    return jinja_is(role, "system") && !jinja_has_literal(job->template, "system");
 }
 
-/* Some templates read instructions from the first message alone, and skip later ones in silence. */
-static void require_later_instructions(jinja_context *context, rendering *job) {
-    size_t count = 0, first = 0;
-    for (size_t i = job->messages.count; i-- > 1;) {
-        if (is_instruction(context, job->messages.at[i])) {
-            first = i;
-            count++;
-        }
-    }
-    if (count == 0)
+static jinja_span role_of(jinja_context *context, jinja_value message) {
+    return jinja_get(context, message.table, jinja_word("role")).text;
+}
+
+/* Renders again with a numbered mark in each message that may be dropped, and looks for them. */
+static void require_every_message(jinja_context *context, rendering *job) {
+    bool *missing = jinja_allocate(context, job->messages.count, sizeof *missing), any = false;
+    for (size_t i = 0; i < job->messages.count; i++)
+        any |= missing[i] = may_be_dropped(job, role_of(context, job->messages.at[i]), i);
+    if (!any)
         return;
     jinja_items messages = chat_normalize(context, job->messages, job->dialect);
-    for (size_t i = first; i < messages.count; i++)
-        if (is_instruction(context, messages.at[i]))
-            chat_mark(context, messages.at[i], jinja_span_of("content"), presence_mark);
+    for (size_t i = 0; i < messages.count; i++) {
+        char mark[sizeof presence_mark + 24];
+        snprintf(mark, sizeof mark, "%s%zu_", presence_mark, i);
+        if (missing[i])
+            chat_mark(context, messages.at[i], jinja_span_of("content"),
+                      jinja_copy(context, jinja_span_of(mark)).data);
+    }
     jinja_span rest = render(context, job, messages), mark = jinja_span_of(presence_mark);
-    for (size_t seen = 0; seen < count; seen++) {
-        size_t match = jinja_find(context, rest, mark);
-        if (match == JINJA_NOWHERE)
+    for (size_t match; (match = jinja_find(context, rest, mark)) != JINJA_NOWHERE;) {
+        rest = jinja_after(rest, match + mark.length);
+        size_t index = 0, at = 0;
+        while (at < rest.length && at < 9 && rest.data[at] >= '0' && rest.data[at] <= '9')
+            index = 10 * index + (size_t)(rest.data[at++] - '0');
+        if (at > 0 && index < messages.count)
+            missing[index] = false;
+    }
+    for (size_t i = 0; i < messages.count; i++) {
+        jinja_span role = role_of(context, job->messages.at[i]);
+        if (missing[i] && i > 0 && (jinja_is(role, "system") || jinja_is(role, "developer")))
             jinja_fail(context,
                        "the template would drop a system or developer message from "
                        "messages[%zu] on; put all instructions in the first message",
-                       first);
-        rest = jinja_after(rest, match + mark.length);
+                       i);
+        if (missing[i])
+            jinja_fail(context, "the template would drop messages[%zu], whose role is '%.*s'", i,
+                       JINJA_QUOTE(role));
     }
 }
 
 static void answer(jinja_context *context, void *argument) {
     read_request(context, argument);
     render_in_either_dialect(context, argument);
-    require_later_instructions(context, argument);
+    require_every_message(context, argument);
 }
 
 berth_status berth_chat_render_within(const berth_chat *chat, const char *json, size_t json_length,

@@ -28,6 +28,9 @@ size_t text_decoder_push(text_decoder *decoder, int32_t token, char *out);
 /* Flushes an unfinished character as U+FFFD. */
 size_t text_decoder_finish(text_decoder *decoder, char *out);
 
+/* Whether the token is special, and `text` holds its name. `text` may be NULL. */
+bool tokenizer_is_special_in(const berth_tokenizer *tokenizer, int32_t token, const char *text);
+
 /* The room that `out` needs: no push or finish writes more. */
 size_t tokenizer_most_bytes(const berth_tokenizer *tokenizer);
 

@@ -125,6 +125,14 @@ size_t text_decoder_finish(text_decoder *decoder, char *out) {
     return (size_t)(drop_held(decoder, out) - out);
 }
 
+bool tokenizer_is_special_in(const berth_tokenizer *tokenizer, int32_t token, const char *text) {
+    const vocabulary *tokens = &tokenizer->vocabulary;
+    if (!text || !vocabulary_has(tokens, token) || !tokens->entries[token].special)
+        return false;
+    span name = vocabulary_spelling(tokens, token);
+    return memmem(text, strlen(text), name.data, name.length) != NULL;
+}
+
 size_t tokenizer_most_bytes(const berth_tokenizer *tokenizer) {
     /* At worst three held bytes and each byte of the token become U+FFFD. */
     return (3 + tokenizer->vocabulary.longest) * replacement_character.length;

@@ -1,12 +1,25 @@
 /* A chat request, its prompt, and a model's answer. Cutting the answer into pieces changes nothing,
- * and a call's arguments are a JSON object. */
+ * and a call's arguments are a JSON object if, and only if, it is whole. */
 #include <string.h>
 
 #include "base/json.h"
 #include "base/sizes.h"
 #include "fuzz.h"
 
-static berth_answer feed(berth_parser *parser, size_t index, piece text, size_t stride) {
+/* What a stream has sent of a call stands, and is text. */
+static void check_streamed(berth_answer part, const berth_answer *whole) {
+    REQUIRE(part.streamed_count <= whole->streamed_count);
+    if (part.streamed_count == 0)
+        return;
+    berth_streamed_call sent = part.streamed[part.streamed_count - 1];
+    berth_streamed_call all = whole->streamed[part.streamed_count - 1];
+    REQUIRE(strcmp(sent.name, all.name) == 0 && sent.arguments_length <= all.arguments_length);
+    REQUIRE(memcmp(sent.arguments, all.arguments, sent.arguments_length) == 0);
+    REQUIRE(is_utf8(sent.arguments, sent.arguments_length));
+}
+
+static berth_answer feed(berth_parser *parser, size_t index, piece text, size_t stride,
+                         const berth_answer *whole) {
     berth_answer answer = {.size = sizeof answer};
     size_t at = 0;
     do {
@@ -16,6 +29,8 @@ static berth_answer feed(berth_parser *parser, size_t index, piece text, size_t 
             end++;
         REQUIRE(berth_parser_feed(parser, index, text.data + at, end - at, end == text.length,
                                   &answer, NULL) == BERTH_OK);
+        if (whole)
+            check_streamed(answer, whole);
         at = end;
     } while (at < text.length);
     return answer;
@@ -29,13 +44,14 @@ static void compare(berth_answer whole, berth_answer cut) {
     REQUIRE(same(whole.reasoning, whole.reasoning_length, cut.reasoning, cut.reasoning_length));
     REQUIRE(same(whole.content, whole.content_length, cut.content, cut.content_length));
     REQUIRE(is_utf8(whole.content, whole.content_length) && whole.call_count == cut.call_count);
-    for (size_t i = 0; i < whole.call_count; i++) {
-        const char *arguments = whole.calls[i].arguments;
-        REQUIRE(strcmp(whole.calls[i].name, cut.calls[i].name) == 0);
-        REQUIRE(strcmp(arguments, cut.calls[i].arguments) == 0);
+    REQUIRE(whole.streamed_count == cut.streamed_count);
+    for (size_t i = 0; i < whole.streamed_count; i++) {
+        const char *arguments = whole.streamed[i].arguments;
+        REQUIRE(strcmp(whole.streamed[i].name, cut.streamed[i].name) == 0);
+        REQUIRE(strcmp(arguments, cut.streamed[i].arguments) == 0 && cut.streamed[i].ended);
         json_tokener *reader = json_tokener_new_ex(1000);
         json_object *object = json_tokener_parse_ex(reader, arguments, -1);
-        REQUIRE(json_object_is_type(object, json_type_object));
+        REQUIRE(json_object_is_type(object, json_type_object) == cut.streamed[i].whole);
         json_object_put(object);
         json_tokener_free(reader);
     }
@@ -53,7 +69,8 @@ bool try_input(piece input) {
                                     &parser, &error),
                   &error))
         return false;
-    compare(feed(parser, 0, input, input.length), feed(parser, 1, input, 1 + input.length % 5));
+    berth_answer whole = feed(parser, 0, input, input.length, NULL);
+    compare(whole, feed(parser, 1, input, 1 + input.length % 5, &whole));
     berth_parser_close(parser);
     return true;
 }

@@ -126,7 +126,7 @@ def test_a_chat_is_the_completion_of_its_rendered_prompt(client):
         {"role": "tool", "tool_call_id": "a", "content": "Noon"},
     ]
     rendered = (
-        "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nHi<|end|>\n<|turn|>assistant\n"
+        "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nH\ni<|end|>\n<|turn|>assistant\n"
         '<tool_call>\n{"name": "clock", "arguments": {"a": 1}}\n</tool_call><|end|>\n'
         "<|turn|>tool\nNoon<|end|>\n<|turn|>assistant\n"
     )

@@ -20,6 +20,7 @@ from support.models import encode
 def test_a_schema_s_huge_integers_reach_the_prompt_exactly(chat_server):
     tools = [{"minimum": -(2**63) - 1, "maximum": 2**64, "enum": [2**63, 2**64 - 1, 10**40]}]
     body = {"messages": HI, "tools": tools, "chat_template": "{{ tools | tojson }}"}
+    body["tool_choice"] = "none"
     reply = chat_server.post(CHAT, body | {"max_tokens": 1, "return_token_ids": True})
     assert reply["prompt_token_ids"] == encode(json.dumps(tools))
 

@@ -38,10 +38,10 @@ TOOLS = [
 
 
 class Parser:
-    def __init__(self, chat, answers=1, **request):
+    def __init__(self, chat, answers=1, prompt=None, **request):
         self.handle = ctypes.c_void_p()
         request = json.dumps({"messages": [{"role": "user", "content": "Hi"}]} | request).encode()
-        prompt = chat.render_bytes(request).encode()
+        prompt = (chat.render_bytes(request) if prompt is None else prompt).encode()
         texts = request, len(request), prompt, len(prompt)
         call("berth_parser_open", chat.handle, *texts, answers, ctypes.byref(self.handle))
 
@@ -53,6 +53,14 @@ class Parser:
         arguments = index, piece, len(piece), last
         call("berth_parser_feed", self.handle, *arguments, ctypes.byref(view))
         return view
+
+    def streamed(self, index=0):
+        """The calls that have begun, as (name, arguments, ended, whole)."""
+        view = self.push(b"", index=index)
+        calls = view.streamed[: view.streamed_count] if view.streamed_count else []
+        texts = [ctypes.string_at(one.arguments, one.arguments_length) for one in calls]
+        pairs = zip(calls, texts, strict=True)
+        return [(one.name.decode(), text, one.ended, one.whole) for one, text in pairs]
 
     def feed(self, piece, last=False, index=0):
         """Reasoning and content as bytes, and the calls as (name, arguments)."""

@@ -6,11 +6,13 @@ import random
 import re
 
 import pytest
-from support.chat_templates import Chat, assistant, failure, model, tool_call, user
+from support.chat_templates import Chat, assistant, failure, user
 from support.markup import JSON_TEMPLATE, MARKUP_TEMPLATE, PLAIN_TEMPLATE, TOOLS, Parser
+from support.native import Status
 from support.resource_limits import capped
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>'
+OPEN_CALL = '<tool_call>{"name": "a", "arguments": {"b": "'
 CALLED = ("weather", {"city": "Bern"})
 
 
@@ -49,7 +51,9 @@ def markup(name="weather", **values):
         ("<think>\nCut short\n</thi", ("Cut short\n</thi", "", [])),
         ("\n<thin", ("", "\n<thin", [])),
         ("Not first: <think>a</think>", ("", "Not first: <think>a</think>", [])),
-        (f"<think>{WEATHER}</think>", (WEATHER, "", [])),
+        (f"<think>So\n{WEATHER}\n</think>Done", ("So", "Done", [CALLED])),
+        (f"<think>{OPEN_CALL}</think>c", (OPEN_CALL, "c", [])),
+        ('<think><tool_call>{"name": ?</think>', ('<tool_call>{"name": ?', "", [])),
         (f"<think>\nAsk.\n</think>\n\n{WEATHER}\n{WEATHER}\n", ("Ask.", "", [CALLED, CALLED])),
         (f"Before.\n{WEATHER}\nAfter.\n", ("", "Before.\nAfter.\n", [CALLED])),
         ('<tool_call>{"name":"clock"}</tool_call>', ("", "", [("clock", {})])),
@@ -101,8 +105,10 @@ def test_markup_with_a_long_name_or_one_that_runs_on_stays_content(chat):
     ("template", "whole"), [(JSON_TEMPLATE, WEATHER), (MARKUP_TEMPLATE, markup(city="Bern"))]
 )
 def test_a_call_that_is_cut_short_anywhere_stays_content(chat, template, whole):
-    assert parse(chat, whole, chat_template=template) == ("", "", [CALLED])
-    for end in range(len(whole)):
+    before_stop = whole.removesuffix("</tool_call>")
+    for text in whole, before_stop:
+        assert parse(chat, text, chat_template=template) == ("", "", [CALLED])
+    for end in range(len(before_stop) - 1):
         assert parse(chat, whole[:end], chat_template=template) == ("", whole[:end], [])
 
 
@@ -131,9 +137,64 @@ def test_markup_is_typed_by_the_schema(chat, key, written, value):
     assert json.dumps([content, calls]) == json.dumps(["", [("weather", {key: value})]])
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"$ref": "#/$defs/count"}, "7", 7),
+        ({"$ref": "#/$defs/word"}, "[7]", "[7]"),
+        ({"$ref": "#/$defs/loop"}, "7", 7),
+        ({"allOf": [{"type": ["integer", "string"]}, {"type": "string"}]}, "7", "7"),
+        ({"anyOf": [{"$ref": "#/$defs/count"}, {"type": "null"}]}, "7", 7),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"const": True}, "True", True),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "integer"}, "None", None),
+        ({"type": "float"}, "1.5", 1.5),
+        ({"type": "List[int]"}, "[1]", [1]),
+        ({"items": {}}, "['it\\'s', None, '\\xe9\\U0001f600']", ["it's", None, "é😀"]),
+        ({"description": "Anything"}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_any_way_to_write_a_schema_types_the_value(chat, schema, written, value):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}] * 2}
+    shared = {"$defs": {"count": {"type": "integer"}, "word": {"type": "string"}, "loop": loop}}
+    named = {"properties": {"x": schema}}
+    for parameters in named, {"allOf": [named]}, {"additionalProperties": schema}:
+        tools = [{"function": {"name": "weather", "parameters": parameters | shared}}]
+        calls = parse(chat, markup(x=written), chat_template=MARKUP_TEMPLATE, tools=tools)[2]
+        assert json.dumps(calls) == json.dumps([("weather", {"x": value})])
+
+
+def test_a_call_survives_one_missing_tag_and_never_swallows_the_next(chat):
+    both = markup(city="Bern", days=3) + "\n" + markup(days=4)
+    calls = [("weather", {"city": "Bern", "days": 3}), ("weather", {"days": 4})]
+    for tag in re.finditer("</parameter>\n|<tool_call>\n|\n</tool_call>", both):
+        text = both[: tag.start()] + both[tag.end() :]
+        assert parse(chat, text, chat_template=MARKUP_TEMPLATE) == ("", "", calls), text
+    text = "<tool_call>\n<function=weather>\n<parameter=city>\nBern\n" + markup(days=4)
+    assert parse(chat, text, chat_template=MARKUP_TEMPLATE) == ("", text, [])
+
+
+def test_arguments_stream_and_close_only_with_a_whole_call(chat):
+    parser = Parser(chat, chat_template=MARKUP_TEMPLATE, tools=TOOLS)
+    for piece, arguments in [
+        (b'<tool_call>\n<function=weather>\n<parameter=note>\nA "b\n', b'{"note": "A \\"b'),
+        (b"</parameter>\n<parameter=days>\n1", b'{"note": "A \\"b", "days": '),
+        (b"2\n</parameter>\n", b'{"note": "A \\"b", "days": 12'),
+    ]:
+        assert parser.feed(piece) == (b"", b"", [])
+        assert parser.streamed() == [("weather", arguments, False, False)]
+    assert parser.feed(b"Oops")[1].startswith(b"<tool_call>")
+    parser.feed(markup("clock").encode())
+    assert parser.streamed() == [("weather", arguments, True, False), ("clock", b"{}", True, True)]
+
+
 def test_markup_that_the_template_or_the_request_does_not_know_passes_through(chat):
     text = f"\n<think>\na\n</think>\n\n{WEATHER}\n"
-    assert parse(chat, text, chat_template=PLAIN_TEMPLATE) == ("", text, [])
+    assert parse(chat, text, chat_template=PLAIN_TEMPLATE, tool_choice="none") == ("", text, [])
+    refusal = failure(lambda: parse(chat, text, chat_template=PLAIN_TEMPLATE), Status.UNSUPPORTED)
+    assert "the request has tools" in refusal
     for request in [{"tools": []}, {"tool_choice": "none"}, {"chat_template": MARKUP_TEMPLATE}]:
         request = {"chat_template": JSON_TEMPLATE} | request
         assert parse(chat, text, **request) == ("a", f"{WEATHER}\n", [])
@@ -213,27 +274,3 @@ def test_a_parser_refuses_misuse(chat):
     assert parser.feed(b"a", last=True) == parser.feed(b"")
     assert "has ended" in failure(lambda: parser.feed(b"b"))
     assert "0 answers" in failure(lambda: Parser(chat, answers=0, chat_template=PLAIN_TEMPLATE))
-
-
-@pytest.mark.parametrize(
-    ("name", "thinks"),
-    [
-        ("Qwen-Qwen3-0.6B", True),
-        ("Qwen-Qwen2.5-7B-Instruct", False),
-        ("Qwen3-Coder", False),
-        ("trl-qwen3_5_think", True),
-        ("trl-qwen3_6", True),
-    ],
-)
-def test_what_a_published_template_writes_is_read_back(public_data, tmp_path, name, thinks):
-    source = (public_data / "templates" / f"{name}.jinja").read_text()
-    chat = model(tmp_path, {"chat_template.jinja": source})
-    arguments = {"city": '7 "é"\n', "days": 3, "hourly": True, "at": [1.5, None], "more": {"a": 1}}
-    reasoning = "First.\n\nThen." if thinks else ""
-    calls = [tool_call(arguments), tool_call({}, "clock")]
-    turn = assistant("Looking.", reasoning_content=reasoning, tool_calls=calls)
-    prompt = chat.render(tools=TOOLS)
-    rendered = chat.render([user("Hi"), turn], tools=TOOLS, add_generation_prompt=False)
-    assert rendered.startswith(prompt)
-    written = rendered[len(prompt) :].removesuffix("<|im_end|>\n")
-    assert parse(chat, written) == (reasoning, "Looking.", [("weather", arguments), ("clock", {})])

@@ -131,7 +131,7 @@ def test_the_request_becomes_variables(chat):
 
 def test_text_parts_are_joined(chat):
     parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]
-    assert normalized(chat, user(parts)) == user("one two")
+    assert normalized(chat, user(parts)) == user("one \ntwo")
 
 
 def test_a_part_that_is_not_text_is_refused_by_name(chat):
@@ -258,7 +258,7 @@ def test_the_final_message_is_continued_as_in_transformers(chat, content, field,
         ({"messages": [user("a"), 1]}, "messages[1] is an integer, but must be an object"),
         ({"messages": [{"content": "a"}]}, "messages[0].role is missing"),
         ({"messages": [user(1)]}, "messages[0].content is an integer, but must be a string or"),
-        ({"messages": [user(["a"])]}, "messages[0].content[0] is a string, but must be an object"),
+        ({"messages": [user([None])]}, "messages[0].content[0] is none, but must be an object"),
         ({"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text is missing"),
         ({"messages": [assistant("", tool_calls=[1])]}, "messages[0].tool_calls[0] is an integer"),
         ({"tools": {}}, "tools is a dict, but must be a list"),

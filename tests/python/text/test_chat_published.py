@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import re
 from pathlib import Path
 
 import jinja2
@@ -136,6 +137,10 @@ def assert_agreement(name, source, chat, messages, options):
     ours, theirs = on_one_day(
         lambda: (outcome(chat, messages, options), expected(source, messages, options))
     )
+    dropped = re.search(r"would drop messages\[(\d+)\]", str(ours))
+    if dropped and isinstance(theirs, str):
+        assert messages[int(dropped[1])]["content"] not in theirs, (name, options)
+        return
     if isinstance(theirs, str):
         assert ours == theirs, (name, options)
         return
@@ -155,7 +160,7 @@ def test_published_templates_render_or_raise_as_in_transformers(published, messa
 def test_api_shapes_render_like_plain_messages(published):
     parts = [{"type": "text", "text": "Wea"}, {"type": "text", "text": "ther?"}]
     calling = assistant("", tool_calls=CALLS[:1])
-    plain = [system("Be brief."), user("Weather?"), calling, tool_result("Sunny")]
+    plain = [system("Be brief."), user("Wea\nther?"), calling, tool_result("Sunny")]
     from_api = [
         {"role": "developer", "content": "Be brief."},
         user(parts),

@@ -19,23 +19,54 @@ enum {
     ANSWER_BYTES = 512
 }; /* that the parser of tool calls takes for each choice, before its text */
 
-static void write_calls(buffer *out, const choice_delta *delta, const berth_answer *answer) {
-    if (delta->written->calls == answer->call_count)
-        return;
-    emit_key(out, "tool_calls");
-    buffer_append_text(out, "[");
-    for (size_t i = delta->written->calls; i < answer->call_count; i++) {
-        emit_comma(out);
-        buffer_format(out, "{\"id\":\"call_%016" PRIx64 "\",\"type\":\"function\"",
-                      random_at(random_at(delta->job->nonce, delta->index), i));
-        if (delta->job->streamed)
-            member_count(out, "index", i);
-        buffer_append_text(out, ",\"function\":{");
-        member_text(out, "name", answer->calls[i].name);
+/* Leaves the call's function open. */
+static void open_call(buffer *out, const choice_delta *delta, size_t index, const char *name) {
+    emit_comma(out);
+    buffer_append_text(out, "{");
+    if (name)
+        buffer_format(out, "\"id\":\"call_%016" PRIx64 "\",\"type\":\"function\"",
+                      random_at(random_at(delta->job->nonce, delta->index), index));
+    if (delta->job->streamed)
+        member_count(out, "index", index);
+    buffer_append_text(out, ",\"function\":{");
+    if (name)
+        member_text(out, "name", name);
+}
+
+static void write_whole_calls(buffer *out, const choice_delta *delta, const berth_answer *answer) {
+    for (size_t i = 0; i < answer->call_count; i++) {
+        open_call(out, delta, i, answer->calls[i].name);
         member_text(out, "arguments", answer->calls[i].arguments);
         buffer_append_text(out, "}}");
     }
-    buffer_append_text(out, "]");
+}
+
+static void write_call_deltas(buffer *out, const choice_delta *delta, const berth_answer *answer) {
+    choice *written = delta->written;
+    for (size_t i = written->calls; i < answer->streamed_count; i++) {
+        const berth_streamed_call *call = &answer->streamed[i];
+        if (call->arguments_length > written->arguments) {
+            open_call(out, delta, i, written->arguments == 0 ? call->name : NULL);
+            emit_key(out, "arguments");
+            emit_string(out, call->arguments + written->arguments,
+                        call->arguments_length - written->arguments);
+            buffer_append_text(out, "}}");
+        }
+        written->calls += call->ended;
+        written->arguments = call->ended ? 0 : call->arguments_length;
+    }
+}
+
+static void write_calls(buffer *out, const choice_delta *delta, const berth_answer *answer) {
+    size_t before = out->length;
+    emit_key(out, "tool_calls");
+    buffer_append_text(out, "[");
+    size_t empty = out->length;
+    (delta->job->streamed ? write_call_deltas : write_whole_calls)(out, delta, answer);
+    if (out->length == empty)
+        buffer_truncate(out, before);
+    else
+        buffer_append_text(out, "]");
 }
 
 static void write_message(buffer *out, const choice_delta *delta, const berth_answer *answer) {
@@ -63,7 +94,6 @@ static void write_message(buffer *out, const choice_delta *delta, const berth_an
     buffer_append_text(out, "}");
     written->reasoning = answer->reasoning_length;
     written->content = answer->content_length;
-    written->calls = answer->call_count;
 }
 
 berth_status chat_read_answer(const choice_delta *delta, berth_answer *answer, berth_error *error) {
@@ -74,8 +104,12 @@ berth_status chat_read_answer(const choice_delta *delta, berth_answer *answer, b
         return fail(error, delta->job->write_error.status, "%s", delta->job->write_error.message);
     TRY(berth_parser_feed(delta->job->parser, delta->index, delta->sample.text + parsed,
                           delta->sample.text_length - parsed, delta->last, answer, error));
-    if (!delta->task->output.parallel_calls)
-        answer->call_count = size_min(answer->call_count, 1);
+    if (delta->task->output.parallel_calls)
+        return BERTH_OK;
+    answer->call_count = size_min(answer->call_count, 1);
+    for (size_t i = 0; i < answer->streamed_count; i++)
+        if (answer->streamed[i].whole)
+            answer->streamed_count = i + 1;
     return BERTH_OK;
 }
 

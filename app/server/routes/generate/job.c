@@ -147,12 +147,14 @@ static berth_status submit(job *self, http_request *request, task *next,
     berth_sampling rules = params_sampling(params, next->prompt.count);
     rules.meter = (berth_meter){charge, next};
     service_seed(self->served, &rules);
+    rules.kept_special = self->parser ? berth_parser_marks(self->parser) : NULL;
     atomic_fetch_add(&self->most_results, rules.n * RESULT_SLACK_BYTES);
     next->job = self;
     next->submitter = pthread_self();
     next->output = params->output;
     next->top_stride = rules.top_logprobs;
     next->scored = rules.prompt_logprobs;
+    next->keeps_special = rules.keep_special_text;
     next->stop_strings = json_object_get(params->stop_strings);
     next->stop_tokens = json_object_get(params->stop_tokens);
     next->id = make_id(self, next, params);

@@ -15,6 +15,7 @@ typedef struct choice {
     size_t tokens, text;
     size_t characters;                /* completions: the next text_offset */
     size_t reasoning, content, calls; /* chat */
+    size_t arguments;                 /* chat: of the streamed call after those `calls` */
     size_t listed; /* tokens in the next two, kept since SGLang repeats them in every event */
     buffer logprob_list, top_list;
     size_t kept; /* the bytes that are reserved for those */
@@ -29,8 +30,9 @@ typedef struct task {
     job_prompt prompt;
     char *id;
     output_options output;
-    size_t top_stride; /* of the engine's lists of top logprobs */
-    bool scored;       /* the prompt gets logprobs */
+    size_t top_stride;  /* of the engine's lists of top logprobs */
+    bool scored;        /* the prompt gets logprobs */
+    bool keeps_special; /* tokens in the text */
     json_object *stop_strings, *stop_tokens;
     berth_request *engine_request;
     uint64_t seen_news; /* berth_reply's `news`, when a stream last read it */

@@ -1,6 +1,7 @@
 #include "app/server/routes/generate/logprobs.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "app/server/routes/generate/json_members.h"
 #include "app/server/routes/generate/token_text.h"
@@ -40,6 +41,27 @@ static scored_token listed_score(const choice_delta *delta, size_t echoed, size_
                           : output_score(delta, delta->written->tokens + index - echoed, most);
 }
 
+/* Moves `*at` past a token in the prompt's text, and returns the characters that it passed. The
+ * tokenizer may have added the token or a space before it, or changed its text. */
+static size_t pass_echoed_token(const choice_delta *delta, int32_t token, bool last, size_t *at,
+                                buffer *out) {
+    const job_prompt *prompt = &delta->task->prompt;
+    size_t start = *at, left = prompt->length - start;
+    if (left == 0)
+        return 0;
+    token_bytes piece;
+    token_bytes_read(&piece, delta->job->served, token, out);
+    size_t added = piece.count > 0 && piece.bytes[0] == ' ' && prompt->text[start] != ' ';
+    size_t count = piece.count - added;
+    bool present = count <= left && memcmp(prompt->text + start, piece.bytes + added, count) == 0;
+    buffer_free(&piece.spare);
+    if (last)
+        *at = prompt->length;
+    else if (present || !token_is_special(delta->job->served, token, out))
+        *at += size_min(count, left);
+    return count_characters(prompt->text + start, *at - start);
+}
+
 void member_completion_logprobs(buffer *out, const choice_delta *delta) {
     const output_options *wanted = &delta->task->output;
     if (wanted->logprobs == NOT_ASKED) {
@@ -48,14 +70,21 @@ void member_completion_logprobs(buffer *out, const choice_delta *delta) {
     }
     size_t echoed = wanted->echo && delta->first ? delta->task->prompt.count : 0;
     size_t count = echoed + delta->sample.token_count - delta->written->tokens;
+    const service *served = delta->job->served;
+    size_t echoed_bytes = 0;
     buffer offsets = {0};
     buffer_append_text(out, ",\"logprobs\":{\"tokens\":[");
     for (size_t i = 0; i < count && delta_fits(delta, out->length); i++) {
         emit_comma(&offsets);
         emit_integer(&offsets, (int64_t)delta->written->characters);
         emit_comma(out);
-        delta->written->characters += emit_token(
-            out, delta->job->served, listed_score(delta, echoed, i).token, wanted->tokens_as_ids);
+        int32_t token = listed_score(delta, echoed, i).token;
+        size_t characters = emit_token(out, served, token, wanted->tokens_as_ids);
+        if (i < echoed)
+            characters = pass_echoed_token(delta, token, i + 1 == echoed, &echoed_bytes, out);
+        else if (!delta->task->keeps_special && token_is_special(served, token, out))
+            characters = 0;
+        delta->written->characters += characters;
     }
     buffer_append_text(out, "],\"text_offset\":[");
     buffer_append(out, offsets.data, offsets.length);

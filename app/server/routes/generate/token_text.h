@@ -16,6 +16,12 @@ typedef struct token_bytes {
 /* A failed allocation marks `out` as failed. The caller frees `spare`. */
 void token_bytes_read(token_bytes *self, const service *served, int32_t token, buffer *out);
 
+/* How many characters start in the bytes. */
+size_t count_characters(const char *bytes, size_t count);
+
+/* Whether skip_special_tokens hides it. */
+bool token_is_special(const service *served, int32_t token, buffer *out);
+
 /* A JSON string that stands for a token. Returns how many characters start in the token. */
 size_t emit_token(buffer *out, const service *served, int32_t token, bool as_id);
 
