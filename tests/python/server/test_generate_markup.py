@@ -75,3 +75,13 @@ def test_offsets_count_only_the_text_that_is_returned(client, script):
     choice = client.completions.create(**options, **script.say("call")).choices[0]
     assert choice.logprobs.tokens == ["<pad>", "G", "o", *SCRIPT[:5]]
     assert (choice.text, choice.logprobs.text_offset) == ("GoHmSo", [0, 0, 1, 2, 2, 4, 4, 4])
+
+
+def test_a_response_streams_a_call_that_is_cut_short_as_incomplete(client, script):
+    tools = [{"type": "function", "name": "weather", "parameters": {}}]
+    options = {"model": NAME, "input": "Hi", "tools": tools, "max_output_tokens": 7}
+    options["extra_body"] = script.say("call")
+    *_, last = client.responses.create(**options, stream=True)
+    calls = [item for item in last.response.output if item.type == "function_call"]
+    assert [(call.arguments, call.status) for call in calls] == [('{"city": "Be', "incomplete")]
+    assert "function_call" not in [item.type for item in client.responses.create(**options).output]

@@ -25,7 +25,7 @@ static block *latest(const block_list *list) {
 }
 
 static const char *source_of(const berth_answer *answer, const block *which) {
-    return which->kind == BLOCK_CALL   ? answer->calls[which->call].arguments
+    return which->kind == BLOCK_CALL   ? answer->streamed[which->call].arguments
            : which->kind == BLOCK_TEXT ? answer->content
                                        : answer->reasoning;
 }
@@ -71,21 +71,24 @@ berth_status blocks_advance(block_writer *writer, const block_events *events, be
     TRY(chat_read_answer(delta, &writer->answer, error));
     grow(writer, events);
     /* The latest call's arguments may go on, so other text waits for another call, or the end. */
-    if (list->calls > 0 && list->calls == answer->call_count && !delta->last)
+    if (list->calls > 0 && list->calls == answer->streamed_count && !delta->last)
         return BERTH_OK;
     if (delta->task->output.reasoning && list->reasoning < answer->reasoning_length)
         TRY(begin(writer, events, (block){BLOCK_REASONING, .start = list->reasoning}, error));
     bool is_empty = delta->last && block_count(list) == 0 && answer->call_count == 0;
     if (list->content < answer->content_length || is_empty)
         TRY(begin(writer, events, (block){BLOCK_TEXT, .start = list->content}, error));
-    while (list->calls < answer->call_count)
-        TRY(begin(writer, events, (block){BLOCK_CALL, .call = list->calls++}, error));
+    for (; list->calls < answer->streamed_count; list->calls++)
+        if (events || answer->streamed[list->calls].whole)
+            TRY(begin(writer, events, (block){BLOCK_CALL, .call = list->calls}, error));
     if (events && delta->last)
         events->end(writer, latest(list));
     return BERTH_OK;
 }
 
 bool block_was_cut(const block_writer *writer, const block *which) {
+    if (which->kind == BLOCK_CALL && !writer->answer.streamed[which->call].whole)
+        return true;
     return writer->delta->last && writer->delta->sample.finish != BERTH_STOPPED &&
            which->index + 1 == block_count(writer->list);
 }

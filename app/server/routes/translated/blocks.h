@@ -11,7 +11,7 @@ typedef enum block_kind { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL } block_kind;
 typedef struct block {
     block_kind kind;
     size_t index; /* among the blocks */
-    size_t call;  /* among the calls */
+    size_t call;  /* among the streamed calls */
     size_t start, end;
 } block;
 

@@ -23,7 +23,7 @@ typedef struct message_state {
 #define SIGNATURE "unsigned"
 
 static void member_input(const block_writer *writer, const block *call) {
-    const char *arguments = writer->answer.calls[call->call].arguments;
+    const char *arguments = writer->answer.streamed[call->call].arguments;
     emit_key(writer->out, "input");
     if (delta_fits(writer->delta, writer->out->length + call->end))
         buffer_append_text(writer->out, call->end > 0 ? arguments : "{}");
@@ -46,7 +46,7 @@ static void write_block(const block_writer *writer, const block *which) {
     case BLOCK_CALL:
         member_text(out, "type", "tool_use");
         member_call_id(writer, "id", "toolu_", which);
-        member_text(out, "name", writer->answer.calls[which->call].name);
+        member_text(out, "name", writer->answer.streamed[which->call].name);
         member_input(writer, which);
         break;
     }

@@ -81,7 +81,7 @@ static void write_item(const block_writer *writer, const block *item, bool ended
                                               : "completed");
     if (item->kind == BLOCK_CALL) {
         member_call_id(writer, "call_id", "call_", item);
-        member_text(out, "name", writer->answer.calls[item->call].name);
+        member_text(out, "name", writer->answer.streamed[item->call].name);
         member_block_text(writer, "arguments", item, 0);
     } else {
         buffer_append_text(out, item->kind == BLOCK_TEXT ? ",\"role\":\"assistant\""
@@ -226,7 +226,7 @@ static void send_done(const block_writer *writer, const block *item) {
     member_block_text(writer, item_names[item->kind].done_key, item, item->start);
     member_text_logprobs(writer, item, 0);
     if (item->kind == BLOCK_CALL)
-        member_text(writer->out, "name", writer->answer.calls[item->call].name);
+        member_text(writer->out, "name", writer->answer.streamed[item->call].name);
     event_end(writer->out);
     send_part(writer, "response.content_part.done", item);
     send_item(writer, item, true);
