@@ -209,6 +209,70 @@ def test_anthropic_s_client_finishes_a_tool_loop(server, script, messages, strea
     assert again.usage.input_tokens + again.usage.cache_read_input_tokens == len(wanted)
 
 
+def test_the_clients_parse_typed_answers(server, script, responses, messages):
+    """Left to itself, the model would say its words."""
+    biases = {str(script.ids["words"][0]): 6, str(script.ids["typed"][0]): 5}
+    fields = {"model": NAME, "extra_body": {"temperature": 0, "logit_bias": biases}}
+    assert responses.create(input="Hi", **fields).output_text == "It is sunny, and warm."
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        chat = client.chat.completions.parse(messages=HI, response_format=Place, **fields)
+    answers = [
+        chat.choices[0].message.parsed,
+        responses.parse(input="Hi", text_format=Place, **fields).output_parsed,
+        messages.parse(messages=HI, max_tokens=40, output_format=Place, **fields).parsed_output,
+    ]
+    assert answers == [Place(city="Oslo")] * 3
+
+
+FORMAT = {"type": "json_schema", "schema": SCHEMA}
+CHAT_FORMAT = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "chat"),
+    [
+        (RESPONSES, {"text": {"format": FORMAT}}, {"response_format": CHAT_FORMAT}),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_object"}}},
+            {"response_format": {"type": "json_object"}},
+        ),
+        (RESPONSES, {"tool_choice": "required"}, {"tool_choice": "required"}),
+        (RESPONSES, {"tool_choice": {"type": "function", "name": "clock"}}, {"tool_choice": CLOCK}),
+        (
+            RESPONSES,
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "mode": "required",
+                    "tools": TOOLS[RESPONSES][1:],
+                }
+            },
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "required", "tools": [CLOCK]},
+                }
+            },
+        ),
+        (MESSAGES, {"output_config": {"format": FORMAT}}, {"response_format": CHAT_FORMAT}),
+        (MESSAGES, {"output_format": FORMAT}, {"response_format": CHAT_FORMAT}),
+        (MESSAGES, {"tool_choice": {"type": "any"}}, {"tool_choice": "required"}),
+        (MESSAGES, {"tool_choice": {"type": "tool", "name": "clock"}}, {"tool_choice": CLOCK}),
+    ],
+)
+def test_a_constraint_is_that_of_the_same_chat(server, script, route, fields, chat):
+    def tokens(route, asked):
+        body = body_for(route, 30, return_token_ids=True) | script.say("words") | asked
+        reply = server.post(
+            route, body | ({"tools": TOOLS[route]} if "tool_choice" in asked else {})
+        )
+        return reply.get("choices", [reply])[0]["token_ids"]
+
+    assert tokens(route, fields) == tokens(CHAT, chat) != tokens(route, {})
+
+
 def without_ids(items):
     return [{k: v for k, v in item.items() if k not in ("id", "call_id")} for item in items]
 
