@@ -93,7 +93,7 @@ berth_status part_write(update_part *self, stream_window window) {
     self->next_item = (size_t)(item - self->tensors.items);
     weight_batch ready = {.items = first, .count = (size_t)(item - first)};
     weight_item rest = item < end ? *item : (weight_item){0};
-    if (item < end && rows >= item->row_step) {
+    if (item < end && rows > 0 && rows >= item->row_step) {
         rest.first_row = item->end_row = item->first_row + rows / item->row_step * item->row_step;
         ready.count++;
     }

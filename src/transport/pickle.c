@@ -220,7 +220,7 @@ static void remember(unpickler *self, uint64_t index) {
 }
 
 static void recall(unpickler *self, uint64_t index) {
-    if (index < self->memo.count)
+    if (self->memo.items && index < self->memo.count)
         push(self, self->memo.items[index]);
     else
         refuse(self, "uses a value that is not in its memo");

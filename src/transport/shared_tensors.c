@@ -26,10 +26,11 @@ enum { MOST_INNER_PICKLE_BYTES = 4096, MOST_VISITED = 1 << 22 };
 /* ---- One pickled tensor -------------------------------------------------------------------- */
 
 static berth_status check_arguments(const pickle_value *arguments, berth_error *error) {
-    if (pickle_is_sequence(arguments) && arguments->count == ARGUMENT_COUNT)
-        return BERTH_OK;
-    return fail(error, BERTH_INVALID,
-                "the pickle does not hold a CUDA tensor as torch.multiprocessing shares one");
+    if (!arguments || (arguments->kind != PICKLE_TUPLE && arguments->kind != PICKLE_LIST) ||
+        arguments->count != ARGUMENT_COUNT)
+        return fail(error, BERTH_INVALID,
+                    "the pickle does not hold a CUDA tensor as torch.multiprocessing shares one");
+    return BERTH_OK;
 }
 
 static berth_status find_arguments(const pickle_value *tensor, const pickle_value **arguments,
@@ -41,6 +42,9 @@ static berth_status find_arguments(const pickle_value *tensor, const pickle_valu
     bool is_shared = pickle_calls(tensor, "rebuild_cuda_tensor") ||
                      pickle_calls(tensor, "_rebuild_cuda_tensor_modified");
     *arguments = is_shared ? pickle_item(tensor, 1) : NULL;
+    if (!*arguments)
+        return fail(error, BERTH_INVALID,
+                    "the pickle does not hold a CUDA tensor where one belongs");
     return check_arguments(*arguments, error);
 }
 
@@ -143,12 +147,12 @@ static berth_status place_copy(shared_tensors *self, size_t offset, berth_error 
 /* As torch prints a UUID: 32 hexadecimal digits, with dashes. */
 static bool read_uuid(const pickle_value *text, gpu_uuid *uuid) {
     static const char digits[] = "0123456789abcdef";
-    if (!pickle_is(text, PICKLE_TEXT) || text->count != 2 * UUID_BYTES + 4)
+    if (!text || !pickle_is(text, PICKLE_TEXT) || text->count != 2 * UUID_BYTES + 4)
         return false;
     size_t count = 0;
     *uuid = (gpu_uuid){{0}};
     for (size_t i = 0; i < text->count && count / 2 < UUID_BYTES; i++) {
-        const char *digit = memchr(digits, text->bytes[i], 16);
+        const char *digit = text->bytes[i] ? strchr(digits, text->bytes[i]) : NULL;
         if (!digit)
             continue;
         char *byte = &uuid->bytes[count++ / 2];
@@ -188,8 +192,8 @@ static berth_status add_sglang_buffer(shared_tensors *self, const pickle_value *
     TRY(find_arguments(tensor, arguments, error));
     /* slime fills in for a rank with nothing to send, with an empty tensor on any GPU. */
     size_t rank = 0;
-    if ((*arguments)->items[ARGUMENT_HANDLE]->kind != PICKLE_NONE)
-        TRY(choose_rank(self, (*arguments)->items[ARGUMENT_DEVICE], index, &rank, error));
+    if (!pickle_is(pickle_item(*arguments, ARGUMENT_HANDLE), PICKLE_NONE))
+        TRY(choose_rank(self, pickle_item(*arguments, ARGUMENT_DEVICE), index, &rank, error));
     return add_buffer(self, *arguments, rank, index, error);
 }
 
