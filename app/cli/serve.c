@@ -55,6 +55,7 @@ static berth_status read_transfer_config(const char *name, json_object *config,
     TRY(text_to_choice("--weight-transfer-config's packed_layout", layout, "chunks|buckets",
                        &buckets, error));
     settings->echoes_ipc = ipc;
+    settings->knows_layout = json_member(config, "packed_layout") != NULL;
     settings->packs_buckets = buckets;
     return BERTH_OK;
 }

@@ -191,7 +191,8 @@ static void put_vllm_config(json_object *config, const service *served) {
     put_size(parallel, "pipeline_parallel_size", 1);
     json_object *transfer = put_object(config, "weight_transfer_config");
     put_text(transfer, "backend", served->transfer.echoes_ipc ? "ipc" : "nccl");
-    put_text(transfer, "packed_layout", served->transfer.packs_buckets ? "buckets" : "chunks");
+    if (served->transfer.knows_layout)
+        put_text(transfer, "packed_layout", served->transfer.packs_buckets ? "buckets" : "chunks");
     put_text(config, "lora_config", NULL);
     put_text(config, "speculative_config", NULL);
 }

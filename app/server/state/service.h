@@ -22,7 +22,8 @@ typedef struct server_limits {
 /* How trainers send weights. */
 typedef struct transfer_settings {
     bool echoes_ipc;          /* as the backend; either one works */
-    bool packs_buckets;       /* vLLM's senders are of 0.34 or before */
+    bool knows_layout;        /* of vLLM's packed broadcasts, which their calls don't tell */
+    bool packs_buckets;       /* as up to vLLM 0.34, and not chunks */
     const char *nccl_library; /* or NULL */
     const char *python;       /* that has the package's gloo relay, or NULL */
     double seconds;           /* that the relay may wait for a trainer */

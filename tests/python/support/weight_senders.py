@@ -39,6 +39,7 @@ def gpu_server(folder, *flags, ranks=1, by_mpi=False):
         folder,
         "--nccl-library",
         NCCL_LIBRARY,
+        '--weight-transfer-config={"packed_layout": "chunks"}',
         *flags,
         environment=variables,
         ranks=ranks if by_mpi else 1,

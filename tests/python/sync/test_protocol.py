@@ -20,6 +20,12 @@ def test_server_info_has_what_trl_reads_of_vllms_config(shared_server, serve, mo
     assert (model["logprobs_mode"], model["return_sampling_mask"]) == ("processed_logprobs", True)
 
 
+def test_the_layout_of_packed_broadcasts_is_never_guessed(shared_server):
+    info = {"master_address": "127.0.0.1", "master_port": shared_server.port, "packed": True}
+    body = {"init_info": info | {"rank_offset": 1, "world_size": 2}}
+    fails(shared_server.request("POST", "/init_weight_transfer_engine", body), 400, "packed_layout")
+
+
 @pytest.mark.parametrize(
     ("config", "words"),
     [('{"backend": "sparse_nccl"}', "nccl"), ('{"layout": 1}', "packed_layout"), ("{", "JSON")],

@@ -68,6 +68,13 @@ static berth_status init_transfer(http_request *request, berth_error *error) {
     TRY(reader.status);
     bool has_ranks = json_member(info, "rank_offset") || json_member(info, "world_size") ||
                      json_member(info, "master_address") || json_member(info, "nccl_unique_id_b64");
+    /* NCCL does not compare the two sides' counts, so a wrong guess could give wrong weights. */
+    if (has_ranks && packed && !http_service(request)->transfer.knows_layout)
+        return fail(error, BERTH_UNSUPPORTED,
+                    "the trainer packs its tensors, in one of two layouts that its calls don't "
+                    "tell apart. Start the server with --weight-transfer-config "
+                    "'{\"packed_layout\": \"chunks\"}' if the trainer has vLLM 0.35 or later, and "
+                    "otherwise with \"buckets\"");
     TRY(has_ranks ? join_vllm(request, &reader, info) : sync_leave(request, group_name, error));
     berth_framing layout =
         http_service(request)->transfer.packs_buckets ? BERTH_PACKED_BUCKETS : BERTH_PACKED_CHUNKS;
