@@ -31,6 +31,7 @@ static const char no_offload[] =
 static const char no_lora[] = "Berth loads no adapters; merge one into the weights, and send those";
 static const char only_generates[] = "Berth only generates text, and scores it with logprobs";
 static const char float_states[] = "Berth's recurrent states are float32; leave it out";
+static const char own_parser[] = "Berth runs no plugin, and parses the chat template's own markup";
 static const char no_plugins[] = "Berth runs no Python in its engine or server; leave it out";
 static const char use_proxy[] =
     "Berth serves plain HTTP on a port, with no CORS; put a reverse proxy before it";
@@ -99,7 +100,8 @@ const option foreign_options[] = {
     /* The chat template says how tool calls and reasoning are written. */
     ACCEPT("--enable-auto-tool-choice", SWITCH),
     ACCEPT("--tool-call-parser", VALUE), ACCEPT("--reasoning-parser", VALUE),
-    ACCEPT("--tool-parser-plugin", VALUE), ACCEPT("--reasoning-parser-plugin", VALUE),
+    NOTE("--tool-parser-plugin", VALUE, own_parser),
+    NOTE("--reasoning-parser-plugin", VALUE, own_parser),
 
     /* No code of the model's is run, and its files are read in one way. */
     ACCEPT("--trust-remote-code", SWITCH), ACCEPT("--use-tqdm-on-load", SWITCH),

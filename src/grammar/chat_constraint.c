@@ -6,6 +6,7 @@
 #include "base/json_text.h"
 #include "grammar/schema_parts.h"
 #include "grammar/tag.h"
+#include "text/answer.h"
 #include "text/chat.h"
 
 enum { MOST_ALLOWED_TOOLS = 256 };
@@ -234,21 +235,36 @@ static void write_calls(answer_rules *self) {
     buffer_free(&between);
 }
 
-/* Any text in which no call begins. */
+/* Any text in which the parser would find no call to begin. */
 static void write_free_text(answer_rules *self) {
     const call_markup *row = self->marks.calls;
-    const char *first = row->list_open ? row->list_open : row->open ? row->open : "{\"name\"";
+    const char *marks[] = {row->list_open, row->other_list_open, row->open,
+                           row->unmarked ? "{\"name\"" : NULL};
     emit_comma(&self->out);
     buffer_append_text(&self->out, "{\"type\":\"any_text\",\"excludes\":[");
-    emit_string(&self->out, first, strcspn(first, "\n"));
-    if (row->other_list_open) {
+    for (size_t i = 0; i < COUNT_OF(marks); i++) {
+        if (!marks[i])
+            continue;
+        span head = mark_head(marks[i]);
         emit_comma(&self->out);
-        emit_text(&self->out, row->other_list_open);
+        emit_string(&self->out, head.data, head.length);
     }
     buffer_append_text(&self->out, "]}");
 }
 
 /* ---- The answer ---------------------------------------------------------------------------- */
+
+/* The parser takes a call in the reasoning for a real one, so none may be made there. */
+static void write_reasoning(answer_rules *self, bool is_open) {
+    const reasoning_markup *row = self->marks.reasoning;
+    if (!self->tools || row->messages) {
+        tag_write_reasoning(&self->out, row, is_open);
+        return;
+    }
+    tag_begin_reasoning(&self->out, row, is_open);
+    write_free_text(self);
+    tag_end_reasoning(&self->out, row);
+}
 
 static void write_content(answer_rules *self) {
     const reasoning_markup *row = self->marks.reasoning;
@@ -273,12 +289,12 @@ static void write_answer(answer_rules *self, span prompt, bool is_continued) {
     const reasoning_markup *row = self->marks.reasoning;
     tag_open_list(&self->out, "sequence");
     if (row && prompt_ends_in(prompt, row->open)) {
-        tag_write_reasoning(&self->out, row, true);
+        write_reasoning(self, true);
     } else if (row && !is_continued && (row->messages || !prompt_ends_in(prompt, row->close))) {
         tag_open_list(&self->out, "or");
         tag_write_text(&self->out, "");
         tag_open_list(&self->out, "sequence");
-        tag_write_reasoning(&self->out, row, false);
+        write_reasoning(self, false);
         tag_close_list(&self->out);
         tag_close_list(&self->out);
     }
@@ -324,7 +340,7 @@ static bool constrains(const answer_rules *self) {
     for (size_t i = 0; i < json_length(self->tools); i++)
         if (is_strict(function_at(self, i)))
             return true;
-    return self->must_call || self->allowed || self->content;
+    return self->must_call || (self->allowed && self->tools) || self->content;
 }
 
 static bool can_write_calls(markup marks) {
@@ -350,14 +366,19 @@ berth_status berth_chat_constraint(const berth_chat *chat, const char *json, siz
         bool has_tools = json_length(json_member(request, "tools")) > 0;
         self.marks = given ? markup_of_source(given)
                            : markup_of_template(chat_choose(chat, has_tools)->compiled);
+        if (!self.marks.reasoning)
+            self.marks.reasoning = reasoning_opened_by((span){prompt, prompt_length});
+        json_object *continued = json_member(request, "continue_final_message");
+        if (json_object_is_type(continued, json_type_string) && !is_word(continued, "content"))
+            reader_fail(&self.reader, BERTH_UNSUPPORTED,
+                        "only a message's content can be continued under a constraint");
         if (self.tools && !can_write_calls(self.marks))
             reader_fail(&self.reader, BERTH_UNSUPPORTED,
                         "a forced tool_choice, strict tools, and tools beside a response format "
                         "are not supported in this chat template's markup");
         buffer_append_text(&self.out, "{\"structural_tag\":{\"format\":");
         if (self.reader.status == BERTH_OK)
-            write_answer(&self, (span){prompt, prompt_length},
-                         json_object_get_boolean(json_member(request, "continue_final_message")));
+            write_answer(&self, (span){prompt, prompt_length}, json_object_get_boolean(continued));
         buffer_append_text(&self.out, "}}");
         if (self.reader.status == BERTH_OK && !(*constraint = buffer_take(&self.out)))
             self.reader.status = fail_memory(error, "a constraint");

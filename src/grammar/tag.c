@@ -46,23 +46,26 @@ void tag_close_list(buffer *out) {
     buffer_append_text(out, "]}");
 }
 
-void tag_write_span(buffer *out, const char *begin, const char *end) {
+void tag_begin_reasoning(buffer *out, const reasoning_markup *row, bool is_open) {
     open_format(out, "tag", "begin");
-    emit_text(out, begin);
-    buffer_append_text(out, ",\"content\":{\"type\":\"any_text\"},\"end\":");
-    emit_text(out, end);
+    emit_text(out, is_open ? "" : row->open);
+    emit_key(out, "content");
+}
+
+void tag_end_reasoning(buffer *out, const reasoning_markup *row) {
+    emit_key(out, "end");
+    emit_text(out, row->messages ? row->messages->ends[0] : row->close);
     buffer_append_text(out, "}");
+    if (row->messages)
+        tag_write_text(out, row->messages->start);
+    else
+        buffer_append_text(out, ",{\"type\":\"regex\",\"pattern\":\"[ \\\\n]{0,2}\"}");
 }
 
 void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open) {
-    const char *begin = is_open ? "" : row->open;
-    if (row->messages) {
-        tag_write_span(out, begin, row->messages->ends[0]);
-        tag_write_text(out, row->messages->start);
-        return;
-    }
-    tag_write_span(out, begin, row->close);
-    buffer_append_text(out, ",{\"type\":\"regex\",\"pattern\":\"[ \\\\n]{0,2}\"}");
+    tag_begin_reasoning(out, row, is_open);
+    buffer_append_text(out, "{\"type\":\"any_text\"}");
+    tag_end_reasoning(out, row);
 }
 
 bool prompt_ends_in(span prompt, const char *mark) {

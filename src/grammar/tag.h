@@ -21,11 +21,12 @@ void tag_write_schema(buffer *out, json_object *schema);
 void tag_open_list(buffer *out, const char *type);
 void tag_close_list(buffer *out);
 
-/* `begin`, and then any text up to and with `end`. */
-void tag_write_span(buffer *out, const char *begin, const char *end);
-
 /* Within a sequence: the rest of the reasoning, and the blank lines after it. */
 void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open);
+
+/* The same in two halves, around a format for its text. */
+void tag_begin_reasoning(buffer *out, const reasoning_markup *row, bool is_open);
+void tag_end_reasoning(buffer *out, const reasoning_markup *row);
 
 /* Ignores white space at the end of `prompt`. */
 bool prompt_ends_in(span prompt, const char *mark);

@@ -60,6 +60,9 @@ void scan_expect(scanner *self, const char *mark);
 /* What a mark starts with, up to where white space may come. */
 span mark_head(const char *mark);
 
+/* A template may open the reasoning and never write its end. NULL if the prompt opens none. */
+const reasoning_markup *reasoning_opened_by(span prompt);
+
 /* A function's or an argument's name, without the white space around it. It needs no escapes in
  * JSON, and ends at a `<` or at one of `stops`. Empty unless the verdict is VALID. */
 span scan_name(scanner *self, const char *stops);

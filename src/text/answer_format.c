@@ -16,8 +16,7 @@ static bool is_word(json_object *value, const char *word) {
            strcmp(json_object_get_string(value), word) == 0;
 }
 
-/* A template may open the reasoning and never write its end. */
-static const reasoning_markup *opened_by(span prompt) {
+const reasoning_markup *reasoning_opened_by(span prompt) {
     const reasoning_markup *row = NULL;
     for (size_t i = 0; (row = markup_reasoning_at(i)); i++)
         if (!row->content_open && ends_in(prompt, row->open))
@@ -116,7 +115,7 @@ static berth_status read_request(const berth_chat *chat, json_object *request, s
                     "the request has tools, but the chat template writes no tool calls in a markup "
                     "that Berth can parse; give a template that does with --chat-template, or set "
                     "tool_choice to \"none\" to get the model's text as it is");
-    found.reasoning = found.reasoning ? found.reasoning : opened_by(prompt);
+    found.reasoning = found.reasoning ? found.reasoning : reasoning_opened_by(prompt);
     *format =
         (answer_format){.markup = found,
                         .first_stage = choose_first_stage(found.reasoning, request, prompt),

@@ -15,11 +15,12 @@ from support.completions import (
     INFERENCE,
     PROMPT,
     SGLANG,
+    Scripted,
     body_for,
     tokens_of,
 )
 from support.engine import Finish, Logprobs
-from support.markup import MARKUP_TEMPLATE
+from support.markup import MARKUP_TEMPLATE, PLAIN_TEMPLATE
 from support.models import END, encode, tiny_tokenizer
 from support.native import BerthError, Status, abi
 from support.package import opened
@@ -221,6 +222,37 @@ def test_a_forced_call_is_made_and_fits_its_schema(chat_server, template):
         assert {call["name"] for call in calls} == names
         for call in calls:
             jsonschema.validate(json.loads(call["arguments"]), tool("a")["function"]["parameters"])
+
+
+def test_no_call_escapes_its_constraint_by_where_it_is_written(serve, tmp_path):
+    scripts = {
+        "in the reasoning": [
+            "<think>\n",
+            '<tool_call>\n{"name": "b", "arguments": {}}\n</tool_call>',
+        ],
+        "without its outer tag": ["<function=b>\n</function>"],
+    }
+    scripted = Scripted(tmp_path, scripts)
+    server = serve(tmp_path, "--trust-request-chat-template")
+    only_a = {"allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "a"}}]}}
+    for name, template in zip(scripts, [None, MARKUP_TEMPLATE], strict=True):
+        fields = scripted.say(name) | {"tools": [tool("a"), tool("b")], "chat_template": template}
+        (free,) = chat(server, n=1, max_tokens=4, **fields)
+        (held,) = chat(server, n=1, max_tokens=4, tool_choice=only_a, **fields)
+        assert free["tool_calls"][0]["function"]["name"] == "b" and not held.get("tool_calls")
+
+
+def test_a_constraint_sees_the_markup_that_the_parser_sees(chat_server):
+    plain = {"chat_template": PLAIN_TEMPLATE, "max_tokens": 3, "n": 1}
+    no_tools = {"allowed_tools": {"mode": "auto", "tools": []}}
+    assert chat(chat_server, "x", tool_choice=no_tools, **plain)[0]["content"] == "xxx"
+    plain |= {"structured_outputs": {"choice": ["y"]}}
+    (message,) = chat(chat_server, "x", chat_template_kwargs={"opening": "<think>"}, **plain)
+    assert message["reasoning"] == "xxx"
+    begun = [*HI, {"role": "assistant", "reasoning_content": "Well", "content": ""}]
+    body = {"messages": begun, "continue_final_message": "reasoning_content", "regex": "y"}
+    reply = chat_server.request("POST", CHAT, body | {"add_generation_prompt": False})
+    assert reply.status == 400 and "under a constraint" in reply.text
 
 
 def test_responses_and_messages_take_a_format_and_force_a_call(chat_server):
