@@ -77,7 +77,7 @@ BARE = """/sleep /sleep?level=0 /sleep?level=2&mode=keep /sleep?mode=wait /wake_
 /pause?mode=keep /resume /abort_requests /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
 /reset_prefix_cache?reset_running_requests=true /start_weight_update /release_memory_occupation
 /resume_memory_occupation /pause_generation /continue_generation /abort_request /berth/rebalance
-/berth/abandon_update /release_kv_cache_memory"""
+/berth/abandon_update /release_kv_cache_memory /begin_weight_update"""
 
 
 ALWAYS_400 = dict.fromkeys(STATES, 400)
@@ -112,6 +112,7 @@ def commands(folder, tensors):
         ("POST", "/update_weights_from_disk", {"model_path": str(folder)}, {}),
         ("POST", "/update_weight_version", {"new_version": "renamed"}, {"failed update": 409}),
         ("POST", "/finish_weight_update", {}, dict.fromkeys(STATES, 409)),
+        ("POST", "/end_weight_update", {}, dict.fromkeys(STATES, 409)),
         ("POST", "/berth/weights", safetensors(tensors), {"failed update": 409}),
         ("POST", "/berth/experts", placement, {}),
         ("POST", "/weights_checker", {"action": "reset_tensors"}, {}),
