@@ -51,6 +51,8 @@ static void set_option(run *self, const char *name, const char *value) {
         self->running.flash_attn = self->loading.flash_attn = number;
     else if (strcmp(name, "-fmoe") == 0)
         self->running.fused_moe_up_gate = number;
+    else if (strcmp(name, "-mla") == 0)
+        self->running.mla_attn = self->loading.mla = number;
     else if (strcmp(name, "-rcache") == 0)
         self->running.rope_cache = number;
     else if (strcmp(name, "-rtr") == 0)

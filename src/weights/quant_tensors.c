@@ -211,8 +211,9 @@ static const char *send_row_scale(const quant_rows *given, const quant_sink *sin
         return not_finite;
     if (value < 0 || (divides && value < FLT_MIN))
         return "is not positive";
-    sink->slice(sink->context, &(quant_slice){PART_ROW_SCALES, 0, given->place->rows, 0, 1, 0, 0},
-                &stored);
+    if (sink->slice)
+        sink->slice(sink->context,
+                    &(quant_slice){PART_ROW_SCALES, 0, given->place->rows, 0, 1, 0, 0}, &stored);
     return NULL;
 }
 

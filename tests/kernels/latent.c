@@ -112,7 +112,7 @@ void try_absorb(trial *self, size_t round) {
         expected = set == 0 ? job.output.data : expected;
         record(self, set, job.output, expected, rows, job.heads * columns);
     }
-    for (size_t at = 0; at < rows * job.heads * columns; at++) {
+    for (size_t at = 0; expected && at < rows * job.heads * columns; at++) {
         size_t head = at / columns % job.heads;
         const float *query =
             row_of(job.input, NULL, at / columns / job.heads) + head * job.input_stride;
@@ -141,7 +141,7 @@ void try_scores(trial *self, size_t round) {
         expected = set == 0 ? part.scores : expected;
         record(self, set, (activations){part.scores, part.count}, expected, 1, part.count);
     }
-    for (size_t at = 0; at < part.count; at++) {
+    for (size_t at = 0; expected && at < part.count; at++) {
         double total = 0;
         for (size_t head = 0; head < job.heads; head++)
             total += row_of(job.weights, NULL, 1)[head] *

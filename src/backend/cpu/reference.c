@@ -13,7 +13,7 @@ static float larger_size(float size, float value) {
 }
 
 static float range_of(input_rule rule, const float *x) {
-    float range = LEAST_RANGE, sizes[BLOCK / 2];
+    float range = LEAST_RANGE, sizes[BLOCK / 2] = {0};
     for (size_t i = 0; i < rule.group; i += 2) {
         range = larger_size(larger_size(range, x[i]), x[i + 1]);
         range = larger_size(range, (x[i] + x[i + 1]) * rule.pair);

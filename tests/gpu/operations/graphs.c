@@ -30,12 +30,13 @@ static void make_layer(trial *self, op steps[STEPS], activations hidden, size_t 
                               .choices = choices,
                               .record = zeros(self, divide_up(rows, PAGE_TOKENS) * page_bytes),
                               .page_bytes = page_bytes}};
-    steps[2] = (op){
-        .kind = OP_EXPERTS,
-        .experts = {
-            hidden, norm, choices, PER_TOKEN, EXPERTS, weights_of(self, WIDTH, HIDDEN, EXPERTS),
-            weights_of(self, WIDTH, HIDDEN, EXPERTS), weights_of(self, HIDDEN, WIDTH, EXPERTS),
-            slot_stride(self, HIDDEN, HIDDEN), blank_rows(self, rows * PER_TOKEN, WIDTH), outputs}};
+    steps[2] = (op){.kind = OP_EXPERTS,
+                    .experts = {hidden, norm, choices, PER_TOKEN, EXPERTS,
+                                weights_of(self, WIDTH, HIDDEN, EXPERTS),
+                                weights_of(self, WIDTH, HIDDEN, EXPERTS),
+                                weights_of(self, HIDDEN, WIDTH, EXPERTS),
+                                slot_stride(self, HIDDEN, HIDDEN),
+                                blank_rows(self, rows * PER_TOKEN, WIDTH), outputs, .clamp = {0}}};
     steps[3] = steps[5] = widen;
     steps[4] =
         (op){.kind = OP_COMBINE,
