@@ -40,6 +40,7 @@ def test_prefill_gives_the_bits_of_decode(start, folder):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("slots", [1, 2, 7, 64])
+@pytest.mark.slow
 def test_batches_chunks_hits_and_preemptions_change_no_bit(start, folder, ranks, slots):
     shared = prompt_of(5 * PAGE)
     prompts = [shared[: 20 * (seed % 5)] + prompt_of(1 + 7 * seed, seed) for seed in range(9)]
@@ -72,6 +73,7 @@ def test_a_crowd_computes_its_system_prompt_twice_at_most(start, qwen):
 
 
 @pytest.mark.parametrize("keeps_answers", [True, False], ids=["kept", "without the reasoning"])
+@pytest.mark.slow
 def test_each_turn_of_a_chat_computes_little_more_than_its_new_tokens(start, qwen, keeps_answers):
     """The second is as Qwen's templates are: they drop the <think> that ended the last prompt."""
     engine, cold = start(qwen, **ROOMY), start(qwen, no_prefix_cache=True, **ROOMY)
@@ -89,6 +91,7 @@ def test_each_turn_of_a_chat_computes_little_more_than_its_new_tokens(start, qwe
 
 
 @pytest.mark.parametrize("slots", [0, 24], ids=["room for all", "a full engine"])
+@pytest.mark.slow
 def test_so_it_does_in_many_chats_at_once(start, qwen, slots):
     engine, cold = (
         start(qwen, max_mamba_cache_size=slots, **ROOMY),
@@ -120,6 +123,7 @@ def test_samples_that_wait_for_a_snapshot_hold_up_no_other_request(start, qwen):
 
 
 @pytest.mark.parametrize("slots", [0, 4], ids=["room for all", "two at a time"])
+@pytest.mark.slow
 def test_eight_samples_compute_their_prompt_once(start, qwen, slots):
     engine, prompt = start(qwen, max_mamba_cache_size=slots, **ROOMY), prompt_of(2048)
     outputs = submit(engine, prompt, 40, n=8).results()
@@ -128,6 +132,7 @@ def test_eight_samples_compute_their_prompt_once(start, qwen, slots):
     assert len({tuple(output.tokens) for output in outputs}) == 8
 
 
+@pytest.mark.slow
 def test_a_long_prompt_leaves_snapshots_on_its_way(start, qwen):
     engine, prompt = start(qwen, **ROOMY), prompt_of(4400)
     cached(engine, prompt)
@@ -234,5 +239,6 @@ def test_a_model_without_recurrent_layers_ignores_the_option(model_a):
 
 
 @pytest.mark.parametrize("quantization", ["auto", "int4"])
+@pytest.mark.slow
 def test_berth_check_passes(folder, quantization):
     assert berth_json("check", folder, f"--quantization={quantization}")["passed"]

@@ -83,7 +83,7 @@ def test_the_planners_benchmark(public_data):
 
 
 def test_the_flood():
-    (found,) = measurements("flood.py", "--clients=2", "--shrink=16")
+    (found,) = measurements("flood.py", "--clients=2", "--shrink=16", "--seconds=30")
     assert found["alive"] and found["peak_bytes"] <= found["cap_bytes"]
     assert found["still_held_bytes"] == 0 and not found["failed_probes"]
     assert found["statuses"]["unread"]["429"] > 0

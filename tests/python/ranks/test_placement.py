@@ -54,6 +54,7 @@ def test_slots_start_with_the_experts_in_turn(engine):
 @pytest.mark.parametrize("kernels", [None, "reference"])
 @pytest.mark.parametrize("spare", [0, SPARE])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.slow
 def test_any_placement_gives_the_same_bits(models, start, random, family, spare, kernels, ranks):
     engine = start(
         models(family), ranks=ranks, redundant_experts=spare, kernels=kernels, no_prefix_cache=True

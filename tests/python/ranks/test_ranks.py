@@ -42,6 +42,7 @@ LAST_EXPERT = f"model.layers.1.mlp.experts.{EXPERTS - 1}.up_proj.weight"
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_family_equals_one_process(start, models, family, ranks):
     engine = start(models(family), ranks=ranks, max_batch_tokens=20)
     assert together(engine, PROMPTS) == fresh(models(family))

@@ -168,6 +168,7 @@ def test_a_request_s_own_template_gets_memory_in_proportion(serve, chat_model):
 
 
 @pytest.mark.parametrize("piece", ["a", "an old tale, "], ids=["word", "prose"])
+@pytest.mark.slow
 def test_a_huge_prompt_is_refused_or_cut_without_being_tokenized(serve, chat_model, piece):
     """Tokenizing would take many times the text. Parsing its body takes three or four times."""
     server = serve(chat_model)

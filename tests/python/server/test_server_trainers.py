@@ -91,6 +91,7 @@ def test_prime_rl_carries_a_rollout_across_its_update(serve, long_model, model_b
     assert reply["meta_info"].items() >= (names | {"weight_versions": ["default", version]}).items()
 
 
+@pytest.mark.slow
 def test_a_choice_names_the_weights_that_scored_its_prompt(serve, long_model, model_b):
     """There is room for one sample at a time, so the second begins only after the update."""
     server = serve(long_model, *ROOMY, "--max-num-seqs", 1)

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support.checkpoints import write_json
-from support.native import COMMAND, ROOT, SANITIZED
+from support.native import COMMAND, LEAK_CHECK, ROOT, SANITIZED
 
 PROMISES = [
     "same_bits",
@@ -25,7 +25,7 @@ PROMISES = [
 ]
 SMALL_SHAPE = ROOT / "bench" / "shapes" / "small-qwen3-moe"
 # Python itself must run with the leak check off, but the command has no such excuse.
-ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1", "ASAN_OPTIONS": "detect_leaks=1"}
+ENVIRONMENT = {**os.environ, "HF_HUB_OFFLINE": "1"} | LEAK_CHECK
 PATIENCE = 120
 
 END = 256

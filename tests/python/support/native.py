@@ -10,6 +10,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("BERTH_BUILD", ROOT / "build")).resolve()
 COMMAND = BUILD / "berth"
+# For a process that a test starts. Following a loaded library's thread-local storage can crash
+# LeakSanitizer, which finds that memory without it.
+LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=1:intercept_tls_get_addr=0"}
 SANITIZED = b"-fsanitize" in (BUILD / "compile_commands.json").read_bytes()
 
 # The package under test is the checkout's, on the build's library.

@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 from support.mpi import Job, without_noise
-from support.native import COMMAND
+from support.native import COMMAND, LEAK_CHECK
 
 # Python can't load a library built with ThreadSanitizer, so such a server is named on its own.
 SERVER = os.environ.get("BERTH_SERVER", COMMAND)
@@ -100,7 +100,7 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=stderr or self.errors,
             text=True,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=1"} | (environment or {}),
+            env=os.environ | LEAK_CHECK | (environment or {}),
         )
         with self.process.stdout as lines:
             found = next(filter(None, (re.match(r"listening on .*:(\d+)", x) for x in lines)), None)

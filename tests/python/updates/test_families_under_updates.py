@@ -34,6 +34,7 @@ def test_so_does_one_on_gpt_oss_in_mxfp4(start, altered, quantized, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_batches_chunks_threads_moves_and_cache_hits_change_no_bit(start, models, family, ranks):
     prompts = [prompt_of(length) for length in (1, 17, 270)]
     expected = fresh(models(family), prompts, no_prefix_cache=True, ranks=1)

@@ -69,6 +69,7 @@ def test_a_b_a_by_every_way_in_equals_a_fresh_start(start, quantized, name):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("name", SLOT_FORMATS)
+@pytest.mark.slow
 def test_batches_threads_ranks_and_moves_at_every_step_change_no_bit(start, quantized, name, ranks):
     made, random = quantized(name), np.random.default_rng(ranks)
     peaks = [np.abs(made.values[EXPERT.replace("5", e) + "weight"]).max() for e in "0123456"]
