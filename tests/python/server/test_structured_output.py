@@ -19,7 +19,7 @@ from support.completions import (
     body_for,
     tokens_of,
 )
-from support.engine import Finish, Logprobs
+from support.engine import Finish, Logprobs, Mode
 from support.markup import MARKUP_TEMPLATE, PLAIN_TEMPLATE
 from support.models import END, encode, tiny_tokenizer
 from support.native import BerthError, Status, abi
@@ -135,7 +135,9 @@ def test_the_bits_are_the_same_in_any_batch(start, model_a, ranks):
     kinds = [constraint(json=NODE), {}, constraint(regex="[a-f]{50}"), constraint(json_object=True)]
     alone, crowded = start(model_a, ranks=1), start(model_a, ranks=ranks, max_total_tokens=128)
     cases = [options | kind | {"seed": seed} for seed, kind in enumerate(kinds * 2)]
+    crowded.pause(Mode.KEEP)  # or one could end while the next one's grammar is compiled
     requests = [crowded.submit(PROMPT, **case) for case in cases]
+    crowded.resume()
     for case, request in zip(cases, requests, strict=True):
         assert request.result() == alone.submit(PROMPT, **case).result()
     assert sum(request.reply().preemptions for request in requests) > 0
