@@ -8,6 +8,7 @@
 #include "base/meter.h"
 #include "base/token_bits.h"
 #include "grammar/tag.h"
+#include "text/answer.h"
 #include "text/tokenizer.h"
 
 #define COMPILE_SECONDS 3.0

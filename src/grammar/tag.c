@@ -1,6 +1,5 @@
 #include "grammar/tag.h"
 
-#include <ctype.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -66,14 +65,6 @@ void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open)
     tag_begin_reasoning(out, row, is_open);
     buffer_append_text(out, "{\"type\":\"any_text\"}");
     tag_end_reasoning(out, row);
-}
-
-bool prompt_ends_in(span prompt, const char *mark) {
-    while (prompt.length > 0 && isspace((unsigned char)prompt.data[prompt.length - 1]))
-        prompt.length--;
-    size_t length = strlen(mark);
-    return prompt.length >= length &&
-           memcmp(prompt.data + prompt.length - length, mark, length) == 0;
 }
 
 /* ---- vLLM's structured_outputs ------------------------------------------------------------- */

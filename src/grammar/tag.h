@@ -28,9 +28,6 @@ void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open)
 void tag_begin_reasoning(buffer *out, const reasoning_markup *row, bool is_open);
 void tag_end_reasoning(buffer *out, const reasoning_markup *row);
 
-/* Ignores white space at the end of `prompt`. */
-bool prompt_ends_in(span prompt, const char *mark);
-
 /* The whole tag for a format, with its schemas rewritten. The caller frees `*tag`. */
 berth_status tag_finish(const buffer *format, schema_work *work, char **tag, berth_error *error);
 

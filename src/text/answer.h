@@ -60,6 +60,9 @@ void scan_expect(scanner *self, const char *mark);
 /* What a mark starts with, up to where white space may come. */
 span mark_head(const char *mark);
 
+/* Ignores white space at the end of `prompt`. */
+bool prompt_ends_in(span prompt, const char *tag);
+
 /* A template may open the reasoning and never write its end. NULL if the prompt opens none. */
 const reasoning_markup *reasoning_opened_by(span prompt);
 

@@ -4,7 +4,7 @@
 #include "text/answer.h"
 #include "text/chat.h"
 
-static bool ends_in(span prompt, const char *tag) {
+bool prompt_ends_in(span prompt, const char *tag) {
     while (prompt.length > 0 && is_blank(prompt.data[prompt.length - 1]))
         prompt.length--;
     return prompt.length >= strlen(tag) &&
@@ -19,7 +19,7 @@ static bool is_word(json_object *value, const char *word) {
 const reasoning_markup *reasoning_opened_by(span prompt) {
     const reasoning_markup *row = NULL;
     for (size_t i = 0; (row = markup_reasoning_at(i)); i++)
-        if (!row->content_open && ends_in(prompt, row->open))
+        if (!row->content_open && prompt_ends_in(prompt, row->open))
             break;
     return row;
 }
@@ -27,11 +27,12 @@ const reasoning_markup *reasoning_opened_by(span prompt) {
 static stage choose_first_stage(const reasoning_markup *row, json_object *request, span prompt) {
     if (!row)
         return STAGE_CONTENT;
-    if (ends_in(prompt, row->open))
+    if (prompt_ends_in(prompt, row->open))
         return STAGE_REASONING;
-    if (row->messages && ends_in(prompt, row->messages->start))
+    if (row->messages && prompt_ends_in(prompt, row->messages->start))
         return STAGE_HEADER;
-    if (ends_in(prompt, row->close) || (row->content_open && ends_in(prompt, row->content_open)))
+    if (prompt_ends_in(prompt, row->close) ||
+        (row->content_open && prompt_ends_in(prompt, row->content_open)))
         return STAGE_CONTENT;
     json_object *continued = json_member(request, "continue_final_message");
     if (!json_object_get_boolean(continued))
@@ -116,11 +117,11 @@ static berth_status read_request(const berth_chat *chat, json_object *request, s
                     "that Berth can parse; give a template that does with --chat-template, or set "
                     "tool_choice to \"none\" to get the model's text as it is");
     found.reasoning = found.reasoning ? found.reasoning : reasoning_opened_by(prompt);
-    *format =
-        (answer_format){.markup = found,
-                        .first_stage = choose_first_stage(found.reasoning, request, prompt),
-                        .after_tag = found.reasoning && ends_in(prompt, found.reasoning->open),
-                        .tools = found.calls ? json_object_get(tools) : NULL};
+    *format = (answer_format){.markup = found,
+                              .first_stage = choose_first_stage(found.reasoning, request, prompt),
+                              .after_tag =
+                                  found.reasoning && prompt_ends_in(prompt, found.reasoning->open),
+                              .tools = found.calls ? json_object_get(tools) : NULL};
     choose_stops(format);
     list_marks(format);
     if (!format->marks.failed)
