@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
@@ -27,6 +26,7 @@ from support.package import (
     equals_fresh,
     in_flight,
     interrupted,
+    is_draining,
     kept_busy,
     opened,
 )
@@ -39,14 +39,6 @@ from support.traffic import PROMPTS, SMALL
 def llm(request, long_model):
     with opened(request.param, long_model, max_total_tokens=LONGEST) as llm:
         yield llm
-
-
-def has_sent(llm, method):
-    """Whether some thread has handed this call to the engine."""
-    if isinstance(llm, LLM):
-        return llm._handle._users
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return any({method, "result"} <= {at.f_code.co_name for at, _ in stack} for stack in stacks)
 
 
 def test_sleep_gives_back_what_its_level_says(llm, fresh_a):
@@ -142,7 +134,7 @@ def test_a_generation_that_waits_says_why(llm, monkeypatch, caplog):
 
 def test_ctrl_c_calls_off_an_update_that_waits_for_requests(llm, fresh_a):
     with kept_busy(llm) as busy:
-        with interrupted(lambda: has_sent(llm, "_start")):
+        with interrupted(lambda: is_draining(llm)):
             llm.load_weights({}, "never")
         assert not busy.done()
     assert busy.result()[0].outputs[0].finish_reason == "abort"
@@ -150,7 +142,7 @@ def test_ctrl_c_calls_off_an_update_that_waits_for_requests(llm, fresh_a):
 
 
 def test_ctrl_c_ends_the_wait_for_a_sleep_but_not_the_sleep(llm):
-    with kept_busy(llm), interrupted(lambda: has_sent(llm, "_sleep")):
+    with kept_busy(llm), interrupted(lambda: is_draining(llm)):
         llm.sleep(mode="wait")
     eventually(llm.is_sleeping)
 
@@ -160,7 +152,7 @@ def test_closing_ends_the_calls_of_other_threads(long_model):
     with kept_busy(llm) as busy:
         waiting = threading.Thread(target=llm.sleep, args=(1, "wait"))
         waiting.start()
-        eventually(lambda: has_sent(llm, "_sleep"))
+        eventually(lambda: is_draining(llm))
         llm.close()
         waiting.join()
         assert busy.result()[0].outputs[0].finish_reason == "abort"

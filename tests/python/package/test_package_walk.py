@@ -169,13 +169,14 @@ class Walk:
         await self.resume()
 
     async def step(self):
+        live = self.live()  # one that reaches the server late may be refused before the step ends
         await self.pick(
             [self.generate] * 9
             + [self.recover] * 4
             + [self.abort, self.pause, self.sleep, self.update] * 2
             + [self.resume, self.wake, self.move, self.rebalance, self.fail_an_update]
         )()
-        for job in self.live():
+        for job in live:
             job.refusable |= not self.whole
         assert condition(self.llm.llm)[:2] == (self.state(), self.version)
         assert (await self.llm.placement() == self.placement).all()

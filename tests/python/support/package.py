@@ -1,8 +1,11 @@
 """The Python package's two engines, and ways to compare their outputs with the library's."""
 
 import contextlib
+import itertools
 import signal
+import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,12 +77,32 @@ def kept_busy(llm):
                 llm.abort_all()
 
 
+def is_draining(llm):
+    """Whether the engine has a call that waits for the running requests, and so starts no other."""
+    inputs = llm._prepare([1], SamplingParams(max_tokens=1), "probe")
+    with contextlib.closing(llm._submit(inputs)) as probe:
+        eventually(lambda: probe.wait(0) or llm.status().waiting)
+        for _ in range(3):
+            llm.placement()  # the engine takes a step between two commands
+        return llm.status().waiting > 0
+
+
+def main_thread_waits():
+    """Whether it is inside a call of the package, and has nothing left to do there but wait."""
+    top = sys._current_frames()[threading.main_thread().ident]
+    return any(
+        callee.f_code.co_name == "wait" and caller.f_globals.get("__package__") == "berth"
+        for (callee, _), (caller, _) in itertools.pairwise(traceback.walk_stack(top))
+    )
+
+
 @contextlib.contextmanager
 def interrupted(when):
-    """Presses Ctrl-C once `when` holds. Only a call that has released the GIL lets that happen."""
+    """Presses Ctrl-C once `when` holds, and the block's call waits with the GIL released."""
 
     def press():
         eventually(when)
+        eventually(main_thread_waits)
         signal.pthread_kill(threading.get_ident(), signal.SIGINT)  # the worse case: not on main
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
