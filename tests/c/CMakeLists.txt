@@ -1,7 +1,10 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 # For the Python tests that step in between the ranks and their transport.
-add_library(thread_transport SHARED ../../src/executor/thread_transport.c ../../src/base/error.c)
+add_library(thread_transport SHARED stepped_clock.c ../../src/executor/thread_transport.c
+                                    ../../src/base/error.c)
+target_link_options(thread_transport PRIVATE
+                    LINKER:--wrap=clock_gettime,--wrap=pthread_cond_timedwait)
 target_include_directories(thread_transport PRIVATE ../../include ../../src)
 target_link_libraries(thread_transport PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
 set_target_properties(thread_transport PROPERTIES C_VISIBILITY_PRESET default)

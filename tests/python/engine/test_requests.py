@@ -17,12 +17,14 @@ from support.engine import (
 )
 from support.models import VOCABULARY
 from support.native import Status
+from support.server import eventually
 from support.traffic import (
     LONG,
     PAGE,
     PROMPTS,
     answers,
     begins,
+    braked,
     fresh,
     frozen,
     in_flight,
@@ -137,10 +139,12 @@ def test_cancelling_a_preempted_request_returns_what_it_had(start, model_a):
     engine = start(model_a, max_total_tokens=4 * PAGE)
     engine.update_folder(model_a, "first")
     prompts = [prompt_of(20, seed) for seed in (0, 1)]
-    with in_flight(engine, prompts[0], 44, brake=0.02) as older:
+    with braked(44) as brake:
+        engine.pause()
+        submit(engine, prompts[0], 44, notify=brake)
         younger = submit(engine, prompts[1], 44)
-        while not (reply := older.reply()).ended and not engine.report().preemptions:
-            older.wait_for_news(reply.news)
+        engine.resume()
+        eventually(lambda: engine.report().preemptions)
         engine.pause(Mode.KEEP)
     had = younger.so_far()
     engine.update_folder(model_a, "second")

@@ -232,7 +232,7 @@ INTERRUPTIONS = {
 @pytest.mark.parametrize("name", INTERRUPTIONS)
 def test_a_request_in_flight_meets_the_fate_that_the_mode_names(engine, long_a, name, mode):
     interrupt, restore = INTERRUPTIONS[name]
-    with in_flight(engine, PROMPT, brake=0.001 if mode == Mode.DRAIN else 0.01) as request:
+    with in_flight(engine, PROMPT, may_end=mode == Mode.DRAIN) as request:
         interrupt(engine, mode)
     had, kept = request.so_far(), (name, mode) == ("pause", Mode.KEEP)
     fates = {Mode.ABORT: Finish.ABORTED, Mode.DRAIN: Finish.LENGTH}

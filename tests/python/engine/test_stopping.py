@@ -1,11 +1,12 @@
 """Where a sample ends and what its text holds, on a model that recites a script."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from support.checkpoints import EMBEDDING, HEAD, NORM, edit_json, read_tensors
 from support.engine import Finish
 from support.models import END, MARK, STOP, TURN, VOCABULARY, encode, tiny_tokenizer
-from support.traffic import Brake
 
 UNKNOWN = VOCABULARY - 1
 SCRIPT = [*encode("abcdef€g"), MARK, *encode("h"), UNKNOWN, *encode("ij"), END, *encode("kl")]
@@ -114,11 +115,18 @@ def test_a_limit_inside_a_character_leaves_valid_text(engine, count):
 
 
 def streamed(engine, **sampling):
-    request = engine.submit(START, max_tokens=50, top_logprobs=2, notify=Brake(0.015), **sampling)
+    """Reads the request after every step, while another one's callback holds the engine."""
     views = []
-    while not (reply := request.reply()).ended:
-        views.append(request.so_far())
-        assert request.wait_for_news(reply.news)
+    with ThreadPoolExecutor(1) as reader:
+        engine.pause()
+        request = engine.submit(START, max_tokens=50, top_logprobs=2, **sampling)
+        pacer = engine.submit(
+            START,
+            max_tokens=50,
+            notify=lambda: views.append(reader.submit(request.so_far).result()),
+        )
+        engine.resume()
+        pacer.result()
     return views, request.result()
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -81,15 +80,15 @@ def test_bench_says_how_the_model_is_split_and_gives_one_ranks_bits(model_a):
 
 
 def test_a_server_reports_its_ranks_and_answers_as_one_does(serve, model_a, shared_server):
-    server = serve(model_a, "--tp=2", "--dp=2", "--rank-timeout=1", ranks=1)
+    server = serve(model_a, "--tp=2", "--dp=2", ranks=1)
     assert server.get("/get_world_size") == {"world_size": 4}
     assert server.get("/get_world_size?include_dp=false") == {"world_size": 2}
     info = server.get("/server_info")
     assert (info["tp_size"], info["pp_size"], info["nnodes"]) == (4, 1, 1)
     placement = np.roll(server.get("/berth/experts")[MAP], 1, axis=1).tolist()
     server.post("/berth/experts", {MAP: placement})
-    server.process.send_signal(signal.SIGSTOP)  # as by Ctrl-Z, which is no rank's fault
-    time.sleep(1.2)
+    server.process.send_signal(signal.SIGSTOP)  # as by Ctrl-Z
+    os.waitpid(server.process.pid, os.WUNTRACED)
     server.process.send_signal(signal.SIGCONT)
     assert answers(server) == answers(shared_server)
     assert any(each["block_bytes_sent"] for each in server.get("/berth/ranks")["ranks"])

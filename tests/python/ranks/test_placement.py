@@ -9,6 +9,7 @@ from support.engine import Mode, State
 from support.models import EXPERTS, LAYERS, MOE_FAMILIES
 from support.native import Status
 from support.processor import require
+from support.server import eventually
 from support.traffic import (
     LONG,
     PAGE,
@@ -99,11 +100,12 @@ def test_a_move_keeps_the_prefix_cache_and_the_version(engine, fresh_a):
 
 
 def test_a_request_in_flight_never_notices_moves(engine, model_a, random):
-    with in_flight(engine, PROMPTS[1], brake=0.005) as request:
+    with in_flight(engine, PROMPTS[1]) as request:
         for _ in range(6):
             engine.place(random_placement(engine.info, random))
-            assert request.wait_for_news(request.reply().news)
-        assert not request.reply().ended, "a move does not wait for requests to end"
+            tokens = engine.report().sampled_tokens
+            eventually(lambda tokens=tokens: engine.report().sampled_tokens > tokens)
+        assert engine.report().requests == 1, "a move does not wait for requests to end"
     assert request.results() == fresh(model_a, PROMPTS[1:2], LONG)
 
 
@@ -112,7 +114,7 @@ def test_every_slot_moves_while_kv_is_full(start, model_a, ranks):
         start(model_a, ranks=ranks, max_total_tokens=20 * PAGE),
         prompt_of(19 * PAGE + 1),
     )
-    request = frozen(engine, prompt, Mode.KEEP, max_tokens=PAGE - 1, brake=0.05)
+    request = frozen(engine, prompt, Mode.KEEP, max_tokens=PAGE - 1)
     assert engine.report().kv_tokens_used >= len(prompt)
     assert engine.place(rotated(engine)) == LAYERS * engine.info.expert_slots
     engine.resume()

@@ -29,6 +29,7 @@ from support.traffic import (
     condition,
     fresh,
     in_flight,
+    is_draining,
     prompt_of,
     random_placement,
     refused,
@@ -184,10 +185,10 @@ def update_from_two_folders(engine, link, first, second):
     """Rank 0 opens the folder at once, and the other ranks when the requests have drained."""
     link.symlink_to(first)
     with ThreadPoolExecutor(1) as pool:
-        with in_flight(engine, PROMPTS[0], brake=0.05):
+        with in_flight(engine, PROMPTS[0]):
             update = pool.submit(engine.update_folder, link, "b")
-            eventually(lambda: is_open(first / WEIGHTS_FILE))
-            time.sleep(0.1)  # for the rest of its checks
+            eventually(lambda: is_draining(engine))
+            assert is_open(first / WEIGHTS_FILE)
             link.unlink()
             if second:
                 link.symlink_to(second)
@@ -236,7 +237,7 @@ def lifecycle(engine, folder, tensors):
 def test_a_rank_that_stops_at_any_point_fails_everything_visibly(
     start, model_a, tensors_a, exchanges
 ):
-    engine = start(model_a, ranks=2, watched=True, rank_timeout_seconds=0.5)
+    engine = start(model_a, ranks=2, watched=True, rank_timeout_seconds=1)
     engine.ranks.stall(1, exchanges)
     with refused(Status.RANK_LOST, "rank"):
         while True:
@@ -251,32 +252,39 @@ def test_an_idle_engine_notices_a_stopped_rank_and_fails_what_waits(start, model
     engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.5)
     engine.sleep(1)
     request = submit(engine, PROMPTS[0])
-    time.sleep(1)
+    pings = []
+    engine.ranks.before_exchange = lambda: pings.append(engine.ranks.let_time_pass())
+    eventually(lambda: len(pings) > 10)
     assert engine.report().state == State.ASLEEP, "silence from the caller is not a stall"
     engine.ranks.stall(2)
     assert (request.result().finish, request.reply().status) == (Finish.FAILED, Status.RANK_LOST)
     assert engine.report().state == State.FAILED
 
 
-def compute_for(seconds):
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        time.sleep(0.01)  # every waking takes processor time
-
-
 def test_a_rank_that_computes_is_waited_for_but_not_for_ever(start, model_a, fresh_a):
-    engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.2)
-    engine.ranks.stall(2, 3, lambda: compute_for(0.8))
+    engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=1)
+    engine.ranks.stall(2, 3, lambda: engine.ranks.compute(4))
     assert answers(engine) == fresh_a
-    engine.ranks.stall(2, 3, lambda: compute_for(3))
-    with refused(Status.RANK_LOST, "rank 2 has been computing without a word for 2 s"):
+    engine.ranks.stall(2, 3, engine.ranks.compute)
+    with refused(Status.RANK_LOST, "rank 2 has been computing without a word for 10 s"):
         while True:
             engine.digest()
 
 
 def test_the_other_threads_wait_for_rank_0_as_long_as_it_takes(start, model_a, fresh_a):
     engine = start(model_a, ranks=3, watched=True, rank_timeout_seconds=0.2)
-    engine.ranks.stall(0, 3, lambda: time.sleep(0.8))
+    engine.ranks.stall(0, 3, lambda: engine.ranks.compute(4))
+    assert answers(engine) == fresh_a
+
+
+def test_a_process_that_was_stopped_as_by_ctrl_z_blames_no_rank(start, model_a, fresh_a):
+    def stopped():
+        time.sleep(0.02)  # so that rank 0 is waiting before the hour, and looks after it
+        engine.ranks.let_time_pass(3600)
+        time.sleep(0.02)
+
+    engine = start(model_a, ranks=2, watched=True, rank_timeout_seconds=2)
+    engine.ranks.stall(1, 3, stopped)
     assert answers(engine) == fresh_a
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from support.engine import Engine, Finish, Mode, State
 from support.native import BerthError
+from support.server import PATIENCE, eventually
 
 PAGE = 16
 SMALL = {"threads": 1, "max_total_tokens": 1024, "max_num_seqs": 16}
@@ -81,30 +82,53 @@ def wait_for_tokens(request, count):
 
 
 class Brake:
-    """A notify callback that holds up every step until it is released.
+    """A notify callback that holds up every step until it is released, each `growth` times as long
+    as the one before.
 
     A tiny model would otherwise finish before the test's next line has run."""
 
-    def __init__(self, seconds):
-        self.seconds, self.released = seconds, threading.Event()
+    def __init__(self, seconds, growth=1):
+        self.seconds, self.growth = seconds, growth
+        self.steps, self.released = 0, threading.Event()
 
     def __call__(self):
+        self.steps += 1
         self.released.wait(self.seconds)
+        self.seconds *= self.growth
 
 
 LONG = 150
+FIRST_HOLD = 0.001
 
 
 @contextlib.contextmanager
-def in_flight(engine, prompt, max_tokens=LONG, brake=0.01, **sampling):
-    """A request that has a few tokens, and crawls for as long as the block lasts."""
-    callback = Brake(brake)
+def braked(steps):
+    """A Brake that makes so many steps outlast the block, though the first of them are quick."""
+    brake = Brake(FIRST_HOLD, (PATIENCE / FIRST_HOLD) ** (1 / (steps - 1)))
     try:
-        request = submit(engine, prompt, max_tokens, notify=callback, **sampling)
-        wait_for_tokens(request, 2)
-        yield request
+        yield brake
     finally:
-        callback.released.set()
+        brake.released.set()
+
+
+@contextlib.contextmanager
+def in_flight(engine, prompt, max_tokens=LONG, may_end=False, **sampling):
+    """A request that has a few tokens, and crawls for as long as the block lasts. It does not end
+    in the block, unless it `may_end`, as it must if the block waits for it."""
+    with braked(min(max_tokens, engine.info.max_model_len - len(prompt))) as brake:
+        if may_end:
+            brake.growth = 1
+        request = submit(engine, prompt, max_tokens, notify=brake, **sampling)
+        eventually(lambda: brake.steps >= 2)  # reading the request would wait for its callback
+        yield request
+
+
+def is_draining(engine):
+    """Whether the engine has a call that waits for the running requests, and so starts no other."""
+    with contextlib.closing(submit(engine, [1], 1)) as probe:
+        for _ in range(3):
+            engine.placement()  # the engine takes a step between two commands
+        return not probe.reply().ended
 
 
 def frozen(engine, prompt, mode=Mode.KEEP, **sampling):

@@ -1,17 +1,18 @@
 """Ranks whose exchanges a test can watch or hold up.
 
 They join by the public calls, as a program with its own network would have them do. Underneath is
-a copy of the library's transport between threads."""
+a copy of the library's transport between threads, whose clock moves only when a test lets it."""
 
 import ctypes
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, byref, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_double, c_size_t, c_void_p
 
 from support.native import BUILD, abi, call
 
 EXCHANGE = abi.field_type(abi.Ranks, "exchange")
+TICK = 0.1
 
 
 class WatchedRanks:
@@ -54,8 +55,20 @@ class WatchedRanks:
 
     def stall(self, rank, exchanges=0, doing=None):
         """After that many more exchanges the rank is away: `doing` that, or asleep for good."""
-        self.held_up[rank] = doing or self.closing.wait
+        self.held_up[rank] = doing or self.sleep_for_good
         self.left[rank] = exchanges
+
+    def let_time_pass(self, seconds=TICK):
+        self.library.let_time_pass(c_double(seconds))
+
+    def compute(self, seconds=math.inf):
+        """Lets up to that much time pass. Waking for every tick takes this thread CPU time."""
+        while seconds > 0 and not self.closing.wait(0.003):
+            self.let_time_pass()
+            seconds -= TICK
+
+    def sleep_for_good(self):
+        self.threads.submit(self.compute).result()
 
     def close(self):
         try:

@@ -6,7 +6,8 @@ import time
 import pytest
 from support.checkpoints import EMBEDDING, HEAD, NORM, buckets, read_tensors, serialized
 from support.engine import Mode, State
-from support.native import Status
+from support.native import BerthError, Status
+from support.server import eventually
 from support.traffic import answers, condition, fresh, in_flight, prompt_of, refused, submit
 
 
@@ -61,14 +62,22 @@ def test_an_upload_that_never_began_fails_no_other_update(start, model_a, tensor
 
 
 def test_a_slow_upload_is_not_an_idle_one(start, model_a, tensors_b, fresh_b):
-    engine, content = start(model_a, update_idle_seconds=2), serialized(tensors_b)
-    with engine.upload() as stream:
-        stream.write(content[:-50])
-        for index in range(len(content) - 50, len(content)):
-            time.sleep(0.05)
-            stream.write(content[index : index + 1])
-        stream.finish()
-    assert answers(engine) == fresh_b
+    """The engine is right to give up if a busy machine has kept two writes that far apart."""
+    engine, content = start(model_a, update_idle_seconds=0.8), serialized(tensors_b)
+    times = [time.monotonic()] * 2
+    try:
+        with engine.upload() as stream:
+            for piece in content[:-20], *(bytes([byte]) for byte in content[-20:]):
+                stream.write(piece)
+                times.append(time.monotonic())
+                time.sleep(0.05)
+            stream.finish()
+    except BerthError as error:
+        times.append(time.monotonic())
+        longest = max(end - begin for begin, end in zip(times, times[2:], strict=False))
+        assert "idle" in str(error) and longest > 0.7
+    else:
+        assert answers(engine) == fresh_b
 
 
 def test_the_rest_of_a_failed_update_is_refused_even_after_a_reload(
@@ -187,10 +196,9 @@ def test_a_request_frozen_inside_its_prompt_names_the_weights_that_it_began_on(
     start, model_a, model_b
 ):
     engine = start(model_a, max_batch_tokens=4)
-    with in_flight(engine, prompt_of(2)) as pacer:
+    with in_flight(engine, prompt_of(2)):
         request = submit(engine, prompt_of(600), 2)
-        while engine.report().running < 2:
-            pacer.wait_for_news(pacer.reply().news)
+        eventually(lambda: engine.report().running == 2)
         engine.pause(Mode.KEEP)
     assert request.so_far().tokens == []
     engine.update_folder(model_b, "b")

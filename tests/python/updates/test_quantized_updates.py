@@ -78,12 +78,12 @@ def test_batches_threads_ranks_and_moves_at_every_step_change_no_bit(start, quan
     options = {"ranks": ranks, "redundant_experts": 2, "threads": 2, "max_batch_tokens": 7}
     engine = start(made.folder, **made.options, **options)
     for _ in range(2):  # the second time, from the prefix cache
-        with in_flight(engine, [1], brake=0.003):
+        with in_flight(engine, [1]):
             requests = [submit(engine, prompt, 6) for prompt in PROMPTS]
             moves = 0
-            while not all(request.reply().ended for request in requests):
+            while not moves or not all(request.reply().ended for request in requests):
                 moves += engine.place(random_placement(engine.info, random))
-        assert [request.result() for request in requests] == expected and moves > 0
+        assert [request.result() for request in requests] == expected
         engine.abort_all()
 
 

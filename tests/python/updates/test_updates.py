@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from support.checkpoints import (
 )
 from support.engine import Dtype, Finish, Mode, State, tensor_for
 from support.native import Status, abi
+from support.server import eventually
 from support.traffic import (
     LONG,
     PROMPTS,
@@ -113,7 +113,7 @@ def test_a_version_is_published_when_its_update_finishes(engine, tensors_a):
 
 
 def test_renaming_waits_for_requests_and_in_an_update_for_its_finish(engine, tensors_a):
-    with in_flight(engine, PROMPT, brake=0.001) as request:
+    with in_flight(engine, PROMPT, may_end=True) as request:
         engine.set_version("one")
     assert (request.so_far().finish, request.so_far().versions) == (Finish.LENGTH, ("default",) * 2)
     engine.begin()
@@ -125,7 +125,7 @@ def test_renaming_waits_for_requests_and_in_an_update_for_its_finish(engine, ten
 
 
 def test_forgotten_weights_are_missing_but_keep_their_memory(engine, tensors_b, fresh_b):
-    with in_flight(engine, PROMPT, brake=0.001) as request:
+    with in_flight(engine, PROMPT, may_end=True) as request:
         engine.forget_weights()
     assert request.so_far().finish == Finish.LENGTH
     assert condition(engine) == (State.INCOMPLETE, "default", len(tensors_b))
@@ -327,20 +327,15 @@ def test_an_overflow_leaves_no_trace_in_reused_pages(start, model_a, tensors_a, 
     assert answers(engine) == fresh(model_a, kv_dtype=kv_dtype)
 
 
-def wait_until(predicate):
-    deadline = time.monotonic() + 60
-    while not predicate():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 def test_an_idle_update_fails_and_a_queued_request_outlives_it(start, model_a, tensors_b, fresh_b):
-    engine = start(model_a, update_idle_seconds=0.3)
-    engine.begin()
-    engine.update({NORM: tensors_b[NORM]})
+    engine = start(model_a, update_idle_seconds=0.05)
+    engine.pause()  # so that one call opens the update and writes, with no timeout between
     request = submit(engine, PROMPT)
-    wait_until(lambda: engine.report().state != State.UPDATING)
+    engine.update({NORM: tensors_b[NORM]})
+    eventually(lambda: engine.report().state != State.UPDATING)
     assert condition(engine) == (State.INCOMPLETE, "default", 1)
+    with refused(Status.CONFLICT, "idle"):
+        engine.resume()
     with refused(Status.CONFLICT):
         engine.finish("b")
     engine.update(tensors_b)
@@ -363,7 +358,7 @@ def test_a_deep_sleep_fails_an_update_that_has_written(engine, tensors_a):
 
 @pytest.mark.parametrize("way", ["folder", "tensors", "buckets"])
 def test_earlier_requests_finish_on_the_old_weights(engine, model_a, model_b, tensors_b, way):
-    with in_flight(engine, PROMPT, brake=0.001) as earlier:
+    with in_flight(engine, PROMPT, may_end=True) as earlier:
         if way == "folder":
             engine.update_folder(model_b)
         elif way == "tensors":
