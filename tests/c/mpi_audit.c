@@ -2,6 +2,7 @@
  *
  * Holds app/mpi to two rules of the MPI standard, through MPI's profiling interface: every send is
  * received before MPI_Finalize, and no request outlives the exchange that lent it memory. */
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,11 +12,10 @@
 
 #include "app/mpi/module.h"
 #include "app/mpi/tags.h"
-#include "base/clock.h"
 
 static char lent[1 << 20];
 static MPI_Request *borrower; /* the latest request, if that was on `lent` */
-static long beats[2];         /* sent and received */
+static atomic_long beats[2];  /* sent and received */
 
 static void note(const void *data, int tag, MPI_Request *request) {
     beats[0] += tag == TAG_HEARTBEAT;
@@ -48,8 +48,8 @@ int MPI_Mrecv(void *buf, int count, MPI_Datatype type, MPI_Message *message, MPI
 }
 
 int MPI_Finalize(void) {
-    long all[2];
-    PMPI_Allreduce(beats, all, 2, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+    long own[2] = {beats[0], beats[1]}, all[2];
+    PMPI_Allreduce(own, all, 2, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
     printf("%ld sent, %ld received\n", all[0], all[1]);
     return PMPI_Finalize();
 }
@@ -64,7 +64,7 @@ static int leave_under_heartbeats(berth_ranks *ranks) {
     berth_transfer byte = {1 - ranks->rank, lent, 1};
     if (ranks->exchange(ranks->context, &byte, ranks->rank, &byte, 1 - ranks->rank, 60, NULL))
         return EXIT_FAILURE;
-    for (double end = clock_seconds() + 1; ranks->rank == 1 && clock_seconds() < end;)
+    while (ranks->rank == 1 && beats[0] < 2)
         usleep(10000);
     berth_mpi_module.leave(ranks);
     return EXIT_SUCCESS;

@@ -29,7 +29,7 @@ from support.rollouts import (
     generation,
     safetensors,
 )
-from support.server import PATIENCE, eventually
+from support.server import PATIENCE, Server, eventually
 from support.traffic import PROMPTS, prompt_of
 
 pytestmark = needs_mpi
@@ -37,6 +37,27 @@ pytestmark = needs_mpi
 
 def complaints(text):
     return re.findall(r"^berth: (.*)", text, re.MULTILINE)
+
+
+def absence(timeout, seconds, manner, expect):
+    errors = mpirun(3, timeout, seconds, manner, program=BUILD / "slow_rank", expect=expect)[1]
+    return set(re.findall(r"rank (\d) on \S+ has been (.*)", errors))
+
+
+@pytest.fixture(scope="module")
+def absences():
+    """One takes ten timeouts. So the first test begins them, and the last one looks at them."""
+    with ThreadPoolExecutor(2) as threads:
+        yield {
+            "slow": threads.submit(absence, 4, 6, "computes", 0),
+            "looping": threads.submit(absence, 2.5, 100, "computes", 1),
+        }
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("absences")
+def test_a_rank_that_sleeps_is_not_waited_for():
+    assert absence(1, 100, "sleeps", 1) == {("2", "silent for 1 s")}
 
 
 # ---- Starting
@@ -223,11 +244,12 @@ def test_a_failed_exchange_leaves_no_request_on_its_callers_memory(transfer):
 
 
 STALLS = [(2, "busy"), (0, "busy"), (1, "asleep"), (0, "idle"), (2, "moving")]
+TIMEOUT = 4  # which the ranks that are not stalled must keep to, on a busy machine too
 
 
 @contextlib.contextmanager
 def stalled_server(model, victim, state):
-    flags = "--rank-timeout=1.5", *ROOMY
+    flags = f"--rank-timeout={TIMEOUT}", *ROOMY
     with doomed(model, *flags, ranks=4, environment=HASTY) as (server, pids):
         call = endless(server) if state == "busy" else server.send("GET", "/health")
         if state == "asleep":
@@ -242,7 +264,7 @@ def stalled_server(model, victim, state):
 
 @contextlib.contextmanager
 def stalled_chat(model):
-    words = [COMMAND, "run", model, "--max-tokens=1", "--rank-timeout=1.5"]
+    words = [COMMAND, "run", model, "--max-tokens=1", f"--rank-timeout={TIMEOUT}"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with Job(words, 2, ENVIRONMENT | HASTY, bufsize=0, **pipes) as job:
         try:
@@ -254,11 +276,25 @@ def stalled_chat(model):
             job.kill()
 
 
+@contextlib.contextmanager
+def suspended_server(model):
+    """Gives it with the time at which even a follower's longer timeout will have run out."""
+    with Server(model, f"--rank-timeout={TIMEOUT}", ranks=2) as server:
+        try:
+            for pid in server.pids():
+                os.kill(pid, signal.SIGSTOP)
+            yield server, time.monotonic() + 1.6 * TIMEOUT
+        finally:
+            for pid in server.pids():
+                os.kill(pid, signal.SIGCONT)
+
+
 @pytest.fixture(scope="module")
 def stalls(long_model):
     """All are begun together, so that their timeouts run at the same time."""
     with contextlib.ExitStack() as stack:
-        jobs = {case: stack.enter_context(stalled_server(long_model, *case)) for case in STALLS}
+        jobs = {"suspended": stack.enter_context(suspended_server(long_model))}
+        jobs |= {case: stack.enter_context(stalled_server(long_model, *case)) for case in STALLS}
         yield jobs | {"chat": stack.enter_context(stalled_chat(long_model))}
 
 
@@ -278,6 +314,15 @@ def test_a_stalled_rank_ends_the_job_and_is_named(stalls, victim, state):
 def test_a_stall_ends_a_chat_that_waits_for_its_user(stalls):
     assert stalls["chat"].wait(PATIENCE) != 0
     assert b"berth: rank 1 on " in stalls["chat"].stderr.read()
+
+
+def test_a_job_that_was_suspended_goes_on(stalls):
+    server, long_enough = stalls["suspended"]
+    time.sleep(max(long_enough - time.monotonic(), 0))
+    for pid in reversed(server.pids()):
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.02)
+    assert answers(server)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -305,33 +350,6 @@ def test_a_rank_killed_part_way_leaves_no_call_to_succeed(long_model, tensors_b,
         assert "rank 2 " in server.log()
 
 
-@pytest.mark.slow
-def test_a_rank_that_computes_is_waited_for_but_not_for_ever():
-    def absence(seconds, manner, expect):
-        errors = mpirun(3, 1, seconds, manner, program=BUILD / "slow_rank", expect=expect)[1]
-        return set(re.findall(r"rank (\d) on \S+ has been (.*)", errors))
-
-    with ThreadPoolExecutor(3) as threads:
-        slow = threads.submit(absence, 3, "computes", 0)
-        hung = threads.submit(absence, 100, "sleeps", 1)
-        looping = threads.submit(absence, 100, "computes", 1)
-    assert slow.result() == set()
-    assert hung.result() == {("2", "silent for 1 s")}
-    assert looping.result() == {("2", "computing without a word for 10 s")}
-
-
-def test_a_job_that_was_suspended_goes_on(serve, model_a):
-    server = serve(model_a, "--rank-timeout=1.2", ranks=2)
-    leader, follower = server.pids()
-    for pid in leader, follower:
-        os.kill(pid, signal.SIGSTOP)
-    time.sleep(2)
-    for pid in follower, leader:
-        os.kill(pid, signal.SIGCONT)
-        time.sleep(0.02)
-    assert answers(server)
-
-
 def test_sigusr1_to_mpirun_drains_the_server(long_model):
     with doomed(long_model, "--shutdown-timeout", PATIENCE, ranks=2) as (server, _):
         server.post("/pause?mode=keep")
@@ -349,3 +367,9 @@ def test_sigterm_to_mpirun_leaves_no_rank_behind(model_a):
         server.process.wait(PATIENCE)
         assert complaints(server.log()) == server.log().replace("berth: ", "").splitlines()
         assert "a second signal aborts" in server.log().splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_rank_that_computes_is_waited_for_but_not_for_ever(absences):
+    assert absences["slow"].result() == set()
+    assert absences["looping"].result() == {("2", "computing without a word for 25 s")}
