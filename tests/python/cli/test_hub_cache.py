@@ -23,10 +23,10 @@ from support.hub_user import (
     index_of,
     noise,
     ranges,
-    wait_until,
 )
 from support.mock_hub import Reply
 from support.native import ROOT
+from support.server import eventually
 
 # The cache
 
@@ -94,7 +94,7 @@ def test_two_processes_download_a_file_once(user, hub):
     hub.spoil("GET", FIRST_IN_STORE, changed(cut=1000, hold=release), times=1)
     first = user.start()
     try:
-        wait_until(lambda: ranges(hub))
+        eventually(lambda: ranges(hub))
         lock = user.cache / ".locks" / user.repository.name / f"{FIRST_ETAG}.lock"
         with lock.open() as file, pytest.raises(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -20,11 +20,11 @@ from support.hub_user import (
     index_of,
     noise,
     ranges,
-    wait_until,
     with_headers,
 )
 from support.mock_hub import Reply
 from support.native import COMMAND
+from support.server import eventually
 
 
 def test_a_disk_that_fills_is_named_and_nothing_is_lost(user, hub):
@@ -45,7 +45,7 @@ def test_a_disk_that_fills_is_named_and_nothing_is_lost(user, hub):
 def test_a_killed_download_resumes(user, hub):
     hub.spoil("GET", FIRST_IN_STORE, changed(cut=70_001, hold=threading.Event()), times=1)
     with user.start() as process:
-        wait_until(lambda: user.partial.exists() and user.partial.stat().st_size == 70_001)
+        eventually(lambda: user.partial.exists() and user.partial.stat().st_size == 70_001)
         process.kill()
     assert contents(user.download()) == NEEDED
     assert ranges(hub) == [None, "bytes=70001-"]

@@ -73,9 +73,13 @@ def examples(language):
                 yield pytest.param(found[1], id=f"{page.name}:{line}", marks=marks)
 
 
+@pytest.fixture
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """While it is bound the kernel gives it to nobody, but a server that names it may listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def cache(hub, name, model):
@@ -96,7 +100,7 @@ def model(models, tmp_path_factory):
 
 
 @pytest.fixture
-def shell(model, tmp_path):
+def shell(model, tmp_path, free_port):
     """Runs a script in a folder that looks like a built checkout, with the Hub's models cached."""
     for name in HUB_IDS:
         cache(tmp_path / "hub", name, model)
@@ -108,7 +112,7 @@ def shell(model, tmp_path):
     environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
 
     def run(script, port=None):
-        port = port or (free_port() if ":8000" in script else 0)
+        port = port or (free_port if ":8000" in script else 0)
         (tmp_path / "build/berth").write_text(BERTH.format(command=COMMAND, port=port))
         (tmp_path / "build/berth").chmod(0o755)
         script = script.replace(":8000", f":{port}").replace(

@@ -9,11 +9,12 @@ import pytest
 from support.command import SANITIZED
 from support.completions import CHAT, COMPLETIONS, HI, SGLANG, body_for, events_of, with_logprobs
 from support.models import encode
-from support.rollouts import LONGEST, ROOMY, metric, raw_request, refusal, requests_in
+from support.rollouts import LONGEST, metric, raw_request, refusal, requests_in
 from support.server import PATIENCE, eventually
 
 MIB = 2**20
 SHORT = body_for(COMPLETIONS)
+NOBODY_IS_TOO_SLOW = "--idle-timeout", 10_000
 
 
 def held(server):
@@ -62,7 +63,7 @@ def test_masks_end_their_request_as_soon_as_they_pass_the_limit(serve, altered, 
 
 
 def test_replies_that_nobody_reads_share_one_budget(serve, chat_model):
-    server = serve(chat_model, "--memory-budget", 64 * MIB)
+    server = serve(chat_model, "--memory-budget", 64 * MIB, *NOBODY_IS_TOO_SLOW)
     with growing_by_at_most(server, 128 * MIB), contextlib.ExitStack() as clients:
         statuses = [never_reading(server, repeated_scores(8), clients) for _ in range(12)]
         assert statuses[0] == 200 and set(statuses[4:]) == {429}
@@ -78,7 +79,7 @@ def test_a_client_that_never_reads_loses_its_memory_to_one_that_does(serve, chat
     with contextlib.ExitStack() as clients:
         assert never_reading(server, repeated_scores(8), clients) == 200
         eventually(lambda: server.request("POST", SGLANG, repeated_scores(8)).status == 200)
-        assert "the client was too slow" in server.log()
+        eventually(lambda: "the client was too slow" in server.log())
 
 
 def test_a_request_that_could_never_fit_is_not_told_to_retry(serve, chat_model):
@@ -111,7 +112,7 @@ def test_a_queue_of_small_bodies_with_a_large_n_is_bounded(serve, chat_model):
 
 def test_a_body_is_reserved_whole_at_its_first_byte(serve, chat_model):
     """Otherwise many clients could each get half of theirs in, and none would be served."""
-    server = serve(chat_model, "--memory-budget", 8 * MIB)
+    server = serve(chat_model, "--memory-budget", 8 * MIB, *NOBODY_IS_TOO_SLOW)
     content = json.dumps(SHORT).encode().ljust(2 * MIB)
     first = server.send("POST", COMPLETIONS, content[:1], {"Content-Length": str(len(content))})
     eventually(lambda: held(server) == len(content))
@@ -181,7 +182,7 @@ def test_a_huge_prompt_is_refused_or_cut_without_being_tokenized(serve, chat_mod
 
 def test_a_short_request_passes_a_full_batch(serve, long_model):
     """Few of these wait, but those that run would keep their places for thousands of steps."""
-    server = serve(long_model, *ROOMY, "--max-num-seqs", 256, ranks=1)
+    server = serve(long_model, "--max-total-tokens", 16 * LONGEST, "--max-num-seqs", 256, ranks=1)
     alone = server.post(COMPLETIONS, SHORT)["choices"]
     endless = body_for(COMPLETIONS, [1], LONGEST - 100, {"n": 260})
     with contextlib.closing(server.send("POST", COMPLETIONS, endless).connection):

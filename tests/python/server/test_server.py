@@ -172,7 +172,9 @@ def test_control_calls_have_a_limit(serve, long_model):
     server = serve(long_model, *ROOMY)
     call = endless(server)
     drains = [server.send("POST", "/pause?mode=wait") for _ in range(128)]
-    eventually(lambda: server.request("POST", "/flush_cache").status == 429)
+    while server.request("POST", "/flush_cache").status != 429:  # it may have had a drain's place
+        drains.append(server.send("POST", "/pause?mode=wait"))
+        assert len(drains) < 256
     server.get("/health")
     call.hang_up()
     assert {drain.response().status for drain in drains} <= {200, 429}
@@ -214,7 +216,8 @@ def test_a_hang_up_cancels_its_request(serve, long_model, paused, stream):
         server.post("/pause?mode=keep")
     call.hang_up()
     eventually(lambda: requests_in(server) == 0)
-    assert metric(server, "vllm:request_success_total", finished_reason="abort") == 1
+    eventually(lambda: 'status="499"' in server.get("/metrics"))
+    eventually(lambda: metric(server, "vllm:request_success_total", finished_reason="abort") == 1)
     assert metric(server, "berth:http_requests_total", status="499") == 1
 
 

@@ -12,7 +12,17 @@ import pytest
 from support.checkpoints import write_json
 from support.models import CHOSEN, LAYERS
 from support.native import COMMAND
-from support.rollouts import RECORDS, answers, expected, generation, metric, refusal, routed_load
+from support.rollouts import (
+    RECORDS,
+    answers,
+    expected,
+    generation,
+    metric,
+    raw_request,
+    refusal,
+    requests_in,
+    routed_load,
+)
 from support.server import PATIENCE, SMALL, Server, eventually
 from support.traffic import PROMPTS, fresh
 
@@ -113,15 +123,20 @@ def test_what_is_reported_covers_every_rank(serve, model_a):
 
 
 def test_a_lost_rank_is_a_503_and_then_an_exit(model_a):
-    server = Server(model_a, "--rank-timeout=1", ranks=2)
-    with server.errors:
+    """The server answers for only a second more, so every request is sent ahead."""
+    paths = "/health", "/berth/experts", "/berth/ranks", "/berth/status"
+    questions = "".join(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n" for path in paths)
+    server = Server(model_a, "--rank-timeout=1.5", ranks=2)
+    with server.errors, server.connect() as link:
         try:
+            server.post("/pause")
+            link.sendall(raw_request("/generate", generation()) + questions.encode())
+            eventually(lambda: requests_in(server))
             os.kill(server.pids()[1], signal.SIGSTOP)
-            refusal(server.request("POST", "/generate", generation()), 503)
-            refusal(server.request("GET", "/health"), 503)
-            for path in "/berth/experts", "/berth/ranks":
-                assert "rank 1" in refusal(server.request("GET", path), 503)
-            assert server.status()["state"] == "failed"
+            replies = b"".join(iter(lambda: link.recv(65536), b"")).decode().split("HTTP/1.1 ")[1:]
+            assert [reply[:3] for reply in replies] == ["503"] * 4 + ["200"]
+            assert "rank 1" in replies[2] and "rank 1" in replies[3]
+            assert json.loads(replies[4].partition("\r\n\r\n")[2])["state"] == "failed"
             assert server.process.wait(PATIENCE) != 0
         finally:
             server.process.kill()

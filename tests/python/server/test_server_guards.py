@@ -36,7 +36,9 @@ def crowd(server, method, path, headers=None):
     unsent = {"Content-Length": "1"} | (headers or {})
     calls = [server.send(method, path, None, unsent) for _ in range(128)]
     try:
-        eventually(lambda: server.request(method, path, None, headers).status == 429)
+        while server.request(method, path, None, headers).status != 429:
+            calls.append(server.send(method, path, None, unsent))  # that may have had one's place
+            assert len(calls) < 256
         yield
     finally:
         for call in calls:

@@ -11,9 +11,20 @@ import subprocess
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from support.checkpoints import HEAD
 from support.models import CHOSEN, END, LAYERS
 from support.native import ROOT
-from support.rollouts import ROOMY, bits, bits_of, endless, expected, finish_of, refusal
+from support.rollouts import (
+    LONGEST,
+    ROOMY,
+    bits,
+    bits_of,
+    endless,
+    expected,
+    finish_of,
+    refusal,
+    safetensors,
+)
 from support.server import PATIENCE, RANKS, eventually
 from support.traffic import PROMPTS, small_engine
 
@@ -92,15 +103,19 @@ def test_prime_rl_carries_a_rollout_across_its_update(serve, long_model, model_b
 
 
 @pytest.mark.slow
-def test_a_choice_names_the_weights_that_scored_its_prompt(serve, long_model, model_b):
-    """There is room for one sample at a time, so the second begins only after the update."""
-    server = serve(long_model, *ROOMY, "--max-num-seqs", 1)
-    body = {"prompt": PROMPTS[1], "n": 2, "prompt_logprobs": 0, "ignore_eos": True}
-    call = server.send("POST", "/v1/completions", body | {"max_tokens": 3000})
+def test_a_choice_names_the_weights_that_scored_its_prompt(serve, altered, long_model, tensors_a):
+    """There is room for one sample at a time, so the second begins only after the update. The stop
+    token's logit is 0, which never wins until the update makes all the others 0 too."""
+    stop, head = 5, tensors_a[HEAD].copy()
+    head[stop] = 0
+    server = serve(altered(long_model, tensors_a | {HEAD: head}), *ROOMY, "--max-num-seqs", 1)
+    body = {"prompt": PROMPTS[1], "n": 2, "prompt_logprobs": 0, "ignore_eos": True, "top_k": 1}
+    body |= {"logit_bias": {stop: 1e-3}, "stop_token_ids": [stop]}
+    call = server.send("POST", "/v1/completions", body | {"max_tokens": LONGEST - 100})
     eventually(lambda: server.status()["kv_tokens_used"] > 16)
     server.post("/pause?mode=keep&clear_cache=false")
     assert (server.status()["running"], server.status()["waiting"]) == (1, 1)
-    server.post("/update_weights", {"weight_dir": str(model_b), "weight_version": "b"})
+    server.post("/berth/weights?partial=true&weight_version=b", safetensors({HEAD: 0 * head}))
     server.post("/resume")
     reply = call.result()
     for named in reply, *reply["choices"]:

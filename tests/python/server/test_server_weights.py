@@ -199,7 +199,11 @@ def test_an_uploader_that_dies_lets_no_request_see_its_half(serve, wide_model, d
 
 def test_an_upload_that_stalls_is_cut_off(serve, model_a, fresh_a):
     server = serve(model_a, "--idle-timeout", 1)
-    call = begin_upload(server, (model_a / WEIGHTS_FILE).read_bytes(), 100_000)
+    content = (model_a / WEIGHTS_FILE).read_bytes()
+    call = server.send(
+        "POST", "/berth/weights", content[:100_000], {"Content-Length": str(len(content))}
+    )
+    eventually(lambda: "state updating" in server.log() or "/berth/weights" in server.log())
     assert answers(server) == expected(fresh_a)
     call.hang_up()
 

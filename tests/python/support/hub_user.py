@@ -6,13 +6,13 @@ import os
 import random
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import pytest
 
 from support.mock_hub import MockHub, Reply, etag_of
 from support.native import COMMAND
+from support.server import PATIENCE
 
 MODEL = "acme/tiny-moe"
 INDEX = "model.safetensors.index.json"
@@ -95,7 +95,7 @@ class User:
 
     def finish(self, process, status=0):
         try:
-            output, self.stderr = process.communicate(timeout=20)
+            output, self.stderr = process.communicate(timeout=PATIENCE)
         finally:
             process.kill()
         assert process.returncode == status, self.stderr
@@ -129,13 +129,6 @@ def hub():
 @pytest.fixture
 def user(tmp_path, hub):
     return User(tmp_path, hub)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def ranges(hub):

@@ -52,7 +52,8 @@ class Communicator:
             ranks.append(rank)
         assert sorted(ranks) == list(range(self.senders, self.world_size))
         for peer in self.peers:
-            peer.sendall(HEADER.pack(HELLO, 0, self.version, self.world_size))
+            with contextlib.suppress(ConnectionError):  # all leave once one has refused the version
+                peer.sendall(HEADER.pack(HELLO, 0, self.version, self.world_size))
 
     def collective(self, kind, root, data):
         for peer in self.peers:
