@@ -249,6 +249,11 @@ static bool is_number(json_object *value) {
            json_object_is_type(value, json_type_double);
 }
 
+bool json_is_word(json_object *value, const char *word) {
+    return json_object_is_type(value, json_type_string) &&
+           strcmp(json_object_get_string(value), word) == 0;
+}
+
 bool json_whole_number(json_object *value, int64_t *number) {
     if (!is_number(value))
         return false;

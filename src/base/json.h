@@ -29,6 +29,9 @@ size_t json_tree_budget(size_t text_bytes);
 /* NULL if the member is absent or null, or if `object` is not an object. */
 json_object *json_member(json_object *object, const char *key);
 
+/* True for a string that is `word`. */
+bool json_is_word(json_object *value, const char *word);
+
 /* True for a whole number within ±2^53, however it is written: 8, 8.0 or 8e0. */
 bool json_whole_number(json_object *value, int64_t *number);
 

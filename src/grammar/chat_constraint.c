@@ -4,8 +4,9 @@
 
 #include "base/error.h"
 #include "base/json_text.h"
+#include "base/sizes.h"
+#include "grammar/call_arguments.h"
 #include "grammar/schema_parts.h"
-#include "grammar/tag.h"
 #include "text/answer.h"
 #include "text/chat.h"
 
@@ -27,194 +28,195 @@ static const char *or_empty(const char *text) {
     return text ? text : "";
 }
 
-static bool is_word(json_object *value, const char *word) {
-    return json_object_is_type(value, json_type_string) &&
-           strcmp(json_object_get_string(value), word) == 0;
-}
-
 static json_object *function_at(const answer_rules *self, size_t index) {
     json_object *tool = json_object_array_get_idx(self->tools, index);
     return json_member(tool, "function") ? json_member(tool, "function") : tool;
 }
 
-static bool is_strict(json_object *function) {
-    return json_object_get_boolean(json_member(function, "strict"));
+static const message_markup *messages_of(const answer_rules *self) {
+    return self->marks.reasoning ? self->marks.reasoning->messages : NULL;
 }
 
-/* ---- Arguments ----------------------------------------------------------------------------- */
+/* ---- Free text ----------------------------------------------------------------------------- */
 
-typedef struct tagged_member {
-    const char *name;
-    json_object *definitions;
-    bool is_strict;
-} tagged_member;
+#define BLANKS " \\t\\r\\n"
 
-static void open_value(answer_rules *self, const tagged_member *member, bool is_string,
-                       buffer *head) {
+/* A regex for the beginning of a text, up to the letter which shows that it is no unmarked call.
+ * The parser takes an object for one if its first key is one of a call's. */
+static void write_callless_start(answer_rules *self) {
     const call_markup *row = self->marks.calls;
-    const char *type = !row->says_type ? "" : is_string ? "true\">" : "false\">";
-    buffer_truncate(head, 0);
-    buffer_format(head, "%s%s%s%s", row->key_open, member->name, row->key_close, type);
-    self->out.failed |= head->failed;
-    tag_open_list(&self->out, "sequence");
-    tag_write_text(&self->out, head->data);
-}
-
-static void close_value(answer_rules *self) {
-    tag_write_text(&self->out, self->marks.calls->value_close);
-    tag_close_list(&self->out);
-}
-
-static void write_bare_string(answer_rules *self, const tagged_member *member,
-                              json_object *schema) {
-    const char *keyword = keyword_for(schema, IS_STRING), *close = self->marks.calls->value_close;
-    if (keyword && member->is_strict)
-        reader_fail(&self->reader, BERTH_UNSUPPORTED,
-                    "the keyword %s is not supported on the argument '%.60s' of a strict tool, "
-                    "since this model writes strings without quotes",
-                    keyword, member->name);
-    /* The text may not hold the closing tag, with or without the line breaks around it. */
-    const char *tag = close + strspn(close, "\n");
-    buffer_append_text(&self->out, ",{\"type\":\"any_text\",\"excludes\":[");
-    emit_string(&self->out, tag, strcspn(tag, "\n"));
-    buffer_append_text(&self->out, "]}");
-}
-
-/* The alternatives for one argument, within an "or". Strings are bare, and all else is JSON. */
-static void write_tagged_values(answer_rules *self, const tagged_member *member, json_object *given,
-                                size_t depth) {
-    json_object *target = schema_target(member->definitions, given);
-    json_object *branches = json_member(given, "anyOf"), *values = json_member(given, "enum");
-    if (depth > 16 || self->out.length > MOST_CONSTRAINT_BYTES)
-        reader_fail(&self->reader, BERTH_INVALID, "the argument '%.60s' is too complex",
-                    member->name);
-    if (self->reader.status != BERTH_OK)
-        return;
-    if (target)
-        write_tagged_values(self, member, target, depth + 1);
-    for (size_t i = 0; i < json_length(branches); i++)
-        write_tagged_values(self, member, json_object_array_get_idx(branches, i), depth + 1);
-    buffer head = {0};
-    for (size_t i = 0; i < json_length(values); i++) {
-        json_object *value = json_object_array_get_idx(values, i);
-        open_value(self, member, json_object_is_type(value, json_type_string), &head);
-        tag_write_text(&self->out, value ? json_object_get_string(value) : "null");
-        close_value(self);
-    }
-    if (!target && !branches && !values) {
-        bool is_string = !first_member(given) || is_word(json_member(given, "type"), "string");
-        open_value(self, member, is_string, &head);
-        if (is_string) {
-            write_bare_string(self, member, given);
-        } else {
-            tag_write_schema(&self->out, given);
-            /* The schema, which ends in its brace and the format's, gets the definitions. */
-            buffer_truncate(&self->out, self->out.length - (self->out.failed ? 0 : 2));
-            buffer_format(&self->out, ",\"$defs\":%s}}",
-                          or_empty(json_object_to_json_string(member->definitions)));
+    const char *keys[] = {"name", "arguments", row->arguments_key, or_empty(row->spare_key)};
+    buffer regex = {0};
+    buffer_append_text(&regex, "[" BLANKS "]*([^" BLANKS "{]|\\{[" BLANKS "]*([^" BLANKS
+                               "\"]|\"[" BLANKS "]*(");
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        for (size_t length = i > 0; length <= strlen(keys[i]); length++) {
+            buffer_format(&regex, "%s%.*s[^%s", length > 0 ? "|" : "", (int)length, keys[i],
+                          length > 0 ? "" : BLANKS);
+            for (size_t other = 0; other < COUNT_OF(keys); other++)
+                if (strncmp(keys[i], keys[other], length) == 0)
+                    buffer_append(&regex, keys[other][length] ? &keys[other][length] : "\"", 1);
+            buffer_append_text(&regex, "]");
         }
-        close_value(self);
-    }
-    buffer_free(&head);
+    buffer_append_text(&regex, ")))");
+    self->out.failed |= regex.failed;
+    tag_write_regex(&self->out, span_of(&regex).data);
+    buffer_free(&regex);
 }
 
-static void write_tagged_arguments(answer_rules *self, json_object *schema, bool strict) {
-    json_object *required = json_member(schema, "required");
-    tag_open_list(&self->out, "sequence");
-    tag_write_text(&self->out, "");
-    EACH_MEMBER (entry, json_member(schema, "properties")) {
-        tagged_member member = {entry->k, json_member(schema, "$defs"), strict};
-        size_t place = 0;
-        while (place < json_length(required) &&
-               !is_word(json_object_array_get_idx(required, place), member.name))
-            place++;
-        tag_open_list(&self->out, "or");
-        if (place == json_length(required))
-            tag_write_text(&self->out, "");
-        write_tagged_values(self, &member, (json_object *)entry->v, 0);
-        tag_close_list(&self->out);
-    }
-    tag_close_list(&self->out);
-}
-
-static bool lists_its_arguments(json_object *schema) {
-    return json_member(schema, "properties") && !json_member(schema, "minProperties") &&
-           !json_member(schema, "maxProperties");
-}
-
-/* A tool that is not strict keeps to its schema too, unless that can't be enforced. */
-static void write_arguments(answer_rules *self, json_object *function, const char *name) {
-    bool is_tagged = self->marks.calls->syntax == CALL_TAGGED;
-    json_object *given = json_member(function, "parameters"), *schema = NULL;
-    if (!first_member(given)) {
-        tag_write_text(&self->out, is_tagged ? "" : "{}");
+/* Any content in which the parser would find no call to begin, and no message to end. */
+static void write_free_text(answer_rules *self) {
+    const call_markup *row = self->marks.calls;
+    const message_markup *messages = messages_of(self);
+    const char *marks[3 + COUNT_OF(messages->ends)] = {row->list_open, row->other_list_open,
+                                                       row->open};
+    if (messages)
+        memcpy(marks + 3, messages->ends, sizeof messages->ends);
+    if (!row->unmarked) {
+        tag_write_text_without(&self->out, marks, COUNT_OF(marks));
         return;
     }
-    berth_error refusal;
-    berth_status status = schema_rewrite(given, &self->work, &schema, &refusal);
-    if (status == BERTH_OK && is_tagged && !lists_its_arguments(schema))
-        status = fail(&refusal, BERTH_UNSUPPORTED,
-                      "parameters that are more than a list of properties are not supported");
-    if (status != BERTH_OK && is_strict(function))
-        reader_fail(&self->reader, status, "the tool '%.60s': %s", name, refusal.message);
-    if (status != BERTH_OK)
-        buffer_append_text(&self->out, is_tagged ? "{\"type\":\"any_text\"}"
-                                                 : "{\"type\":\"json_schema\",\"json_schema\":"
-                                                   "{\"type\":\"object\"}}");
-    else if (is_tagged)
-        write_tagged_arguments(self, schema, is_strict(function));
-    else
-        tag_write_schema(&self->out, given);
-    json_object_put(schema);
+    marks[1]++; /* the start may end in the mark's first letter */
+    tag_open_optional(&self->out);
+    tag_open_list(&self->out, "sequence");
+    write_callless_start(self);
+    tag_write_text_without(&self->out, marks, COUNT_OF(marks));
+    tag_close_list(&self->out);
+    tag_close_list(&self->out);
 }
 
 /* ---- Calls --------------------------------------------------------------------------------- */
 
+/* Whether each call has a list to itself, as it does if it has a message to itself. */
+static bool lists_each(const answer_rules *self) {
+    return self->marks.calls->one_in_list || messages_of(self);
+}
+
+/* Text is gathered in `text` and written at once, since each format is a rule to compile. */
+static void flush_text(answer_rules *self, buffer *text) {
+    self->out.failed |= text->failed;
+    tag_write_text(&self->out, span_of(text).data);
+    buffer_truncate(text, 0);
+}
+
+/* An unmarked call has nothing but its spelling to tell it from text, so it may be spelt in each
+ * way that Llama's models do. */
+static void write_object_start(answer_rules *self, const char *name, buffer *text) {
+    const call_markup *row = self->marks.calls;
+    if (row->unmarked) {
+        flush_text(self, text);
+        tag_write_regex(&self->out,
+                        "\\n?\\{[ \\n]{0,5}(\"type\": ?\"function\",[ \\n]{0,5})?\"name\": ?");
+    } else {
+        buffer_append_text(text, "{\"name\": ");
+    }
+    emit_text(text, name);
+    buffer_format(text, ", \"%s\": ", row->arguments_key);
+}
+
+/* All that comes before the arguments. */
+static void write_call_start(answer_rules *self, const char *name) {
+    const call_markup *row = self->marks.calls;
+    const message_markup *messages = messages_of(self);
+    buffer text = {0};
+    if (messages && messages->name_open)
+        buffer_format(&text, "%s%s%s", messages->name_open, name, or_empty(messages->name_close));
+    buffer_format(&text, "%s%s", lists_each(self) ? or_empty(row->list_open) : "",
+                  or_empty(row->open));
+    if (row->syntax == CALL_OBJECT)
+        write_object_start(self, name, &text);
+    else
+        buffer_format(&text, "%s%s", or_empty(row->name_prefix), name);
+    /* Gemma's braces are written with its arguments. */
+    for (const char *at = row->syntax == CALL_GEMMA ? "" : or_empty(row->name_close); *at; at++) {
+        if (*at != '#') {
+            buffer_append(&text, at, 1);
+            continue;
+        }
+        flush_text(self, &text);
+        tag_write_regex(&self->out, "[0-9]{1,4}");
+    }
+    flush_text(self, &text);
+    buffer_free(&text);
+}
+
+static void write_call_end(answer_rules *self) {
+    const call_markup *row = self->marks.calls;
+    buffer end = {0};
+    if (row->syntax != CALL_ADDRESSED) /* whose call is closed by a token that ends the answer */
+        buffer_format(&end, "%s%s%s", row->syntax == CALL_OBJECT ? "}" : "",
+                      or_empty(row->close) + (row->syntax == CALL_GEMMA),
+                      lists_each(self) ? or_empty(row->list_close) : "");
+    self->out.failed |= end.failed;
+    emit_text(&self->out, span_of(&end).data);
+    buffer_free(&end);
+}
+
 static void write_call(answer_rules *self, json_object *function, const char *name) {
     const call_markup *row = self->marks.calls;
-    buffer start = {0}, end = {0};
-    markup_write_call_start(row, name, 0, &start);
-    if (row->syntax != CALL_ADDRESSED) /* whose call is closed by a token that ends the answer */
-        markup_write_call_end(row, &end);
-    self->out.failed |= start.failed || end.failed;
+    if (!name_is_readable(
+            name, row->syntax == CALL_ADDRESSED ? " " : mark_stop(row->name_close, (char[2]){0})))
+        reader_fail(&self->reader, BERTH_INVALID,
+                    "the tool '%.60s' has a name that can't be read in this model's calls", name);
     emit_comma(&self->out);
-    buffer_append_text(&self->out, "{\"type\":\"tag\",\"begin\":");
-    emit_text(&self->out, start.failed ? "" : start.data + strlen(or_empty(row->list_open)));
-    emit_key(&self->out, "content");
-    write_arguments(self, function, name);
+    buffer_append_text(&self->out, "{\"type\":\"tag\",\"begin\":\"\",\"content\":");
+    tag_open_list(&self->out, "sequence");
+    write_call_start(self, name);
+    berth_error refusal;
+    berth_status status = tag_write_arguments(&self->out, row, function, &self->work, &refusal);
+    if (status != BERTH_OK)
+        reader_fail(&self->reader, status, "the tool '%.60s': %s", name, refusal.message);
+    tag_close_list(&self->out);
     emit_key(&self->out, "end");
-    emit_text(&self->out, span_of(&end).data);
+    write_call_end(self);
     buffer_append_text(&self->out, "}");
-    buffer_free(&start);
-    buffer_free(&end);
 }
 
 static bool may_call(const answer_rules *self, const char *name) {
     for (size_t i = 0; i < json_length(self->allowed); i++) {
         json_object *tool = json_object_array_get_idx(self->allowed, i);
-        if (is_word(json_member(json_member(tool, "function"), "name"), name))
+        if (json_is_word(json_member(json_member(tool, "function"), "name"), name))
             return true;
     }
     return !self->allowed && (!self->named || strcmp(name, self->named) == 0);
 }
 
+/* Whether free text and calls are alternatives, instead of one following the other. The calls then
+ * write the text that may come before them, with the marks that it needs. */
+static bool needs_bridge(const answer_rules *self) {
+    return messages_of(self) || self->marks.calls->unmarked;
+}
+
+static void write_calls_start(answer_rules *self) {
+    const call_markup *row = self->marks.calls;
+    const reasoning_markup *turns = messages_of(self) ? self->marks.reasoning : NULL;
+    tag_open_list(&self->out, "or");
+    tag_write_text(&self->out, lists_each(self) ? "" : row->list_open);
+    if (row->other_list_open && !lists_each(self))
+        tag_write_text(&self->out, row->other_list_open);
+    if (!self->must_call && !self->content && needs_bridge(self)) {
+        tag_open_list(&self->out, "sequence");
+        tag_write_text(&self->out, turns ? turns->content_open : NULL);
+        write_free_text(self);
+        tag_write_text(&self->out, turns ? turns->close : row->other_list_open);
+        tag_close_list(&self->out);
+    }
+    tag_close_list(&self->out);
+}
+
 static void write_calls(answer_rules *self) {
     const call_markup *row = self->marks.calls;
-    buffer *out = &self->out, between = {0};
-    buffer_format(&between, "%s%s%s", row->one_in_list ? row->list_close : "",
-                  or_empty(row->separator), row->one_in_list ? row->list_open : "");
+    const message_markup *messages = messages_of(self);
+    buffer *out = &self->out;
     bool stops = self->named || !self->may_call_several || row->syntax == CALL_ADDRESSED;
     tag_open_list(out, "sequence");
-    tag_open_list(out, "or");
-    tag_write_text(out, row->list_open);
-    if (row->other_list_open)
-        tag_write_text(out, row->other_list_open);
-    tag_close_list(out);
+    write_calls_start(self);
     buffer_format(out,
                   ",{\"type\":\"tags_with_separator\",\"at_least_one\":true,"
                   "\"stop_after_first\":%s,\"separator\":",
                   stops ? "true" : "false");
-    emit_text(out, span_of(&between).data);
+    emit_text(out, messages && !messages->call_sign ? self->marks.reasoning->close
+                                                    : or_empty(row->separator));
     buffer_append_text(out, ",\"tags\":[");
     size_t written = 0;
     for (size_t i = 0; i < json_length(self->tools) && self->reader.status == BERTH_OK; i++) {
@@ -229,72 +231,41 @@ static void write_calls(answer_rules *self) {
     if (written == 0)
         reader_fail(&self->reader, BERTH_INVALID, "tool_choice names none of the tools");
     tag_close_list(out);
-    tag_write_text(out, row->list_close);
+    tag_write_text(out, lists_each(self) ? "" : row->list_close);
     tag_close_list(out);
-    out->failed |= between.failed;
-    buffer_free(&between);
-}
-
-/* Any text in which the parser would find no call to begin. */
-static void write_free_text(answer_rules *self) {
-    const call_markup *row = self->marks.calls;
-    const char *marks[] = {row->list_open, row->other_list_open, row->open,
-                           row->unmarked ? "{\"name\"" : NULL};
-    emit_comma(&self->out);
-    buffer_append_text(&self->out, "{\"type\":\"any_text\",\"excludes\":[");
-    for (size_t i = 0; i < COUNT_OF(marks); i++) {
-        if (!marks[i])
-            continue;
-        span head = mark_head(marks[i]);
-        emit_comma(&self->out);
-        emit_string(&self->out, head.data, head.length);
-    }
-    buffer_append_text(&self->out, "]}");
 }
 
 /* ---- The answer ---------------------------------------------------------------------------- */
 
-/* The parser takes a call in the reasoning for a real one, so none may be made there. */
-static void write_reasoning(answer_rules *self, bool is_open) {
-    const reasoning_markup *row = self->marks.reasoning;
-    if (!self->tools || row->messages) {
-        tag_write_reasoning(&self->out, row, is_open);
-        return;
-    }
-    tag_begin_reasoning(&self->out, row, is_open);
-    write_free_text(self);
-    tag_end_reasoning(&self->out, row);
-}
-
 static void write_content(answer_rules *self) {
-    const reasoning_markup *row = self->marks.reasoning;
-    bool is_tag = false, has_header = row && row->messages;
-    tag_open_list(&self->out, "sequence");
-    tag_write_text(&self->out, has_header ? row->content_open : NULL);
+    const message_markup *messages = messages_of(self);
+    buffer *out = &self->out;
+    bool is_tag = false;
+    tag_open_list(out, "sequence");
+    tag_write_text(out, messages ? self->marks.reasoning->content_open : NULL);
     if (!self->content)
         write_free_text(self);
     else if (self->reader.status == BERTH_OK)
-        self->reader.status =
-            tag_write_constraint(&self->out, self->content, &is_tag, self->reader.error);
-    if (!self->content && !has_header) {
-        tag_open_list(&self->out, "or");
-        tag_write_text(&self->out, "");
+        self->reader.status = tag_write_constraint(out, self->content, &is_tag, self->reader.error);
+    tag_open_optional(out);
+    if (messages) /* Inkling ends its message, and then its turn */
+        tag_write_text(out, messages->ends[0]);
+    else if (!self->content && !needs_bridge(self))
         write_calls(self);
-        tag_close_list(&self->out);
-    }
-    tag_close_list(&self->out);
+    tag_close_list(out);
+    tag_close_list(out);
 }
 
 static void write_answer(answer_rules *self, span prompt, bool is_continued) {
     const reasoning_markup *row = self->marks.reasoning;
+    const call_markup *calls = self->tools ? self->marks.calls : NULL;
     tag_open_list(&self->out, "sequence");
     if (row && prompt_ends_in(prompt, row->open)) {
-        write_reasoning(self, true);
+        tag_write_reasoning(&self->out, row, true, calls);
     } else if (row && !is_continued && (row->messages || !prompt_ends_in(prompt, row->close))) {
-        tag_open_list(&self->out, "or");
-        tag_write_text(&self->out, "");
+        tag_open_optional(&self->out);
         tag_open_list(&self->out, "sequence");
-        write_reasoning(self, false);
+        tag_write_reasoning(&self->out, row, false, calls);
         tag_close_list(&self->out);
         tag_close_list(&self->out);
     }
@@ -304,7 +275,7 @@ static void write_answer(answer_rules *self, span prompt, bool is_continued) {
     tag_open_list(&self->out, "or");
     if (!self->must_call)
         write_content(self);
-    if (self->tools && (self->must_call || self->content || (row && row->messages)))
+    if (self->tools && (self->must_call || self->content || needs_bridge(self)))
         write_calls(self);
     tag_close_list(&self->out);
     tag_close_list(&self->out);
@@ -328,25 +299,27 @@ static void read_tool_choice(answer_rules *self, json_object *request) {
                 &self->reader, BERTH_UNSUPPORTED,
                 "a tool_choice that is an object is supported with a function or allowed_tools");
     }
-    self->must_call = self->named || is_word(choice, "required");
+    self->must_call = self->named || json_is_word(choice, "required");
     if (self->must_call && json_length(tools) == 0)
         reader_fail(&self->reader, BERTH_INVALID,
                     "tool_choice asks for a call, but there are no tools");
-    self->tools = json_length(tools) > 0 && !is_word(choice, "none") ? tools : NULL;
+    self->tools = json_length(tools) > 0 && !json_is_word(choice, "none") ? tools : NULL;
     self->may_call_several = reader_boolean(&self->reader, request, "parallel_tool_calls", true);
 }
 
 static bool constrains(const answer_rules *self) {
     for (size_t i = 0; i < json_length(self->tools); i++)
-        if (is_strict(function_at(self, i)))
+        if (tool_is_strict(function_at(self, i)))
             return true;
     return self->must_call || (self->allowed && self->tools) || self->content;
 }
 
-static bool can_write_calls(markup marks) {
-    const message_markup *messages = marks.reasoning ? marks.reasoning->messages : NULL;
-    return marks.calls && marks.calls->syntax != CALL_PYTHON && marks.calls->syntax != CALL_GEMMA &&
-           (!messages || messages->call_sign);
+/* A template could mix one family's messages with another's calls. */
+static bool can_write_calls(const answer_rules *self) {
+    const message_markup *messages = messages_of(self);
+    const call_markup *row = self->marks.calls;
+    return row &&
+           (!messages || !messages->call_sign || strstr(or_empty(row->open), messages->call_sign));
 }
 
 berth_status berth_chat_constraint(const berth_chat *chat, const char *json, size_t json_bytes,
@@ -369,10 +342,10 @@ berth_status berth_chat_constraint(const berth_chat *chat, const char *json, siz
         if (!self.marks.reasoning)
             self.marks.reasoning = reasoning_opened_by((span){prompt, prompt_length});
         json_object *continued = json_member(request, "continue_final_message");
-        if (json_object_is_type(continued, json_type_string) && !is_word(continued, "content"))
+        if (json_object_is_type(continued, json_type_string) && !json_is_word(continued, "content"))
             reader_fail(&self.reader, BERTH_UNSUPPORTED,
                         "only a message's content can be continued under a constraint");
-        if (self.tools && !can_write_calls(self.marks))
+        if (self.tools && !can_write_calls(&self))
             reader_fail(&self.reader, BERTH_UNSUPPORTED,
                         "a forced tool_choice, strict tools, and tools beside a response format "
                         "are not supported in this chat template's markup");

@@ -95,17 +95,21 @@ static berth_status read_vocabulary(grammar_cache *self, berth_error *error) {
  * be left out of the answer. */
 static berth_status ban_special_tokens(const grammar_cache *self, const char *tag, grammar *made,
                                        berth_error *error) {
-    buffer name = {0};
+    buffer name = {0}, quoted = {0};
     for (int32_t token = 0; (size_t)token < self->vocabulary; token++) {
         if (!tokenizer_is_special(self->tokenizer, token))
             continue;
         buffer_truncate(&name, 0);
         append_token(self, token, &name);
-        if (!strstr(tag, span_of(&name).data))
+        /* The tag is JSON, and Gemma's token for a quote has a quote in it. */
+        buffer_truncate(&quoted, 0);
+        append_escaped(&quoted, span_of(&name));
+        if (!strstr(tag, span_of(&quoted).data))
             buffer_append(&made->banned, &token, sizeof token);
     }
-    bool failed = name.failed || made->banned.failed;
+    bool failed = name.failed || quoted.failed || made->banned.failed;
     buffer_free(&name);
+    buffer_free(&quoted);
     return failed ? fail_memory(error, "a grammar") : BERTH_OK;
 }
 
@@ -116,7 +120,7 @@ static berth_status write_format(const grammar *made, buffer *format, berth_erro
         return BERTH_OK;
     buffer whole = {0};
     tag_open_list(&whole, "sequence");
-    tag_write_reasoning(&whole, made->reasoning, true);
+    tag_write_reasoning(&whole, made->reasoning, true, NULL);
     tag_write_text(&whole, made->reasoning->messages ? made->reasoning->content_open : NULL);
     buffer_format(&whole, ",%s", format->data);
     tag_close_list(&whole);
@@ -138,8 +142,8 @@ static berth_status compile(const grammar_cache *self, grammar *made, berth_mete
         status = tag_finish(&format, &work, &tag, error);
     buffer_free(&format);
     TRY(status);
-    status = compiled_grammar_create(self->tokens, tag, work.bounds_strings, &limit,
-                                     &made->compiled, error);
+    status = compiled_grammar_create(self->tokens, tag, work.bounds_strings, work.has_other_keys,
+                                     &limit, &made->compiled, error);
     if (status == BERTH_OK)
         status = ban_special_tokens(self, tag, made, error);
     else

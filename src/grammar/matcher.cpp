@@ -10,6 +10,7 @@
 #include <cstring>
 #include <ctime>
 #include <memory>
+#include <string_view>
 
 #include "berth.h"
 
@@ -110,12 +111,29 @@ template <typename Work> berth_status within(work_limit *limit, berth_error *err
 
 /* In a string with minLength or maxLength, xgrammar allows control characters, which JSON doesn't.
  */
-xgrammar::Grammar without_control_characters(const xgrammar::Grammar &grammar) {
+void forbid_control_characters(std::string &text) {
     const std::string loose = R"([^\"\\\r\n])", strict = R"([^\"\\\u0000-\u001f])";
-    std::string text = grammar.ToString();
     for (size_t at = 0; (at = text.find(loose, at)) != std::string::npos;)
         text.replace(at, loose.size(), strict);
-    return xgrammar::Grammar::FromEBNF(text);
+}
+
+/* xgrammar keeps an additional key from spelling a named one, but gives up at an escape: "\u0061"
+ * would repeat "a", with a value that nothing checked. So these keys get no escape until they
+ * differ from every name. That choice is made in the rules called "..._addl_key...". */
+void forbid_escaped_names(std::string &text) {
+    const std::string_view all = text, escape = R"( | ("\\" basic_escape)";
+    std::string kept;
+    for (size_t start = 0, end; start < all.size(); start = end) {
+        end = std::min(all.find('\n', start), all.size() - 1) + 1;
+        std::string_view rule = all.substr(start, end - start);
+        size_t at = rule.find(escape);
+        if (at != rule.npos && rule.substr(0, rule.find(' ')).find("_addl_key") != rule.npos) {
+            kept += rule.substr(0, at);
+            rule.remove_prefix(rule.find(')', at) + 1);
+        }
+        kept += rule;
+    }
+    text = std::move(kept);
 }
 
 } // namespace
@@ -183,7 +201,7 @@ void matcher_vocabulary_destroy(matcher_vocabulary *self) {
 }
 
 berth_status compiled_grammar_create(const matcher_vocabulary *vocabulary, const char *tag,
-                                     bool bounds_strings, work_limit *limit,
+                                     bool bounds_strings, bool has_other_keys, work_limit *limit,
                                      compiled_grammar **created, berth_error *error) {
     std::unique_ptr<compiled_grammar> made;
     TRY(within(limit, error, [&] {
@@ -191,11 +209,17 @@ berth_status compiled_grammar_create(const matcher_vocabulary *vocabulary, const
         if (auto *problem = std::get_if<xgrammar::StructuralTagError>(&parsed))
             std::visit([](const auto &each) { throw std::runtime_error(each.what()); }, *problem);
         auto grammar = std::get<xgrammar::Grammar>(parsed);
+        if (bounds_strings || has_other_keys) {
+            std::string text = grammar.ToString();
+            if (bounds_strings)
+                forbid_control_characters(text);
+            forbid_escaped_names(text);
+            grammar = xgrammar::Grammar::FromEBNF(text);
+        }
         /* On this thread, with no cache of its own, and with masks worked out as they are needed.
          */
         xgrammar::GrammarCompiler compiler(vocabulary->tokens, 1, false, -1, true);
-        made.reset(new compiled_grammar{compiler.CompileGrammar(
-            bounds_strings ? without_control_characters(grammar) : grammar)});
+        made.reset(new compiled_grammar{compiler.CompileGrammar(grammar)});
     }));
     *created = made.release();
     return BERTH_OK;

@@ -31,10 +31,10 @@ berth_status matcher_vocabulary_create(const char *bytes, const size_t *ends, si
 void matcher_vocabulary_destroy(matcher_vocabulary *self);
 
 /* `tag` is a structural tag, as JSON. Whatever xgrammar would ignore with a warning is refused.
- * `bounds_strings` says that a schema in it has minLength or maxLength. The result does not need
- * the vocabulary to last. */
+ * The two flags are as in the schema_work of its schemas. The result does not need the vocabulary
+ * to last. */
 berth_status compiled_grammar_create(const matcher_vocabulary *vocabulary, const char *tag,
-                                     bool bounds_strings, work_limit *limit,
+                                     bool bounds_strings, bool has_other_keys, work_limit *limit,
                                      compiled_grammar **created, berth_error *error);
 size_t compiled_grammar_bytes(const compiled_grammar *self);
 void compiled_grammar_destroy(compiled_grammar *self);

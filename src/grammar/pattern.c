@@ -98,6 +98,14 @@ static int32_t read_character(translator *self, character_set *set) {
         add_shorthand(set, code);
         return SHORTHAND;
     }
+    /* As write_range spells it: a tagged argument's schema is rewritten a second time. */
+    if (code == 'u' && accept(self, "{")) {
+        size_t digits = strcspn(self->text.data + self->at, "}");
+        code = read_hexadecimal(self, digits > 0 && digits < 6 ? digits : 6);
+        if (!accept(self, "}") || code > 0x10ffff)
+            self->problem = "an unfinished escape";
+        return code;
+    }
     if (code == 'x' || code == 'u')
         return read_hexadecimal(self, code == 'x' ? 2 : 4);
     const char *control = strchr(controls, code);

@@ -3,8 +3,6 @@
 
 #include "grammar/schema_parts.h"
 
-enum { MOST_DEPTH = 100 };
-
 /* Takes over the list. */
 static json_object *any_of(rewriter *self, json_object *branches) {
     if (json_length(branches) > 1)
@@ -160,14 +158,8 @@ static json_object *rewrite(rewriter *self, const conjunction *all) {
 
 berth_status schema_rewrite(json_object *schema, schema_work *work, json_object **rewritten,
                             berth_error *error) {
-    rewriter self = {.reader = {.source = "the schema", .error = error},
-                     .work = work,
-                     .root = schema,
-                     .rewrite = rewrite};
-    const char *draft = reader_string(&self.reader, schema, "$schema", "");
-    self.old_draft = strstr(draft, "/draft-0") != NULL;
-    if (strstr(draft, "/draft-03"))
-        rewriter_refuse(&self, "$schema", "for draft 3");
+    rewriter self = rewriter_begin(schema, work, error);
+    self.rewrite = rewrite;
     self.definitions = rewriter_new(&self, NULL, NULL);
     self.names = rewriter_new(&self, NULL, NULL);
     conjunction all = {0};

@@ -6,12 +6,8 @@
 #include "grammar/pattern.h"
 #include "grammar/schema_parts.h"
 
-typedef struct count_range {
-    size_t least, most;
-} count_range;
-
-static count_range range_of(rewriter *self, const conjunction *all, const char *least_key,
-                            const char *most_key) {
+count_range range_of(rewriter *self, const conjunction *all, const char *least_key,
+                     const char *most_key) {
     double least = 0, most = INT32_MAX;
     for (size_t i = 0; i < all->count; i++) {
         least =
@@ -39,17 +35,18 @@ static json_object *prefix_of(rewriter *self, json_object *schema) {
     return self->old_draft && items ? NULL : reader_array(&self->reader, schema, "prefixItems");
 }
 
+void conjunction_add_item(rewriter *self, conjunction *all, json_object *schema, size_t index) {
+    json_object *prefix = prefix_of(self, schema), *rest = json_member(schema, "items");
+    if (rest == prefix)
+        rest = prefix ? json_member(schema, "additionalItems") : NULL;
+    conjunction_add(self, all,
+                    index < json_length(prefix) ? json_object_array_get_idx(prefix, index) : rest);
+}
+
 static json_object *rewrite_item(rewriter *self, const conjunction *all, size_t index) {
     conjunction item = {0};
-    for (size_t i = 0; i < all->count; i++) {
-        json_object *prefix = prefix_of(self, all->parts[i]);
-        json_object *rest = json_member(all->parts[i], "items");
-        if (rest == prefix)
-            rest = prefix ? json_member(all->parts[i], "additionalItems") : NULL;
-        conjunction_add(self, &item,
-                        index < json_length(prefix) ? json_object_array_get_idx(prefix, index)
-                                                    : rest);
-    }
+    for (size_t i = 0; i < all->count; i++)
+        conjunction_add_item(self, &item, all->parts[i], index);
     return self->rewrite(self, &item);
 }
 
@@ -203,6 +200,7 @@ json_object *rewrite_object(rewriter *self, const conjunction *all) {
                         "where it counts keys that the schema does not name");
     rewriter_put(self, made, "properties", properties);
     rewriter_put(self, made, "required", required);
+    self->work->has_other_keys |= named > 0 && others && !pattern;
     put_others(self, made, pattern, others);
     put_range(self, made, count, "minProperties", "maxProperties");
     if (is_possible)

@@ -8,14 +8,7 @@
 #include "base/meter.h"
 #include "base/sizes.h"
 
-/* A step is about one comparison, so the limit is a fraction of a second. */
-enum {
-    MOST_STEPS = 20000000,
-    NODE_STEPS = 500,
-    NODE_BYTES = 1024,
-    PART_STEPS = 50,
-    MOST_HOPS = 32
-};
+enum { NODE_STEPS = 500, NODE_BYTES = 1024, PART_STEPS = 50, MOST_HOPS = 32 };
 
 typedef struct keyword {
     const char *name;
@@ -60,6 +53,16 @@ static const keyword keywords[] = {
     {"dependentSchemas", IS_OBJECT, true},
     {"unevaluatedProperties", IS_OBJECT, true},
 };
+
+rewriter rewriter_begin(json_object *schema, schema_work *work, berth_error *error) {
+    rewriter self = {
+        .reader = {.source = "the schema", .error = error}, .work = work, .root = schema};
+    const char *draft = reader_string(&self.reader, schema, "$schema", "");
+    self.old_draft = strstr(draft, "/draft-0") != NULL;
+    if (strstr(draft, "/draft-03"))
+        rewriter_refuse(&self, "$schema", "for draft 3");
+    return self;
+}
 
 bool rewriter_spend(rewriter *self, size_t steps) {
     if ((self->work->steps += steps) > MOST_STEPS)

@@ -20,6 +20,9 @@ enum {
 
 enum { TOOK_ANY_OF = 1, TOOK_ONE_OF = 2, MOST_PARTS = 32 };
 
+/* A step is about one comparison, so the limit is a fraction of a second. */
+enum { MOST_STEPS = 20000000, MOST_DEPTH = 100 };
+
 typedef struct conjunction {
     json_object *parts[MOST_PARTS];
     uint8_t taken[MOST_PARTS]; /* the part's unions of which a branch is among the parts */
@@ -32,6 +35,7 @@ typedef struct rewriter {
     schema_work *work;
     json_object *root;
     bool old_draft;           /* before 2019-09 */
+    bool is_checking;         /* a value, instead of rewriting */
     json_object *definitions; /* the result's $defs */
     json_object *names;       /* in those, by conjunction; false if nothing fits it */
     buffer rivalries;         /* what oneOf leaves to prove at the end */
@@ -54,6 +58,9 @@ static inline struct lh_entry *first_member(json_object *object) {
 }
 
 /* ---- schema_parts.c ---- */
+
+/* One with no `rewrite`, `definitions` or `names` yet. */
+rewriter rewriter_begin(json_object *schema, schema_work *work, berth_error *error);
 
 /* False once the work is past its limit, or has failed. */
 bool rewriter_spend(rewriter *self, size_t steps);
@@ -94,7 +101,16 @@ json_object *rewrite_string(rewriter *self, const conjunction *all);
 
 /* ---- schema_containers.c ---- */
 
-/* Adds what `schema` asks of a member. */
+typedef struct count_range {
+    size_t least, most;
+} count_range;
+
+/* Of items or members, by the parts' two keywords. */
+count_range range_of(rewriter *self, const conjunction *all, const char *least_key,
+                     const char *most_key);
+
+/* These add what `schema` asks of an item, and of a member. */
+void conjunction_add_item(rewriter *self, conjunction *all, json_object *schema, size_t index);
 void conjunction_add_member(rewriter *self, conjunction *all, json_object *schema,
                             const char *name);
 

@@ -19,8 +19,10 @@ bool pattern_finds(rewriter *self, const char *pattern, const char *text) {
         return false;
     int problem = 0, outcome = PCRE2_ERROR_NOMEMORY;
     size_t offset = 0;
-    pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED,
-                                     PCRE2_UTF | PCRE2_ALT_BSUX, &problem, &offset, NULL);
+    /* A grammar lets \s be any of Unicode's spaces, so a check of what it wrote must too. */
+    uint32_t flags = PCRE2_UTF | PCRE2_ALT_BSUX | (self->is_checking ? PCRE2_UCP : 0);
+    pcre2_code *code =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, flags, &problem, &offset, NULL);
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     pcre2_match_context *limits = pcre2_match_context_create(NULL);
     if (code && match && limits) {

@@ -7,6 +7,7 @@
 #include "base/meter.h"
 #include "base/sizes.h"
 #include "grammar/schema_parts.h"
+#include "text/answer.h"
 
 enum {
     MOST_GRAMMAR_BYTES = 64 << 10,
@@ -30,6 +31,25 @@ void tag_write_text(buffer *out, const char *text) {
     buffer_append_text(out, "}");
 }
 
+void tag_write_regex(buffer *out, const char *pattern) {
+    open_format(out, "regex", "pattern");
+    emit_text(out, pattern);
+    buffer_append_text(out, "}");
+}
+
+void tag_write_text_without(buffer *out, const char *const *marks, size_t count) {
+    open_format(out, "any_text", "excludes");
+    buffer_append_text(out, "[");
+    for (size_t i = 0; i < count; i++) {
+        if (!marks[i])
+            continue;
+        span head = mark_head(marks[i]);
+        emit_comma(out);
+        emit_string(out, head.data, head.length);
+    }
+    buffer_append_text(out, "]}");
+}
+
 void tag_write_schema(buffer *out, json_object *schema) {
     open_format(out, "json_schema", "json_schema");
     write_json(out, schema);
@@ -45,26 +65,31 @@ void tag_close_list(buffer *out) {
     buffer_append_text(out, "]}");
 }
 
-void tag_begin_reasoning(buffer *out, const reasoning_markup *row, bool is_open) {
+void tag_open_optional(buffer *out) {
+    tag_open_list(out, "or");
+    tag_write_text(out, "");
+}
+
+void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open,
+                         const call_markup *calls) {
+    const message_markup *messages = row->messages;
     open_format(out, "tag", "begin");
     emit_text(out, is_open ? "" : row->open);
     emit_key(out, "content");
-}
-
-void tag_end_reasoning(buffer *out, const reasoning_markup *row) {
-    emit_key(out, "end");
-    emit_text(out, row->messages ? row->messages->ends[0] : row->close);
-    buffer_append_text(out, "}");
-    if (row->messages)
-        tag_write_text(out, row->messages->start);
+    if (messages)
+        tag_write_text_without(out, messages->ends, COUNT_OF(messages->ends));
+    else if (calls) /* the parser would take one for a real call */
+        tag_write_text_without(
+            out, (const char *[]){calls->list_open, calls->other_list_open, calls->open}, 3);
     else
-        buffer_append_text(out, ",{\"type\":\"regex\",\"pattern\":\"[ \\\\n]{0,2}\"}");
-}
-
-void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open) {
-    tag_begin_reasoning(out, row, is_open);
-    buffer_append_text(out, "{\"type\":\"any_text\"}");
-    tag_end_reasoning(out, row);
+        buffer_append_text(out, "{\"type\":\"any_text\"}");
+    emit_key(out, "end");
+    emit_text(out, messages ? messages->ends[0] : row->close);
+    buffer_append_text(out, "}");
+    if (messages)
+        tag_write_text(out, messages->start);
+    else
+        tag_write_regex(out, "[ \\n]{0,2}");
 }
 
 /* ---- vLLM's structured_outputs ------------------------------------------------------------- */
@@ -108,9 +133,7 @@ static void write_any_object(constraint *self) {
 }
 
 static void write_regex(constraint *self) {
-    open_format(self->out, "regex", "pattern");
-    emit_text(self->out, reader_string(&self->reader, self->given, self->key, ""));
-    buffer_append_text(self->out, "}");
+    tag_write_regex(self->out, reader_string(&self->reader, self->given, self->key, ""));
 }
 
 static void write_grammar(constraint *self) {

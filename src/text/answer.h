@@ -60,6 +60,9 @@ void scan_expect(scanner *self, const char *mark);
 /* What a mark starts with, up to where white space may come. */
 span mark_head(const char *mark);
 
+/* The mark's first letter that is no white space, as a text in `stop`, which is returned. */
+const char *mark_stop(const char *mark, char stop[2]);
+
 /* Ignores white space at the end of `prompt`. */
 bool prompt_ends_in(span prompt, const char *tag);
 
@@ -70,6 +73,9 @@ const reasoning_markup *reasoning_opened_by(span prompt);
  * JSON, and ends at a `<` or at one of `stops`. Empty unless the verdict is VALID. */
 span scan_name(scanner *self, const char *stops);
 
+/* Whether scan_name would read all of `name`. */
+bool name_is_readable(const char *name, const char *stops);
+
 /* Strict JSON. The second gives one value as it is written, as far as it was read. */
 void scan_number(scanner *self);
 span scan_json(scanner *self);
@@ -79,6 +85,10 @@ span scan_json(scanner *self);
 /* These append JSON to `out` as they read, and what they have appended stands whatever follows. */
 
 #define GEMMA_QUOTE "<|\"|>"
+
+/* What ends a bare key. */
+#define PYTHON_KEY_STOPS "=,()[]{}'"
+#define GEMMA_KEY_STOPS ":,[]{}"
 
 typedef enum literal_style {
     LITERAL_PYTHON, /* or JSON, or any mixture of the two */
@@ -108,16 +118,24 @@ typedef enum value_kind {
 /* The function of that name in a request's list of tools, or NULL. */
 json_object *tools_find(json_object *tools, span name);
 
+static inline bool tool_is_strict(json_object *function) {
+    return json_object_get_boolean(json_member(function, "strict"));
+}
+
 /* The kinds of value that an argument may have; none if the function does not declare it. */
 unsigned tool_argument_kinds(json_object *function, span key);
 
 /* ---- Tool calls (answer_calls.c) ------------------------------------------------------------- */
 
+/* Whether a schema rules out a JSON object; if `is_part`, whatever members are added to it. */
+typedef bool schema_test(json_object *schema, const buffer *object, bool is_part);
+
 typedef struct call_reading {
     scanner scan;
     const call_markup *row;
     json_object *tools;
-    span name;        /* empty until it is known */
+    schema_test *rules_out; /* a strict tool's call is malformed unless it fits its schema */
+    span name;              /* empty until it is known */
     buffer arguments; /* the JSON so far, which never has the closing brace; the caller frees it */
 } call_reading;
 
@@ -155,7 +173,8 @@ typedef struct answer_format {
     bool after_tag; /* the prompt opened the reasoning */
     text_stops in_reasoning, in_content;
     json_object *tools;
-    buffer marks; /* what berth_parser_marks gives */
+    schema_test *rules_out; /* the caller sets it, since schemas are src/grammar's to judge */
+    buffer marks;           /* what berth_parser_marks gives */
 } answer_format;
 
 /* After a success, the caller frees `format`. */

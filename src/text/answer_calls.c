@@ -2,6 +2,25 @@
  * read again from its start, and then gives the same arguments with more after them. */
 #include "text/answer.h"
 
+/* ---- Strict tools ---------------------------------------------------------------------------- */
+
+/* Whether the call is of a strict tool, whose schema rules out the arguments from `start` on. The
+ * byte there is their opening brace, or the comma before one of them. */
+static bool breaks_schema(call_reading *self, size_t start, bool is_part) {
+    json_object *function = tools_find(self->tools, self->name);
+    if (!tool_is_strict(function) || self->arguments.failed)
+        return false;
+    buffer object = {0};
+    buffer_append_text(&object, "{");
+    buffer_append(&object, self->arguments.data + start + 1, self->arguments.length - start - 1);
+    buffer_append_text(&object, "}");
+    self->arguments.failed = object.failed;
+    bool breaks =
+        !object.failed && self->rules_out(json_member(function, "parameters"), &object, is_part);
+    buffer_free(&object);
+    return breaks;
+}
+
 /* ---- JSON ------------------------------------------------------------------------------------ */
 
 static void scan_json_arguments(call_reading *self) {
@@ -56,8 +75,7 @@ static void scan_object(call_reading *self) {
 /* ---- Tagged values --------------------------------------------------------------------------- */
 
 static span scan_name_before(scanner *scan, const char *closer) {
-    const char *first = closer ? closer + strspn(closer, " \n") : "";
-    span name = scan_name(scan, (char[]){first[0], '\0'});
+    span name = scan_name(scan, mark_stop(closer, (char[2]){0}));
     scan_expect(scan, closer);
     return name;
 }
@@ -120,6 +138,23 @@ static unsigned kind_begun_by(char letter) {
     }
 }
 
+/* Takes a list or an object in JSON, with its closing tag, since its strings may hold markup. The
+ * value is empty until it is whole. */
+static bool accept_json_value(scanner *scan, const call_markup *row, unsigned kinds, span *value) {
+    scanner probe = *scan;
+    scan_blanks(&probe);
+    if (!scan_has_more(&probe) ||
+        !(kind_begun_by(probe.text.data[probe.at]) & kinds & (VALUE_LIST | VALUE_OBJECT)))
+        return false;
+    span json = scan_json(&probe);
+    scan_expect(&probe, row->value_close);
+    if (probe.verdict == MALFORMED || (probe.verdict == UNFINISHED && probe.ended))
+        return false;
+    *value = span_cut(json, 0, probe.verdict == VALID ? json.length : 0);
+    *scan = probe;
+    return true;
+}
+
 /* Appends the literal that the value spells, if it is one of `kinds`. UNFINISHED means that the
  * value may yet become one. After a whole value comes a byte of markup, which ends a number. */
 static verdict put_literal(buffer *out, span value, bool whole, unsigned kinds) {
@@ -162,11 +197,18 @@ static void scan_tagged_arguments(call_reading *self) {
         unsigned kinds = scan_literal_kinds(self, function, key);
         if (scan->verdict != VALID)
             return;
-        buffer_format(out, "%s\"%.*s\": ", out->length > 0 ? ", " : "{", (int)key.length, key.data);
-        bool closed = false;
-        span value = scan_bare_text(scan, self->row, &closed);
+        size_t start = out->length;
+        buffer_format(out, "%s\"%.*s\": ", start > 0 ? ", " : "{", (int)key.length, key.data);
+        size_t after_key = out->length;
+        span value;
+        bool closed = accept_json_value(scan, self->row, kinds, &value);
+        if (!closed)
+            value = scan_bare_text(scan, self->row, &closed);
         bool whole = scan->verdict == VALID;
-        if (put_literal(out, value, whole, kinds) == MALFORMED) {
+        verdict literal = put_literal(out, value, whole, kinds);
+        /* Where a string or a number over 10 may stand, 7 is a string. */
+        if (literal == MALFORMED || (literal == VALID && breaks_schema(self, start, true))) {
+            buffer_truncate(out, after_key);
             buffer_append_text(out, "\"");
             append_escaped(out, value);
             buffer_append_text(out, whole ? "\"" : "");
@@ -191,6 +233,12 @@ static void begin_empty_arguments(call_reading *self) {
         buffer_append_text(&self->arguments, "{");
 }
 
+static void end_call(call_reading *self) {
+    begin_empty_arguments(self);
+    if (self->scan.verdict == VALID && breaks_schema(self, 0, false))
+        scan_refuse(&self->scan);
+}
+
 void scan_call(call_reading *self) {
     scanner *scan = &self->scan;
     call_syntax syntax = self->row->syntax;
@@ -211,13 +259,13 @@ void scan_call(call_reading *self) {
     /* JSON shows its own end, and the closing tag may have been the request's stop. */
     if ((syntax != CALL_OBJECT && syntax != CALL_JSON) || !scan_at_end(scan))
         scan_expect(scan, self->row->close);
-    begin_empty_arguments(self);
+    end_call(self);
 }
 
 void scan_call_message(call_reading *self) {
     if (self->row->syntax == CALL_OBJECT) {
         scan_object(self);
-        begin_empty_arguments(self);
+        end_call(self);
         return;
     }
     static const span recipient = {"to=", 3};
@@ -229,4 +277,5 @@ void scan_call_message(call_reading *self) {
     if (self->name.length == 0)
         scan_refuse(&self->scan);
     scan_json_arguments(self);
+    end_call(self);
 }

@@ -11,11 +11,6 @@ bool prompt_ends_in(span prompt, const char *tag) {
            span_is(span_cut(prompt, prompt.length - strlen(tag), prompt.length), tag);
 }
 
-static bool is_word(json_object *value, const char *word) {
-    return json_object_is_type(value, json_type_string) &&
-           strcmp(json_object_get_string(value), word) == 0;
-}
-
 const reasoning_markup *reasoning_opened_by(span prompt) {
     const reasoning_markup *row = NULL;
     for (size_t i = 0; (row = markup_reasoning_at(i)); i++)
@@ -38,7 +33,7 @@ static stage choose_first_stage(const reasoning_markup *row, json_object *reques
     if (!json_object_get_boolean(continued))
         return row->messages ? STAGE_HEADER : STAGE_OPENING;
     bool names_field = json_object_is_type(continued, json_type_string);
-    return names_field && !is_word(continued, "content") ? STAGE_REASONING : STAGE_CONTENT;
+    return names_field && !json_is_word(continued, "content") ? STAGE_REASONING : STAGE_CONTENT;
 }
 
 static void add_stop(text_stops *stops, const char *mark, stop_kind kind) {
@@ -109,7 +104,7 @@ static berth_status read_request(const berth_chat *chat, json_object *request, s
     TRY(reader.status);
     bool has_tools = json_length(tools) > 0;
     markup found = source ? markup_of_source(source) : chat_choose(chat, has_tools)->markup;
-    if (!has_tools || is_word(json_member(request, "tool_choice"), "none"))
+    if (!has_tools || json_is_word(json_member(request, "tool_choice"), "none"))
         found.calls = NULL;
     else if (!found.calls)
         return fail(error, BERTH_UNSUPPORTED,

@@ -103,7 +103,7 @@ static void scan_key(scanner *self, literal_style style, bool is_keyword, buffer
     if (equals || !accept_string(self, style, out)) {
         if (!is_keyword && style == LITERAL_PYTHON)
             scan_refuse(self);
-        span key = scan_name(self, equals ? "=,()[]{}'" : ":,[]{}");
+        span key = scan_name(self, equals ? PYTHON_KEY_STOPS : GEMMA_KEY_STOPS);
         if (self->verdict == VALID)
             buffer_format(out, "\"%.*s\"", (int)key.length, key.data);
     }

@@ -67,6 +67,13 @@ span mark_head(const char *mark) {
     return (span){mark, 1 + strcspn(mark + 1, " \n<[")};
 }
 
+const char *mark_stop(const char *mark, char stop[2]) {
+    stop[0] = stop[1] = '\0';
+    if (mark)
+        stop[0] = mark[strspn(mark, " \n")];
+    return stop;
+}
+
 span scan_name(scanner *self, const char *stops) {
     scan_blanks(self);
     size_t start = self->at, end = start;
@@ -84,6 +91,12 @@ span scan_name(scanner *self, const char *stops) {
     if (end == start)
         scan_refuse(self);
     return span_cut(self->text, start, self->verdict == VALID ? end : start);
+}
+
+bool name_is_readable(const char *name, const char *stops) {
+    /* The name's NUL ends it, as markup would. */
+    scanner scan = {.text = {name, strlen(name) + 1}};
+    return scan_name(&scan, stops).length == strlen(name) && scan.verdict == VALID;
 }
 
 static void scan_escape(scanner *self) {

@@ -233,6 +233,7 @@ static bool read_call(progress *self, const answer_format *format, span *rest, b
     call_reading call = {.scan = {.text = *rest, .ended = last},
                          .row = format->markup.calls,
                          .tools = format->tools,
+                         .rules_out = format->rules_out,
                          .name = {"", 0}};
     bool is_message = self->entry == ENTRY_HEADER;
     bool is_call = is_message || scan_entry(&call.scan, call.row, self->entry);

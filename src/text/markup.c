@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/json_text.h"
 #include "base/sizes.h"
 
 /* DeepSeek-V3.2 and later. `gap` goes before each tag's name. */
@@ -109,13 +108,14 @@ static const message_markup harmony = {
 
 static const message_markup muse = {
     "<|start|>assistant", {"<|message|>"}, {"<|eom|>", "<|eot|>"},
-    .reasoning_sign = "to=self<|message|>"};
+    .reasoning_sign = "to=self<|message|>", .name_open = " to=", .name_close = "<|message|>"};
 
 static const message_markup inkling = {
     "<|message_model|>",
     {"<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"},
     {"<|end_message|>"},
-    .reasoning_sign = "<|content_thinking|>", .call_sign = "<|content_invoke_tool_json|>"};
+    .reasoning_sign = "<|content_thinking|>", .call_sign = "<|content_invoke_tool_json|>",
+    .name_open = ""};
 
 static const reasoning_markup reasoning_markups[] = {
     {"openai_gptoss", {"<|channel|>", "<|message|>"},
@@ -178,37 +178,4 @@ markup markup_of_template(const jinja_template *template) {
 
 markup markup_of_source(const char *source) {
     return choose((template_text){.source = source});
-}
-
-static void write_part(buffer *out, const char *part) {
-    if (part)
-        buffer_append_text(out, part);
-}
-
-void markup_write_call_start(const call_markup *row, const char *name, size_t index, buffer *out) {
-    if (index > 0 && row->one_in_list)
-        write_part(out, row->list_close);
-    if (index > 0)
-        write_part(out, row->separator);
-    if (index == 0 || row->one_in_list)
-        write_part(out, row->list_open);
-    write_part(out, row->open);
-    if (row->syntax == CALL_OBJECT) {
-        buffer_append_text(out, "{\"name\": ");
-        emit_text(out, name);
-        buffer_format(out, ", \"%s\": ", row->arguments_key);
-        return;
-    }
-    write_part(out, row->name_prefix);
-    write_part(out, name);
-    for (const char *letter = row->name_close; letter && *letter; letter++)
-        if (*letter == '#')
-            buffer_format(out, "%zu", index);
-        else
-            buffer_append(out, letter, 1);
-}
-
-void markup_write_call_end(const call_markup *row, buffer *out) {
-    write_part(out, row->syntax == CALL_OBJECT ? "}" : NULL);
-    write_part(out, row->close);
 }

@@ -6,7 +6,6 @@
 #ifndef BERTH_TEXT_MARKUP_H
 #define BERTH_TEXT_MARKUP_H
 
-#include "base/buffer.h"
 #include "text/jinja/jinja.h"
 
 typedef enum call_syntax {
@@ -50,6 +49,7 @@ typedef struct message_markup {
     const char *header_ends[3];
     const char *ends[3];
     const char *reasoning_sign, *call_sign; /* in the header; any other message is content */
+    const char *name_open, *name_close; /* around the tool's name, in a header before its call */
 } message_markup;
 
 typedef struct reasoning_markup {
@@ -71,12 +71,5 @@ markup markup_of_source(const char *source);
 /* The rows, one by one; NULL past the last. */
 const reasoning_markup *markup_reasoning_at(size_t index);
 const call_markup *markup_calls_at(size_t index);
-
-/* To make a model write a call: all that comes before the arguments of the answer's call number
- * `index`, from the end of the call before it, and all that comes after them. `list_close` follows
- * the last call. The arguments are a JSON object, the tagged values, or what Python's and Gemma's
- * brackets hold. */
-void markup_write_call_start(const call_markup *row, const char *name, size_t index, buffer *out);
-void markup_write_call_end(const call_markup *row, buffer *out);
 
 #endif

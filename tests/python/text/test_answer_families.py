@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import jinja2
+import jsonschema
 import pytest
 from support.chat_templates import Chat, assistant, model, reference, tool_call, tool_result, user
 from support.markup import PROPERTIES, Parser
@@ -154,6 +155,63 @@ def dsml(outer):
 def test_answers_that_no_template_here_writes(tmp_path, signs, text, reasoning, content, calls):
     expected = (reasoning, content, [("weather", {"days": 3})] * calls)
     assert read(Chat(tmp_path), "", text, chat_template=signs) == expected
+
+
+SMALL = {"type": "integer", "minimum": 3, "maximum": 7}
+STRICT = {
+    "properties": {
+        "a": {"$ref": "#/$defs/small"},
+        "b": {"type": "array", "prefixItems": [{"const": None}], "items": SMALL, "maxItems": 2},
+        "c": {
+            "oneOf": [
+                SMALL,
+                {"type": "integer", "multipleOf": 2},
+                {"type": "string", "pattern": "^x"},
+            ]
+        },
+    },
+    "required": ["a"],
+    "additionalProperties": {"type": "boolean"},
+    "maxProperties": 3,
+    "$defs": {"small": SMALL},
+}
+
+
+@pytest.mark.parametrize(
+    ("signs", "shape"),
+    [
+        (LLAMA, '{{ "parameters": {}, "name": "f"}}'),
+        (HARMONY, " to=functions.f<|message|>{}"),
+        (KIMI, f"<|tool_call_begin|>f:0{KIMI}{{}}<|tool_call_end|>"),
+    ],
+)
+def test_a_call_of_a_strict_tool_counts_only_if_it_fits_the_schema(tmp_path, signs, shape):
+    chat, generator, fitted = Chat(tmp_path), random.Random(0), 0
+    values = [3, 4, 8, 9, True, None, "xy", "yx", [], [None, 3], [3], [None, 2], [None, 3, 3]]
+    for _ in range(300):
+        keys = generator.sample("bcde", generator.randint(0, 3))
+        arguments = {"a": 5} if generator.random() < 0.8 else {}
+        arguments |= {key: generator.choice(values) for key in keys}
+        fits = jsonschema.Draft202012Validator(STRICT).is_valid(arguments)
+        text, strict = shape.format(json.dumps(arguments)), generator.random() < 0.9
+        tools = [{"name": "f", "parameters": STRICT, "strict": strict}]
+        expected = ("", "", [("f", arguments)]) if fits or not strict else ("", text, [])
+        assert read(chat, "", text, chat_template=signs, tools=tools) == expected
+        fitted += fits
+    assert 50 < fitted < 250
+
+
+def test_a_tagged_value_is_read_as_its_schema_allows(tmp_path):
+    schema = {"properties": {"a": {"anyOf": [SMALL, {"type": "string"}]}, "b": {"type": "array"}}}
+    request = {"chat_template": "<tool_call></arg_key><arg_value>"}
+    request["tools"] = [{"name": "f", "parameters": schema, "strict": True}]
+    for key, written, value in [
+        ("a", "3", 3),
+        ("a", "2", "2"),
+        ("b", '["</arg_value></tool_call>"]', ["</arg_value></tool_call>"]),
+    ]:
+        text = f"<tool_call>f<arg_key>{key}</arg_key><arg_value>{written}</arg_value></tool_call>"
+        assert read(Chat(tmp_path), "", text, **request) == ("", "", [("f", {key: value})])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 
 bool turn_is(const translation *self, const char *role) {
     json_object *own = json_member(self->turn, "role");
-    return own && strcmp(json_object_get_string(own), role) == 0;
+    return json_is_word(own, role);
 }
 
 static void end_turn(translation *self) {
