@@ -19,7 +19,8 @@ typedef struct rendering {
     jinja_items messages;  /* as the request gave them */
     jinja_value continued; /* the field of the last message to leave open, or absent */
     chat_dialect dialect;
-    bool knows_tool; /* the role */
+    bool knows_tool;  /* the role */
+    bool wants_calls; /* there are tools, and tool_choice is not "none" */
     jinja_span text;
 } rendering;
 
@@ -103,6 +104,9 @@ static void read_request(jinja_context *context, rendering *job) {
               read_objects(context, request, "documents"));
     jinja_add(context, &job->variables, jinja_word("add_generation_prompt"),
               jinja_given(prompt) ? prompt : jinja_boolean(!jinja_truth(continued)));
+    jinja_value choice = jinja_get(context, request.table, jinja_word("tool_choice"));
+    job->wants_calls =
+        jinja_truth(tools) && !(choice.kind == JINJA_STRING && jinja_is(choice.text, "none"));
     add_variables(context, job, request);
     job->template = choose_template(context, job->chat, request, jinja_truth(tools));
     job->dialect.knows_developer = jinja_has_literal(job->template, "developer");
@@ -221,10 +225,27 @@ static void require_every_message(jinja_context *context, rendering *job) {
     }
 }
 
+/* DeepSeek-V3's template writes calls, but never tells the model of its tools. Others do so only in
+ * some chats. So the chat is rendered again without them: a failure then shows that they count. */
+static void require_tools(jinja_context *context, rendering *job) {
+    rendering bare = *job;
+    jinja_set(context, &bare.variables, jinja_word("tools"), jinja_none());
+    berth_status status = jinja_protect(context, render_prompt, &bare);
+    if (status != BERTH_OK || bare.text.length != job->text.length ||
+        !jinja_starts_with(bare.text, job->text))
+        return;
+    error_set(&context->error, BERTH_UNSUPPORTED,
+              "the request has tools, but the chat template leaves them out of the prompt; give a "
+              "template that writes them with --chat-template, or set tool_choice to \"none\"");
+    jinja_throw(context);
+}
+
 static void answer(jinja_context *context, void *argument) {
     read_request(context, argument);
     render_in_either_dialect(context, argument);
     require_every_message(context, argument);
+    if (((rendering *)argument)->wants_calls)
+        require_tools(context, argument);
 }
 
 berth_status berth_chat_render_within(const berth_chat *chat, const char *json, size_t json_length,

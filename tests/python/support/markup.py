@@ -6,6 +6,7 @@ import json
 from support.native import abi, call, library
 
 TURNS = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}<|turn|>{{ message.role }}\n"
     "{% if message.reasoning_content %}THOUGHT{% endif %}{{ message.content }}"
     "{% for call in message.tool_calls or [] %}CALL{% endfor %}<|end|>\n{% endfor %}"

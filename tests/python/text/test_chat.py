@@ -48,8 +48,16 @@ def normalized(chat, message):
 def test_template_sources_have_an_order(tmp_path, files, without_tools, with_tools):
     chat = model(tmp_path, files)
     assert chat.render() == chat.render(tools=[]) == without_tools
-    assert chat.render(tools=TOOLS) == with_tools
-    assert chat.render(tools=TOOLS, chat_template="request") == "request"
+    assert chat.render(tools=TOOLS, tool_choice="none") == with_tools
+    assert chat.render(tools=TOOLS, tool_choice="none", chat_template="request") == "request"
+
+
+def test_a_template_that_leaves_the_tools_out_is_named(chat):
+    assert "leaves them out" in failure(lambda: chat.render(tools=TOOLS), Status.UNSUPPORTED)
+    moody = {"tools": TOOLS, "chat_template": "{{ tools[0].function.name if messages[1] }}"}
+    assert chat.render([user("Hi")] * 2, **moody) == "weather"
+    assert "leaves them out" in failure(lambda: chat.render(**moody), Status.UNSUPPORTED)
+    assert chat.render(tools=TOOLS, chat_template="{{ tools | length }}") == "1"
 
 
 @pytest.mark.parametrize("files", [{}, {CONFIG: {}}, {TOOL_USE: "tools"}])

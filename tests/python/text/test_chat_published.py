@@ -141,6 +141,9 @@ def assert_agreement(name, source, chat, messages, options):
     if dropped and isinstance(theirs, str):
         assert messages[int(dropped[1])]["content"] not in theirs, (name, options)
         return
+    if "leaves them out" in str(ours) and isinstance(theirs, str):
+        assert TOOLS[0]["function"]["description"] not in theirs, (name, options)
+        ours = outcome(chat, messages, options | {"tool_choice": "none"})
     if isinstance(theirs, str):
         assert ours == theirs, (name, options)
         return
@@ -157,6 +160,18 @@ def test_published_templates_render_or_raise_as_in_transformers(published, messa
             assert_agreement(name, source, chat, messages, options)
 
 
+def test_deepseeks_templates_are_found_to_drop_tools(published):
+    refused = [
+        name
+        for name, _, chat in published
+        if "leaves them out" in str(outcome(chat, None, OPTIONS[3]))
+    ]
+    assert [name for name in refused if "deepseek" in name] == [
+        name for name, *_ in published if "deepseek" in name
+    ]
+    assert refused and not [name for name in refused if "qwen" in name.lower()]
+
+
 def test_api_shapes_render_like_plain_messages(published):
     parts = [{"type": "text", "text": "Wea"}, {"type": "text", "text": "ther?"}]
     calling = assistant("", tool_calls=CALLS[:1])
@@ -170,7 +185,7 @@ def test_api_shapes_render_like_plain_messages(published):
     for name, source, chat in published:
         ours, theirs = on_one_day(
             lambda chat=chat, source=source: (
-                chat.render(from_api, tools=TOOLS),
+                chat.render(from_api, tools=TOOLS, tool_choice="none"),
                 expected(source, plain, {"tools": TOOLS}),
             )
         )
@@ -195,7 +210,9 @@ def test_a_very_long_conversation_is_within_the_limits(published):
         assistant("Done."),
     ]
     for name, _, chat in published:
-        assert chat.render(turn * 500, tools=TOOLS).count("word") == 400 * 500, name
+        assert (
+            chat.render(turn * 500, tools=TOOLS, tool_choice="none").count("word") == 400 * 500
+        ), name
 
 
 @pytest.mark.slow
