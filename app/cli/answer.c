@@ -19,11 +19,34 @@ static void note_interrupt(int number) {
     interrupted = true;
 }
 
-static berth_status follow(berth_request *request, double start, bool shown, answer *result,
-                           berth_error *error) {
+/* Adds what is new in `text` to `kept`, and prints it on `stream`, unless that is NULL. */
+static berth_status take_text(buffer *kept, const char *text, size_t length, FILE *stream,
+                              berth_error *error) {
+    size_t seen = kept->length;
+    if (length <= seen)
+        return BERTH_OK;
+    buffer_append(kept, text + seen, length - seen);
+    if (stream)
+        output_model_text(stream, text + seen, length - seen);
+    return kept->failed ? fail_memory(error, "the answer") : output_flush(error);
+}
+
+static berth_status take_parts(answer *result, const berth_answer *parts, bool shown,
+                               berth_error *error) {
+    TRY(take_text(&result->reasoning, parts->reasoning, parts->reasoning_length,
+                  shown ? stderr : NULL, error));
+    if (shown && parts->reasoning_length > 0 && result->text.length == 0 &&
+        parts->content_length > 0)
+        fputs("\n\n", stderr);
+    return take_text(&result->text, parts->content, parts->content_length, shown ? stdout : NULL,
+                     error);
+}
+
+static berth_status follow(berth_request *request, berth_parser *parser, double start, bool shown,
+                           answer *result, berth_error *error) {
     berth_reply reply = {.size = sizeof reply};
     berth_sample sample = {.size = sizeof sample};
-    while (!reply.ended) {
+    for (size_t parsed = 0; !reply.ended; parsed = sample.text_length) {
         if (interrupted)
             berth_request_cancel(request);
         berth_request_wait_for_news(request, reply.news, poll_seconds);
@@ -39,16 +62,12 @@ static berth_status follow(berth_request *request, double start, bool shown, ans
         }
         result->decode_seconds = elapsed - result->prefill_seconds;
 
-        size_t seen = result->text.length;
-        if (sample.text_length <= seen)
-            continue;
-        buffer_append(&result->text, sample.text + seen, sample.text_length - seen);
-        if (result->text.failed)
-            return fail_memory(error, "the answer");
-        if (shown) {
-            output_model_text(sample.text + seen, sample.text_length - seen);
-            TRY(output_flush(error));
-        }
+        berth_answer parts = {
+            .size = sizeof parts, .content = sample.text, .content_length = sample.text_length};
+        if (parser)
+            TRY(berth_parser_feed(parser, 0, sample.text + parsed, sample.text_length - parsed,
+                                  reply.ended, &parts, error));
+        TRY(take_parts(result, &parts, shown, error));
     }
     result->finish = sample.finish;
     result->tokens = sample.token_count;
@@ -62,7 +81,9 @@ berth_status answer_generate(berth_engine *engine, const prompt *question,
     *result = (answer){0};
     double start = clock_seconds();
     berth_request *request = NULL;
-    TRY(berth_submit(engine, question->tokens, question->count, sampling, &request, error));
+    berth_sampling rules = *sampling;
+    rules.kept_special = question->parser ? berth_parser_marks(question->parser) : NULL;
+    TRY(berth_submit(engine, question->tokens, question->count, &rules, &request, error));
 
     /* SA_RESETHAND: a second Ctrl-C ends the program, even in the middle of a long step. */
     struct sigaction catching = {.sa_handler = note_interrupt,
@@ -73,14 +94,21 @@ berth_status answer_generate(berth_engine *engine, const prompt *question,
     /* A shell makes its background jobs ignore Ctrl-C, which is then meant for another program. */
     if (before.sa_handler != SIG_IGN)
         sigaction(SIGINT, &catching, NULL);
-    berth_status status = follow(request, start, shown, result, error);
+    berth_status status = follow(request, question->parser, start, shown, result, error);
     sigaction(SIGINT, &before, NULL);
     result->interrupted = interrupted;
     berth_request_close(request);
 
+    if (shown && result->reasoning.length > 0 && result->text.length == 0)
+        fputc('\n', stderr);
     if (shown)
         putchar('\n');
     return status == BERTH_OK ? output_flush(error) : status;
+}
+
+void answer_free(answer *self) {
+    buffer_free(&self->text);
+    buffer_free(&self->reasoning);
 }
 
 void answer_print_speed(const answer *self, const prompt *question) {

@@ -49,6 +49,13 @@ void conversation_close(conversation *self) {
     *self = (conversation){0};
 }
 
+void prompt_release(prompt *self) {
+    berth_free(self->tokens);
+    berth_parser_close(self->parser);
+    self->tokens = NULL;
+    self->parser = NULL;
+}
+
 /* The two encoders leave out the `skipped` oldest messages after the system's. */
 
 static berth_status encode_chat(const conversation *self, size_t skipped, prompt *next,
@@ -75,6 +82,9 @@ static berth_status encode_chat(const conversation *self, size_t skipped, prompt
     if (status == BERTH_OK)
         status =
             berth_encode(self->tokenizer, text, length, false, &next->tokens, &next->count, error);
+    if (status == BERTH_OK)
+        status = berth_parser_open(self->chat, request.data, request.length, text, length, 1,
+                                   &next->parser, error);
     berth_free(text);
     buffer_free(&request);
     return status;
@@ -112,12 +122,12 @@ static berth_status fit(const conversation *self, size_t context, size_t room, p
     size_t old_turns = (json_length(self->messages) - self->first_turn) / 2;
     for (size_t forgotten = 0;; forgotten++) {
         *next = (prompt){.forgotten_turns = forgotten};
-        TRY(encode(self, 2 * forgotten, next, error));
+        berth_status status = encode(self, 2 * forgotten, next, error);
         bool alone = forgotten == old_turns;
-        if (next->count + (alone ? 1 : room) <= context)
+        if (status == BERTH_OK && next->count + (alone ? 1 : room) <= context)
             return BERTH_OK;
-        berth_free(next->tokens);
-        next->tokens = NULL;
+        prompt_release(next);
+        TRY(status);
         if (alone)
             return fail(error, BERTH_INVALID,
                         "the prompt has %zu tokens, but with its answer it must fit in a context "
@@ -137,7 +147,13 @@ berth_status conversation_ask(conversation *self, const char *question, size_t l
     return status;
 }
 
-berth_status conversation_add_answer(conversation *self, const char *answer, size_t length,
-                                     berth_error *error) {
-    return add_message(self, "assistant", length ? answer : "", length, error);
+berth_status conversation_add_answer(conversation *self, const buffer *content,
+                                     const buffer *reasoning, berth_error *error) {
+    TRY(add_message(self, "assistant", content->length ? content->data : "", content->length,
+                    error));
+    json_object *added = json_object_array_get_idx(self->messages, json_length(self->messages) - 1);
+    if (reasoning->length > 0 &&
+        !add_member(added, "reasoning_content", json_object_new_string(reasoning->data)))
+        return fail_memory(error, "a message");
+    return BERTH_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef BERTH_CLI_CONVERSATION_H
 #define BERTH_CLI_CONVERSATION_H
 
+#include "base/buffer.h"
 #include "base/json.h"
 #include "berth.h"
 
@@ -13,11 +14,14 @@ typedef struct conversation {
 } conversation;
 
 typedef struct prompt {
-    int32_t *tokens; /* released with berth_free */
+    int32_t *tokens;
     size_t count;
+    berth_parser *parser;   /* for its answer; NULL for plain text */
     size_t forgotten_turns; /* to make it fit */
     bool lacks_template;    /* one was wanted, but it is plain text */
 } prompt;
+
+void prompt_release(prompt *self);
 
 /* Uses a chat template, unless `template` is NULL or there is none. `system` may be NULL. Set
  * `tokenizer` before the first question, and close `self` even after a failure. */
@@ -31,7 +35,7 @@ void conversation_close(conversation *self);
 berth_status conversation_ask(conversation *self, const char *question, size_t length,
                               size_t context, size_t room, prompt *next, berth_error *error);
 
-berth_status conversation_add_answer(conversation *self, const char *answer, size_t length,
-                                     berth_error *error);
+berth_status conversation_add_answer(conversation *self, const buffer *content,
+                                     const buffer *reasoning, berth_error *error);
 
 #endif

@@ -55,10 +55,9 @@ static berth_status respond(chat *self, const prompt *question, berth_error *err
         if (result.finish == BERTH_LENGTH && result.tokens < self->sampling.max_tokens)
             notice("the answer was cut off where the context of %zu tokens ends", context);
         answer_print_speed(&result, question);
-        status =
-            conversation_add_answer(&self->history, result.text.data, result.text.length, error);
+        status = conversation_add_answer(&self->history, &result.text, &result.reasoning, error);
     }
-    buffer_free(&result.text);
+    answer_free(&result);
     /* SIGINT is raised again, since a shell script stops at Ctrl-C only if its child dies of the
      * signal. */
     if (result.interrupted && !self->interactive)
@@ -85,7 +84,7 @@ static berth_status take_turn(chat *self, const char *text, size_t length, berth
         notice("the context of %zu tokens is full: forgot the oldest %zu turn%s", context,
                question.forgotten_turns, question.forgotten_turns == 1 ? "" : "s");
     status = respond(self, &question, error);
-    berth_free(question.tokens);
+    prompt_release(&question);
     return status;
 }
 

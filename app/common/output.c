@@ -32,11 +32,11 @@ berth_status output_flush(berth_error *error) {
     return ferror(stdout) ? fail(error, BERTH_IO, "can't write to standard output") : BERTH_OK;
 }
 
-void output_model_text(const char *text, size_t length) {
+void output_model_text(FILE *stream, const char *text, size_t length) {
     if (length == 0)
         return;
-    if (!isatty(STDOUT_FILENO)) {
-        fwrite(text, 1, length, stdout);
+    if (!isatty(fileno(stream))) {
+        fwrite(text, 1, length, stream);
         return;
     }
     const unsigned char *bytes = (const unsigned char *)text;
@@ -45,9 +45,9 @@ void output_model_text(const char *text, size_t length) {
         bool high_control = bytes[i] == 0xc2 && i + 1 < length && bytes[i + 1] < 0xa0;
         bool low_control = bytes[i] < ' ' && bytes[i] != '\n' && bytes[i] != '\t';
         if (!high_control && !low_control && bytes[i] != 0x7f)
-            putchar(bytes[i]);
+            fputc(bytes[i], stream);
         else if (bytes[i] != '\r')
-            fputs("\uFFFD", stdout);
+            fputs("\uFFFD", stream);
         i += high_control;
     }
 }

@@ -2,6 +2,8 @@
 #ifndef BERTH_COMMON_OUTPUT_H
 #define BERTH_COMMON_OUTPUT_H
 
+#include <stdio.h>
+
 #include "base/json.h"
 #include "berth.h"
 
@@ -13,7 +15,7 @@ berth_status output_flush(berth_error *error);
 
 /* Prints whole UTF-8 characters that a model wrote. A terminal gets no control character but
  * newline and tab, so that a model can't send it commands; a pipe gets every byte. */
-void output_model_text(const char *text, size_t length);
+void output_model_text(FILE *stream, const char *text, size_t length);
 
 /* Returned by value, so that a call can be an argument of printf. */
 typedef struct phrase {

@@ -52,8 +52,8 @@ static berth_status ask(drill *self, conversation *chat, json_object *reply, ber
         status = fail(error, BERTH_CONFLICT, "interrupted");
     put_text(reply, "question", question);
     put_text(reply, "answer", result.text.data ? result.text.data : "");
-    buffer_free(&result.text);
-    berth_free(asked.tokens);
+    answer_free(&result);
+    prompt_release(&asked);
     return status;
 }
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tty
 
+import tokenizers
 from support.checkpoints import write_json
 from support.command import (
     MOE,
@@ -15,6 +16,7 @@ from support.command import (
     copy_of,
     start,
 )
+from support.completions import Scripted
 
 
 def prompt_lengths(stderr):
@@ -137,3 +139,17 @@ def test_control_c_ends_a_script(reciter):
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=PATIENCE)
     assert process.returncode == -signal.SIGINT
+
+
+def test_run_gives_reasoning_and_answer_without_their_markup(tmp_path):
+    script = ["<go>", "<|channel|>", "analysis<|message|>Hm<|end|>", "<|start|>"]
+    scripted = Scripted(tmp_path, {"": [*script, "assistant<|channel|>final<|message|>Yes"]})
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<go>", "<|channel|>", "<|start|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    turns = "{% for m in messages %}{{ m.thinking }}{{ m.content }}{% endfor %}"
+    (scripted.folder / "chat_template.jinja").write_text(turns + "<|channel|><|message|><go>")
+    result = berth("run", tmp_path, text="a\nb\n")
+    assert result.stdout == "Yes\nYes\n" and "Hm\n\n[prompt" in result.stderr
+    first, second = prompt_lengths(result.stderr)
+    assert second - first == len("HmYesb")
