@@ -103,10 +103,6 @@ def _check(trainer: Trainer) -> None:
         raise invalid(f"Berth serves GRPOTrainer and RLOOTrainer, but not {type(trainer).__name__}")
     if args.use_vllm:
         raise invalid("use_vllm is set, so the trainer already has an engine; leave it off")
-    if args.vllm_structured_outputs_regex is not None:
-        raise invalid(
-            "vllm_structured_outputs_regex is set, but TRL would train on logprobs without its mask"
-        )
     if not _corrects(trainer):
         return
     if args.repetition_penalty != 1:
@@ -134,9 +130,14 @@ def _sampling(trainer: Trainer) -> SamplingParams:
         "logprobs_mode": "processed_logprobs",
         "detokenize": False,
     }
-    params = SamplingParams(**settings | (args.generation_kwargs or {}))
-    # Given the tokens that a filter left, the trainer normalizes over the same ones as the engine.
-    filtered = params.top_p < 1 or params.top_k > 0 or params.min_p > 0
+    settings |= args.generation_kwargs or {}
+    if args.vllm_structured_outputs_regex is not None:  # it wins, as in TRL
+        settings["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
+    params = SamplingParams(**settings)
+    # Given the tokens that filters and constraints left, the trainer normalizes over the same ones
+    # as the engine.
+    constrained = bool(params.structured_outputs or params.allowed_token_ids or params.bad_words)
+    filtered = params.top_p < 1 or params.top_k > 0 or params.min_p > 0 or constrained
     params.return_sampling_mask = filtered and params.temperature > 0 and _corrects(trainer)
     return params
 

@@ -141,6 +141,13 @@ def test_the_trainer_normalizes_over_the_tokens_that_filters_left(rl, folder):
     passes(*rl.agreement([run]))
 
 
+def test_the_trainer_normalizes_over_the_tokens_that_a_regex_left(rl, folder):
+    run = rl.on_berth(folder, 0, 2, vllm_structured_outputs_regex="[a-c]{3}[x-z]+")
+    for tokens in run.completions[0]:
+        assert set(tokens[:3]) <= {0, 1, 2} and set(tokens[3:]) <= {23, 24, 25, 26}
+    passes(*rl.agreement([run]))
+
+
 def test_a_group_whose_masks_would_not_fit_one_request_is_cut(rl, folder, llm, monkeypatch):
     trainer = rl.grpo.make_trainer(folder, 0, 1, top_p=0.9)
     room = 3 * trainer.args.max_completion_length * trainer.model.config.vocab_size
@@ -152,7 +159,7 @@ def test_a_group_whose_masks_would_not_fit_one_request_is_cut(rl, folder, llm, m
 
 @pytest.mark.parametrize(
     "changes",
-    [{"repetition_penalty": 1.1}, {"vllm_structured_outputs_regex": "a+"}, {"loss_type": "vespo"}],
+    [{"repetition_penalty": 1.1}, {"loss_type": "vespo"}],
 )
 def test_a_setting_that_would_train_wrongly_is_refused(rl, folder, llm, changes):
     trainer = rl.grpo.make_trainer(folder, 0, 1, **changes)
