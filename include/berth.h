@@ -131,7 +131,8 @@ BERTH_API const char *berth_chat_describe(const berth_chat *chat);
 /* Renders the model's chat template; the caller frees `*text`. `json` is an object with
  * `messages`, and optionally `tools`, `documents`, `add_generation_prompt` (default true),
  * `continue_final_message`, `chat_template` and `chat_template_kwargs`.
- * BERTH_NOT_FOUND if the model has no template and none is given. */
+ * BERTH_NOT_FOUND if the model has no template and none is given. BERTH_UNSUPPORTED if the template
+ * leaves the tools out, unless `tool_choice` is "none". */
 BERTH_API berth_status berth_chat_render(const berth_chat *chat, const char *json,
                                          size_t json_length, char **text, size_t *length,
                                          berth_error *error);
@@ -176,7 +177,8 @@ typedef struct berth_answer {
 
 /* `json` is what berth_chat_render was given, and `prompt` what it gave. Only markup that the
  * template knows is looked for: its reasoning, and its calls if the request has tools and its
- * `tool_choice` is not "none". All other text, and any malformed call, is content.
+ * `tool_choice` is not "none". All other text is content, and so is a call that is malformed, or
+ * that breaks the schema of a strict tool.
  * BERTH_UNSUPPORTED if calls are wanted, and the template has no markup for them that is known. */
 BERTH_API berth_status berth_parser_open(const berth_chat *chat, const char *json,
                                          size_t json_length, const char *prompt,
@@ -305,6 +307,11 @@ typedef struct berth_options {
     /* Where berth_info's sampling comes from: "auto" for the model's generation_config.json, "vllm"
      * for nowhere, or another folder. The second is a JSON object of values that win over it. */
     const char *generation_config, *override_generation_config;
+
+    /* Shell patterns for tensors that the model does not use, which every load and update then
+     * skips. Together they may have 4 KiB. */
+    const char *const *ignore_tensors;
+    size_t ignore_tensor_count;
 } berth_options;
 
 /* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
@@ -542,6 +549,16 @@ typedef struct berth_sampling {
 
     /* A special token that this text holds is decoded, and so is one that a stop string holds. */
     const char *kept_special;
+
+    /* Once the reasoning has this many tokens, those in the prompt included, its closing mark is
+     * forced, unless another rule forbids that. Every family's marks are known. */
+    bool has_thinking_budget;
+    size_t thinking_budget;
+
+    /* Each output position's `top` lists these, in this order, in place of the likeliest tokens.
+     * top_logprobs must be at least their number. */
+    const int32_t *logprob_tokens;
+    size_t logprob_token_count;
 } berth_sampling;
 
 /* The structured_outputs for the answers to a chat request, whose `json` and `prompt` are as for

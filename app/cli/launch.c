@@ -149,8 +149,9 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("tokens go between the ranks through the host's memory, which is slow: either some "
                "share a GPU, or NCCL could not be started");
     if (info->skipped_tensors > 0)
-        notice("skipping %zu tensors of a vision tower, draft layers or a value head",
-               info->skipped_tensors);
+        notice("skipping %zu tensors of a vision tower, draft layers or a value head%s",
+               info->skipped_tensors,
+               self->options.ignore_tensor_count > 0 ? ", or named by --ignore-tensors" : "");
     if (info->stored_dtype && !self->options.dtype)
         notice("the checkpoint's %s weights are served as %s", dtype_name(info->stored_dtype),
                dtype_name(info->dtype));

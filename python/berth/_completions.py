@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import itertools
 import re
 from typing import Any
 
@@ -17,7 +18,7 @@ from .sampling_params import SamplingParams
 
 def _body(inputs: RequestInputs) -> dict[str, Any]:
     body = dataclasses.asdict(inputs.params)
-    del body["output_kind"], body["logprob_token_ids"], body["truncate_prompt_tokens"]
+    del body["output_kind"], body["truncate_prompt_tokens"]
     if body.pop("return_routed_experts"):
         body["routed_experts_format"] = "vllm"
     else:
@@ -41,9 +42,10 @@ def _as_float32(value: float) -> float:
     return float(np.float32(value))
 
 
-def _logprobs_at(entries: dict[str, float], own_rank: int) -> dict[int, Logprob]:
-    """The sampled token is first, and the rest are in order of rank."""
-    ranks = [own_rank, *(rank for rank in range(1, len(entries) + 1) if rank != own_rank)]
+def _logprobs_at(entries: dict[str, float], own_rank: int, ranked: bool) -> dict[int, Logprob]:
+    """The sampled token is first. If the rest are `ranked`, they are in that order."""
+    others = (rank if ranked else None for rank in range(1, len(entries) + 1) if rank != own_rank)
+    ranks = [own_rank, *others]
     return {
         int(key.removeprefix("token_id:")): Logprob(_as_float32(value), rank)
         for (key, value), rank in zip(entries.items(), ranks, strict=False)
@@ -60,7 +62,8 @@ def _read_routes(npy: bytes) -> NDArray[np.int32]:
 def _sample(choice: dict[str, Any], params: SamplingParams) -> CompletionOutput:
     scores, routes = choice["logprobs"], choice.get("routed_experts")
     values = np.array(scores["token_logprobs"], np.float32) if scores else None
-    rows = scores and list(map(_logprobs_at, scores["top_logprobs"], scores["token_ranks"]))
+    ranked = itertools.repeat(not params.logprob_token_ids)
+    rows = scores and list(map(_logprobs_at, scores["top_logprobs"], scores["token_ranks"], ranked))
     if routes and params.return_routed_experts:
         routes = _read_routes(base64.b64decode(routes))
     else:

@@ -14,7 +14,6 @@ from tqdm.auto import tqdm
 
 from ._checks import c_text, int32_array, one_of, refuse_if_asked, whole_number
 from ._prompts import Conversation, Prompt, RequestInputs, as_prompt_list
-from ._scoring import add_scored_ids
 from ._threads import POLL_SECONDS
 from .errors import BusyError, invalid, logger
 from .outputs import EngineStatus, RequestOutput
@@ -73,16 +72,11 @@ class Generating(abc.ABC):
             raise invalid(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
         names = map(str, self._request_numbers)
         batch = list(map(self._prepare, prompts, each, names, itertools.repeat(kept)))
-        if use_tqdm:
-            make_bar = use_tqdm if callable(use_tqdm) else tqdm
-            with make_bar(total=len(batch), desc="Processed prompts") as bar:
-                outputs = self._run(batch, lambda: bar.update(1))
-        else:
-            outputs = self._run(batch)
-        for inputs, output in zip(batch, outputs, strict=True):
-            if inputs.scored_ids:
-                add_scored_ids(inputs, output, self._run)
-        return outputs
+        if not use_tqdm:
+            return self._run(batch)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with make_bar(total=len(batch), desc="Processed prompts") as bar:
+            return self._run(batch, lambda: bar.update(1))
 
     def chat(
         self,
@@ -145,12 +139,9 @@ class Generating(abc.ABC):
         params.return_routed_experts = bool(params.return_routed_experts or self._routed_experts)
         if params.seed is None and self._seeds:
             params.seed = self._seeds.getrandbits(63)
-        scored_ids, params.logprob_token_ids = params.logprob_token_ids or (), None
-        if scored_ids:
-            mode = params.logprobs_mode = params.logprobs_mode or "raw_logprobs"
-            one_of("with logprob_token_ids, logprobs_mode", mode, {"raw_logprobs": None})
-            params.logprobs = 0
-        return RequestInputs(request_id, text, tokens, salt, params, given is None, scored_ids)
+        if params.logprob_token_ids:
+            params.logprobs = len(params.logprob_token_ids)
+        return RequestInputs(request_id, text, tokens, salt, params, given is None)
 
     def _run(
         self, batch: list[RequestInputs], advance: Callable[[], object] = lambda: None

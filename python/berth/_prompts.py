@@ -33,7 +33,6 @@ class RequestInputs:
     cache_salt: str | None
     params: SamplingParams  # its own copy, whose max_tokens fits the context
     uses_generation_config: bool  # the caller gave no params, so the model's defaults apply
-    scored_ids: Sequence[int] = ()  # the caller's logprob_token_ids, which `params` has no more
 
 
 def as_prompt_list(prompts: Any) -> list[Any]:

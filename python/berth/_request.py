@@ -173,7 +173,8 @@ class Request:
             top = _copy_rows(view.top, _TOKEN_VALUE, count, self._top_count, start=known)
             own = zip(tokens[known - start :], values[known:].tolist(), strict=True)
             ranks = _copy_rows(view.ranks, np.uint32, count, start=known).tolist()
-            read.logprobs += map(self._logprobs_at, own, top[:, : params.logprobs].tolist(), ranks)
+            wanted, ranked = top[:, : params.logprobs].tolist(), not params.logprob_token_ids
+            read.logprobs += map(self._logprobs_at, own, wanted, ranks, itertools.repeat(ranked))
         read.tokens, read.text_bytes, read.ended = count, view.text_length, ended
         version = view.last_version.decode() or self._current_version()
         return CompletionOutput(
@@ -199,15 +200,19 @@ class Request:
         return str(report.weight_version.decode())
 
     def _logprobs_at(
-        self, own: tuple[int, float], top: list[tuple[int, float]], own_rank: int
+        self,
+        own: tuple[int, float],
+        top: list[tuple[int, float]],
+        own_rank: int,
+        ranked: bool = True,
     ) -> dict[int, Logprob]:
         decode = (
             self._context.text.decode_token if self._inputs.params.detokenize else lambda _: None
         )
         entries = {own[0]: Logprob(own[1], own_rank, decode(own[0]))}
         for rank, (token, value) in enumerate(top, 1):
-            if token >= 0:
-                entries[token] = Logprob(value, rank, decode(token))
+            if token >= 0 and token != own[0]:
+                entries[token] = Logprob(value, rank if ranked else None, decode(token))
         return entries
 
     def _read_prompt_logprobs(self, reply: _abi.Reply) -> list[dict[int, Logprob] | None]:

@@ -142,6 +142,11 @@ def fill_sampling(sampling: _abi.Sampling, params: Any) -> None:
     if tokens := params.allowed_token_ids:
         sampling.allowed_tokens = ctypes.cast(_array(c_int32, tokens), c_void_p)
         sampling.allowed_token_count = len(tokens)
+    if tokens := params.logprob_token_ids:
+        sampling.logprob_tokens = ctypes.cast(_array(c_int32, tokens), c_void_p)
+        sampling.logprob_token_count = len(tokens)
+    if params.thinking_token_budget is not None:
+        sampling.has_thinking_budget, sampling.thinking_budget = True, params.thinking_token_budget
     if words := [word.encode() for word in params.bad_words]:
         sampling.bad_words, sampling.bad_word_count = _array(c_char_p, words), len(words)
     if params.structured_outputs:

@@ -156,8 +156,6 @@ class AsyncLLM:
         Closing or dropping the stream, or cancelling its reader, cancels the request."""
         refuse_if_asked("lora_request", lora_request)
         inputs = self.llm._prepare(prompt, sampling_params, request_id or uuid.uuid4().hex)
-        if inputs.scored_ids:
-            raise invalid("logprob_token_ids can't be streamed; use the blocking llm.generate")
         earlier = self._requests.get(inputs.request_id)
         if earlier and not earlier.wait(0):
             raise invalid(f"the request_id {request_id!r} is that of a request in flight")

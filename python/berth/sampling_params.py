@@ -45,6 +45,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # the reasoning is closed after so many; -1 is None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -88,6 +89,9 @@ class SamplingParams:
         if guided_decoding and self.structured_outputs:
             raise invalid("guided_decoding and structured_outputs are both given; use the second")
         self.structured_outputs = checked(self.structured_outputs or guided_decoding)
+        if self.thinking_token_budget is not None:
+            budget = whole_number("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
         if isinstance(self.bad_words, str):
             raise invalid("bad_words is a string, but must be a list of them")
         self.bad_words = list(self.bad_words or ())

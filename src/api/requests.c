@@ -12,6 +12,8 @@ berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t co
                        error));
     berth_status status = token_rules_create(&created->rules, &created->params, &engine->grammars,
                                              &created->samples[0].sequence, error);
+    for (size_t i = 0; i < created->params.n; i++)
+        created->samples[i].thought = created->rules.budget.first;
     if (status == BERTH_OK && created->rules.grammar)
         status = guide_threads_start(&engine->guides, error);
     if (status == BERTH_OK)

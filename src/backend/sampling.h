@@ -17,7 +17,7 @@ typedef struct sampling_result {
 
 /* One row of logits: sample a token from it or, for prompt logprobs, score a given token. */
 typedef struct sampling_job {
-    berth_sampling params; /* of its pointers, only logit_bias and stop_tokens are followed */
+    berth_sampling params; /* only logit_bias, stop_tokens and logprob_tokens are followed */
     const float *logits;
     const uint32_t *allowed; /* the tokens that may be sampled (base/token_bits.h); NULL for all */
     const int32_t *history; /* the prompt and the output so far, if has_penalties; otherwise NULL */

@@ -12,6 +12,10 @@ static inline size_t token_bits_bytes(size_t vocabulary) {
     return token_bits_words(vocabulary) * sizeof(uint32_t);
 }
 
+static inline bool token_bits_has(const uint32_t *bits, int32_t token) {
+    return bits[token / 32] >> token % 32 & 1;
+}
+
 static inline void token_bits_add(uint32_t *bits, int32_t token) {
     bits[token / 32] |= 1U << token % 32;
 }

@@ -32,7 +32,7 @@ static berth_status read_config(engine_config *self, const berth_options *option
     self->options.model = self->options.kernels = NULL;
     self->options.ranks = NULL;
     self->options.placement = NULL;
-    self->options.frozen_tensors = NULL;
+    self->options.frozen_tensors = self->options.ignore_tensors = NULL;
     self->options.hf_overrides = NULL;
     self->options.generation_config = self->options.override_generation_config = NULL;
     return config_read(options, &self->model, error);
@@ -207,9 +207,23 @@ static berth_status size_messages(engine_config *self, berth_error *error) {
     return BERTH_OK;
 }
 
+static berth_status check_ignored(const layout *weights, berth_error *error) {
+    const tensor_table *table = &weights->config->tensors;
+    char name[BERTH_NAME_BYTES];
+    for (size_t unit = 0; table->ignored[0] && unit < weights->units; unit++)
+        for (size_t i = 0; tensor_alias(table, layout_key(weights, unit), i, name); i++)
+            if (tensor_is_ignored(table, name))
+                return fail(error, BERTH_INVALID,
+                            "ignore_tensors matches %s, which the model needs; to let updates "
+                            "leave a tensor out, name it in frozen_tensors",
+                            name);
+    return BERTH_OK;
+}
+
 static berth_status lay_out(engine_config *self, const checkpoint *stored, berth_error *error) {
     TRY(layout_create(&self->weights, &self->model, &self->device, &self->options,
                       self->peers.count, stored, error));
+    TRY(check_ignored(&self->weights, error));
     self->tables = lay_out_tables(&self->weights);
     size_t asked_num_seqs = self->options.max_num_seqs;
     TRY(size_cache(self, error));

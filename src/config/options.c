@@ -91,6 +91,8 @@ static const option own_options[] = {
     {"--enable-prefix-caching", SWITCH(no_prefix_cache), .inverted = true, UNLISTED},
     {"--frozen-tensors", OPTION_TEXTS, FIELD(frozen_tensors), .value = "GLOB...",
      .help = "Tensors that an update may leave out, and that a deep sleep keeps"},
+    {"--ignore-tensors", OPTION_TEXTS, FIELD(ignore_tensors), .value = "GLOB...",
+     .help = "Tensors that the model does not use, to skip in every load and update"},
     {"--max-queued-requests", SIZE(max_requests, 1, INFINITY), .fallback = 4096, SERVING,
      .help = "Prompts running or waiting", .default_text = "16384 in a server, else 4096"},
     {"--update-timeout", REAL(update_idle_seconds, 0.001, INFINITY), DEFAULT(300), SERVING,

@@ -151,5 +151,7 @@ berth_status sampling_check_fields(const berth_sampling *params, size_t vocabula
      * row. */
     TRY(check_range("top_logprobs", (double)params->top_logprobs, 0, BERTH_MAX_TOP_LOGPROBS,
                     error));
+    TRY(check_tokens("logprob_tokens", params->logprob_tokens, params->logprob_token_count,
+                     params->top_logprobs, vocabulary, error));
     return check_range("logprobs_mode", params->logprobs_mode, 0, BERTH_LOGPROBS_PROCESSED, error);
 }

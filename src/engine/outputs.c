@@ -55,12 +55,14 @@ static void put_row(message_buffer *to, const sampling_row *asked, const sequenc
     message_put(to, asked, sizeof *asked);
     message_put(to, params->logit_bias, params->logit_bias_count * sizeof *params->logit_bias);
     message_put(to, params->stop_tokens, params->stop_token_count * sizeof *params->stop_tokens);
+    message_put(to, params->logprob_tokens, params->logprob_token_count * sizeof(int32_t));
     int32_t *history = message_add(to, asked->history_length * sizeof *history);
     for (size_t at = 0; at < asked->history_length; at++)
         history[at] = sequence_token(owner, at);
-    const token_rules *rules = &((const sample *)owner)->request->rules;
+    const sample *whole = (const sample *)owner;
+    const token_rules *rules = &whole->request->rules;
     if (asked->allowed_bytes > 0)
-        token_rules_write(rules, token_rules_place(rules, &((const sample *)owner)->guide), owner,
+        token_rules_write(rules, token_rules_place(rules, &whole->guide), &whole->thought, owner,
                           message_add(to, asked->allowed_bytes));
 }
 

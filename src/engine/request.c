@@ -46,6 +46,8 @@ static berth_sampling copy_params(arena *room, const request_spec *given) {
     params.cache_salt = NULL;
     params.logit_bias =
         take_copy(room, params.logit_bias, params.logit_bias_count, 0, sizeof *params.logit_bias);
+    params.logprob_tokens =
+        take_copy(room, params.logprob_tokens, params.logprob_token_count, 0, sizeof(int32_t));
     int32_t *stop_tokens = take_copy(room, params.stop_tokens, params.stop_token_count,
                                      model->end_token_count, sizeof *stop_tokens);
     for (size_t i = 0; stop_tokens && !params.ignore_eos && i < model->end_token_count; i++)

@@ -44,6 +44,7 @@ typedef struct sample {
     size_t charged;                       /* bytes of its arrays, to the request's meter */
     guide guide;                          /* another thread's, while the sequence is held */
     guide_errand errand;
+    thinking thought;
     berth_sample live, shown;
 } sample;
 

@@ -52,6 +52,7 @@ berth_finish sample_accept(sample *self) {
     const berth_sampling *params = &self->request->params;
     int32_t token = self->tokens[self->live.token_count++];
     self->sequence.length++;
+    thinking_advance(&self->thought, &self->request->rules.budget, token);
     for (size_t i = 0; i < params->stop_token_count; i++)
         if (token == params->stop_tokens[i])
             self->live.stop_token = token;

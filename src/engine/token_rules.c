@@ -50,12 +50,14 @@ static berth_status add_bad_words(token_rules *self, const berth_sampling *param
 berth_status token_rules_create(token_rules *self, const berth_sampling *params,
                                 grammar_cache *grammars, const sequence *prompt,
                                 berth_error *error) {
-    bool reads_text = params->bad_word_count > 0 || params->structured_outputs;
+    bool reads_text =
+        params->bad_word_count > 0 || params->structured_outputs || params->has_thinking_budget;
     if (!reads_text && params->allowed_token_count == 0)
         return BERTH_OK;
     if (reads_text && !grammars->tokenizer)
         return fail(error, BERTH_INVALID,
-                    "bad_words and structured output need a tokenizer, and there is none");
+                    "bad_words, structured output and a thinking budget need a tokenizer, and "
+                    "there is none");
     size_t bytes = token_bits_bytes(self->vocabulary = grammars->vocabulary);
     TRY(meter_charge(params->meter, bytes, error));
     if (!(self->fixed = malloc(bytes)))
@@ -64,6 +66,9 @@ berth_status token_rules_create(token_rules *self, const berth_sampling *params,
     for (size_t i = 0; i < params->allowed_token_count; i++)
         token_bits_add(self->fixed, params->allowed_tokens[i]);
     TRY(add_bad_words(self, params, grammars->tokenizer, error));
+    if (params->has_thinking_budget)
+        TRY(thinking_budget_create(&self->budget, grammars->tokenizer, params->thinking_budget,
+                                   prompt->prompt, prompt->prompt_length, error));
     if (!params->structured_outputs)
         return BERTH_OK;
     TRY(grammar_acquire(grammars, params->structured_outputs, prompt->prompt, prompt->prompt_length,
@@ -83,6 +88,7 @@ void guide_destroy(guide *self) {
 void token_rules_destroy(token_rules *self) {
     guide_destroy(&self->first);
     grammar_release(self->grammar);
+    thinking_budget_destroy(&self->budget);
     buffer_free(&self->bad_words);
     free(self->fixed);
 }
@@ -119,8 +125,8 @@ berth_status guide_advance(guide *self, const token_rules *rules, const berth_sa
     return BERTH_OK;
 }
 
-void token_rules_write(const token_rules *self, const guide *place, const sequence *owner,
-                       uint32_t *bits) {
+void token_rules_write(const token_rules *self, const guide *place, const thinking *thought,
+                       const sequence *owner, uint32_t *bits) {
     const uint32_t *guided = self->grammar ? place->bits : self->fixed;
     for (size_t i = 0; i < token_bits_words(self->vocabulary); i++)
         bits[i] = self->fixed[i] & guided[i];
@@ -131,5 +137,10 @@ void token_rules_write(const token_rules *self, const guide *place, const sequen
         if (before <= made &&
             memcmp(owner->output + made - before, words + at + 1, before * sizeof *words) == 0)
             token_bits_remove(bits, words[at + 1 + before]);
+    }
+    int32_t forced = thinking_forced_token(thought, &self->budget);
+    if ((size_t)forced < self->vocabulary && token_bits_has(bits, forced)) {
+        memset(bits, 0, token_bits_bytes(self->vocabulary));
+        token_bits_add(bits, forced);
     }
 }

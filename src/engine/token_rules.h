@@ -1,8 +1,9 @@
-/* Which tokens a request's samples may get: allowed_tokens, bad_words and its grammar, which all
- * end up in one bit mask for the sampler. */
+/* Which tokens a request's samples may get: allowed_tokens, bad_words, its grammar and its thinking
+ * budget, which all end up in one bit mask for the sampler. */
 #ifndef BERTH_ENGINE_TOKEN_RULES_H
 #define BERTH_ENGINE_TOKEN_RULES_H
 
+#include "engine/thinking.h"
 #include "grammar/grammar.h"
 #include "schedule/scheduler.h"
 
@@ -20,6 +21,7 @@ typedef struct token_rules {
     buffer bad_words; /* each as its number of tokens, and then those */
     grammar *grammar; /* or NULL */
     guide first;      /* has only the mask that every sample starts with */
+    thinking_budget budget;
 } token_rules;
 
 /* On the submitting thread, for zeroed rules, which must be destroyed even if this fails. `params`
@@ -36,8 +38,8 @@ berth_status guide_advance(guide *self, const token_rules *rules, const berth_sa
 void guide_destroy(guide *self);
 
 /* Writes the mask for a sequence's next token. */
-void token_rules_write(const token_rules *self, const guide *place, const sequence *owner,
-                       uint32_t *bits);
+void token_rules_write(const token_rules *self, const guide *place, const thinking *thought,
+                       const sequence *owner, uint32_t *bits);
 
 static inline const guide *token_rules_place(const token_rules *self, const guide *own) {
     return own->bits ? own : &self->first;

@@ -21,6 +21,11 @@ static berth_status start_worker(follower *self, const berth_ranks *ranks, berth
     options.kernels = self->offer.kernels[0] ? self->offer.kernels : NULL;
     options.hf_overrides = self->offer.hf_overrides;
     options.generation_config = options.override_generation_config = NULL; /* rank 0's concern */
+    const char *ignored[IGNORED_BYTES / 2];
+    options.ignore_tensors = ignored;
+    options.ignore_tensor_count = 0;
+    for (const char *at = self->offer.ignored; *at; at += strlen(at) + 1)
+        ignored[options.ignore_tensor_count++] = at;
     options.ranks = ranks;
     checkpoint files = {0};
     berth_status status = engine_config_create(&self->config, &options, &files, error);

@@ -1,6 +1,7 @@
 #include "executor/invitation.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <xxhash.h>
 
 #include "base/error.h"
@@ -26,6 +27,7 @@ berth_status invitation_fill(invitation *self, const engine_config *config,
     TRY(path_absolute(self->model, options->model, error));
     snprintf(self->kernels, sizeof self->kernels, "%s", options->kernels ? options->kernels : "");
     snprintf(self->hf_overrides, sizeof self->hf_overrides, "%s", config->model.overrides);
+    memcpy(self->ignored, config->model.tensors.ignored, sizeof self->ignored);
     return config_fingerprint(config, self->model, &self->fingerprint, error);
 }
 

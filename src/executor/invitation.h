@@ -13,8 +13,9 @@ enum { STARTUP_TIMEOUTS = 10 };
 typedef struct invitation {
     char release[32];      /* of Berth, which must be the same on every rank */
     bool dismissed;        /* no more engines will come; the rest then means nothing */
-    berth_options options; /* its pointers mean nothing; the next three stand for them */
+    berth_options options; /* its pointers mean nothing; the next four stand for them */
     char model[PATH_MAX], kernels[32], hf_overrides[MAX_OVERRIDES_BYTES + 1];
+    char ignored[IGNORED_BYTES]; /* as in tensor_table */
     uint64_t fingerprint;
 } invitation;
 

@@ -229,6 +229,8 @@ berth_status config_read(const berth_options *options, model_config *config, ber
                     strlen(overrides), MAX_OVERRIDES_BYTES);
     memcpy(config->overrides, overrides, strlen(overrides) + 1);
     TRY(read_file(options->model, "config.json", read_model, config, error));
+    TRY(tensor_table_ignore(&config->tensors, options->ignore_tensors, options->ignore_tensor_count,
+                            error));
     return read_suggestions(options, config, error);
 }
 

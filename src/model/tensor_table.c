@@ -1,8 +1,10 @@
 #include "model/tensor_table.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/sizes.h"
 
 /* What a family's own prefix stands for. */
@@ -118,12 +120,38 @@ bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_ke
     return tensor_find(self, whole, key);
 }
 
+berth_status tensor_table_ignore(tensor_table *self, const char *const *patterns, size_t count,
+                                 berth_error *error) {
+    size_t length = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!patterns || !patterns[i] || !patterns[i][0])
+            return fail(error, BERTH_INVALID, "ignore_tensors[%zu] is empty", i);
+        size_t bytes = strlen(patterns[i]) + 1;
+        if (bytes >= sizeof self->ignored - length)
+            return fail(error, BERTH_INVALID, "ignore_tensors must have under %d bytes in all",
+                        IGNORED_BYTES);
+        memcpy(self->ignored + length, patterns[i], bytes);
+        length += bytes;
+    }
+    self->ignored[length] = '\0';
+    return BERTH_OK;
+}
+
+bool tensor_is_ignored(const tensor_table *self, const char *name) {
+    for (const char *pattern = self->ignored; *pattern; pattern += strlen(pattern) + 1)
+        if (fnmatch(pattern, name, 0) == 0)
+            return true;
+    return false;
+}
+
 bool tensor_is_unused_module(const tensor_table *self, const char *name) {
     static const char *const modules[] = {"mtp.",    "v_head.",       "value_head.",
                                           "visual.", "vision_tower.", "mm_projector."};
     for (size_t i = 0; i < COUNT_OF(modules); i++)
         if (after(modules[i], after(usual_prefix, name) ? after(usual_prefix, name) : name))
             return true;
+    if (tensor_is_ignored(self, name))
+        return true;
     tensor_key key = {0};
     return match_start(self, "model.layers.@.", name, &key) && key.layer >= self->layers &&
            key.layer < self->layers + self->draft_layers;

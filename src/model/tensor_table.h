@@ -93,6 +93,8 @@ typedef struct tensor_entry {
     size_t rows, columns, taps; /* the last is 0 but for a convolution */
 } tensor_entry;
 
+enum { IGNORED_BYTES = 4096 };
+
 typedef struct tensor_table {
     size_t count, name_count;
     tensor_entry entries[MAX_TENSORS];
@@ -105,6 +107,7 @@ typedef struct tensor_table {
     bool may_transpose_experts;
     bool has_kv_scales; /* for an FP8 cache, which Berth does not have: they are skipped */
     bool has_part[BERTH_MAX_LAYERS][MAX_PARTS], lacks_extras[BERTH_MAX_LAYERS][MAX_PARTS];
+    char ignored[IGNORED_BYTES]; /* ignore_tensors, each with its NUL, and then an empty one */
 } tensor_table;
 
 /* Adds a part's tensors, with the sizes in its `config`, and the lists of their names, which end
@@ -128,7 +131,12 @@ bool tensor_find(const tensor_table *self, const char *name, tensor_key *key);
 bool tensor_find_quantized(const tensor_table *self, const char *name, tensor_key *key,
                            char suffix[BERTH_NAME_BYTES]);
 
-/* True for the tensors of a vision tower, draft layers or a value head. */
+/* Takes berth_options' ignore_tensors. */
+berth_status tensor_table_ignore(tensor_table *self, const char *const *patterns, size_t count,
+                                 berth_error *error);
+bool tensor_is_ignored(const tensor_table *self, const char *name);
+
+/* True for those, and the tensors of a vision tower, draft layers or a value head. */
 bool tensor_is_unused_module(const tensor_table *self, const char *name);
 
 /* True for what checkpoints carry and no forward pass reads: those, RoPE's buffers, the extra

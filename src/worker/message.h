@@ -55,8 +55,9 @@ typedef struct sample_message {
     bool starts_next_step;
 } sample_message;
 
-/* A sampling_job without its pointers. Followed by the logit_bias and stop_tokens of its
- * parameters, by `history_length` tokens, and by `allowed_bytes` of the mask of allowed tokens. */
+/* A sampling_job without its pointers. Followed by the logit_bias, stop_tokens and logprob_tokens
+ * of its parameters, by `history_length` tokens, and by `allowed_bytes` of the mask of allowed
+ * tokens. */
 typedef struct sampling_row {
     berth_sampling params; /* its pointers mean nothing */
     size_t row, sample_index;
@@ -141,6 +142,7 @@ static inline bool message_has_more(const message_buffer *self) {
 static inline size_t sampling_row_bytes(const sampling_row *row) {
     return padded(sizeof *row) + row->params.logit_bias_count * sizeof(berth_token_value) +
            padded(row->params.stop_token_count * sizeof(int32_t)) +
+           padded(row->params.logprob_token_count * sizeof(int32_t)) +
            padded(row->history_length * sizeof(int32_t)) + padded(row->allowed_bytes);
 }
 

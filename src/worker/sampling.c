@@ -17,6 +17,7 @@ static sampling_job read_job(worker *self) {
     berth_sampling *params = &job.params;
     params->logit_bias = message_take(inbox, params->logit_bias_count * sizeof *params->logit_bias);
     params->stop_tokens = message_take(inbox, params->stop_token_count * sizeof(int32_t));
+    params->logprob_tokens = message_take(inbox, params->logprob_token_count * sizeof(int32_t));
     if (asked->history_length > 0)
         job.history = message_take(inbox, asked->history_length * sizeof(int32_t));
     if (asked->allowed_bytes > 0)

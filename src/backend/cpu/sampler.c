@@ -31,9 +31,10 @@ static sampler_workspace workspace_of(logit_vector row) {
 }
 
 static void list_top(distribution *self, uint64_t *keys, sampler_output *result) {
-    size_t ranked = top_tokens(self, result->top_count, keys);
+    size_t listed = result->listed_count;
+    size_t ranked = listed > 0 ? listed : top_tokens(self, result->top_count, keys);
     for (size_t i = 0; i < ranked; i++) {
-        uint32_t token = token_in_key(keys[i]);
+        uint32_t token = listed > 0 ? (uint32_t)result->listed[i] : token_in_key(keys[i]);
         result->top[i] = (berth_token_value){(int32_t)token, logprob_of(self, token)};
     }
     for (size_t i = ranked; i < result->top_count; i++)
@@ -191,7 +192,9 @@ static void run_job(void *context, size_t index, void *workspace) {
     sampler_output result = {.token = job->given,
                              .top = job->top,
                              .top_count = job->params.top_logprobs,
-                             .mask = job->mask};
+                             .mask = job->mask,
+                             .listed = job->params.logprob_tokens,
+                             .listed_count = job->params.logprob_token_count};
     bool valid = job->given >= 0
                      ? score_token(row, &result)
                      : sample_token(row, &job->params, &history, job->sample_index, &result);

@@ -29,6 +29,8 @@ typedef struct sampler_output {
     size_t top_count;
     int32_t *mask; /* where to list the tokens that the filters left, or NULL */
     size_t mask_count;
+    const int32_t *listed; /* if there are any, `top` gets these instead of the likeliest */
+    size_t listed_count;
 } sampler_output;
 
 /* A sample's prompt and output so far. The tokens are read only if there are penalties. */

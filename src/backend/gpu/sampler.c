@@ -30,6 +30,7 @@ static extent with_job(extent bytes, const sampling_job *added, size_t vocabular
     bytes.jobs += sizeof *added;
     carve(&bytes.lists, params->logit_bias_count * sizeof *params->logit_bias);
     carve(&bytes.lists, params->stop_token_count * sizeof *params->stop_tokens);
+    carve(&bytes.lists, params->logprob_token_count * sizeof *params->logprob_tokens);
     carve(&bytes.lists, history_bytes(added));
     carve(&bytes.lists, allowed_bytes(added, vocabulary));
     carve(&bytes.results, sizeof *added->result);
@@ -54,6 +55,9 @@ static sampling_job stage_job(staged_stream *stream, extent *next, sampling_job 
                                     params->logit_bias_count * sizeof *params->logit_bias);
     params->stop_tokens = stage_list(stream, &next->lists, params->stop_tokens,
                                      params->stop_token_count * sizeof *params->stop_tokens);
+    params->logprob_tokens =
+        stage_list(stream, &next->lists, params->logprob_tokens,
+                   params->logprob_token_count * sizeof *params->logprob_tokens);
     staged.history = stage_list(stream, &next->lists, staged.history, history_bytes(&staged));
     staged.allowed =
         stage_list(stream, &next->lists, staged.allowed, allowed_bytes(&staged, vocabulary));

@@ -42,6 +42,10 @@ static berth_sampling random_rules(trial *self, size_t vocabulary) {
         .min_tokens = one_in(self, 5) ? 20 : 0,
         .stop_tokens = random_tokens(self, 3, vocabulary),
         .stop_token_count = 3};
+    if (params.top_logprobs > 0 && one_in(self, 3)) {
+        params.logprob_token_count = pick(self, 1, params.top_logprobs);
+        params.logprob_tokens = random_tokens(self, params.logprob_token_count, vocabulary);
+    }
     if (one_in(self, 4)) {
         const int32_t *tokens = random_tokens(self, params.logit_bias_count = 8, vocabulary);
         berth_token_value *biases = zeros(self, 8 * sizeof *biases);
@@ -94,6 +98,8 @@ static void check_draw(trial *self, const sampling_job *made, size_t index, logi
     sampler_output expected = {.token = made->given,
                                .top = zeros(self, made->params.top_logprobs * sizeof *expected.top),
                                .top_count = made->params.top_logprobs,
+                               .listed = made->params.logprob_tokens,
+                               .listed_count = made->params.logprob_token_count,
                                .mask =
                                    made->mask ? zeros(self, row.count * sizeof(int32_t)) : NULL};
     token_history history = {made->history, made->prompt_length, made->length};

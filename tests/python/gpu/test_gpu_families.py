@@ -197,6 +197,14 @@ def test_every_rule_of_sampling_reaches_the_device(models, on_gpu):
             assert [sorted(mask) for mask in processed.masks()] == kept
 
 
+def test_given_tokens_get_the_logprobs_of_the_whole_list(models, on_gpu):
+    engine, wanted = on_gpu(models(dtype="bfloat16", num_hidden_layers=1)), np.int32([9, 0, 200])
+    listed = {"logprob_tokens": wanted.ctypes.data, "logprob_token_count": 3, "top_logprobs": 3}
+    requests = [submit(engine, [1], 1, **each) for each in ({"top_logprobs": VOCABULARY}, listed)]
+    whole, some = (request.result().top[0].tolist() for request in requests)
+    assert some == [(token, dict(whole)[token]) for token in wanted]
+
+
 def test_a_repetition_penalty_lowers_the_tokens_that_were_seen_and_no_others(models, on_gpu):
     engine, prompt = on_gpu(models(dtype="bfloat16", num_hidden_layers=1)), PROMPT[:5]
     rules = {"top_logprobs": VOCABULARY, "logprobs_mode": Logprobs.PROCESSED}

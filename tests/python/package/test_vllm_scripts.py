@@ -1,7 +1,6 @@
 """The names and keywords of vLLM's offline scripts."""
 
 import asyncio
-import contextlib
 import dataclasses
 import pickle
 import time
@@ -56,8 +55,8 @@ def test_engine_args_carry_keywords(model_a, caplog):
     async def started():
         args = AsyncEngineArgs(model_a, speculative_config={"method": "ngram"}, **SMALL)
         async with AsyncLLMEngine.from_engine_args(args) as engine:
-            with pytest.raises(InvalidError, match="can't be streamed"):
-                engine.generate(PROMPT, SamplingParams(logprob_token_ids=[1]))
+            async for output in engine.generate(PROMPT, SamplingParams(logprob_token_ids=[1])):
+                assert all(1 in row for row in output.outputs[0].logprobs)
 
     asyncio.run(started())
     assert "speculative decoding have no effect" in caplog.text
@@ -146,28 +145,19 @@ def test_a_prompt_is_truncated_from_the_left(llm):
     assert len(cut.prompt_token_ids) == llm.max_model_len - 4
 
 
-def test_logprob_token_ids_equal_those_of_the_whole_vocabulary(llm, model_a):
-    params = {"n": 2, "temperature": 0.7, "top_k": 5, "repetition_penalty": 1.3}
-    whole = one(llm, logprobs=read_json(model_a / "config.json")["vocab_size"], **params)
-    wanted = [0, 17, whole.outputs[0].token_ids[1]]
-    some = one(llm, logprob_token_ids=wanted, **params)
-    for sample, full in zip(some.outputs, whole.outputs, strict=True):
-        rows = zip(full.token_ids, full.logprobs, strict=True)
-        assert sample.logprobs == [{t: row[t] for t in (drawn, *wanted)} for drawn, row in rows]
-    with pytest.raises(InvalidError, match="raw_logprobs"):
-        one(llm, logprob_token_ids=wanted, logprobs_mode="processed_logprobs")
-
-
-def test_logprob_token_ids_never_mix_versions(model_a, model_b):
-    with LLM(model_a, **SMALL) as llm:
-
-        class Bar:
-            def update(self, count):
-                llm.reload_weights(model_b)
-
-        params = SamplingParams(logprob_token_ids=[0, 1])
-        with pytest.raises(berth.ConflictError, match="an update"):
-            llm.generate(PROMPT, params, use_tqdm=lambda **_: contextlib.nullcontext(Bar()))
+@pytest.mark.parametrize("mode", ["raw", "temperature", "processed"])
+def test_logprob_token_ids_equal_those_of_the_whole_vocabulary(llm, model_a, mode):
+    params = {"temperature": 0.7, "top_k": 5, "repetition_penalty": 1.3}
+    params["logprobs_mode"] = f"{mode}_logprobs"
+    (whole,) = one(llm, logprobs=read_json(model_a / "config.json")["vocab_size"], **params).outputs
+    wanted = [0, 17, *whole.logprobs[1]][:4]
+    (some,) = one(llm, logprob_token_ids=wanted, **params).outputs
+    for drawn, ours, row in zip(whole.token_ids, some.logprobs, whole.logprobs, strict=True):
+        assert list(ours) == list(dict.fromkeys([drawn, *wanted]))
+        assert ours.pop(drawn) == row[drawn]
+        for token, entry in ours.items():
+            assert entry.rank is None
+            assert max(entry.logprob, -9999) == (row[token].logprob if token in row else -9999)
 
 
 def test_metrics_follow_the_clock(model_a):

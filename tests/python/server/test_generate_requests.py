@@ -169,10 +169,8 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
         (SGLANG, False, "token_ids_logprob", [[0]], [[]]),
         (CHAT, False, "functions", [NAMED_TOOL["function"]], []),
         (CHAT, False, "modalities", ["text", "audio"], ["text"]),
-        (CHAT, True, "thinking_token_budget", 0, None),
         (COMPLETIONS, False, "suffix", "end", ""),
         (COMPLETIONS, True, "use_beam_search", True, False),
-        (INFERENCE, True, "logprob_token_ids", [0], []),
         (SGLANG, False, "image_data", ["a.png"], [None]),
         (SGLANG, False, "lora_path", "adapter", None),
         (INFERENCE, True, "prompt_logprob_token_ids", [0], []),
@@ -191,7 +189,6 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
         (CHAT, False, "return_input_ids_in_sglext", True, False),
         (CHAT, False, "return_output_ids_in_sglext", True, False),
         (CHAT, False, "return_flat_raw_output_top_logprobs", True, False),
-        (CHAT, True, "custom_params", {"thinking_budget": 0}, {"thinking_budget": -1}),
         (SGLANG, False, "return_flat_raw_top_logprobs", True, False),
         (SGLANG, False, "return_flat_raw_sampling_mask", True, False),
         (SGLANG, False, "return_indexer_topk", True, False),
@@ -202,7 +199,6 @@ NAMED_TOOL = {"type": "function", "function": {"name": "clock"}}
         (SGLANG, False, "positional_embed_overrides", {"positions": [0]}, None),
         (SGLANG, False, "decision_layout", [2, 5], [None]),
         (SGLANG, False, "bidir_prefix_len", 0, -1),
-        (SGLANG, False, "max_thinking_tokens", 0, None),
         (SGLANG, False, "lora_id", "adapter", None),
         (SGLANG, False, "watermark", {"key": "a"}, {}),
         (SGLANG, True, "max_tokens", 3, None),
@@ -222,6 +218,30 @@ def test_an_unsupported_field_is_refused_unless_it_asks_for_nothing(
     message = refusal(server, route, body(refused))
     assert key in message and "supported" in message
     assert len(tokens_of(server.post(route, body(harmless)))) == 6
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT, INFERENCE])
+def test_logprob_token_ids_lists_those_tokens_after_the_sampled_one(server, route):
+    def rows(top, **sampling):
+        body = with_logprobs(route, sampling=sampling, top=top, return_tokens_as_token_ids=True)
+        reply = server.post(route, body)
+        listed = reply["choices"][0]["logprobs"]
+        found = listed.get("top_logprobs") or [
+            {each["token"]: each["logprob"] for each in entry["top_logprobs"]}
+            for entry in listed["content"]
+        ]
+        return list(zip(tokens_of(reply), found, strict=True))
+
+    whole = rows(1024)
+    wanted = [17, whole[1][0], 0]
+    for (token, full), (_, some) in zip(whole, rows(1, logprob_token_ids=wanted), strict=True):
+        names = dict.fromkeys(f"token_id:{each}" for each in (token, *wanted))
+        assert list(some.items()) == [(name, full[name]) for name in names]
+    for bad in [10**6], [0] * 1025:
+        body = with_logprobs(route, sampling={"logprob_token_ids": bad})
+        assert "logprob_token_ids" in refusal(server, route, body)
+    if route != INFERENCE:
+        assert "logprobs is not" in refusal(server, route, body_for(route, logprob_token_ids=[0]))
 
 
 @pytest.mark.parametrize("route", ROUTES)

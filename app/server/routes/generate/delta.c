@@ -45,6 +45,7 @@ static scored_token score(int32_t token, float logprob, uint32_t rank, const ber
 
 scored_token output_score(const choice_delta *delta, size_t position, size_t most) {
     const berth_sample *sample = &delta->sample;
+    most = delta->task->output.listed_tokens ? delta->task->output.listed_tokens : most;
     return score(sample->tokens[position], sample->logprobs[position], sample->ranks[position],
                  sample->top + position * delta->task->top_stride, most);
 }

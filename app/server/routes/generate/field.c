@@ -58,6 +58,18 @@ void read_top_count(generate_params *self, const field *row, json_object *object
         count_between(self, row, object, 0, self->served->limits.logprobs);
 }
 
+void take_thinking_budget(generate_params *self, json_object *object, const char *key) {
+    if (!json_member(object, key))
+        return;
+    int64_t tokens = reader_integer(&self->reader, object, key, -1, -1, INT32_MAX);
+    self->sampling.has_thinking_budget = tokens >= 0;
+    self->sampling.thinking_budget = tokens >= 0 ? (size_t)tokens : 0;
+}
+
+void read_thinking_budget(generate_params *self, const field *row, json_object *object) {
+    take_thinking_budget(self, object, row->key);
+}
+
 /* Clients that fill in every field send false, "", [] and objects of those. An object inside
  * another is a schema, and {} is one too. SGLang's lists have such a value for each prompt. */
 bool asks_for_something(const generate_params *self, json_object *value) {

@@ -31,6 +31,10 @@ const char *fields_read(generate_params *self, const field *rows, json_object *o
 /* These store at `offset`. read_limit takes -1 for NOT_ASKED. */
 field_reader read_flag, read_count, read_limit, read_text, read_top_count;
 
+/* Sets the thinking budget, which -1 turns off. */
+void take_thinking_budget(generate_params *self, json_object *object, const char *key);
+field_reader read_thinking_budget;
+
 /* For a field that would change the output, and is not supported. With the second, even an empty
  * object asks for something, as it does if it is a schema. */
 field_reader refuse, refuse_any_object;

@@ -149,7 +149,15 @@ typedef void position_writer(buffer *out, const choice_delta *delta, scored_toke
 static void write_chat_position(buffer *out, const choice_delta *delta, scored_token scored) {
     open_entry(out, delta, scored.token, scored.logprob);
     buffer_append_text(out, ",\"top_logprobs\":[");
+    /* As in vLLM, the tokens of logprob_token_ids follow the sampled one. */
+    bool is_listed = delta->task->output.listed_tokens > 0;
+    if (is_listed) {
+        open_entry(out, delta, scored.token, scored.logprob);
+        buffer_append_text(out, "}");
+    }
     for (size_t i = 0; i < scored.top_count; i++) {
+        if (is_listed && scored.top[i].token == scored.token)
+            continue;
         open_entry(out, delta, scored.top[i].token, scored.top[i].value);
         buffer_append_text(out, "}");
     }
@@ -160,7 +168,10 @@ static void open_ranked_entry(buffer *out, const choice_delta *delta, int32_t to
                               size_t rank) {
     open_entry(out, delta, token, logprob);
     member_count(out, "token_id", (size_t)token);
-    member_count(out, "rank", rank);
+    if (rank > 0)
+        member_count(out, "rank", rank);
+    else
+        member_text(out, "rank", NULL);
 }
 
 /* As in vLLM, the list begins with the sampled token, whatever its rank. */
@@ -172,7 +183,8 @@ static void write_token_position(buffer *out, const choice_delta *delta, scored_
     for (size_t i = 0; i < scored.top_count; i++) {
         if (scored.top[i].token == scored.token)
             continue;
-        open_ranked_entry(out, delta, scored.top[i].token, scored.top[i].value, i + 1);
+        open_ranked_entry(out, delta, scored.top[i].token, scored.top[i].value,
+                          delta->task->output.listed_tokens > 0 ? 0 : i + 1);
         buffer_append_text(out, "}");
     }
     buffer_append_text(out, "]}");

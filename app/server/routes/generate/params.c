@@ -7,6 +7,7 @@ void params_free(generate_params *self) {
     buffer_free(&self->tokens);
     buffer_free(&self->biases);
     buffer_free(&self->allowed);
+    buffer_free(&self->listed);
     buffer_free(&self->bad_words);
     buffer_free(&self->constraint);
     buffer_free(&self->joined_salt);

@@ -19,6 +19,7 @@ typedef enum routing_format {
 typedef struct output_options {
     size_t logprobs;        /* top logprobs to list beside each output token, or NOT_ASKED */
     size_t prompt_logprobs; /* the same for the prompt */
+    size_t listed_tokens;   /* if not 0, an output token's list has those of logprob_token_ids */
     size_t prompt_start;    /* SGLang: the first prompt token to list, or NOT_ASKED */
     size_t unscored_rows;   /* vLLM: the prompt's tokens after the first that get no logprobs */
     routing_format routing;
@@ -49,7 +50,7 @@ typedef struct generate_params {
     bool with_logprobs, raw_routing, has_logprobs_mode;
     const char *salt, *extra_key, *constraint_key;
     /* What `sampling` points into. */
-    buffer strings, tokens, biases, allowed, bad_words, constraint, joined_salt;
+    buffer strings, tokens, biases, allowed, listed, bad_words, constraint, joined_salt;
 } generate_params;
 
 /* The encoding that vLLM's routes use unless the request names one. */

@@ -46,11 +46,17 @@ static berth_status resolve_logprobs(generate_params *self, berth_error *error) 
                     wanted->logprobs);
     if (self->endpoint & (CHAT | SGLANG))
         wanted->logprobs = self->with_logprobs ? or_zero(wanted->logprobs) : NOT_ASKED;
+    if (wanted->listed_tokens > 0 && wanted->logprobs == NOT_ASKED) {
+        if (self->endpoint != INFERENCE)
+            return fail(error, BERTH_INVALID, "logprob_token_ids is given, but logprobs is not");
+        wanted->logprobs = 0;
+    }
     if (wanted->logprobs == NOT_ASKED)
         wanted->prompt_start = NOT_ASKED;
 
     berth_sampling *rules = &self->sampling;
     rules->top_logprobs = size_max(or_zero(wanted->logprobs), or_zero(wanted->prompt_logprobs));
+    rules->top_logprobs = size_max(rules->top_logprobs, wanted->listed_tokens);
     rules->prompt_logprobs = wanted->prompt_logprobs != NOT_ASKED ||
                              wanted->prompt_start != NOT_ASKED ||
                              (wanted->echo && wanted->logprobs != NOT_ASKED);
@@ -122,7 +128,7 @@ berth_status params_read_own(generate_params *self, const generate_params *share
                              http_request *request, json_object *own, berth_error *error) {
     *self = *shared;
     self->strings = self->tokens = self->biases = (buffer){0};
-    self->allowed = self->bad_words = self->constraint = (buffer){0};
+    self->allowed = self->listed = self->bad_words = self->constraint = (buffer){0};
     TRY(read_fields(self, request, own, error));
     return resolve(self, error);
 }

@@ -34,7 +34,8 @@ static size_t list_bytes(const generate_params *params, size_t positions, size_t
 
 static size_t output_logprob_bytes(const generate_params *params, size_t output) {
     const berth_sampling *rules = &params->sampling;
-    size_t top = params->output.logprobs;
+    size_t top =
+        params->output.listed_tokens ? params->output.listed_tokens : params->output.logprobs;
     /* Only raw top logprobs always have their full length: top-p or a bias can leave a single
      * token. */
     bool full = rules->logprobs_mode == BERTH_LOGPROBS_RAW ||

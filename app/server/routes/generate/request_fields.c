@@ -57,6 +57,11 @@ static void read_tool_choice(generate_params *self, const field *row, json_objec
                     choice);
 }
 
+/* Anthropic's. Its other members go to the template: see prompt.c. */
+static void read_thinking(generate_params *self, const field *row, json_object *object) {
+    take_thinking_budget(self, json_member(object, row->key), "budget_tokens");
+}
+
 const field request_fields[] = {
     {"model", VLLM, .read = read_model},
     {"request_id", VLLM, read_text, AT(id), .most = 256},
@@ -91,6 +96,8 @@ const field request_fields[] = {
     {"tool_choice", CHAT, .read = read_tool_choice},
     {"parallel_tool_calls", CHAT, read_flag, AT(output.parallel_calls)},
     {"include_reasoning", CHAT, read_flag, AT(output.reasoning)},
+    {"thinking", CHAT, .read = read_thinking},
+    {"max_thinking_tokens", SGLANG, .read = read_thinking_budget},
 
     {"truncation_side", OPENAI, refuse, .harmless = "\"left\""},
     {"modalities", CHAT, refuse, .harmless = "[\"text\"]"},
@@ -114,7 +121,6 @@ const field request_fields[] = {
     {"decision_layout", SGLANG, .read = refuse},
     {"multi_item_delimiter_indices", SGLANG, .read = refuse},
     {"token_indices_to_pool", SGLANG, .read = refuse},
-    {"max_thinking_tokens", SGLANG, .read = refuse},
     {"watermark", SGLANG, .read = refuse},
     {"lora_id", SGLANG, .read = refuse},
     {"input_embeds", SGLANG, .read = refuse},

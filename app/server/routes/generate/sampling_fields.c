@@ -164,10 +164,19 @@ static void read_custom_params(generate_params *self, const field *row, json_obj
     if (self->endpoint == SGLANG)
         self->output.packed_mask =
             reader_boolean(&self->reader, custom, "return_top_p_token_ids", false);
-    json_object *limit = json_member(custom, "thinking_budget");
-    if (limit && !is_minus_one(limit))
-        reader_fail(&self->reader, BERTH_UNSUPPORTED, "%s.thinking_budget is not supported",
-                    row->key);
+    take_thinking_budget(self, custom, "thinking_budget");
+}
+
+static void read_logprob_tokens(generate_params *self, const field *row, json_object *object) {
+    json_object *tokens = json_member(object, row->key);
+    if (json_length(tokens) > self->served->limits.logprobs)
+        reader_fail(&self->reader, BERTH_INVALID, "%s has %zu entries; the limit is %zu", row->key,
+                    json_length(tokens), self->served->limits.logprobs);
+    reader_token_list(&self->reader, tokens, row->key, self->served->info.vocabulary,
+                      &self->listed);
+    self->sampling.logprob_tokens = (const int32_t *)self->listed.data;
+    self->sampling.logprob_token_count = self->output.listed_tokens =
+        self->listed.length / sizeof(int32_t);
 }
 
 /* Those that only the server has: names on single routes, what to report, and what is refused. */
@@ -182,15 +191,15 @@ static const field server_fields[] = {
     {"prompt_logprob_start", VLLM, read_count, AT(output.unscored_rows), 0, INT32_MAX},
     {"routed_experts_prompt_start", VLLM, read_routing_start, AT(output.routing_start), 0,
      INT32_MAX},
+    {"logprob_token_ids", VLLM, .read = read_logprob_tokens},
+    {"thinking_token_budget", EVERY, .read = read_thinking_budget},
     {"custom_params", OPENAI | SGLANG, .read = read_custom_params},
 
     {"watermark", OPENAI | SGLANG, .read = refuse},
     {"stop_regex", OPENAI | SGLANG, .read = refuse},
     {"use_beam_search", VLLM, .read = refuse},
     {"logits_processors", VLLM, .read = refuse},
-    {"logprob_token_ids", VLLM, .read = refuse},
     {"repetition_detection", VLLM, .read = refuse},
-    {"thinking_token_budget", VLLM, .read = refuse},
     {"prompt_logprob_token_ids", VLLM, .read = refuse},
     {"trace_decode_token_ids", VLLM, .read = refuse},
     {"beam_width", EVERY, refuse, .harmless = "1"},

@@ -176,7 +176,7 @@ static void read_output_config(translation *self, const dialect_field *row, json
 
 /* ---- The rest ------------------------------------------------------------------------------ */
 
-/* The chat reads `type`. budget_tokens is a target and no limit in Anthropic's API too. */
+/* The chat reads `type` and `budget_tokens`. */
 static void read_thinking(translation *self, const dialect_field *row, json_object *value) {
     translation_at(self, "%s", row->key);
     translation_is_object(self, value);

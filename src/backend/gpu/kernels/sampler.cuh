@@ -56,8 +56,15 @@ DEVICE bool is_valid(const distribution &self) {
 
 DEVICE void report_top(const sampling_job &work, distribution &from) {
     total_of(from);
-    if (work.params.top_logprobs > 0)
-        list_top(from, work.top, (uint32_t)work.params.top_logprobs);
+    const berth_sampling &params = work.params;
+    if (params.logprob_token_count > 0) {
+        for (size_t i = thread_index(); i < params.top_logprobs; i += block_threads()) {
+            int32_t token = i < params.logprob_token_count ? params.logprob_tokens[i] : -1;
+            work.top[i] = {token, token < 0 ? -INFINITY : logprob_of(from, (uint32_t)token)};
+        }
+    } else if (params.top_logprobs > 0) {
+        list_top(from, work.top, (uint32_t)params.top_logprobs);
+    }
 }
 
 /* Only the first thread's result is whole. */
