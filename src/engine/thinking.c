@@ -49,6 +49,7 @@ static void read_token(thinking *self, const thinking_budget *budget, int32_t to
     size_t count = berth_token_bytes(budget->tokenizer, token, bytes, sizeof bytes);
     for (size_t i = 0; i < size_min(count, sizeof bytes); i++)
         read_letter(self, bytes[i], in_prompt);
+    self->is_open &= budget->closings[self->row].count > 0; /* a toy tokenizer can't spell it */
 }
 
 void thinking_advance(thinking *self, const thinking_budget *budget, int32_t token) {
@@ -85,9 +86,6 @@ berth_status thinking_budget_create(thinking_budget *self, const berth_tokenizer
         struct closing_mark *mark = &self->closings[i];
         TRY(berth_encode(tokenizer, close, strlen(close), false, &mark->tokens, &mark->count,
                          error));
-        if (mark->count == 0)
-            return fail(error, BERTH_UNSUPPORTED,
-                        "a thinking budget needs a tokenizer that can spell %s", close);
     }
     self->tokenizer = tokenizer;
     self->tokens = tokens;

@@ -54,8 +54,9 @@ static struct sockaddr_in start_server(void) {
                       " \"model\": {\"merges\": [], \"vocab\": {\"<s>\": 0, \"a\": 1, \"b\": 2,"
                       " \"Ġ\": 3, \"â\": 4, \"Ĥ\": 5, \"¬\": 6, \"\\\"\": 7, \"Ā\": 8}},"
                       " \"decoder\": {\"type\": \"ByteLevel\"}}"));
-    put_file("chat_template.jinja", piece_of("{{ '<tool_call></think>' if false }}a"
-                                             "{% for m in messages %}{{ m.content }}{% endfor %}"));
+    put_file("chat_template.jinja",
+             piece_of("{{ '<tool_call></think>' if false }}a{{ 'b' if tools }}"
+                      "{% for m in messages %}{{ m.content }}{% endfor %}"));
     berth_options engine = small_options();
     engine.max_model_len = 24;
     engine.redundant_experts = 2;
