@@ -89,7 +89,15 @@ def test_every_markup_is_listed():
     assert rows == [name.removesuffix("_list") for name in CALL_SIGNS]
 
 
-@pytest.mark.parametrize("markup", CALL_SIGNS)
+# One markup of each syntax runs under the sanitizers too.
+SANITIZED = "openai", "qwen3_coder", "kimi_k2", "gemma4", "lfm2", "llama3_json"
+MARKUPS = [
+    pytest.param(name, marks=[] if name in SANITIZED else pytest.mark.unsanitized)
+    for name in CALL_SIGNS
+]
+
+
+@pytest.mark.parametrize("markup", MARKUPS)
 def test_a_forced_call_is_read_back_and_fits_its_schema(server, marked, markup):
     strict, named = tools_for(SCHEMAS, strict=True), {"function": {"name": "plan"}}
     chosen = calls_made(server, marked, markup, tools=strict[1:], tool_choice="required")
