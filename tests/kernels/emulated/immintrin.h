@@ -57,6 +57,8 @@ LANEWISE(emulated_floats, emulate_widen, (emulated_shorts halves),
          float16_widen((uint16_t)halves[i]))
 LANEWISE(emulated_shorts, emulate_load, (const void *at), short_at(at, i))
 LANEWISE(emulated_shorts, emulate_extend_bytes, (const void *at), (int16_t)((const int8_t *)at)[i])
+LANEWISE(emulated_pairs, emulate_extend_all_bytes, (emulated_shorts bytes),
+         (int16_t)((const int8_t *)&bytes)[i])
 LANEWISE(emulated_ints, emulate_extend_shorts, (emulated_shorts shorts), shorts[i])
 LANEWISE(emulated_pairs, emulate_maddubs, (emulated_ints a, emulated_ints b),
          saturated(two_products(a, b, i)))
@@ -78,6 +80,7 @@ LANEWISE(emulated_bytes, emulate_look_up, (emulated_ints table, emulated_ints in
 #define _mm_loadu_si128(at) (at)
 #define _mm256_loadu_si256 emulate_load
 #define _mm256_cvtepi8_epi16 emulate_extend_bytes
+#define _mm512_cvtepi8_epi16 emulate_extend_all_bytes
 #define _mm512_cvtepi16_epi32 emulate_extend_shorts
 #define _mm512_cvtph_ps emulate_widen
 #define _mm512_fmadd_ps emulate_fma

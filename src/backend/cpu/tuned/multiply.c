@@ -31,7 +31,7 @@ static void lay_out_tokens(const matmul_part *part, weight_format format, matmul
     float *to = room->input;
     const matmul *job = part->job;
     size_t columns = job->weights.columns, k_tiles = round_up(columns, BLOCK) / K_TILE;
-    bool whole = codes || (HAS_AMX && is_bfloat16(format));
+    bool whole = codes_are_integers(codes) || (HAS_AMX && is_bfloat16(format));
     tiling cut = whole ? (tiling){.tiles = 1, .tokens = part->tokens} : tile_tokens(part->tokens);
     for (size_t index = 0; index < cut.tiles; index++) {
         size_t first = tile_start(cut, index), tokens = tile_start(cut, index + 1) - first;
@@ -106,8 +106,11 @@ static void multiply_out_tile(const matmul_part *part, const matrix *weights, si
         amx_multiply(weights, at, next, (const rounded_block *)room->input, part->tokens, sums);
     else if (!codes)
         multiply_floats(weights, at, next, room->input, part->tokens, sums);
+    else if (codes == CODES_FP8)
+        TUNED(multiply_fp8)(weights, at, next, room->input, part->tokens, sums);
     else
-        DOTTED(multiply_quantized)(weights, at, next, room->input, part->tokens, sums);
+        DOTTED(multiply_integers)
+    (weights, at, next, (const input_block *)room->input, part->tokens, sums);
     for (size_t token = 0; codes_are_integers(codes) && token < part->tokens; token++) {
         float scale = room->token_scales[token];
         for (size_t i = 0; i < OUT_TILE; i++)

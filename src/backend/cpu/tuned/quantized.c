@@ -1,5 +1,7 @@
 #include "backend/cpu/tuned/quantized.h"
 
+#include "backend/cpu/tuned/walk.h"
+
 enum {
     OUT_TILE_VECTORS = OUT_TILE / LANES,
     STEPS = BLOCK / 4,
@@ -101,39 +103,6 @@ INLINE int_vector winograd_block(const byte_vector weights[STEPS], pair_vector o
     return sum;
 }
 
-/* The position along K in the four panels of an output tile. */
-typedef struct walk {
-    const char *header, *codes; /* of the first panel */
-    size_t panel_bytes;
-    ptrdiff_t ahead; /* from a byte that is read to the one to prefetch */
-} walk;
-
-/* The offset of vector `v`, in a part of a panel that has `size` bytes for each output. */
-INLINE size_t vector_offset(const walk *at, size_t v, size_t size) {
-    return v / PANEL_VECTORS * at->panel_bytes + v % PANEL_VECTORS * LANES * size;
-}
-
-/* `half` is that of the block, for NVFP4. */
-INLINE vector load_scales(weight_format format, const walk *at, size_t v, size_t half) {
-    if (format.codes == CODES_MXFP4)
-        return vector_load_e8m0(at->header + vector_offset(at, v, 1));
-    if (format.codes == CODES_NVFP4)
-        return vector_load_fp8(at->header + vector_offset(at, v, 1) + half * PANEL) * 256;
-    return vector_load_as(format.dtype,
-                          at->header + vector_offset(at, v, dtype_size(format.dtype)));
-}
-
-/* Each vector prefetches its part of a later block, and of that block's header. Into L2, which can
- * have more misses outstanding than L1. */
-INLINE void prefetch(weight_codes codes, const walk *at, size_t v) {
-    const char *later = at->codes + v / PANEL_VECTORS * at->panel_bytes + at->ahead;
-    size_t lines = block_bytes(codes) / 64 + 1;
-    UNROLL for (size_t line = 0; line < lines; line++) {
-        if (line * PANEL_VECTORS / lines == v % PANEL_VECTORS)
-            __builtin_prefetch(later + line * 64, 0, 2);
-    }
-}
-
 /* Software pipelining: with NARROW_SUMS a block's sum is added only after the next one has been
  * started. Its latency is long, and instructions that wait for it would keep others from being
  * issued. */
@@ -146,36 +115,59 @@ typedef struct pending {
     vector later_scale;       /* which has a scale of its own */
 } pending;
 
-INLINE void add_pending(const pending *late, weight_format format) {
+INLINE vector plus_pending(vector sum, const pending *late, weight_format format) {
     vector block = __builtin_convertvector(late->products, vector);
     if (format.has_zeros)
         block = vector_fma(late->zero, vector_splat(*late->inputs), block);
-    vector sum = vector_fma(block, late->scale, vector_load(late->sum));
+    sum = vector_fma(block, late->scale, sum);
     if (format.codes == CODES_NVFP4)
         sum = vector_fma(__builtin_convertvector(late->later_products, vector), late->later_scale,
                          sum);
-    vector_store(late->sum, sum);
+    return sum;
+}
+
+INLINE void add_pending(const pending *late, weight_format format) {
+    vector_store(late->sum, plus_pending(vector_load(late->sum), late, format));
+}
+
+/* One block of one vector of outputs, unpacked. */
+typedef struct held_block {
+    byte_vector weights[STEPS];
+    vector scale, later_scale, zero;
+} held_block;
+
+INLINE void hold_block(held_block *held, weight_format format, const walk *at, size_t v) {
+    prefetch_block(format.codes, at, v);
+    unpack(format.codes, at->codes + vector_offset(at, v, 4), held->weights);
+    held->scale = load_scales(format, at, v, 0);
+    held->later_scale = format.codes == CODES_NVFP4 ? load_scales(format, at, v, 1) : (vector){0};
+    held->zero = format.has_zeros
+                     ? -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2))
+                     : (vector){0};
+}
+
+INLINE pending weigh_block(weight_codes codes, const held_block *held, const int_vector groups[2],
+                           const input_block *input, float *sum) {
+    bool in_halves = codes == CODES_NVFP4;
+    size_t together = in_halves ? 1 : BLOCK / input_rule_for(codes).group;
+    return (pending){weigh_groups(groups, together, input->multiples),
+                     held->scale,
+                     held->zero,
+                     &input->total,
+                     sum,
+                     in_halves ? weigh_groups(groups + 1, 1, input->multiples + 1) : (block_sum){0},
+                     held->later_scale};
 }
 
 /* Holds the weights of some vectors, from `first` on, while every token passes by. */
 INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t first,
                      const input_block *input, size_t tokens, float *sums, pending *late) {
-    byte_vector weights[HELD_VECTORS][STEPS];
+    held_block held[HELD_VECTORS];
     pair_vector own[HELD_VECTORS];
-    vector scales[HELD_VECTORS], later_scales[HELD_VECTORS], zeros[HELD_VECTORS];
-    bool in_halves = format.codes == CODES_NVFP4;
-    size_t together = in_halves ? 1 : BLOCK / input_rule_for(format.codes).group;
     UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
-        size_t v = first + i;
-        prefetch(format.codes, at, v);
-        unpack(format.codes, at->codes + vector_offset(at, v, 4), weights[i]);
+        hold_block(&held[i], format, at, first + i);
         if (winograd)
-            own[i] = winograd_weights(weights[i]);
-        scales[i] = load_scales(format, at, v, 0);
-        later_scales[i] = in_halves ? load_scales(format, at, v, 1) : (vector){0};
-        zeros[i] = format.has_zeros
-                       ? -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2))
-                       : (vector){0};
+            own[i] = winograd_weights(held[i].weights);
     }
     const input_block *end = input + tokens;
     sums += first * LANES;
@@ -183,23 +175,16 @@ INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t
         int_vector groups[HELD_VECTORS][2];
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
             if (winograd)
-                groups[i][0] = winograd_block(weights[i], own[i], input);
+                groups[i][0] = winograd_block(held[i].weights, own[i], input);
             else
-                dot_block(format.codes, weights[i], input, groups[i]);
+                dot_block(format.codes, held[i].weights, input, groups[i]);
         }
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
             if (NARROW_SUMS) {
                 PIN_AFTER(late->products, groups[i][0]);
                 add_pending(late, format);
             }
-            *late = (pending){weigh_groups(groups[i], together, input->multiples),
-                              scales[i],
-                              zeros[i],
-                              &input->total,
-                              sums + i * LANES,
-                              in_halves ? weigh_groups(groups[i] + 1, 1, input->multiples + 1)
-                                        : (block_sum){0},
-                              later_scales[i]};
+            *late = weigh_block(format.codes, &held[i], groups[i], input, sums + i * LANES);
             if (!NARROW_SUMS)
                 add_pending(late, format);
         }
@@ -223,65 +208,45 @@ INLINE void add_integers(weight_format format, bool winograd, walk at, const inp
     }
 }
 
-INLINE void add_fp8(weight_format format, const walk *at, const float *input, size_t tokens,
-                    float (*sums)[OUT_TILE]) {
-    enum { INPUTS = LANES == 16 ? 8 : 4 };
-    vector scales[OUT_TILE_VECTORS];
-    for (size_t v = 0; v < OUT_TILE_VECTORS; v++) {
-        scales[v] = load_scales(format, at, v, 0) * 256;
-        prefetch(CODES_FP8, at, v);
-    }
-    for (size_t first = 0; first < BLOCK; first += INPUTS) {
-        const float *values = input + first / K_TILE * K_TILE * tokens + first % K_TILE;
-        UNROLL for (size_t v = 0; v < OUT_TILE_VECTORS; v += PANEL_VECTORS) {
-            vector weights[INPUTS * PANEL_VECTORS];
-            const char *codes = at->codes + vector_offset(at, v, 1) + first * PANEL;
-            UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
-                weights[i] = vector_load_fp8(codes + i * LANES) * scales[v + i % PANEL_VECTORS];
-            }
-#pragma GCC unroll 1
-            for (size_t t = 0; t < tokens; t++) {
-                float *to = &sums[t][v * LANES];
-                vector sum[PANEL_VECTORS];
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
-                    sum[p] = vector_load(to + p * LANES);
-                }
-                UNROLL for (size_t i = 0; i < COUNT_OF(weights); i++) {
-                    add_product(sum[i % PANEL_VECTORS], weights[i],
-                                vector_splat(values[t * K_TILE + i / PANEL_VECTORS]));
-                }
-                UNROLL for (size_t p = 0; p < PANEL_VECTORS; p++) {
-                    vector_store(to + p * LANES, sum[p]);
-                }
-            }
+/* One token, as in decode. No weight is used twice, so it is the sums that stay in registers. */
+INLINE void stream_panels(weight_format format, walk at, size_t blocks, const input_block *input,
+                          float *to) {
+    vector sums[OUT_TILE_VECTORS] = {0};
+    for (const input_block *end = input + blocks; input < end; input++) {
+        enter_block(format, &at);
+        UNROLL for (size_t v = 0; v < OUT_TILE_VECTORS; v++) {
+            held_block held;
+            int_vector groups[2];
+            hold_block(&held, format, &at, v);
+            dot_block(format.codes, held.weights, input, groups);
+            pending block = weigh_block(format.codes, &held, groups, input, NULL);
+            sums[v] = plus_pending(sums[v], &block, format);
         }
+        at.codes += block_bytes(format.codes);
     }
+    UNROLL for (size_t v = 0; v < OUT_TILE_VECTORS; v++) vector_store(to + v * LANES, sums[v]);
 }
 
 /* Inlined with constant `codes` and `has_zeros`. */
 INLINE void walk_out_tile(weight_codes codes, bool has_zeros, const matrix *weights,
-                          const char *out_tile, const char *next, const void *input, size_t tokens,
-                          float (*sums)[OUT_TILE]) {
+                          const char *out_tile, const char *next, const input_block *input,
+                          size_t tokens, float (*sums)[OUT_TILE]) {
     weight_format format = {codes, weights->format.dtype, .has_zeros = has_zeros};
-    walk at = {.codes = out_tile, .panel_bytes = panel_bytes(weights), .ahead = AHEAD_BYTES};
-    size_t blocks = divide_up(weights->columns, BLOCK), in_group = group_blocks(weights);
+    size_t blocks = divide_up(weights->columns, BLOCK);
+    if (tokens == 1) {
+        stream_panels(format, start_walk(weights, out_tile, next, STREAM_AHEAD_BYTES), blocks,
+                      input, sums[0]);
+        return;
+    }
+    memset(sums, 0, tokens * sizeof *sums);
+    walk at = start_walk(weights, out_tile, next, AHEAD_BYTES);
     pending late = {.inputs = sums[0], .sum = sums[0]}; /* adds zero */
-    for (size_t block = 0, left = 0; block < blocks; block++, left--) {
-        if (left == 0) {
-            at.header = at.codes;
-            at.codes += header_bytes(format);
-            left = in_group;
-        }
-        if ((size_t)(at.codes - out_tile) + AHEAD_BYTES >= at.panel_bytes)
-            at.ahead = next - out_tile + AHEAD_BYTES - (ptrdiff_t)at.panel_bytes;
-        if (codes == CODES_FP8)
-            add_fp8(format, &at, (const float *)input + block * tokens * BLOCK, tokens, sums);
-        else if (NARROW_SUMS && codes == CODES_UINT4 && tokens >= FEWEST_WINOGRAD_TOKENS)
-            add_integers(format, true, at, (const input_block *)input + block * tokens, tokens,
-                         sums[0], &late);
+    for (size_t block = 0; block < blocks; block++) {
+        enter_block(format, &at);
+        if (NARROW_SUMS && codes == CODES_UINT4 && tokens >= FEWEST_WINOGRAD_TOKENS)
+            add_integers(format, true, at, input + block * tokens, tokens, sums[0], &late);
         else
-            add_integers(format, false, at, (const input_block *)input + block * tokens, tokens,
-                         sums[0], &late);
+            add_integers(format, false, at, input + block * tokens, tokens, sums[0], &late);
         at.codes += block_bytes(codes);
     }
     if (NARROW_SUMS)
@@ -308,13 +273,10 @@ static void finish_fp4(const matrix *weights, const char *out_tile, size_t token
     }
 }
 
-void DOTTED(multiply_quantized)(const matrix *weights, const char *out_tile, const char *next,
-                                const void *input, size_t tokens, float (*sums)[OUT_TILE]) {
+void DOTTED(multiply_integers)(const matrix *weights, const char *out_tile, const char *next,
+                               const input_block *input, size_t tokens, float (*sums)[OUT_TILE]) {
     weight_format format = weights->format;
-    memset(sums, 0, tokens * sizeof *sums);
-    if (format.codes == CODES_FP8)
-        walk_out_tile(CODES_FP8, false, weights, out_tile, next, input, tokens, sums);
-    else if (format.codes == CODES_INT8 && format.has_zeros)
+    if (format.codes == CODES_INT8 && format.has_zeros)
         walk_out_tile(CODES_INT8, true, weights, out_tile, next, input, tokens, sums);
     else if (format.codes == CODES_INT8)
         walk_out_tile(CODES_INT8, false, weights, out_tile, next, input, tokens, sums);

@@ -1,9 +1,9 @@
 /* Matmul with quantized weights: INT8, INT4 and FP4 by integer dot products with int8 activations
- * (VNNI, vpmaddubsw or NEON's sdot), and FP8 by widening to float.
+ * (VNNI, vpmaddubsw or NEON's sdot).
  *
  * The loop is weight-stationary, since unpacking is the cost that floats don't have: a few weights
  * are unpacked once and held in registers while every token passes by, and the accumulators stay in
- * L1. */
+ * L1. A single token keeps its accumulators in registers instead. */
 #ifndef BERTH_BACKEND_CPU_TUNED_QUANTIZED_H
 #define BERTH_BACKEND_CPU_TUNED_QUANTIZED_H
 
@@ -28,9 +28,9 @@ _Static_assert(sizeof(input_block) <= 2 * BLOCK, "matmul_token_limit allows two 
 float DOTTED(quantize_input)(input_block *to, size_t stride, weight_codes codes, const float *row,
                              size_t count, rms_norm norm, float scale);
 
-/* Multiplies one output tile. `input` is [blocks][tokens] of input_block, or for FP8
- * [k_tiles][tokens][K_TILE] floats. `next` is the output tile to prefetch. */
-void DOTTED(multiply_quantized)(const matrix *weights, const char *out_tile, const char *next,
-                                const void *input, size_t tokens, float (*sums)[OUT_TILE]);
+/* Multiplies one output tile. `input` is [blocks][tokens]. `next` is the output tile to prefetch.
+ */
+void DOTTED(multiply_integers)(const matrix *weights, const char *out_tile, const char *next,
+                               const input_block *input, size_t tokens, float (*sums)[OUT_TILE]);
 
 #endif

@@ -43,6 +43,13 @@ INLINE void accumulate_pair(size_t vectors, size_t tokens, vector sums[ACCUMULAT
     }
 }
 
+/* Where sum `i` of a tile of that many vectors is kept. */
+INLINE float *sum_address(const tile *work, size_t vectors, size_t i) {
+    size_t v = i % vectors;
+    return work->sums + i / vectors * work->token_stride + v / PANEL_VECTORS * work->panel_stride +
+           v % PANEL_VECTORS * LANES;
+}
+
 /* Inlined with constant arguments, once for each shape that fits in the registers. */
 INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, const tile *work) {
     size_t vectors = panel_count * PANEL_VECTORS;
@@ -52,6 +59,10 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
     vector sums[ACCUMULATORS];
     const char *panels[MAX_TILE_PANELS];
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) sums[i] = vector_splat(0);
+    if (dtype == BERTH_FLOAT32 && work->adds_to_sums)
+        UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
+            sums[i] = vector_load(sum_address(work, vectors, i));
+        }
     UNROLL for (size_t p = 0; p < panel_count; p++) panels[p] = work->panels[p];
     ptrdiff_t ahead = work->ahead, ahead_step = work->ahead_step;
 
@@ -79,13 +90,9 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
         }
     }
 
-    float *to = work->sums;
-    size_t token_stride = work->token_stride, panel_stride = work->panel_stride;
+    tile own = *work; /* which the stores can't change */
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
-        size_t v = i % vectors;
-        vector_store(to + i / vectors * token_stride + v / PANEL_VECTORS * panel_stride +
-                         v % PANEL_VECTORS * LANES,
-                     sums[i]);
+        vector_store(sum_address(&own, vectors, i), sums[i]);
     }
 }
 

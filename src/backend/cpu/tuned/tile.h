@@ -16,6 +16,7 @@ typedef struct tile {
     const float *input;           /* [k_tiles][tokens][K_TILE] */
     float *sums;
     size_t token_stride, panel_stride; /* in `sums` */
+    bool adds_to_sums;                 /* goes on from an earlier piece of K; float32 only */
     /* Prefetching, in bytes from each panel's start. It begins at `ahead`, moves by `ahead_step`
      * for every cache line that is read, and jumps to `ahead_after_turn` at K tile `turn`. */
     ptrdiff_t ahead, ahead_step, ahead_after_turn;
@@ -25,6 +26,10 @@ typedef struct tile {
 void TUNED(run_tile)(const tile *work);
 /* For bfloat16 weights, after `round_pairs`. Only a set with ROUNDED_INPUTS has it. */
 void run_rounded_tile(const tile *work);
+/* One output tile of FP8 weights. `input` is each register tile's in turn, and `next` is the output
+ * tile to prefetch. */
+void TUNED(multiply_fp8)(const matrix *weights, const char *out_tile, const char *next,
+                         const float *input, size_t tokens, float (*sums)[OUT_TILE]);
 bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
 void TUNED(attend)(const attention_part *part, void *workspace);

@@ -48,6 +48,7 @@ enum { LANES = 16, ACCUMULATORS = 24, TILE_TOKENS = 12, HELD_VECTORS = 2, SIGNED
 #define vector_load_float16(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
 #define vector_from_float16(halves) _mm512_cvtph_ps((__m256i)(halves))
 #define shorts_load_bytes(at) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
+#define pairs_load_bytes(at) _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(at)))
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
 #define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
@@ -70,6 +71,7 @@ enum { LANES = 8, ACCUMULATORS = 12, TILE_TOKENS = 6, HELD_VECTORS = 1, SIGNED_D
 #define vector_load_float16(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
 #define vector_from_float16(halves) _mm256_cvtph_ps((__m128i)(halves))
 #define shorts_load_bytes(at) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(at)))
+#define pairs_load_bytes(at) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
 #define ints_load_shorts(at)                                                                       \
     (int_vector) _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)(at)))
 #define quad_max(a, b) _mm_max_epi32((__m128i)(a), (__m128i)(b))
@@ -92,6 +94,7 @@ enum { LANES = 4, ACCUMULATORS = 24, TILE_TOKENS = 6, HELD_VECTORS = 2, SIGNED_D
 #define vector_load_float16(at) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)(at))))
 #define vector_from_float16(halves) vcvt_f32_f16((float16x4_t)(halves))
 #define shorts_load_bytes(at) vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_u32((const uint32_t *)(at))))
+#define pairs_load_bytes(at) vmovl_s8(vld1_s8((const int8_t *)(at)))
 #define ints_load_shorts(at) vmovl_s16(vld1_s16((const int16_t *)(at)))
 #define quad_max(a, b) vmaxq_s32(a, b)
 #define look_up_bytes(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
@@ -170,6 +173,12 @@ INLINE int_vector splat_word(const void *at) {
     return (int_vector){0} + word;
 }
 
+INLINE short_vector half_of(pair_vector whole, size_t index) {
+    short_vector half;
+    memcpy(&half, (const char *)&whole + index * sizeof half, sizeof half);
+    return half;
+}
+
 /* `dot_step` with the inputs of step `step` in every lane. */
 INLINE int_vector dot_inputs(int_vector sum, byte_vector weights, const int8_t *inputs,
                              size_t step) {
@@ -188,14 +197,21 @@ INLINE vector vector_load_bfloat16(const void *at) {
     return (vector)((word_vector)ints_load_shorts(at) << 16);
 }
 
-/* Within every 128 bits, interleaves the first two lanes of `a` and `b`, or the last two. */
+/* Within every 128 bits, ZIP interleaves the first two lanes of `a` and `b`, or the last two.
+ * ZIP_HALVES does the same with the 16-bit halves of those lanes. */
 #define LOW_LANES(at) (at), LANES + (at), (at) + 1, LANES + (at) + 1
 #define HIGH_LANES(at) LOW_LANES((at) + 2)
+#define HALVES_OF(at) 2 * (at), 2 * (LANES + (at)), 2 * (at) + 1, 2 * (LANES + (at)) + 1
+#define LOW_HALVES(at) HALVES_OF(at), HALVES_OF((at) + 1)
+#define HIGH_HALVES(at) LOW_HALVES((at) + 2)
 #ifdef __clang__
-#define ZIP(a, b, lanes) __builtin_shufflevector(a, b, EACH_QUAD(lanes))
+#define SHUFFLE(indices, a, b, lanes) __builtin_shufflevector(a, b, EACH_QUAD(lanes))
 #else
-#define ZIP(a, b, lanes) __builtin_shuffle(a, b, (int_vector){EACH_QUAD(lanes)})
+#define SHUFFLE(indices, a, b, lanes) __builtin_shuffle(a, b, (indices){EACH_QUAD(lanes)})
 #endif
+#define ZIP(a, b, lanes) SHUFFLE(int_vector, a, b, lanes)
+#define ZIP_HALVES(a, b, lanes)                                                                    \
+    (vector) SHUFFLE(pair_vector, (pair_vector)(a), (pair_vector)(b), lanes)
 
 INLINE vector vector_load_as(berth_dtype dtype, const void *at) {
     if (dtype == BERTH_FLOAT32)
