@@ -1,18 +1,19 @@
 /* Latent attention and its indexer in SIMD. The cache holds each position once, as a line, which
  * suits a list of picked positions. The GEMM microkernel wants panels, and other ones for keys than
- * for values. So a few lines at a time are widened into panels in the workspace, where all of the
- * part's queries use them. */
+ * for values. So a few lines at a time are packed into panels in the workspace, where all of the
+ * part's queries use them. The panels keep the cache's type, so that they fit in L1. */
 #include <stdalign.h>
 
 #include "backend/cpu/tuned/tile.h"
 
 enum {
+    QUAD_BYTES = 16,
     BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS,
     SCORES = (BLOCK_PAGES + MAX_TILE_PANELS) * PAGE_TOKENS /* of a query, with room to spare */
 };
 
 typedef struct latent_workspace {
-    alignas(64) float panels[OUT_TILE * MAX_LATENT_KEY];
+    alignas(64) char panels[sizeof(float) * OUT_TILE * MAX_LATENT_KEY];
     float queries[MAX_INDEX_HEADS * MAX_INDEX_KEY]; /* each tile's in turn, */
     float scores[MAX_ATTENTION_QUERIES * SCORES];   /* and likewise, as [page][query][16] */
     float sums[MAX_ATTENTION_QUERIES][OUT_TILE];
@@ -26,47 +27,78 @@ _Static_assert(MAX_INDEX_HEADS *MAX_INDEX_KEY >= MAX_ATTENTION_QUERIES * MAX_LAT
                    sizeof(latent_workspace) <= 384 * KIB,
                "attention and the indexer share a workspace, which every thread has room for");
 
-/* Transposes 16 lines into a panel whose outputs are their positions, and prefetches the next 16.
- */
-INLINE void widen_keys_as(berth_dtype dtype, float *to, const char *const *lines, size_t length) {
-    for (size_t first = 0; first < PANEL; first += 4) {
-        for (size_t at = 0; at < length; at += LANES) {
-            size_t offset = at * dtype_size(dtype);
-            vector in[4];
-            UNROLL for (size_t i = 0; i < 4; i++) {
-                in[i] = vector_load_as(dtype, lines[first + i] + offset);
-                if (offset % 64 == 0)
-                    __builtin_prefetch(lines[PANEL + first + i] + offset, 0, 2);
-            }
-            vector a = ZIP(in[0], in[2], LOW_LANES), b = ZIP(in[1], in[3], LOW_LANES);
-            vector c = ZIP(in[0], in[2], HIGH_LANES), d = ZIP(in[1], in[3], HIGH_LANES);
-            vector out[4] = {ZIP(a, b, LOW_LANES), ZIP(a, b, HIGH_LANES), ZIP(c, d, LOW_LANES),
-                             ZIP(c, d, HIGH_LANES)};
-            UNROLL for (size_t i = 0; i < LANES; i++) {
-                memcpy(to + (at + i) * PANEL + first, (const float *)&out[i % 4] + i / 4 * 4,
-                       4 * sizeof *to);
-            }
+/* Transposes the square of 2-byte or 4-byte units that lies in each 128 bits of the rows. */
+INLINE void transpose_quads(size_t unit, vector rows[]) {
+    size_t count = QUAD_BYTES / unit;
+    UNROLL for (size_t done = 1; done < count; done *= 2) {
+        vector zipped[QUAD_BYTES / 2];
+        UNROLL for (size_t i = 0; i < count / 2; i++) {
+            vector a = rows[i], b = rows[i + count / 2];
+            zipped[2 * i] = unit == 2 ? ZIP_HALVES(a, b, LOW_HALVES) : ZIP(a, b, LOW_LANES);
+            zipped[2 * i + 1] = unit == 2 ? ZIP_HALVES(a, b, HIGH_HALVES) : ZIP(a, b, HIGH_LANES);
         }
+        UNROLL for (size_t i = 0; i < count; i++) rows[i] = zipped[i];
     }
 }
 
-static void widen_keys(berth_dtype dtype, float *to, const char *const *lines, size_t length) {
-    if (dtype == BERTH_FLOAT16)
-        widen_keys_as(BERTH_FLOAT16, to, lines, length);
-    else if (dtype == BERTH_BFLOAT16)
-        widen_keys_as(BERTH_BFLOAT16, to, lines, length);
-    else
-        widen_keys_as(BERTH_FLOAT32, to, lines, length);
+/* Transposes `bytes` from `at` on, of as many lines as 128 bits have units. It prefetches the same
+ * of the lines that are a panel later. */
+INLINE void transpose_piece(size_t unit, char *to, const char *const *lines, size_t at,
+                            size_t bytes) {
+    size_t count = QUAD_BYTES / unit;
+    vector rows[QUAD_BYTES / 2] = {0};
+    UNROLL for (size_t i = 0; i < count; i++) {
+        vector row = {0};
+        memcpy(&row, lines[i] + at, bytes);
+        rows[i] = row;
+        if (at % 64 == 0)
+            __builtin_prefetch(lines[PANEL + i] + at, 0, 2);
+    }
+    transpose_quads(unit, rows);
+    UNROLL for (size_t i = 0; i < bytes / unit; i++) {
+        memcpy(to + (at + i * unit) * PANEL,
+               (const char *)&rows[i % count] + i / count * QUAD_BYTES, QUAD_BYTES);
+    }
 }
 
-/* Makes panels whose outputs are 16 dimensions each, from `first` on. */
-static void widen_values(berth_dtype dtype, latent_workspace *room, size_t count, size_t first,
-                         size_t panels) {
-    for (size_t line = 0; line < count; line++)
-        for (size_t at = 0; at < panels * PANEL; at += LANES)
-            vector_store(
-                room->panels + (at / PANEL * count + line) * PANEL + at % PANEL,
-                vector_load_as(dtype, room->lines[line] + (first + at) * dtype_size(dtype)));
+/* Makes 16 lines into a panel whose outputs are their positions. A line of 16-bit values may end in
+ * the middle of an AVX-512 vector. */
+INLINE void transpose_lines(size_t unit, char *to, const char *const *lines, size_t bytes) {
+    for (size_t first = 0; first < PANEL; first += QUAD_BYTES / unit, to += QUAD_BYTES) {
+        size_t at = 0;
+        for (; at + sizeof(vector) <= bytes; at += sizeof(vector))
+            transpose_piece(unit, to, lines + first, at, sizeof(vector));
+        if (LANES == 16 && at < bytes)
+            transpose_piece(unit, to, lines + first, at, sizeof(vector) / 2);
+    }
+}
+
+/* A panel of bfloat16 keeps two inputs together, so its unit is 4 bytes, as float32's is. */
+static void pack_keys(berth_dtype dtype, char *to, const char *const *lines, size_t length) {
+    if (dtype == BERTH_FLOAT16)
+        transpose_lines(2, to, lines, length * 2);
+    else
+        transpose_lines(4, to, lines, length * dtype_size(dtype));
+}
+
+/* Makes a panel whose inputs are `count` lines, and whose outputs are 16 dimensions from `first`.
+ */
+static void pack_values(berth_dtype dtype, char *to, const char *const *lines, size_t count,
+                        size_t first) {
+    enum { HALVES = 2 * PANEL, WORDS = 4 * PANEL };
+    if (dtype == BERTH_FLOAT16)
+        for (size_t line = 0; line < count; line++)
+            memcpy(to + line * HALVES, lines[line] + first * 2, HALVES);
+    else if (dtype == BERTH_FLOAT32)
+        for (size_t line = 0; line < count; line++)
+            memcpy(to + line * WORDS, lines[line] + first * 4, WORDS);
+    else
+        for (size_t line = 0; line < count; line += 2)
+            for (size_t at = first; at < first + PANEL; at += LANES, to += sizeof(vector)) {
+                word_vector even = (word_vector)vector_load_bfloat16(lines[line] + at * 2);
+                word_vector odd = (word_vector)vector_load_bfloat16(lines[line + 1] + at * 2);
+                vector_store(to, (vector)(even >> 16 | odd));
+            }
 }
 
 static void pack_query(latent_workspace *room, tiling cut, size_t index, size_t query,
@@ -76,14 +108,19 @@ static void pack_query(latent_workspace *room, tiling cut, size_t index, size_t 
                    tile_start(cut, index + 1) - first, k_tiles, values, size, (rms_norm){0}, 1);
 }
 
-/* A tile of float32 panels that are `floats` apart. Past `count` of them, the last stands in. */
-static tile tile_over(const float *panels, size_t floats, size_t count, tiling cut) {
-    tile work = {.dtype = BERTH_FLOAT32,
+static char *panel_at(berth_dtype dtype, latent_workspace *room, size_t inputs, size_t index) {
+    return room->panels + index * inputs * PANEL * dtype_size(dtype);
+}
+
+/* A tile over the workspace's panels. Past `count` of them, the last stands in. */
+static tile tile_over(berth_dtype dtype, latent_workspace *room, size_t inputs, size_t count,
+                      tiling cut) {
+    tile work = {.dtype = dtype,
                  .panel_count = cut.panel_count,
-                 .k_tiles = floats / PANEL / K_TILE,
+                 .k_tiles = inputs / K_TILE,
                  .turn = SIZE_MAX};
     for (size_t p = 0; p < cut.panel_count; p++)
-        work.panels[p] = (const char *)(panels + size_min(p, count - 1) * floats);
+        work.panels[p] = panel_at(dtype, room, inputs, size_min(p, count - 1));
     return work;
 }
 
@@ -94,8 +131,8 @@ static void multiply_keys(const kv_layer *cache, latent_workspace *room, const c
     size_t length = LATENT_LINE(cache->head_size);
     pages = size_min(pages, cut.panel_count);
     for (size_t p = 0; p < pages; p++)
-        widen_keys(cache->dtype, room->panels + p * length * PANEL, lines + p * PANEL, length);
-    tile work = tile_over(room->panels, length * PANEL, pages, cut);
+        pack_keys(cache->dtype, panel_at(cache->dtype, room, length, p), lines + p * PANEL, length);
+    tile work = tile_over(cache->dtype, room, length, pages, cut);
     work.token_stride = K_TILE;
     for (size_t index = 0; index < cut.tiles; index++) {
         size_t first = tile_start(cut, index);
@@ -111,10 +148,14 @@ static void multiply_keys(const kv_layer *cache, latent_workspace *room, const c
 static void multiply_values(const attention_op *job, latent_workspace *room, size_t pages,
                             tiling cut, size_t dimension) {
     size_t panels = divide_up(size_min(OUT_TILE, job->latent - dimension), PANEL);
-    size_t floats = pages * PAGE_TOKENS * PANEL;
-    widen_values(job->cache.dtype, room, pages * PAGE_TOKENS, dimension, panels);
+    size_t lines = pages * PAGE_TOKENS;
+    berth_dtype dtype = job->cache.dtype;
     for (size_t panel = 0; panel < panels; panel += cut.panel_count) {
-        tile work = tile_over(room->panels + panel * floats, floats, panels - panel, cut);
+        size_t count = size_min(cut.panel_count, panels - panel);
+        for (size_t p = 0; p < count; p++)
+            pack_values(dtype, panel_at(dtype, room, lines, p), room->lines, lines,
+                        dimension + (panel + p) * PANEL);
+        tile work = tile_over(dtype, room, lines, count, cut);
         work.token_stride = OUT_TILE;
         work.panel_stride = PANEL;
         for (size_t index = 0; index < cut.tiles; index++) {
