@@ -5,7 +5,7 @@
 #include "api/trainer/mapping.h"
 #include "base/sized.h"
 
-typedef struct import {
+typedef struct ipc_import {
     channel_call call;
     berth_handles asked;
     gpu_uuid gpus[BERTH_MAX_RANKS];
@@ -16,11 +16,11 @@ typedef struct import {
     /* Each name once. A source's `offset` is the index of its first copy in `by_name`. */
     manifest distinct;
     const tensor_source **by_name;
-} import;
+} ipc_import;
 
 /* ---- The pickles --------------------------------------------------------------------------- */
 
-static berth_status read_root(import *self, const pickle_value *root, size_t index,
+static berth_status read_root(ipc_import *self, const pickle_value *root, size_t index,
                               berth_error *error) {
     berth_framing framing = self->asked.framing;
     if (framing == BERTH_SGLANG_PICKLES)
@@ -33,7 +33,7 @@ static berth_status read_root(import *self, const pickle_value *root, size_t ind
     return shared_read_by_gpu(&self->shared, root, self->is_chunk ? NULL : &self->listed, error);
 }
 
-static berth_status read_pickles(import *self, berth_error *error) {
+static berth_status read_pickles(ipc_import *self, berth_error *error) {
     const berth_handles *asked = &self->asked;
     size_t most = asked->framing == BERTH_SGLANG_PICKLES ? BERTH_MAX_RANKS : 1;
     if (!asked->pickles || asked->pickle_count < 1 || asked->pickle_count > most)
@@ -57,7 +57,7 @@ static berth_status read_pickles(import *self, berth_error *error) {
 
 /* ---- Which rank has which tensor ----------------------------------------------------------- */
 
-static const shared_buffer *holder_of(const import *self, const tensor_source *copy) {
+static const shared_buffer *holder_of(const ipc_import *self, const tensor_source *copy) {
     return shared_holder(&self->shared, (size_t)(copy - self->shared.copies.tensors));
 }
 
@@ -71,7 +71,7 @@ static int compare_copies(const void *first, const void *second, void *self) {
     return order != 0 ? order : (a_place > b_place) - (a_place < b_place);
 }
 
-static berth_status check_alike(const import *self, const tensor_source *earlier,
+static berth_status check_alike(const ipc_import *self, const tensor_source *earlier,
                                 const tensor_source *copy, berth_error *error) {
     const shared_buffer *first = holder_of(self, earlier), *second = holder_of(self, copy);
     if (first->rank == second->rank && first->pickle == second->pickle)
@@ -85,7 +85,7 @@ static berth_status check_alike(const import *self, const tensor_source *earlier
     return BERTH_OK;
 }
 
-static berth_status list_distinct(import *self, berth_error *error) {
+static berth_status list_distinct(ipc_import *self, berth_error *error) {
     const manifest *copies = &self->shared.copies;
     self->by_name = (const tensor_source **)calloc(copies->count + 1, sizeof(tensor_source *));
     if (!self->by_name)
@@ -104,7 +104,7 @@ static berth_status list_distinct(import *self, berth_error *error) {
 }
 
 static char *locate(const void *context, const tensor_source *source, size_t offset, size_t rank) {
-    const import *self = context;
+    const ipc_import *self = context;
     const manifest *distinct = &self->distinct;
     bool is_last = source + 1 == distinct->tensors + distinct->count;
     size_t end = is_last ? self->shared.copies.count : source[1].offset;
@@ -116,7 +116,7 @@ static char *locate(const void *context, const tensor_source *source, size_t off
     return NULL;
 }
 
-static bool any_rank_lacks(const import *self, const weight_batch *tensors) {
+static bool any_rank_lacks(const ipc_import *self, const weight_batch *tensors) {
     for (size_t i = 0; i < tensors->count; i++)
         for (size_t rank = 0; rank < self->call.ranks; rank++)
             if (!locate(self, tensors->items[i].source, 0, rank))
@@ -124,7 +124,7 @@ static bool any_rank_lacks(const import *self, const weight_batch *tensors) {
     return false;
 }
 
-static berth_status import_tensors(import *self, update_part *part, berth_error *error) {
+static berth_status import_tensors(ipc_import *self, update_part *part, berth_error *error) {
     close_chunk_stream(&self->call); /* which would lose its staging */
     TRY(list_distinct(self, error));
     TRY(part_admit(part, self->distinct.tensors, self->distinct.count));
@@ -142,7 +142,8 @@ static berth_status import_tensors(import *self, update_part *part, berth_error 
 
 /* ---- The call ------------------------------------------------------------------------------ */
 
-static berth_status take_channel(import *self, const berth_handles *handles, berth_error *error) {
+static berth_status take_channel(ipc_import *self, const berth_handles *handles,
+                                 berth_error *error) {
     TRY(sized_read(&self->asked, sizeof self->asked, handles, "berth_handles", error));
     if (!self->call.engine->device->accelerator)
         return fail(error, BERTH_UNSUPPORTED,
@@ -153,7 +154,7 @@ static berth_status take_channel(import *self, const berth_handles *handles, ber
 }
 
 /* Even a refused call's pickles are read, for their counters. */
-static berth_status run(import *self, const berth_update *update, berth_error *error) {
+static berth_status run(ipc_import *self, const berth_update *update, berth_error *error) {
     berth_error unreadable = {0};
     read_pickles(self, &unreadable);
     const berth_error *refusal = self->asked.refusal;
@@ -173,7 +174,7 @@ static berth_status run(import *self, const berth_update *update, berth_error *e
 
 berth_status berth_update_import(berth_engine *engine, const berth_update *update,
                                  const berth_handles *handles, berth_error *error) {
-import self = {0 };
+    ipc_import self = {0};
     berth_error cause;
     channel_call_init(&self.call, engine, (berth_watch){0});
     berth_status status = take_channel(&self, handles, &cause) == BERTH_OK
