@@ -13,7 +13,7 @@ static known_cache random_cache(trial *self, size_t size, size_t length) {
     size_t pages = divide_up(length, PAGE_TOKENS), line = LATENT_LINE(size);
     kv_layer layer = {.heads = 1, .head_size = size, .dtype = pick_dtype(self)};
     layer.page_bytes = PAGE_TOKENS * line * dtype_size(layer.dtype) + 64;
-    layer.data = room_for(self, pages * layer.page_bytes);
+    layer.data = room_for(self, pages * layer.page_bytes - 64); /* it ends with its last line */
     uint32_t *table = room_for(self, pages * sizeof *table);
     for (size_t page = 0; page < pages; page++)
         table[page] = (uint32_t)(pages - 1 - page);

@@ -9,6 +9,13 @@
 #include "backend/cpu/kernels.h"
 #include "base/random.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void)0)
+#endif
+
 enum { MAX_SETS = 8, MAX_COLUMNS = 700, ARENA_BYTES = 16 << 20 };
 
 typedef struct trial {
@@ -37,10 +44,14 @@ static inline berth_dtype pick_dtype(trial *self) {
     return (berth_dtype)pick(self, BERTH_BFLOAT16, BERTH_FLOAT32);
 }
 
-/* Filled with NaN, which spoils any result that reads what was never written. */
+/* Filled with NaN, which spoils any result that reads what was never written. ASan sees an access
+ * that strays into the gap behind it. */
 static inline void *room_for(trial *self, size_t bytes) {
-    char *start = self->arena + carve(&self->used, bytes);
+    enum { GAP = 256 };
+    char *start = self->arena + carve(&self->used, bytes + GAP);
     require(self, self->used <= ARENA_BYTES, "the test", "out of room");
+    ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+    ASAN_POISON_MEMORY_REGION(start + bytes, GAP);
     return memset(start, 0xff, bytes);
 }
 
