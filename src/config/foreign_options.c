@@ -39,7 +39,7 @@ static const char ask_for_usage[] = "a stream has its usage only if stream_optio
 static const char whole_text[] =
     "/generate streams all the text so far; OpenAI's routes stream only what is new";
 static const char only_xgrammar[] = "Berth's one back end for structured output is xgrammar";
-static const char in_order[] = "Berth runs requests in the order of their arrival";
+static const char in_order[] = "Berth orders requests by their arrival and their size alone";
 
 /* What follows a flag */
 #define SWITCH .value = NULL

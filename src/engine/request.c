@@ -76,6 +76,8 @@ static sample lay_out_sample(arena *room, const request_spec *given) {
                                 .length = given->count,
                                 .final_length = longest,
                                 .logits_from = given->count - 1,
+                                .samples = params->n,
+                                .keeps_turn = params->n > 1 && params->prompt_logprobs,
                                 .is_short = params->n == 1 && longest <= SHORT_REQUEST_TOKENS}};
     block_table *table = &made.sequence.table;
     table->groups = given->config->cache.count;

@@ -104,14 +104,29 @@ static void transfer(sequence *waiting, scheduler *queue) {
     scheduler_add(queue, waiting);
 }
 
+static bool keeps_order(const scheduler *queue, const sequence *next) {
+    return !queue->last || queue->last->ticket <= next->ticket || queue->last->has_passed;
+}
+
 /* A sequence that waits holds no KV, so another rank can take it, if that keeps its queue in order.
  */
 static void relieve(dp_router *self, scheduler *full) {
     for (scheduler *queue = self->schedulers; queue < self->schedulers + self->ranks; queue++)
         for (sequence *next; is_overfull(full) && (next = full->first_waiting) &&
-                             could_start(queue, next, 0) &&
-                             (!queue->last || queue->last->ticket <= next->ticket);)
+                             could_start(queue, next, 0) && keeps_order(queue, next);)
             transfer(next, queue);
+}
+
+/* A small request that no rank has room for goes to one on which it can pass. */
+static void let_pass(dp_router *self) {
+    const passing *small = &self->waiting_queue.passing;
+    for (size_t rank = 0; small->first && rank < self->ranks; rank++) {
+        if (!scheduler_would_let_pass(&self->schedulers[rank], small->first))
+            continue;
+        for (uint64_t ticket = small->first->ticket;
+             small->first && small->first->ticket == ticket;)
+            transfer(small->first, &self->schedulers[rank]);
+    }
 }
 
 void dp_router_assign(dp_router *self) {
@@ -124,6 +139,7 @@ void dp_router_assign(dp_router *self) {
         while (self->waiting_queue.first && self->waiting_queue.first->ticket == ticket)
             transfer(self->waiting_queue.first, queue);
     }
+    let_pass(self);
 }
 
 void dp_router_retract(dp_router *self) {

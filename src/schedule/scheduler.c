@@ -40,20 +40,44 @@ static void start_waiting(scheduler *self, const sequence *owner) {
     self->waiting_pages += pages_for(owner);
 }
 
-static void stop_waiting(scheduler *self, const sequence *owner) {
+static void stop_waiting(scheduler *self, sequence *owner) {
+    passing_unlist(&self->passing, owner);
     self->waiting--;
     self->waiting_pages -= pages_for(owner);
 }
 
+/* Puts a sequence in front of `after`, or last for NULL. */
+static void enqueue(scheduler *self, sequence *added, sequence *after) {
+    added->before = after ? after->before : self->last;
+    added->after = after;
+    *(added->before ? &added->before->after : &self->first) = added;
+    *(after ? &after->before : &self->last) = added;
+}
+
+static void dequeue(scheduler *self, const sequence *removed) {
+    if (self->first_waiting == removed)
+        self->first_waiting = removed->after;
+    *(removed->before ? &removed->before->after : &self->first) = removed->after;
+    *(removed->after ? &removed->after->before : &self->last) = removed->before;
+}
+
+static size_t prefill_of(const scheduler *self, const sequence *waiting) {
+    return waiting->length - PAGE_TOKENS * scheduler_cached_pages(self, waiting);
+}
+
 void scheduler_add(scheduler *self, sequence *added) {
+    sequence *after = NULL;
+    for (sequence *at = self->last; at && !at->running && at->ticket > added->ticket;
+         at = at->before)
+        after = at;
     added->scheduler = self;
-    added->before = self->last;
-    added->after = NULL;
-    *(self->last ? &self->last->after : &self->first) = added;
-    self->last = added;
-    if (!self->first_waiting)
+    enqueue(self, added, after);
+    if (self->first_waiting == after)
         self->first_waiting = added;
     start_waiting(self, added);
+    if (may_be_small(added) &&
+        (added->length <= SMALL_PREFILL || prefill_of(self, added) <= SMALL_PREFILL))
+        passing_list(&self->passing, added);
 }
 
 bool scheduler_add_with_priority(scheduler *self, sequence *added) {
@@ -87,6 +111,9 @@ static void release(scheduler *self, sequence *holder) {
     holder->computed = 0;
     holder->running = false;
     self->running--;
+    self->passing.large -= is_large(holder);
+    self->passing.passed -= holder->has_passed;
+    holder->has_passed = false;
     start_waiting(self, holder);
 }
 
@@ -108,17 +135,18 @@ void scheduler_remove(sequence *removed) {
     for (size_t place = 0; place < MAX_PRIORITY; place++)
         if (self->priority[place] == removed)
             self->priority[place] = NULL;
-    if (removed->awaits_priority_start)
-        return;
-    if (self->first_waiting == removed)
-        self->first_waiting = removed->after;
-    *(removed->before ? &removed->before->after : &self->first) = removed->after;
-    *(removed->after ? &removed->after->before : &self->last) = removed->before;
+    if (!removed->awaits_priority_start)
+        dequeue(self, removed);
 }
 
-static void preempt_last(scheduler *self) {
-    sequence *victim = self->first_waiting ? self->first_waiting->before : self->last;
+static sequence *last_running(const scheduler *self) {
+    return self->first_waiting ? self->first_waiting->before : self->last;
+}
+
+static void preempt(scheduler *self, sequence *victim) {
     release(self, victim);
+    dequeue(self, victim);
+    enqueue(self, victim, self->first_waiting);
     self->first_waiting = victim;
     victim->preemptions++;
     self->preemptions++;
@@ -126,7 +154,7 @@ static void preempt_last(scheduler *self) {
 
 void scheduler_retract(scheduler *self) {
     while (self->running > 0)
-        preempt_last(self);
+        preempt(self, last_running(self));
 }
 
 /* A position whose logits are wanted must be computed, so a hit ends before it. */
@@ -163,6 +191,7 @@ static bool admit(scheduler *self, sequence *next, step_size size) {
     }
     next->running = true;
     self->running++;
+    self->passing.large += is_large(next);
     stop_waiting(self, next);
     return true;
 }
@@ -174,11 +203,13 @@ static bool add_chunk(scheduler *self, sequence *owner, bool admitted, step_size
     if (end == first)
         return end == all;
     if (kv_cache_awaits_snapshot(&self->cache, &owner->table, first)) {
-        self->chunks[size->chunks++] = (chunk){owner, first, .admitted = admitted};
+        self->chunks[self->chunk_count++] = (chunk){owner, first, .admitted = admitted};
+        size->chunks++;
         return true; /* it keeps its seat, and holds up no other */
     }
     chunk added = {owner, first, end - first, end - size_min(end, first_logits), admitted};
-    self->chunks[size->chunks++] = added;
+    self->chunks[self->chunk_count++] = added;
+    size->chunks++;
     size->rows += added.rows;
     size->logits += added.logits;
     owner->computed = end;
@@ -186,44 +217,6 @@ static bool add_chunk(scheduler *self, sequence *owner, bool admitted, step_size
     kv_cache_plan_snapshots(&self->cache, &owner->table, owner->prompt_length, first, end);
     publish(self, owner);
     return end == all;
-}
-
-/* Adds the chunk's positions from `first` up to `end`. */
-static void add_span(const scheduler *self, const batch *step, const chunk *part, size_t first,
-                     size_t end, uint32_t *next_row) {
-    const sequence *owner = part->owner;
-    if (end > first)
-        step->spans[step->counts->spans++] =
-            (span){*next_row, (uint32_t)(end - first), (uint32_t)first, step->counts->pages};
-    for (size_t position = first; position < end; position++, ++*next_row) {
-        step->tokens[*next_row] = position < owner->length ? sequence_token(owner, position) : 0;
-        step->positions[*next_row] = (uint32_t)position;
-        for (size_t group = 0; group < step->groups; group++)
-            batch_of_group(*step, group).slot_mapping[*next_row] = kv_cache_map_slot(
-                &self->cache, &owner->table, group, position, part->first + part->rows);
-    }
-}
-
-static void add_block_tables(const scheduler *self, const batch *step, const chunk *part) {
-    size_t end = part->first + part->rows;
-    for (size_t group = 0; group < step->groups; group++)
-        kv_cache_write_table(&self->cache, &part->owner->table, group, part->first, end,
-                             batch_of_group(*step, group).pages + step->counts->pages);
-    step->counts->pages += (uint32_t)divide_up(end, PAGE_TOKENS);
-}
-
-static void write_batch(scheduler *self, step_size size, const batch *step, logits_row *logits) {
-    *step->counts = (batch_counts){.rows = (uint32_t)size.rows, .logits = (uint32_t)size.logits};
-    uint32_t next_logits = 0, next_other = (uint32_t)size.logits;
-    for (const chunk *part = self->chunks; part < self->chunks + size.chunks; part++) {
-        size_t end = part->first + part->rows, first_logits = end - part->logits;
-        for (size_t i = 0; i < part->logits; i++)
-            logits[next_logits + i] = (logits_row){part->owner, first_logits + i};
-        part->owner->awaiting_row = next_logits;
-        add_span(self, step, part, part->first, first_logits, &next_other);
-        add_span(self, step, part, first_logits, end, &next_logits);
-        add_block_tables(self, step, part);
-    }
 }
 
 static bool has_room(const scheduler *self, step_size size) {
@@ -241,44 +234,168 @@ static bool start_priority(scheduler *self, uint64_t barrier, step_size *size) {
         if (!has_room(self, *size) || !admit(self, next, *size))
             return false;
         next->awaits_priority_start = false;
-        next->before = NULL;
-        next->after = self->first;
-        *(self->first ? &self->first->before : &self->last) = next;
-        self->first = next;
+        enqueue(self, next, self->first);
         add_chunk(self, next, true, size);
     }
     return true;
 }
 
+/* ---- Fairness: see passing.h */
+
+/* A prefill that the step can't finish. Its chunk is added last, and `share` is kept for it. */
+typedef struct deferral {
+    sequence *owner;
+    step_size share;
+} deferral;
+
+static step_size half_of_rest(const scheduler *self, const sequence *owner, step_size size) {
+    size_t rows = self->limits.rows - size.rows, logits = self->limits.logits_rows - size.logits;
+    bool has_logits = owner->logits_from < owner->computed + rows;
+    return (step_size){1, divide_up(rows, 2), has_logits ? divide_up(logits, 2) : 0};
+}
+
+static step_size without(step_size size, step_size share) {
+    return (step_size){size.chunks - share.chunks, size.rows - share.rows,
+                       size.logits - share.logits};
+}
+
+/* The size of a step that has room for `share` alone. */
+static step_size all_but(const scheduler *self, step_size share) {
+    const step_limits *most = &self->limits;
+    return without((step_size){most->sequences, most->rows, most->logits_rows}, share);
+}
+
+/* It also gets the rows that the others left, if there are pages for those. */
+static void add_deferred(scheduler *self, deferral late, step_size size) {
+    sequence *owner = late.owner;
+    size = without(size, late.share);
+    if (!kv_cache_grow(&self->cache, &owner->table,
+                       chunk_reach(self, owner, owner->computed, size)))
+        size = all_but(self, late.share);
+    add_chunk(self, owner, false, &size);
+}
+
+bool scheduler_would_let_pass(const scheduler *self, const sequence *small) {
+    return !self->passing.first && passing_is_open(&self->passing) &&
+           passing_allows(&self->passing, prefill_of(self, small));
+}
+
+static void make_room(scheduler *self) {
+    self->passing.needs_room = false;
+    if (!self->passing.first || !passing_may_preempt(&self->passing))
+        return;
+    sequence *victim = last_running(self);
+    while (!is_large(victim))
+        victim = victim->before;
+    preempt(self, victim);
+}
+
+/* It goes in front of the large requests' samples, which would otherwise preempt it as they grow.
+ * Their oldest stays ahead of all that pass, and so is sure to end. */
+static void pass(scheduler *self, sequence *small) {
+    dequeue(self, small);
+    sequence *after = self->first;
+    for (size_t large = 0; after != self->first_waiting; after = after->after)
+        if (is_large(after) && ++large == 2)
+            break;
+    enqueue(self, small, after);
+    small->has_passed = true;
+    self->passing.passed++;
+}
+
+/* False if one that may pass must wait for room: then no other may start. */
+static bool start_small(scheduler *self, uint64_t barrier, const sequence *prefilling,
+                        step_size *size) {
+    passing *lane = &self->passing;
+    for (sequence *next; (next = lane->first) && next->ticket < barrier && passing_is_open(lane);) {
+        size_t prefill = prefill_of(self, next);
+        if (prefill > SMALL_PREFILL) { /* its prefix has been evicted */
+            passing_unlist(lane, next);
+            continue;
+        }
+        if (!passing_allows(lane, prefill) || (prefilling && prefilling->ticket == next->ticket))
+            return true;
+        bool has_seat = self->running < self->limits.sequences;
+        if (has_seat && !has_room(self, *size))
+            return false;
+        if (!has_seat || !admit(self, next, *size)) {
+            lane->needs_room = passing_may_preempt(lane);
+            if (has_seat && !lane->needs_room) /* no pages can be had, so it waits for its turn */
+                passing_unlist(lane, next);
+            return false;
+        }
+        pass(self, next);
+        if (!add_chunk(self, next, true, size))
+            return false;
+    }
+    return true;
+}
+
+/* ---- A step */
+
+/* Gives rows to `next` and the running sequences behind it. False if they ran out. */
+static bool add_running(scheduler *self, sequence *next, step_size *size, deferral *late) {
+    for (; next && next->running; next = next->after) {
+        if (next->held)
+            continue;
+        cache_reach wanted = chunk_reach(self, next, next->computed, *size);
+        bool defers = !late->owner && wanted.step < wanted.all && has_room(self, *size);
+        step_size share = {0};
+        if (defers) {
+            share = half_of_rest(self, next, *size);
+            wanted = chunk_reach(self, next, next->computed, all_but(self, share));
+        }
+        while (next->running && !kv_cache_grow(&self->cache, &next->table, wanted))
+            preempt(self, last_running(self));
+        if (!next->running || size->chunks == self->limits.sequences)
+            return false;
+        if (defers) {
+            *late = (deferral){next, share};
+            *size =
+                (step_size){size->chunks + 1, size->rows + share.rows, size->logits + share.logits};
+        } else if (!add_chunk(self, next, false, size)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* One that has run before holds up no command, but those behind it may. */
+static void start_in_turn(scheduler *self, uint64_t barrier, step_size *size) {
+    for (sequence *next; (next = self->first_waiting) && !next->held &&
+                         (next->ticket < barrier || next->preemptions > 0) &&
+                         self->running < self->limits.sequences && has_room(self, *size) &&
+                         admit(self, next, *size);) {
+        self->first_waiting = next->after;
+        if (!add_chunk(self, next, true, size))
+            return;
+    }
+}
+
 static bool schedule_step(scheduler *self, uint64_t barrier, const batch *step,
                           logits_list *logits) {
     step_size size = {0};
+    deferral late = {0};
+    self->chunk_count = 0;
     self->cache.step++;
     self->cache.sequences = self->running + self->waiting;
+    if (self->passing.needs_room)
+        make_room(self);
     uint64_t preemptions = self->preemptions;
-    sequence *next = self->first;
-    bool admits = start_priority(self, barrier, &size), room = true;
-    for (; room && next && next->running; next = next->after) {
-        if (next->held)
-            continue;
-        while (next->running && !kv_cache_grow(&self->cache, &next->table,
-                                               chunk_reach(self, next, next->computed, size)))
-            preempt_last(self);
-        room = next->running && size.chunks < self->limits.sequences &&
-               add_chunk(self, next, false, &size);
-    }
-    room = room && admits && self->preemptions == preemptions;
-    while (room && (next = self->first_waiting) && next->ticket < barrier && !next->held &&
-           self->running < self->limits.sequences && has_room(self, size) &&
-           admit(self, next, size)) {
-        self->first_waiting = next->after;
-        room = add_chunk(self, next, true, &size);
-    }
-    write_batch(self, size, step, logits->rows);
-    self->chunk_count = size.chunks;
-    logits->count = size.logits;
-    self->computed_tokens += size.rows;
-    return size.rows > 0;
+    sequence *oldest = self->first;
+    bool admits = start_priority(self, barrier, &size);
+    admits = add_running(self, oldest, &size, &late) && admits && self->preemptions == preemptions;
+    /* Nothing passes what is being computed again, since pages are then scarce. */
+    bool is_passable = late.owner && late.owner->preemptions == 0;
+    self->passing.long_prefill = is_passable ? late.owner->length - late.owner->computed : 0;
+    admits = admits && start_small(self, barrier, late.owner, &size);
+    if (late.owner)
+        add_deferred(self, late, size);
+    else if (admits)
+        start_in_turn(self, barrier, &size);
+    write_batch(&self->cache, self->chunks, self->chunk_count, step, logits);
+    self->computed_tokens += step->counts->rows;
+    return step->counts->rows > 0;
 }
 
 /* Steps run in the order in which they are scheduled, so a page may be given away while the last
@@ -310,7 +427,7 @@ bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *st
             kv_cache_add_demand(&self->cache, &next->table, (cache_reach){reach(next), reach(next)},
                                 &demand);
     }
-    return kv_cache_can_meet(&self->cache, &demand) &&
+    return !self->passing.needs_room && kv_cache_can_meet(&self->cache, &demand) &&
            schedule_step(self, barrier, step, &self->logits_ahead);
 }
 

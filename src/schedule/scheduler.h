@@ -3,84 +3,22 @@
  *
  * Sequences are served in the order of their arrival. Those at the front of the queue are running:
  * they hold KV pages. When pages run out, the last of them is preempted, and is computed again
- * later. The one exception is a few short sequences with priority, so that a flood of work can't
+ * later. There are two exceptions. A small request may pass a long prefill or a request of many
+ * samples: see passing.h. And a few short sequences have priority, so that a flood of work can't
  * hold up a probe: they start at the front, and if a step is then full, the newest running
  * sequences skip it. */
 #ifndef BERTH_SCHEDULE_SCHEDULER_H
 #define BERTH_SCHEDULE_SCHEDULER_H
 
-#include "cache/kv_cache.h"
-
-typedef struct sequence sequence;
-typedef struct scheduler scheduler;
-
-struct sequence {
-    /* Its owner sets these. After a step that gave the last position's logits, it adds a token. */
-    const int32_t *prompt, *output;
-    size_t prompt_length, length;
-    size_t final_length; /* the most that it will have */
-    size_t logits_from;  /* the first position whose logits are still wanted */
-    bool scoring;        /* every position is wanted, until the owner has all of the prompt's */
-    block_table table;   /* see there for what the owner sets */
-    uint64_t ticket;     /* never lower than that of a sequence added before */
-    uint64_t salt;
-    bool is_short; /* its request has one sample, of few tokens, so it may get priority */
-    bool held;     /* it can't be sampled yet. It skips steps, and keeps its place and its pages */
-
-    /* The scheduler's own, zero at first. */
-    scheduler *scheduler;
-    sequence *before, *after;
-    bool running;
-    bool awaits_priority_start; /* and so is not in the queue yet */
-    size_t computed;
-    size_t first_hits; /* tokens found in the cache when it was first admitted */
-    size_t preemptions;
-    size_t awaiting_row; /* see sequence_is_awaited */
-};
-
-/* Whether a step that was scheduled ahead has a row for the token that the sequence has yet to get.
- */
-static inline bool sequence_is_awaited(const sequence *self) {
-    return self->computed > self->length;
-}
-
-static inline int32_t sequence_token(const sequence *self, size_t position) {
-    return position < self->prompt_length ? self->prompt[position]
-                                          : self->output[position - self->prompt_length];
-}
-
-/* Where a position's routed experts are recorded, while the sequence runs. */
-static inline uint32_t sequence_kv_slot(const sequence *self, size_t position) {
-    return block_table_slot(&self->table, FULL_GROUP, position);
-}
-
-/* Some consecutive positions of a sequence, of which the last `logits` need logits. There are
- * none while it waits a step for a snapshot. */
-typedef struct chunk {
-    sequence *owner;
-    size_t first, rows, logits;
-    bool admitted; /* in this step */
-} chunk;
-
-typedef struct logits_row {
-    sequence *owner; /* NULL if it has left since */
-    size_t position;
-} logits_row;
-
-static inline bool row_ends_sequence(logits_row row) {
-    return row.owner && row.position + 1 == row.owner->length;
-}
-
-typedef struct logits_list {
-    logits_row *rows;
-    size_t count;
-} logits_list;
+#include "schedule/batch_writer.h"
+#include "schedule/passing.h"
 
 struct scheduler {
     step_limits limits;
     kv_cache cache;
     sequence *first, *first_waiting, *last;
     sequence *priority[MAX_PRIORITY]; /* waiting or running; NULL for a free place */
+    passing passing;
     size_t running, waiting;
     size_t waiting_pages; /* that the waiting would take, if they shared none */
     uint64_t computed_tokens, cached_tokens, preemptions;
@@ -94,6 +32,7 @@ berth_status scheduler_create(scheduler *self, step_limits limits, const cache_l
                               berth_error *error);
 void scheduler_destroy(scheduler *self);
 
+/* It goes behind all that run, and behind those that wait and have no later ticket. */
 void scheduler_add(scheduler *self, sequence *added);
 
 /* Adds a sequence that will start before all that wait. False if MAX_PRIORITY have it already. */
@@ -104,6 +43,9 @@ void scheduler_remove(sequence *removed);
 /* The pages of a new sequence's prompt that it would find in the cache now. */
 size_t scheduler_cached_pages(const scheduler *self, const sequence *added);
 
+/* Whether a small sequence that was added now would start ahead of those that wait. */
+bool scheduler_would_let_pass(const scheduler *self, const sequence *small);
+
 static inline size_t scheduler_used_tokens(const scheduler *self) {
     const page_pool *full = &self->cache.pools[FULL_GROUP];
     return (size_t)(full->count - full->unused) * PAGE_TOKENS;
@@ -113,7 +55,7 @@ static inline size_t scheduler_used_tokens(const scheduler *self) {
 void scheduler_retract(scheduler *self);
 
 /* Fills in the next step, which must then be run; false if there is nothing to do. A sequence whose
- * ticket is `barrier` or later is not admitted. */
+ * ticket is `barrier` or later does not get its first start. */
 bool scheduler_schedule(scheduler *self, uint64_t barrier, const batch *step);
 
 /* Async scheduling: the same for the step after the current one, whose tokens are not known yet. It

@@ -29,9 +29,9 @@ typedef struct world {
     uint64_t seed, draws, tickets, weights, finished;
     bool schedules_ahead,
         begun; /* the second: the current step has run, and is yet to be sampled */
-    bool next_has_priority;
+    bool next_has_priority, next_is_large;
     uint64_t barrier; /* 0 for none */
-    size_t steps_ahead, rows_in_vain, passed;
+    size_t steps_ahead, rows_in_vain, passed, passed_as_small;
     batch_counts counts;
     int32_t tokens[MOST_ROWS];
     uint32_t positions[MOST_ROWS], tables[GROUPS * GROUP_STRIDE];
@@ -60,6 +60,7 @@ static void submit(world *self, client *who, size_t prompt, size_t output, size_
                                .final_length = prompt + output,
                                .logits_from = prompt - 1,
                                .table = {who->pages, .groups = self->queue.cache.groups},
+                               .samples = self->next_is_large ? LARGE_SAMPLES : 1,
                                .ticket = self->tickets++};
     if (self->next_has_priority && scheduler_add_with_priority(&self->queue, &who->sequence))
         self->passed++;
@@ -172,6 +173,7 @@ static bool schedule_with(world *self, bool (*schedule)(scheduler *, uint64_t, c
     assert_in_range(self->queue.chunk_count, 1, self->queue.limits.sequences);
     assert_in_range(self->queue.running, 1,
                     self->queue.limits.sequences + (self->passed ? MAX_PRIORITY : 0));
+    self->passed_as_small += self->queue.passing.passed;
     return true;
 }
 
@@ -235,6 +237,7 @@ static void act(world *self) {
     if (action < 30 && !who->live) {
         size_t prompt = pick(self, 1, 60), output = pick(self, 1, LONGEST - prompt);
         self->next_has_priority = self->seed % 3 == 0 && pick(self, 0, 3) == 0;
+        self->next_is_large = self->seed % 4 < 2 && pick(self, 0, 2) > 0;
         submit(self, who, prompt, output, pick(self, 0, 2));
         who->stop_length -= pick(self, 0, 1) * pick(self, 0, output - 1);
         who->sequence.salt = pick(self, 0, 3) == 0;
@@ -256,7 +259,7 @@ static void act(world *self) {
 
 static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
     (void)state;
-    uint64_t state_hits = 0;
+    uint64_t state_hits = 0, passed_as_small = 0;
     for (uint64_t seed = 1; seed <= 240; seed++) {
         world self = {.seed = random_mix(seed), .schedules_ahead = seed % 2};
         step_limits limits = {.rows = pick(&self, 1, 48), .sequence_pages = TABLE};
@@ -272,6 +275,9 @@ static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
             assert_in_range(steps, 0, CLIENTS * LONGEST * 4);
         assert_null(self.queue.first);
         assert_int_equal(self.queue.running + self.queue.waiting, 0);
+        assert_null(self.queue.passing.first);
+        assert_int_equal(self.queue.passing.large + self.queue.passing.passed, 0);
+        passed_as_small += self.passed_as_small;
         for (const page_pool *pool = self.queue.cache.pools;
              pool < self.queue.cache.pools + self.queue.cache.groups; pool++)
             assert_int_equal(pool->unused, pool->count);
@@ -281,7 +287,7 @@ static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
         state_hits += self.state_slots ? self.queue.cached_tokens : 0;
         scheduler_destroy(&self.queue);
     }
-    assert_true(state_hits > 10000);
+    assert_true(state_hits > 10000 && passed_as_small > 1000);
 }
 
 static const step_limits roomy = {MOST_ROWS, CLIENTS, CLIENTS, TABLE};

@@ -278,3 +278,17 @@ def test_a_cached_prompt_is_scored_in_full(start, model_a, options):
     found = submit(engine, prompt, prompt_logprobs=True, n=2).scores()
     assert [part.tobytes() for part in found] == [part.tobytes() for part in expected]
     assert len(found[0]) == 300
+
+
+@pytest.mark.parametrize(("length", "samples"), [(1000, 1), (5, 64)], ids=["prefill", "samples"])
+def test_a_small_request_is_not_held_behind_a_large_one(start, model_a, fresh_a, length, samples):
+    engine = start(model_a, ranks=1, max_total_tokens=2048, max_batch_tokens=32)
+    events = []
+    engine.pause()
+    large = submit(engine, prompt_of(length), 20, n=samples, notify=lambda: events.append("large"))
+    small = submit(engine, PROMPTS[2], notify=lambda: events.append("small"))
+    engine.resume()
+    assert small.result() == fresh_a[2]
+    assert large.results() == submit(start(model_a), prompt_of(length), 20, n=samples).results()
+    after_small = events[::-1].index("small")
+    assert after_small >= 0.75 * events.count("large")
