@@ -250,7 +250,13 @@ typedef enum berth_quantization {
     BERTH_QUANTIZE_INT4
 } berth_quantization;
 
-enum { BERTH_MAX_LAYERS = 512 };
+typedef enum berth_speculation {
+    BERTH_SPECULATION_AUTO, /* at present, none */
+    BERTH_SPECULATION_NONE,
+    BERTH_SPECULATION_SUFFIX /* drafts from the prompt, and from the answers to it */
+} berth_speculation;
+
+enum { BERTH_MAX_LAYERS = 512, BERTH_MAX_DRAFT_TOKENS = 15 };
 
 /* Threads, KV capacity and the limits of a step are each rank's own. */
 typedef struct berth_options {
@@ -312,6 +318,13 @@ typedef struct berth_options {
      * skips. Together they may have 4 KiB. */
     const char *const *ignore_tensors;
     size_t ignore_tensor_count;
+
+    /* Speculative decoding, which changes no bit of any result. */
+    berth_speculation speculation;
+    size_t speculative_tokens; /* in one draft, at most; default BERTH_MAX_DRAFT_TOKENS */
+    /* Drafts every token that is at least this likely to be accepted, whatever it costs. By default
+     * the threshold follows the measured times of steps. */
+    double draft_min_chance;
 } berth_options;
 
 /* What never changes in an engine's life. Memory and limits are one rank's. Its strings are static.
@@ -368,6 +381,9 @@ typedef struct berth_info {
     bool suggests_greedy; /* the temperature of 0 is meant */
     double presence_penalty, frequency_penalty;
     size_t max_new_tokens; /* a limit on every answer, or 0 */
+
+    size_t speculative_tokens; /* in one draft, at most; 0 without speculation */
+    size_t suffix_bytes;       /* of the table that drafts come from, on rank 0's host */
 } berth_info;
 
 /* What an engine with these options would be. Needs only config.json, but takes the formats
@@ -462,7 +478,7 @@ BERTH_API berth_status berth_args_finish(berth_args *args, const char **warning,
                                          berth_error *error);
 
 /* Lists what the user should know about options that were accepted but have no effect, such as
- * another engine's speculation. The texts are static. NULL past the last. */
+ * another engine's draft model. The texts are static. NULL past the last. */
 BERTH_API const char *berth_args_note(const berth_args *args, size_t index);
 
 /* Checks the options against the model, and sets redundant_experts and the placement. The options
@@ -725,6 +741,8 @@ typedef struct berth_report {
     uint64_t slots_moved;       /* by those, and by placements that were set */
     double balancedness;        /* of the recent load, at most a second old */
     uint64_t snapshots_evicted; /* of recurrent states, from the prefix cache, for lack of slots */
+    /* A draft is one sample's, in one step. Rejected tokens are not among the computed_tokens. */
+    uint64_t drafts, draft_tokens, accepted_tokens;
 } berth_report;
 
 /* Never waits for a step or a command. */

@@ -161,7 +161,7 @@ class LLM(Engine):
         report = _abi.Report()
         self._handle.call_raw("get_report", byref(report))
         same = "paused missing_tensors plans_captured running kv_tokens_used"
-        same += " weights_bytes kv_bytes scratch_bytes"
+        same += " weights_bytes kv_bytes scratch_bytes drafts draft_tokens accepted_tokens"
         return EngineStatus(
             state=_abi.State(report.state).name.lower(),
             asleep=[name for name, tag in TAGS.items() if report.asleep & tag],

@@ -81,6 +81,9 @@ class EngineStatus:
     weights_bytes: int  # held now
     kv_bytes: int
     scratch_bytes: int
+    drafts: int  # of speculative decoding, since the start
+    draft_tokens: int
+    accepted_tokens: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,7 +97,10 @@ static berth_status set_choice(const option *row, const char *name, const char *
                                berth_error *error) {
     int position = 0;
     berth_error cause;
-    if (text_to_choice(name, option_meaning(row, text), row->value, &position, &cause) != BERTH_OK)
+    if (row->is_open && word_position(row->value, text) < 0)
+        position = 0;
+    else if (text_to_choice(name, option_meaning(row, text), row->value, &position, &cause) !=
+             BERTH_OK)
         return fail(error, cause.status, "%s%s%s", cause.message, row->advice ? ": " : "",
                     row->advice ? row->advice : "");
     if (row->bytes == sizeof(bool))
@@ -127,7 +130,10 @@ static berth_status set_members(berth_args *self, const option *row, json_object
         char text[128];
         size_t inner = 0;
         snprintf(text, sizeof text, "%s.%s", row->name, member.key);
-        if (!option_find(text, strlen(text), &inner))
+        bool is_known = option_find(text, strlen(text), &inner);
+        if (!is_known && row->is_open)
+            continue;
+        if (!is_known)
             return fail(error, BERTH_INVALID, "found the key %.100s, but it takes %s", member.key,
                         row->help ? row->help : row->advice);
         int64_t whole = 0;
@@ -260,18 +266,25 @@ berth_status berth_args_set(berth_args *self, const char *name, const char *valu
     return set_named(self, name, name, value, error);
 }
 
-/* Options that share a note are neighbours in the table. */
+static const char *note_of(const berth_args *self, size_t index) {
+    const option *row = option_at(index);
+    const char *text = latest(&self->rows[index]);
+    if (!text || option_asks_for_nothing(row, text))
+        return NULL;
+    bool is_foreign_word =
+        row->kind == OPTION_CHOICE && row->is_open && word_position(row->value, text) < 0;
+    return row->kind == OPTION_IGNORED || is_foreign_word ? row->advice : NULL;
+}
+
+/* A note that several options share is given once. */
 const char *berth_args_note(const berth_args *self, size_t index) {
-    const char *last = NULL;
     for (size_t i = 0; i < option_count(); i++) {
-        const option *row = option_at(i);
-        const char *text = latest(&self->rows[i]);
-        if (row->kind != OPTION_IGNORED || !row->advice || row->advice == last || !text ||
-            option_asks_for_nothing(row, text))
-            continue;
-        last = row->advice;
-        if (index-- == 0)
-            return last;
+        const char *note = note_of(self, i);
+        size_t first = 0;
+        while (note && note_of(self, first) != note)
+            first++;
+        if (note && first == i && index-- == 0)
+            return note;
     }
     return NULL;
 }

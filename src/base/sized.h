@@ -13,14 +13,14 @@
     _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                \
                    #type " must end with this field, without padding: update ENDS_WITH")
 /* NOLINTBEGIN(bugprone-sizeof-expression) */
-ENDS_WITH(berth_options, ignore_tensor_count);
-ENDS_WITH(berth_info, max_new_tokens);
+ENDS_WITH(berth_options, draft_min_chance);
+ENDS_WITH(berth_info, suffix_bytes);
 ENDS_WITH(berth_encoding, meter);
 ENDS_WITH(berth_chat_options, default_kwargs);
 ENDS_WITH(berth_sampling, logprob_token_count);
 ENDS_WITH(berth_reply, last_token_at);
 ENDS_WITH(berth_sample, ranks);
-ENDS_WITH(berth_report, snapshots_evicted);
+ENDS_WITH(berth_report, accepted_tokens);
 ENDS_WITH(berth_rank_report, counting_seconds);
 ENDS_WITH(berth_ranks, index_on_host);
 ENDS_WITH(berth_rebalancing, slots_moved);

@@ -195,6 +195,7 @@ void kv_cache_release(kv_cache *self, block_table *table) {
             release_page(self, table, group, --table->end[group]);
         table->first[group] = table->end[group] = 0;
     }
+    states_drop_drafted(&table->state, &self->pools[self->state_group]);
     if (table->state.is_live)
         pages_release(&self->pools[self->state_group], table->state.live);
     table->state = (sequence_state){0};
@@ -213,6 +214,40 @@ void kv_cache_plan_snapshots(kv_cache *self, block_table *table, size_t prompt_l
         if (slot != NO_PAGE)
             pool->pages[slot].step = self->step;
     }
+}
+
+/* ---- Drafted rows -------------------------------------------------------------------------- */
+
+/* A row that ends a page may write a snapshot, so it neither is drafted nor has a draft behind it.
+ */
+size_t kv_cache_most_drafted(const kv_cache *self, const block_table *table, size_t length) {
+    if (!table->state.is_live || !may_publish(self, table))
+        return SIZE_MAX;
+    return length % PAGE_TOKENS == 0 ? 0 : PAGE_TOKENS - 1 - length % PAGE_TOKENS;
+}
+
+bool kv_cache_add_drafted(kv_cache *self, block_table *table, size_t position, size_t taken) {
+    cache_reach reach = {position + 1, position + 1};
+    cache_demand demand = {0};
+    kv_cache_add_demand(self, table, reach, &demand);
+    return kv_cache_can_meet(self, &demand) &&
+           (!table->state.is_live ||
+            states_take_drafted(&table->state, &self->pools[self->state_group], taken,
+                                self->sequences)) &&
+           kv_cache_grow(self, table, reach);
+}
+
+void kv_cache_accept_drafted(kv_cache *self, block_table *table) {
+    if (table->state.is_live)
+        states_accept_drafted(&table->state, &self->pools[self->state_group]);
+}
+
+/* What rejected rows left in a page that is kept is overwritten before any row reads it. */
+void kv_cache_drop_drafted(kv_cache *self, block_table *table, size_t position) {
+    for (size_t group = 0; group < self->groups; group++)
+        while (table->end[group] > divide_up(position, PAGE_TOKENS))
+            release_page(self, table, group, --table->end[group]);
+    states_drop_drafted(&table->state, &self->pools[self->state_group]);
 }
 
 /* ---- A step's batch ------------------------------------------------------------------------ */
@@ -234,6 +269,8 @@ uint32_t kv_cache_map_slot(const kv_cache *self, const block_table *table, size_
                            size_t position, size_t end) {
     if (!is_recurrent(self, group))
         return block_table_slot(table, group, position);
+    if (position >= end)
+        return table->state.drafted[position - end];
     uint32_t snapshot = snapshot_after(self, table, position + 1);
     return snapshot != NO_PAGE ? snapshot : position + 1 == end ? table->state.live : NO_STATE;
 }

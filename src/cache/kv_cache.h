@@ -97,8 +97,22 @@ bool kv_cache_awaits_snapshot(const kv_cache *self, const block_table *table, si
 void kv_cache_plan_snapshots(kv_cache *self, block_table *table, size_t prompt_length, size_t first,
                              size_t end);
 
+/* Drafted rows follow a sequence's `length` tokens. The most that this cache allows it. */
+size_t kv_cache_most_drafted(const kv_cache *self, const block_table *table, size_t length);
+
+/* Takes what one more drafted row needs, which is at `position`, or nothing. `taken` counts the
+ * step's drafted rows so far. */
+bool kv_cache_add_drafted(kv_cache *self, block_table *table, size_t position, size_t taken);
+
+/* Keeps the first of the drafted rows. */
+void kv_cache_accept_drafted(kv_cache *self, block_table *table);
+
+/* Gives back what was taken for the drafted rows from `position` on. */
+void kv_cache_drop_drafted(kv_cache *self, block_table *table, size_t position);
+
 /* Writes a group's share of the step's batch, for the chunk from `first` up to `end`: its block
- * table, and the slot mapping of one of its positions. */
+ * table, and the slot mapping of one of its positions. Drafted rows count towards the first `end`,
+ * and lie beyond the second. */
 void kv_cache_write_table(const kv_cache *self, const block_table *table, size_t group,
                           size_t first, size_t end, uint32_t *to);
 uint32_t kv_cache_map_slot(const kv_cache *self, const block_table *table, size_t group,

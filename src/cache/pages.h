@@ -36,6 +36,11 @@ void pages_destroy(page_pool *self);
 
 /* Takes an unused page, of which there must be one; a published one only if there is no other. */
 uint32_t pages_take(page_pool *self);
+
+static inline bool pages_take_evicts(const page_pool *self) {
+    return self->pages[self->pages[self->count].after].serial != 0;
+}
+
 void pages_share(page_pool *self, uint32_t index);
 void pages_release(page_pool *self, uint32_t index);
 

@@ -1,5 +1,7 @@
 #include "cache/states.h"
 
+#include <string.h>
+
 #include "base/sizes.h"
 
 enum {
@@ -67,6 +69,27 @@ uint32_t states_take_snapshot(sequence_state *self, page_pool *pool, state_bound
     if (slot != NO_PAGE)
         pool->pages[slot].hits = is_junction ? SHARED_HITS : 0;
     return slot;
+}
+
+/* Slots go back empty, and are the next to be taken. So however long drafts go on, they evict only
+ * the oldest quarter of the snapshots, and in a crowd none. */
+bool states_take_drafted(sequence_state *self, page_pool *pool, size_t taken, size_t sequences) {
+    bool may_evict = ROOMY_SLOTS * sequences <= pool->count && 3 * taken < pool->unused;
+    if (pool->unused == 0 || (pages_take_evicts(pool) && !may_evict))
+        return false;
+    self->drafted[self->drafted_count++] = pages_take(pool);
+    return true;
+}
+
+void states_accept_drafted(sequence_state *self, page_pool *pool) {
+    pages_release(pool, self->live);
+    self->live = self->drafted[0];
+    memmove(self->drafted, self->drafted + 1, --self->drafted_count * sizeof *self->drafted);
+}
+
+void states_drop_drafted(sequence_state *self, page_pool *pool) {
+    while (self->drafted_count > 0)
+        pages_release(pool, self->drafted[--self->drafted_count]);
 }
 
 void states_note_published(sequence_state *self, const page_pool *pool, size_t pages,

@@ -5,6 +5,8 @@
  * hit where it has both its KV and a snapshot. The kernels write a snapshot as they pass its
  * position, and read one in place of the live slot, so nothing is copied.
  *
+ * A state can't be rolled back, so each drafted row writes its own to a slot that it borrows.
+ *
  * One snapshot weighs as much as thousands of tokens of KV, so few pages get one. They are taken
  * only from slots that no other sequence holds, and any choice of them gives the same bits. */
 #ifndef BERTH_CACHE_STATES_H
@@ -32,6 +34,8 @@ typedef struct sequence_state {
     size_t junction;         /* the pages of its prefix that had their KV but no snapshot; or 0 */
     snapshot_handle start;   /* that it found in the prefix cache */
     snapshot_handle rolling; /* its latest, if that is not to last */
+    uint32_t drafted[BERTH_MAX_DRAFT_TOKENS]; /* the slots for the state after each drafted row */
+    size_t drafted_count;
 } sequence_state;
 
 /* Notes that a lookup found the KV of `matched` pages, but could use only `hit` of them. Requests
@@ -52,6 +56,14 @@ typedef struct state_boundary {
 /* Takes a slot for a snapshot if that boundary is worth one; otherwise NO_PAGE. It may be the
  * chunk's source, which the kernels read before they write. */
 uint32_t states_take_snapshot(sequence_state *self, page_pool *pool, state_boundary at);
+
+/* Takes a slot for the state after one more drafted row, unless that would cost the prefix cache
+ * too much. The step's drafts have `taken` so far, and so many `sequences` run or wait. */
+bool states_take_drafted(sequence_state *self, page_pool *pool, size_t taken, size_t sequences);
+
+/* Makes the state after the first drafted row the live one. */
+void states_accept_drafted(sequence_state *self, page_pool *pool);
+void states_drop_drafted(sequence_state *self, page_pool *pool);
 
 /* Follows the publishing of the snapshot in `slot`, which comes after so many pages. */
 void states_note_published(sequence_state *self, const page_pool *pool, size_t pages,

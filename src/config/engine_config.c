@@ -162,6 +162,17 @@ static berth_status size_cache(engine_config *self, berth_error *error) {
     return BERTH_OK;
 }
 
+/* A power of two, with room for the suffixes of a full KV cache, up to a bound that a sleep can
+ * keep.
+ */
+static size_t suffix_bytes(const engine_config *self) {
+    enum { FOR_A_TOKEN = 128 };
+    size_t tokens = self->options.max_total_tokens * self->peers.count, bytes = 64 * KIB;
+    while (bytes < FOR_A_TOKEN * tokens && bytes < 16 * MIB)
+        bytes *= 2;
+    return bytes;
+}
+
 static berth_info describe(const engine_config *self) {
     const berth_options *options = &self->options;
     berth_info info = {.kernels = self->device.kernels,
@@ -184,6 +195,10 @@ static berth_info describe(const engine_config *self) {
                        .rebalance_steps = options->rebalance_steps,
                        .device = self->device.kind,
                        .transport = self->peers.count > 1 ? "exchange" : "none"};
+    if (options->speculation == BERTH_SPECULATION_SUFFIX) {
+        info.speculative_tokens = options->speculative_tokens;
+        info.suffix_bytes = suffix_bytes(self);
+    }
     describe_model(&self->weights, &info);
     return info;
 }

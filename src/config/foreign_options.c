@@ -8,8 +8,9 @@
 
 /* Notes */
 static const char text_only[] = "Berth serves text only, and refuses a request with an image";
-static const char no_speculation[] =
-    "the options for speculative decoding have no effect: Berth decodes one token at a time";
+const char other_speculation[] =
+    "these options for speculative decoding have no effect: Berth runs no draft model, and has only "
+    "--speculative-config '{\"method\": \"suffix\"}'";
 static const char one_cache[] =
     "the options for offloading KV have no effect: the prefix cache stays in the KV cache";
 static const char refused_later[] =
@@ -58,6 +59,9 @@ static const char in_order[] = "Berth orders requests by their arrival and their
 const option foreign_options[] = {
     /* ---- Other spellings of Berth's options */
     SAME("--context-length", VALUE, "--max-model-len"),
+    SAME("-sc", JSON, "--speculative-config"),
+    SAME("--spec-method", VALUE, "--speculative-config.method"),
+    SAME("--spec-tokens", VALUE, "--speculative-config.num_speculative_tokens"),
     SAME("--context-len", VALUE, "--max-model-len"),
     SAME("--max-running-requests", VALUE, "--max-num-seqs"),
     SAME("--chunked-prefill-size", VALUE, "--max-num-batched-tokens"),
@@ -220,24 +224,22 @@ const option foreign_options[] = {
     {"--served-model-name", OPTION_IGNORED, .scope = BERTH_KEYWORD_ONLY},
 
     /* ---- Accepted with a note: the answers are the same, but the user expects something */
-    NOTE("--enable-multi-layer-eagle", SWITCH, no_speculation),
-    NOTE("--speculative-algorithm", VALUE, no_speculation),
-    NOTE("--speculative-algo", VALUE, no_speculation),
-    NOTE("--speculative-draft-model-path", VALUE, no_speculation),
-    NOTE("--speculative-draft-model", VALUE, no_speculation),
-    NOTE("--speculative-draft-model-quantization", VALUE, no_speculation),
-    NOTE("--speculative-num-steps", VALUE, no_speculation),
-    NOTE("--speculative-eagle-topk", VALUE, no_speculation),
-    NOTE("--speculative-num-draft-tokens", VALUE, no_speculation),
-    NOTE("--speculative-attention-mode", VALUE, no_speculation),
-    NOTE("--speculative-draft-attention-backend", VALUE, no_speculation),
-    NOTE("--speculative-moe-runner-backend", VALUE, no_speculation),
-    NOTE("--speculative-moe-a2a-backend", VALUE, no_speculation),
-    NOTE("--spec-method", VALUE, no_speculation), NOTE("--spec-model", VALUE, no_speculation),
-    NOTE("--spec-tokens", VALUE, no_speculation),
-    NOTE("--speculative-model", VALUE, no_speculation),
-    NOTE("--num-speculative-tokens", VALUE, no_speculation),
-    NOTE("--speculative-config", JSON, no_speculation), NOTE("-sc", JSON, no_speculation),
+    NOTE("--enable-multi-layer-eagle", SWITCH, other_speculation),
+    NOTE("--speculative-algorithm", VALUE, other_speculation),
+    NOTE("--speculative-algo", VALUE, other_speculation),
+    NOTE("--speculative-draft-model-path", VALUE, other_speculation),
+    NOTE("--speculative-draft-model", VALUE, other_speculation),
+    NOTE("--speculative-draft-model-quantization", VALUE, other_speculation),
+    NOTE("--speculative-num-steps", VALUE, other_speculation),
+    NOTE("--speculative-eagle-topk", VALUE, other_speculation),
+    NOTE("--speculative-num-draft-tokens", VALUE, other_speculation),
+    NOTE("--speculative-attention-mode", VALUE, other_speculation),
+    NOTE("--speculative-draft-attention-backend", VALUE, other_speculation),
+    NOTE("--speculative-moe-runner-backend", VALUE, other_speculation),
+    NOTE("--speculative-moe-a2a-backend", VALUE, other_speculation),
+    NOTE("--spec-model", VALUE, other_speculation),
+    NOTE("--speculative-model", VALUE, other_speculation),
+    NOTE("--num-speculative-tokens", VALUE, other_speculation),
     NOTE("--enable-hierarchical-cache", SWITCH, one_cache),
     NOTE("--hicache-ratio", VALUE, one_cache), NOTE("--hicache-size", VALUE, one_cache),
     NOTE("--hicache-write-policy", VALUE, one_cache),

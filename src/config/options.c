@@ -23,6 +23,8 @@ _Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2, "the order of --device");
 _Static_assert(BERTH_BFLOAT16 == 1 && BERTH_FLOAT16 == 2 && BERTH_FLOAT32 == 3,
                "the order of DTYPE");
 _Static_assert(BERTH_QUANTIZE_INT8 == 1 && BERTH_QUANTIZE_INT4 == 2, "the order of --quantization");
+_Static_assert(BERTH_SPECULATION_NONE == 1 && BERTH_SPECULATION_SUFFIX == 2, "the order of method");
+_Static_assert(BERTH_MAX_DRAFT_TOKENS == 15, "the help of --speculative-config");
 _Static_assert(DEFAULT_RANK_TIMEOUT == 30, "the help of --rank-timeout");
 
 /* clang-format off */
@@ -97,6 +99,18 @@ static const option own_options[] = {
      .help = "Prompts running or waiting", .default_text = "16384 in a server, else 4096"},
     {"--update-timeout", REAL(update_idle_seconds, 0.001, INFINITY), DEFAULT(300), SERVING,
      .value = "SECONDS", .help = "For an open update that gets no weights"},
+
+    /* Speculative decoding */
+    {"--speculative-config", OPTION_OBJECT, .value = "JSON", .is_open = true,
+     .help = "method (none, or suffix), num_speculative_tokens (15)"},
+    {"--speculative-config.method", CHOICE(speculation, "auto|none|suffix"), NO_FLAG,
+     .fallback = BERTH_SPECULATION_NONE, .is_open = true, .advice = other_speculation},
+    {"--speculative-config.num_speculative_tokens",
+     SIZE(speculative_tokens, 1, BERTH_MAX_DRAFT_TOKENS), .fallback = BERTH_MAX_DRAFT_TOKENS,
+     .is_capped = true, NO_FLAG},
+    {"--speculative-config.suffix_decoding_min_token_prob", REAL(draft_min_chance, 0, 1), NO_FLAG,
+     .value = "F"},
+    {"--speculative-config.model", OPTION_IGNORED, NO_FLAG, .advice = other_speculation},
 
     /* In place of what the model's files say */
     {"--hf-overrides", JSON(hf_overrides),

@@ -34,6 +34,9 @@ typedef struct option {
     bool is_list;   /* another engine's, which takes several words */
     bool has_units; /* a size that may be written as vLLM allows: 32k is 32,000, and 32K 32,768 */
     bool is_capped; /* an upper limit, which a value above `most` sets to `most` */
+    /* Of an object or a choice, to which other engines give more keys or words than Berth has. Such
+     * a key is ignored. Such a word stands for the first, and `advice` is its note. */
+    bool is_open;
 
     double least, most; /* `least` binds only a value given by name, since a field may be 0 */
     double fallback;    /* for a field that the caller and the back end have left at 0 */
@@ -46,6 +49,7 @@ typedef struct option {
     const char *advice;   /* why a value is refused, and Berth's way; or an ignored option's note */
 } option;
 
+extern const char other_speculation[]; /* a note that both tables have */
 extern const option foreign_options[];
 extern const size_t foreign_option_count;
 

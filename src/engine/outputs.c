@@ -186,11 +186,15 @@ static size_t routing_bytes(const fetch *self) {
     return self->config->model.layers * self->config->model.per_token * sizeof(uint16_t);
 }
 
+static size_t routings_in_a_message(const fetch *self) {
+    return MIB / padded(routing_bytes(self) + 1) + 1;
+}
+
 static void ask_for_routing(void *context, size_t rank) {
     const fetch *self = context;
     const scheduler *queue = &self->schedulers[rank];
     message_buffer *message = NULL;
-    size_t room = MIB / padded(routing_bytes(self) + 1) + 1;
+    size_t room = routings_in_a_message(self);
     for (size_t index = 0; index < queue->logits.count; index++) {
         const sample *owner = routed_sample(queue->logits.rows[index]);
         if (!owner)
@@ -239,4 +243,38 @@ berth_status outputs_fetch(const engine_config *config, executor *ranks, const d
     fetch self = {config, ranks, router->schedulers, rows_taken, starts_next_step};
     TRY(executor_fetch(ranks, ask_for_tokens, take_tokens, &self));
     return executor_fetch(ranks, ask_for_routing, take_routing, &self);
+}
+
+/* ---- Rejected drafts ----------------------------------------------------------------------- */
+
+/* Their pages may have been freed, but are not written before the next step. */
+static void ask_for_rejected(void *context, size_t rank) {
+    const fetch *self = context;
+    logits_list logits = self->schedulers[rank].logits;
+    message_buffer *message = NULL;
+    size_t room = routings_in_a_message(self);
+    for (size_t *index = &self->rows_taken[rank]; *index < logits.count && room > 0; ++*index) {
+        if (!logits.rows[*index].is_draft)
+            continue;
+        message = message ? message : executor_begin(self->executor, rank, MESSAGE_ROUTING);
+        message_put(message, &logits.rows[*index].kv_slot, sizeof(uint32_t));
+        room--;
+    }
+}
+
+static void take_rejected(void *context, size_t rank) {
+    const fetch *self = context;
+    message_buffer *from = executor_response(self->executor, rank);
+    while (message_has_more(from))
+        executor_uncount(self->executor, message_take(from, routing_bytes(self)));
+}
+
+berth_status outputs_uncount_rejected(const engine_config *config, executor *ranks,
+                                      const dp_router *router) {
+    size_t rows_taken[BERTH_MAX_RANKS];
+    memset(rows_taken, 0, router->ranks * sizeof *rows_taken);
+    fetch self = {config, ranks, router->schedulers, rows_taken, false};
+    if (routing_bytes(&self) == 0)
+        return BERTH_OK;
+    return executor_fetch(ranks, ask_for_rejected, take_rejected, &self);
 }

@@ -12,4 +12,9 @@
 berth_status outputs_fetch(const engine_config *config, executor *ranks, const dp_router *router,
                            bool starts_next_step);
 
+/* Takes the step's rejected rows out of the experts' load, which counted them as they were routed.
+ */
+berth_status outputs_uncount_rejected(const engine_config *config, executor *ranks,
+                                      const dp_router *router);
+
 #endif

@@ -18,6 +18,9 @@ static void add_scheduler(berth_report *report, const scheduler *queue) {
     report->computed_tokens += queue->computed_tokens;
     report->cached_tokens += queue->cached_tokens;
     report->preemptions += queue->preemptions;
+    report->drafts += queue->drafts;
+    report->draft_tokens += queue->draft_tokens;
+    report->accepted_tokens += queue->accepted_tokens;
     if (queue->cache.state_group != FULL_GROUP)
         report->snapshots_evicted += queue->cache.pools[queue->cache.state_group].evictions;
 }

@@ -78,6 +78,8 @@ struct berth_request {
     berth_reply live;
     berth_error failure; /* the first, which `live` points to */
     bool refused;        /* by its meter, which ends all its samples */
+    bool has_suffix_key; /* and its prompt is in the drafter's table */
+    uint64_t suffix_key;
 
     pthread_mutex_t lock; /* for the rest, and the samples' `shown` */
     pthread_cond_t changed;

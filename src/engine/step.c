@@ -1,5 +1,6 @@
 #include "engine/step.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -7,24 +8,29 @@
 #include "engine/outputs.h"
 #include "engine/stopping.h"
 #include "engine/versions.h"
+#include "schedule/drafts.h"
 
 berth_status stepper_allocate(stepper *self, berth_error *error) {
     self->batch_memory = malloc(self->config->scratch.batch_bytes);
     if (!self->batch_memory)
         return fail_memory(error, "a batch");
     self->batch = batch_in(self->batch_memory, &self->config->scratch);
-    return BERTH_OK;
+    return drafter_create(&self->drafter, self->config, self->router, error);
 }
 
 void stepper_destroy(stepper *self) {
     free(self->batch_memory);
+    drafter_destroy(&self->drafter);
 }
 
 static void put_batch(stepper *self, size_t rank, message_kind kind) {
     const batch *step = &self->batch;
     const scheduler *queue = &self->router->schedulers[rank];
+    self->is_guided = false;
     for (size_t i = 0; i < queue->chunk_count; i++) {
         sample *owner = (sample *)queue->chunks[i].owner;
+        self->is_guided |=
+            owner->request->rules.grammar && owner->sequence.computed >= owner->sequence.length;
         sample_note_version(owner, self->version);
         if (queue->chunks[i].admitted)
             memcpy(owner->kv_version, self->version, BERTH_VERSION_BYTES);
@@ -43,37 +49,32 @@ static void put_batch(stepper *self, size_t rank, message_kind kind) {
     }
 }
 
-/* False if no rank has anything to do. Otherwise a rank with no rows gets an empty batch, since
- * the others need its experts. */
+/* False if no rank has anything to do. */
 static bool schedule_steps(stepper *self, uint64_t barrier) {
     dp_router_assign(self->router);
-    size_t scheduled = 0;
+    bool any = false;
+    for (size_t rank = 0; rank < self->router->ranks; rank++)
+        any |= scheduler_schedule(&self->router->schedulers[rank], barrier);
+    return any;
+}
+
+/* A rank with no rows gets an empty batch, since the others need its experts. */
+static berth_status start_steps(stepper *self) {
     for (size_t rank = 0; rank < self->router->ranks; rank++) {
-        if (!scheduler_schedule(&self->router->schedulers[rank], barrier, &self->batch))
-            continue;
+        scheduler_write_batch(&self->router->schedulers[rank], &self->batch);
         put_batch(self, rank, MESSAGE_STEP);
-        scheduled++;
     }
-    *self->batch.counts = (batch_counts){0};
-    for (size_t rank = 0; scheduled > 0 && rank < self->router->ranks; rank++)
-        if (!executor_message(self->executor, rank))
-            put_batch(self, rank, MESSAGE_STEP);
-    return scheduled > 0;
+    return executor_call(self->executor, NULL);
 }
 
-static bool samples_under_grammar(const scheduler *queue) {
-    for (const logits_row *row = queue->logits.rows; row < queue->logits.rows + queue->logits.count;
-         row++)
-        if (row_ends_sequence(*row) && ((const sample *)row->owner)->request->rules.grammar)
-            return true;
-    return false;
+/* With several ranks the host takes part in every layer, so it could not get ahead. */
+static bool can_run_ahead(const stepper *self) {
+    return self->router->ranks == 1 && has_own_memory(&self->config->device) && !self->is_guided;
 }
 
-/* False if there is no step to start ahead. With several ranks the host takes part in every layer,
- * so it could not get ahead. */
+/* False if there is no step to start ahead. */
 static bool schedule_next_step(stepper *self, uint64_t barrier) {
-    if (self->router->ranks > 1 || !has_own_memory(&self->config->device) ||
-        samples_under_grammar(self->router->schedulers) ||
+    if (!can_run_ahead(self) ||
         !scheduler_schedule_ahead(self->router->schedulers, barrier, &self->batch))
         return false;
     put_batch(self, 0, MESSAGE_NEXT_STEP);
@@ -109,8 +110,10 @@ static void advance(stepper *self, sample *owner) {
     berth_finish finish = BERTH_LENGTH;
     if (request->params.max_tokens > 0) {
         finish = sample_accept(owner);
+        if (drafter_is_on(&self->drafter))
+            drafter_add_token(&self->drafter, owner);
         self->reporter->sampled_tokens++;
-        request->live.last_token_at = clock_seconds();
+        request->live.last_token_at = self->sampled_at;
         if (request->live.first_token_at == 0)
             request->live.first_token_at = request->live.last_token_at;
     }
@@ -118,8 +121,10 @@ static void advance(stepper *self, sample *owner) {
         requests_end_sample(self->requests, owner, finish);
         return;
     }
-    if (request->rules.grammar)
+    if (request->rules.grammar) {
         guide_threads_post(self->guides, owner);
+        self->has_posted = true;
+    }
     sample_show(owner);
 }
 
@@ -138,27 +143,87 @@ void stepper_take_masks(stepper *self) {
     }
 }
 
-bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
-    double start = clock_seconds();
-    bool started = self->next_runs;
-    self->next_runs = false;
-    if (!started &&
-        (!schedule_steps(self, barrier) || executor_call(self->executor, NULL) != BERTH_OK))
+/* Gives a token to each sample whose last row has an owner. False if a rank was lost. */
+static bool sample_rows(stepper *self, bool starts_next_step) {
+    if (outputs_fetch(self->config, self->executor, self->router, starts_next_step) != BERTH_OK)
         return false;
-    bool has_next = may_start_next && schedule_next_step(self, barrier);
-    if ((has_next && executor_call(self->executor, NULL) != BERTH_OK) ||
-        outputs_fetch(self->config, self->executor, self->router, has_next) != BERTH_OK)
-        return false;
-    self->next_runs = has_next;
-    self->reporter->steps++;
+    self->sampled_at = clock_seconds();
     for (const scheduler *queue = self->router->schedulers;
          queue < self->router->schedulers + self->router->ranks; queue++)
         for (size_t index = 0; index < queue->logits.count; index++)
             if (row_ends_sequence(queue->logits.rows[index]))
                 advance(self, (sample *)queue->logits.rows[index].owner);
+    return true;
+}
+
+/* A sample that misses a step costs little, so its mask is worth only a part of one. */
+static double mask_seconds(const stepper *self, double start) {
+    return 1e-3 + (self->sampled_at - start) / 4;
+}
+
+static void await_masks(stepper *self, double seconds) {
+    guide_threads_await(self->guides, seconds);
+    self->has_posted = false;
+}
+
+static bool a_draft_awaits_its_mask(const dp_router *router) {
+    for (const scheduler *queue = router->schedulers; queue < router->schedulers + router->ranks;
+         queue++)
+        for (size_t index = 0; index < queue->logits.count; index++) {
+            const sequence *owner = queue->logits.rows[index].owner;
+            if (owner && owner->held && draft_is_right(owner))
+                return true;
+        }
+    return false;
+}
+
+/* After the first tokens of a step: samples the drafted rows, for as long as any is right. */
+static bool verify_drafts(stepper *self, double start) {
+    double patience = drafter_is_timed(&self->drafter) ? mask_seconds(self, start) : INFINITY;
+    for (;;) {
+        if (self->has_posted && a_draft_awaits_its_mask(self->router)) {
+            double before = clock_seconds();
+            await_masks(self, patience);
+            patience -= clock_seconds() - before;
+            stepper_take_masks(self);
+        }
+        bool any = false;
+        for (size_t rank = 0; rank < self->router->ranks; rank++)
+            any |= drafts_accept(&self->router->schedulers[rank]);
+        if (!any)
+            return outputs_uncount_rejected(self->config, self->executor, self->router) == BERTH_OK;
+        if (!sample_rows(self, false))
+            return false;
+    }
+}
+
+bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
+    double start = clock_seconds();
+    bool started = self->next_runs, speculates = drafter_is_on(&self->drafter);
+    self->next_runs = false;
+    if (!started && !schedule_steps(self, barrier))
+        return false;
+    bool drafts_pay = speculates && drafter_plan(&self->drafter, started);
+    if (!started && start_steps(self) != BERTH_OK)
+        return false;
+    /* The host's work before a launch and after the tokens is what running ahead hides. */
+    double launched_at = speculates && can_run_ahead(self) ? clock_seconds() : 0;
+    bool has_next = may_start_next && !drafts_pay && schedule_next_step(self, barrier);
+    if (has_next && executor_call(self->executor, NULL) != BERTH_OK)
+        return false;
+    self->reporter->steps++;
+    if (!sample_rows(self, has_next) ||
+        (self->drafter.step.draft_rows > 0 && !verify_drafts(self, start)))
+        return false;
+    self->next_runs = has_next;
     if (has_next)
         scheduler_catch_up(self->router->schedulers);
-    /* A sample that misses a step costs little, so its mask is worth only a part of one. */
-    guide_threads_await(self->guides, 1e-3 + (clock_seconds() - start) / 4);
+    if (speculates) {
+        double end = clock_seconds();
+        drafter_end_step(&self->drafter, started ? 0 : end - start,
+                         launched_at > 0 ? launched_at - start + end - self->sampled_at : 0);
+    }
+    if (self->has_posted)
+        await_masks(self, mask_seconds(self, start));
     return true;
 }

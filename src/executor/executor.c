@@ -40,10 +40,11 @@ static berth_status invite(executor *self, const berth_options *options, berth_e
 
 berth_status executor_create(executor *self, const engine_config *config,
                              const berth_options *options, berth_error *error) {
-    size_t count = config->peers.count;
+    size_t count = config->peers.count, experts = config->model.layers * config->model.experts;
     *self = (executor){.channels = calloc(count, sizeof *self->channels),
-                       .transfers = calloc(count, sizeof *self->transfers)};
-    if (!self->channels || !self->transfers)
+                       .transfers = calloc(count, sizeof *self->transfers),
+                       .uncounted = calloc(experts + 1, sizeof *self->uncounted)};
+    if (!self->channels || !self->transfers || !self->uncounted)
         return fail_memory(error, "the ranks");
     self->ranks = count;
     TRY(worker_create(&self->local, config, error));
@@ -73,6 +74,7 @@ void executor_destroy(executor *self) {
     free(self->channels);
     free(self->transfers);
     free(self->relay_items);
+    free(self->uncounted);
 }
 
 message_buffer *executor_begin(executor *self, size_t rank, message_kind kind) {
@@ -188,7 +190,19 @@ const int32_t *executor_placement(const executor *self) {
 }
 
 void executor_expert_load(const executor *self, uint64_t *load) {
+    const model_config *model = &self->local.config->model;
     worker_expert_load(&self->local, load);
+    for (size_t i = 0; i < model->layers * model->experts; i++)
+        load[i] -= self->uncounted[i];
+}
+
+/* A row whose router gave NaN has lost its best expert's number, so that one stays counted. */
+void executor_uncount(executor *self, const uint16_t *routed) {
+    const model_config *model = &self->local.config->model;
+    for (size_t layer = 0; layer < model->layers; layer++, routed += model->per_token)
+        for (size_t i = 0; model->has_experts[layer] && i < model->per_token; i++)
+            if (routed[i] < model->experts)
+                self->uncounted[layer * model->experts + routed[i]]++;
 }
 
 bool executor_has_weights(const executor *self) {

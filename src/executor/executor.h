@@ -25,6 +25,7 @@ typedef struct executor {
     rank_channel *channels;
     berth_transfer *transfers;
     weight_item *relay_items; /* room for those of one message */
+    uint64_t *uncounted; /* [layers][experts]: what rejected drafts added to the workers' load */
 } executor;
 
 /* Starts a worker on every rank, or on none. `options` are as the caller gave them, so that each
@@ -69,8 +70,11 @@ const backend *executor_device(const executor *self);
 /* [layers][slots]: the expert in each slot. */
 const int32_t *executor_placement(const executor *self);
 
-/* [layers][experts]: the tokens that all ranks have ever routed. */
+/* [layers][experts]: the tokens that all ranks have ever routed, less the uncounted. */
 void executor_expert_load(const executor *self, uint64_t *load);
+
+/* Takes one row out of that. `routed` is its record: [layers][per_token]. */
+void executor_uncount(executor *self, const uint16_t *routed);
 
 /* On the devices, or offloaded to the hosts. */
 bool executor_has_weights(const executor *self);

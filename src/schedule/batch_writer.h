@@ -13,8 +13,10 @@ typedef struct chunk {
 } chunk;
 
 typedef struct logits_row {
-    sequence *owner; /* NULL if it has left since */
+    sequence *owner; /* NULL if it has left since, or the row is not to be sampled now */
     size_t position;
+    bool is_draft;    /* and has not been accepted. It has no owner until then */
+    uint32_t kv_slot; /* of such a row, where its routed experts are recorded */
 } logits_row;
 
 static inline bool row_ends_sequence(logits_row row) {
@@ -26,7 +28,8 @@ typedef struct logits_list {
     size_t count;
 } logits_list;
 
-/* Also lists the rows whose logits are wanted, in `logits`, which has room for them. */
+/* An owner's draft_rows follow its chunk. Also lists the rows whose logits are wanted, in `logits`,
+ * which has room for them. */
 void write_batch(const kv_cache *cache, const chunk *chunks, size_t count, const batch *step,
                  logits_list *logits);
 

@@ -93,22 +93,10 @@ bool scheduler_add_with_priority(scheduler *self, sequence *added) {
     return false;
 }
 
-static cache_tokens tokens_of(const sequence *owner) {
-    return (cache_tokens){owner->prompt, owner->output, owner->prompt_length, owner->salt};
-}
-
-/* Pages are published before they are filled. A layer stores all its keys before it attends, so a
- * sequence that joins this same step can share them: n samples prefill once. For a snapshot of
- * recurrent state, it waits for the next step. */
-static void publish(scheduler *self, sequence *owner) {
-    kv_cache_publish(&self->cache, &owner->table, tokens_of(owner),
-                     size_min(owner->computed, owner->length));
-}
-
 /* Finishing, cancelling and preempting all come through here. */
 static void release(scheduler *self, sequence *holder) {
     kv_cache_release(&self->cache, &holder->table);
-    holder->computed = 0;
+    holder->computed = holder->draft_rows = 0;
     holder->running = false;
     self->running--;
     self->passing.large -= is_large(holder);
@@ -126,7 +114,8 @@ static void disown(logits_list logits, const sequence *owner) {
 void scheduler_remove(sequence *removed) {
     scheduler *self = removed->scheduler;
     if (removed->running) {
-        publish(self, removed); /* a step that ran ahead may fill a page with its last token */
+        /* A step that ran ahead may fill a page with its last token. */
+        sequence_publish(&self->cache, removed);
         release(self, removed);
         disown(self->logits, removed);
         disown(self->logits_ahead, removed);
@@ -159,10 +148,11 @@ void scheduler_retract(scheduler *self) {
 
 /* A position whose logits are wanted must be computed, so a hit ends before it. */
 size_t scheduler_cached_pages(const scheduler *self, const sequence *added) {
-    return kv_cache_find_prefix(&self->cache, tokens_of(added), added->logits_from / PAGE_TOKENS,
-                                NULL);
+    return kv_cache_find_prefix(&self->cache, sequence_tokens(added),
+                                added->logits_from / PAGE_TOKENS, NULL);
 }
 
+/* What a step has used, or keeps for a chunk that is yet to come. */
 typedef struct step_size {
     size_t chunks, rows, logits;
 } step_size;
@@ -180,7 +170,7 @@ static bool admit(scheduler *self, sequence *next, step_size size) {
     /* A prompt's scores must all come from the same weights. */
     if (next->table.epoch != self->cache.epoch && next->scoring)
         next->logits_from = 0;
-    size_t hits = PAGE_TOKENS * kv_cache_find_prefix(&self->cache, tokens_of(next),
+    size_t hits = PAGE_TOKENS * kv_cache_find_prefix(&self->cache, sequence_tokens(next),
                                                      next->logits_from / PAGE_TOKENS, &next->table);
     if (!kv_cache_admit(&self->cache, &next->table, chunk_reach(self, next, hits, size)))
         return false;
@@ -209,13 +199,15 @@ static bool add_chunk(scheduler *self, sequence *owner, bool admitted, step_size
     }
     chunk added = {owner, first, end - first, end - size_min(end, first_logits), admitted};
     self->chunks[self->chunk_count++] = added;
+    self->rows += added.rows;
+    self->logits_rows += added.logits;
     size->chunks++;
     size->rows += added.rows;
     size->logits += added.logits;
     owner->computed = end;
     owner->logits_from = size_max(owner->logits_from, end);
     kv_cache_plan_snapshots(&self->cache, &owner->table, owner->prompt_length, first, end);
-    publish(self, owner);
+    sequence_publish(&self->cache, owner);
     return end == all;
 }
 
@@ -372,11 +364,10 @@ static void start_in_turn(scheduler *self, uint64_t barrier, step_size *size) {
     }
 }
 
-static bool schedule_step(scheduler *self, uint64_t barrier, const batch *step,
-                          logits_list *logits) {
+static bool schedule_step(scheduler *self, uint64_t barrier) {
     step_size size = {0};
     deferral late = {0};
-    self->chunk_count = 0;
+    self->chunk_count = self->rows = self->logits_rows = 0;
     self->cache.step++;
     self->cache.sequences = self->running + self->waiting;
     if (self->passing.needs_room)
@@ -393,9 +384,8 @@ static bool schedule_step(scheduler *self, uint64_t barrier, const batch *step,
         add_deferred(self, late, size);
     else if (admits)
         start_in_turn(self, barrier, &size);
-    write_batch(&self->cache, self->chunks, self->chunk_count, step, logits);
-    self->computed_tokens += step->counts->rows;
-    return step->counts->rows > 0;
+    self->computed_tokens += self->rows;
+    return self->rows > 0;
 }
 
 /* Steps run in the order in which they are scheduled, so a page may be given away while the last
@@ -405,9 +395,13 @@ static void trim_running(scheduler *self) {
         kv_cache_trim(&self->cache, &next->table, next->computed);
 }
 
-bool scheduler_schedule(scheduler *self, uint64_t barrier, const batch *step) {
+bool scheduler_schedule(scheduler *self, uint64_t barrier) {
     trim_running(self);
-    return schedule_step(self, barrier, step, &self->logits);
+    return schedule_step(self, barrier);
+}
+
+void scheduler_write_batch(scheduler *self, const batch *step) {
+    write_batch(&self->cache, self->chunks, self->chunk_count, step, &self->logits);
 }
 
 static void add_demand(const scheduler *self, const sequence *owner, cache_demand *demand) {
@@ -427,8 +421,11 @@ bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *st
             kv_cache_add_demand(&self->cache, &next->table, (cache_reach){reach(next), reach(next)},
                                 &demand);
     }
-    return !self->passing.needs_room && kv_cache_can_meet(&self->cache, &demand) &&
-           schedule_step(self, barrier, step, &self->logits_ahead);
+    if (self->passing.needs_room || !kv_cache_can_meet(&self->cache, &demand) ||
+        !schedule_step(self, barrier))
+        return false;
+    write_batch(&self->cache, self->chunks, self->chunk_count, step, &self->logits_ahead);
+    return true;
 }
 
 void scheduler_catch_up(scheduler *self) {
@@ -437,5 +434,5 @@ void scheduler_catch_up(scheduler *self) {
     self->logits_ahead = (logits_list){spare, 0};
     for (size_t row = 0; row < self->logits.count; row++)
         if (self->logits.rows[row].owner)
-            publish(self, self->logits.rows[row].owner);
+            sequence_publish(&self->cache, self->logits.rows[row].owner);
 }

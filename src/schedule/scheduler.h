@@ -22,9 +22,10 @@ struct scheduler {
     size_t running, waiting;
     size_t waiting_pages; /* that the waiting would take, if they shared none */
     uint64_t computed_tokens, cached_tokens, preemptions;
-    chunk *chunks; /* of the step that was scheduled last */
-    size_t chunk_count;
-    logits_list logits, logits_ahead; /* of the current step, and of the one after it */
+    uint64_t drafts, draft_tokens, accepted_tokens;
+    chunk *chunks;                         /* of the step that was scheduled last */
+    size_t chunk_count, rows, logits_rows; /* of that step, without its drafts */
+    logits_list logits, logits_ahead;      /* of the current step, and of the one after it */
 };
 
 /* The cache must hold the longest sequence. Destroy the scheduler even if this fails. */
@@ -54,14 +55,17 @@ static inline size_t scheduler_used_tokens(const scheduler *self) {
 /* Preempts every running sequence. */
 void scheduler_retract(scheduler *self);
 
-/* Fills in the next step, which must then be run; false if there is nothing to do. A sequence whose
- * ticket is `barrier` or later does not get its first start. */
-bool scheduler_schedule(scheduler *self, uint64_t barrier, const batch *step);
+/* Chooses the next step's chunks, which must then be run; false if there is nothing to do. A
+ * sequence whose ticket is `barrier` or later does not get its first start. */
+bool scheduler_schedule(scheduler *self, uint64_t barrier);
 
-/* Async scheduling: the same for the step after the current one, whose tokens are not known yet. It
- * supposes that every sequence goes on that may, and gives each a row whose token the caller must
- * fill in. False also if that would preempt a sequence. Once the owners have their tokens, or have
- * removed their sequences, scheduler_catch_up makes it the current step. */
+/* Fills in that step, with the drafts that have been added since: see drafts.h. */
+void scheduler_write_batch(scheduler *self, const batch *step);
+
+/* Async scheduling: both of those for the step after the current one, whose tokens are not known
+ * yet. It supposes that every sequence goes on that may, and gives each a row whose token the
+ * caller must fill in. False also if that would preempt a sequence. Once the owners have their
+ * tokens, or have removed their sequences, scheduler_catch_up makes it the current step. */
 bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *step);
 void scheduler_catch_up(scheduler *self);
 

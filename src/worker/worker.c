@@ -23,6 +23,7 @@ berth_status worker_check_fit(const engine_config *config, berth_error *error) {
     size_t weights = size_multiply(ranks, info->weights_bytes);
     size_t kv = size_multiply(ranks, info->kv_bytes);
     size_t scratch = size_multiply(ranks, size_add(info->scratch_bytes, config->tables.bytes));
+    scratch = size_add(scratch, has_own_memory(&config->device) ? 0 : info->suffix_bytes);
     size_t needed = size_add(size_add(weights, kv), scratch);
     if (needed <= info->available_bytes)
         return BERTH_OK;

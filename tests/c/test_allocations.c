@@ -32,10 +32,18 @@ static float last_logprob(berth_request *request) {
     return logprob;
 }
 
+static berth_options with_drafts(void) {
+    berth_options drafting = options;
+    drafting.speculation = BERTH_SPECULATION_SUFFIX;
+    drafting.draft_min_chance = 0.01;
+    return drafting;
+}
+
 static void steps_and_moves_allocate_nothing_while_the_cache_is_full(void **state) {
     berth_engine *engine = NULL;
     (void)state;
-    assert_int_equal(berth_open(&options, &engine, NULL), BERTH_OK);
+    berth_options drafting = with_drafts();
+    assert_int_equal(berth_open(&drafting, &engine, NULL), BERTH_OK);
     float alone = last_logprob(submit(engine, 1));
     assert_int_equal(berth_pause(engine, BERTH_KEEP, NULL), BERTH_OK);
     berth_request *request = submit(engine, 8);
@@ -53,7 +61,7 @@ static void steps_and_moves_allocate_nothing_while_the_cache_is_full(void **stat
     assert_int_equal(berth_rebalance(engine, NULL, NULL), BERTH_OK);
     assert_true(last_logprob(request) == alone);
     assert_int_equal(atomic_load(&allocations.passed), 0);
-    assert_true(report_of(engine).preemptions > 0);
+    assert_true(report_of(engine).preemptions > 0 && report_of(engine).accepted_tokens > 0);
     berth_close(engine);
 }
 
@@ -83,8 +91,9 @@ static void a_start_whose_nth_allocation_fails_says_so(void **state) {
     berth_engine *engine = NULL;
     berth_error error;
     (void)state;
+    berth_options drafting = with_drafts();
     size_t failures = 0;
-    for (; arm(&allocations, failures), berth_open(&options, &engine, &error); failures++)
+    for (; arm(&allocations, failures), berth_open(&drafting, &engine, &error); failures++)
         assert_int_equal(error.status, BERTH_NO_MEMORY);
     assert_int_equal(atomic_load(&allocations.passed), failures);
     arm(&allocations, SIZE_MAX);

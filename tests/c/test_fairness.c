@@ -102,8 +102,10 @@ static bool step(world *self) {
     dp_router_assign(&self->router);
     for (size_t rank = 0; rank < self->router.ranks; rank++) {
         scheduler *queue = &self->router.schedulers[rank];
-        if (!self->begun && !scheduler_schedule(queue, self->barrier, &input))
+        if (!self->begun && !scheduler_schedule(queue, self->barrier))
             continue;
+        if (!self->begun)
+            scheduler_write_batch(queue, &input);
         any = true;
         self->full_steps += self->counts.rows == ROWS;
         self->begun =

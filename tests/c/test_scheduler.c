@@ -6,7 +6,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "schedule/scheduler.h"
+#include "schedule/drafts.h"
 
 enum { CLIENTS = 10, PAGES = 14, LONGEST = 96, TABLE = LONGEST / PAGE_TOKENS, MOST_ROWS = 128 };
 enum { GROUPS = 3, GROUP_STRIDE = MOST_ROWS + CLIENTS * TABLE };
@@ -28,7 +28,8 @@ typedef struct world {
     uint64_t kv[GROUPS][PAGES * PAGE_TOKENS];
     uint64_t seed, draws, tickets, weights, finished;
     bool schedules_ahead,
-        begun; /* the second: the current step has run, and is yet to be sampled */
+        begun;               /* the second: the current step has run, and is yet to be sampled */
+    bool drafts, has_drafts; /* the second: the current step */
     bool next_has_priority, next_is_large;
     uint64_t barrier; /* 0 for none */
     size_t steps_ahead, rows_in_vain, passed, passed_as_small;
@@ -42,10 +43,15 @@ static size_t pick(world *self, size_t least, size_t most) {
     return least + random_at(self->seed, self->draws++) % (most - least + 1);
 }
 
+static int32_t token_at(const sequence *owner, size_t position) {
+    return position < owner->length ? sequence_token(owner, position)
+                                    : owner->draft.tokens[position - owner->length];
+}
+
 static uint64_t prefix_hash(const world *self, const sequence *owner, size_t position) {
     uint64_t hash = random_at(owner->salt, self->weights);
     for (size_t i = 0; i <= position; i++)
-        hash = random_at(hash, (uint64_t)sequence_token(owner, i));
+        hash = random_at(hash, (uint64_t)token_at(owner, i));
     return hash;
 }
 
@@ -77,7 +83,8 @@ static const sequence *owner_of(const world *self, const span *rows) {
     uint32_t offset = 0;
     const chunk *part = self->queue.chunks;
     for (; offset < rows->first_page; part++)
-        offset += (uint32_t)divide_up(part->first + part->rows, PAGE_TOKENS);
+        offset +=
+            (uint32_t)divide_up(part->first + part->rows + part->owner->draft_rows, PAGE_TOKENS);
     return part->owner;
 }
 
@@ -116,7 +123,7 @@ static void run_layer(world *self, size_t group, size_t window) {
             for (size_t i = 0; !reading && i < rows->rows; i++) {
                 size_t row = rows->first_row + i, position = rows->first_position + i;
                 assert_int_equal(self->positions[row], position);
-                assert_int_equal(self->tokens[row], sequence_token(owner, position));
+                assert_int_equal(self->tokens[row], token_at(owner, position));
                 kv[input.slot_mapping[row]] = prefix_hash(self, owner, position);
             }
             size_t first = rows->first_position + 1 - size_min(window, rows->first_position + 1);
@@ -164,9 +171,31 @@ static void run_model(world *self) {
         run_layer(self, 1, self->window);
 }
 
-static bool schedule_with(world *self, bool (*schedule)(scheduler *, uint64_t, const batch *)) {
+/* Tokens are 1 or 2 at random, so half of these guesses are right. */
+static bool schedule_with_drafts(world *self, uint64_t barrier, const batch *input) {
+    scheduler *queue = &self->queue;
+    if (!scheduler_schedule(queue, barrier))
+        return false;
+    for (sequence *next = queue->first; self->drafts && next && next->running; next = next->after) {
+        if (!sequence_is_sampled(next))
+            continue;
+        size_t count = size_min(pick(self, 0, 4), drafts_most_tokens(queue, next));
+        next->draft = (draft){.position = next->length, .count = count};
+        for (size_t i = 0; i < count; i++) {
+            next->draft.tokens[i] = (int32_t)pick(self, 1, 2);
+            next->draft.chances[i] = 1;
+        }
+    }
+    self->has_drafts = drafts_add(queue, 0.5) > 0;
+    scheduler_write_batch(queue, input);
+    return true;
+}
+
+static bool schedule(world *self, bool ahead) {
     batch input = batch_of(self);
-    if (!schedule(&self->queue, self->barrier ? self->barrier : UINT64_MAX, &input))
+    uint64_t barrier = self->barrier ? self->barrier : UINT64_MAX;
+    if (ahead ? !scheduler_schedule_ahead(&self->queue, barrier, &input)
+              : !schedule_with_drafts(self, barrier, &input))
         return false;
     assert_in_range(self->counts.rows, 1, self->queue.limits.rows);
     assert_in_range(self->counts.logits, 0, self->queue.limits.logits_rows);
@@ -201,7 +230,7 @@ static void sample_row(world *self, client *who, size_t position) {
 }
 
 static bool step(world *self) {
-    if (!self->begun && !schedule_with(self, scheduler_schedule))
+    if (!self->begun && !schedule(self, false))
         return false;
     if (!self->begun)
         run_model(self);
@@ -209,11 +238,13 @@ static bool step(world *self) {
     for (size_t row = 0; row < logits->count; row++)
         assert_int_equal(logits->rows[row].position, self->positions[row]);
     uint64_t preemptions = self->queue.preemptions;
-    self->begun = self->schedules_ahead && schedule_with(self, scheduler_schedule_ahead);
+    self->begun = self->schedules_ahead && !self->has_drafts && schedule(self, true);
     assert_int_equal(self->queue.preemptions, preemptions);
-    for (size_t row = 0; row < logits->count; row++)
-        if (logits->rows[row].owner)
-            sample_row(self, (client *)logits->rows[row].owner, logits->rows[row].position);
+    do {
+        for (size_t row = 0; row < logits->count; row++)
+            if (logits->rows[row].owner)
+                sample_row(self, (client *)logits->rows[row].owner, logits->rows[row].position);
+    } while (self->has_drafts && drafts_accept(&self->queue));
     if (self->begun) {
         scheduler_catch_up(&self->queue);
         run_model(self);
@@ -259,9 +290,10 @@ static void act(world *self) {
 
 static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
     (void)state;
-    uint64_t state_hits = 0, passed_as_small = 0;
+    uint64_t state_hits = 0, passed_as_small = 0, accepted[2] = {0}, drafted[2] = {0};
     for (uint64_t seed = 1; seed <= 240; seed++) {
-        world self = {.seed = random_mix(seed), .schedules_ahead = seed % 2};
+        world self = {
+            .seed = random_mix(seed), .schedules_ahead = seed % 2, .drafts = seed % 7 < 3};
         step_limits limits = {.rows = pick(&self, 1, 48), .sequence_pages = TABLE};
         limits.sequences = pick(&self, 1, size_min(limits.rows, CLIENTS));
         limits.logits_rows = pick(&self, limits.sequences, limits.rows);
@@ -278,6 +310,8 @@ static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
         assert_null(self.queue.passing.first);
         assert_int_equal(self.queue.passing.large + self.queue.passing.passed, 0);
         passed_as_small += self.passed_as_small;
+        accepted[self.state_slots > 0] += self.queue.accepted_tokens;
+        drafted[self.state_slots > 0] += self.queue.draft_tokens;
         for (const page_pool *pool = self.queue.cache.pools;
              pool < self.queue.cache.pools + self.queue.cache.groups; pool++)
             assert_int_equal(pool->unused, pool->count);
@@ -288,6 +322,8 @@ static void every_row_reads_its_own_prefix_and_no_page_leaks(void **state) {
         scheduler_destroy(&self.queue);
     }
     assert_true(state_hits > 10000 && passed_as_small > 1000);
+    for (int recurrent = 0; recurrent < 2; recurrent++)
+        assert_in_range(accepted[recurrent], 1000, drafted[recurrent] / 2);
 }
 
 static const step_limits roomy = {MOST_ROWS, CLIENTS, CLIENTS, TABLE};

@@ -80,6 +80,9 @@ static berth_status status(http_request *request, berth_error *error) {
     put_size(reply, "kv_tokens", kv_capacity(&served->info));
     put_size(reply, "state_slots", served->info.state_slots * served->info.ranks);
     put_size(reply, "snapshots_evicted", now.snapshots_evicted);
+    put_size(reply, "drafts", now.drafts);
+    put_size(reply, "draft_tokens", now.draft_tokens);
+    put_size(reply, "accepted_tokens", now.accepted_tokens);
     put_model(put_object(reply, "model"), served);
     return http_reply_json(request, reply);
 }
@@ -194,7 +197,13 @@ static void put_vllm_config(json_object *config, const service *served) {
     if (served->transfer.knows_layout)
         put_text(transfer, "packed_layout", served->transfer.packs_buckets ? "buckets" : "chunks");
     put_text(config, "lora_config", NULL);
-    put_text(config, "speculative_config", NULL);
+    if (info->speculative_tokens == 0) {
+        put_text(config, "speculative_config", NULL);
+        return;
+    }
+    json_object *speculation = put_object(config, "speculative_config");
+    put_text(speculation, "method", "suffix");
+    put_size(speculation, "num_speculative_tokens", info->speculative_tokens);
 }
 
 /* Under SGLang's names, but for vllm_config. SGLang's own reply includes the API keys; this one

@@ -8,7 +8,17 @@ from support.gpus import on_one_card, some
 from support.models import FAMILIES, ROUTER_BIAS, VOCABULARY, Transformers, log_softmax
 from support.quantized import SLOT_FORMATS
 from support.sampling import PROMPT, SETTINGS, adjusted, filtered
-from support.traffic import answers, distributions, prompt_of, submit, together
+from support.traffic import (
+    COIN,
+    DRAFTS,
+    NO_DRAFTS,
+    accepts_and_rejects,
+    answers,
+    distributions,
+    prompt_of,
+    submit,
+    together,
+)
 from support.variants import VARIANTS
 
 CASES = {
@@ -166,6 +176,18 @@ def test_steps_that_start_ahead_equal_tokens_asked_for_one_at_a_time(models, on_
         assert request.masks() == [single.masks()[0] for single in singles]
     report = engine.report()
     assert report.preemptions > 0 and report.kv_tokens_used == 0
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_moe", 1), ("gpt_oss", 2)])
+@on_one_card("h100")
+def test_drafts_change_no_bit_and_no_load(models, on_gpu, family, ranks):
+    """On one GPU, steps run ahead until there is a guess, and again at the end of a page."""
+    folder = models(family, dtype="bfloat16", hidden_size=24, num_hidden_layers=2)
+    engine = on_gpu(folder, ranks=ranks, speculative_tokens=3, **DRAFTS)
+    plain = on_gpu(folder, ranks=1, **NO_DRAFTS)
+    found, expected = (submit(each, prompt_of(5), 14, **COIN).result() for each in (engine, plain))
+    assert found == expected and accepts_and_rejects(engine)
+    np.testing.assert_array_equal(engine.expert_load(), plain.expert_load())
 
 
 def test_every_rule_of_sampling_reaches_the_device(models, on_gpu):

@@ -62,6 +62,12 @@ def test_the_help_says_where_a_gpus_default_differs():
             {"ep_num_redundant_experts": 2, "eplb_config": {"num_redundant_experts": 1}},
             {"redundant_experts": 2},
         ),
+        (
+            {"speculative_config": {"method": "suffix", "num_speculative_tokens": 32, "other": 1}},
+            {"speculation": abi.Speculation.SUFFIX, "speculative_tokens": abi.MAX_DRAFT_TOKENS},
+        ),
+        ({"speculative_config": {"method": "none"}}, {"speculation": abi.Speculation.NONE}),
+        ({"speculative_config": {"method": "eagle3"}}, {"speculation": abi.Speculation.AUTO}),
         ({"compilation_config": object(), "hf_overrides": {}, "cpu_offload_gb": 0.0}, {}),
     ],
 )

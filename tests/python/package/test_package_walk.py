@@ -12,7 +12,7 @@ from support.checkpoints import NORM, buckets, fused, shuffled, spoiled, widened
 from support.models import EXPERTS, LAYERS
 from support.package import bits, condition, detailed, equals_fresh, in_flight, library_bits, opened
 from support.server import PATIENCE
-from support.traffic import prompt_of, submit
+from support.traffic import NO_DRAFTS, prompt_of, submit
 
 MOST_LIVE = 6
 
@@ -240,6 +240,7 @@ def test_a_random_walk_always_equals_a_fresh_engine(
     folders = model_a, model_b
     tensors = [{name: widened(a) for name, a in side.items()} for side in (tensors_a, tensors_b)]
     flags = {"ep_num_redundant_experts": 2, "max_total_tokens": 512, "max_num_seqs": 6}
+    flags["speculative_config"] = '{"method": "suffix", "suffix_decoding_min_token_prob": 0.001}'
     place = "embedded" if kind == "async" else kind
     with ThreadPoolExecutor(MOST_LIVE + 1) as pool, opened(place, model_a, **flags) as llm:
         driver = berth.AsyncLLM(llm) if kind == "async" else Threaded(llm, pool)
@@ -249,7 +250,7 @@ def test_a_random_walk_always_equals_a_fresh_engine(
         assert equals_fresh(llm, (fresh_a, fresh_b)[side])
         status, digest = llm.status(), llm.digest()
     assert (status.running, status.waiting, status.kv_tokens_used) == (0, 0, 0)
-    references = [start(folder, no_prefix_cache=True, ranks=1) for folder in folders]
+    references = [start(folder, no_prefix_cache=True, ranks=1, **NO_DRAFTS) for folder in folders]
     assert digest == references[side].digest()
     assert all(job.task.result() or job.refusable for job in walk.jobs)
     assert len(walk.samples()) > 20 and walk.has_met_the_hard_cases()

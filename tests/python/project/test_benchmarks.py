@@ -82,6 +82,12 @@ def test_the_planners_benchmark(public_data):
     assert [line.split()[-1] for line in verdicts if ", ms" not in line] == ["met"] * 5
 
 
+def test_the_drafts_benchmark(chat_model):
+    sizes = "--only=groups", "--batches=1,16", "--tokens=8", "--repeats=2", "--threads=1"
+    rows = map(json.loads, script("drafts.py", chat_model, *sizes).splitlines())
+    assert [(row["batch"], len(row["ratios"])) for row in rows] == [(1, 2), (16, 2)]
+
+
 def test_the_flood():
     (found,) = measurements("flood.py", "--clients=2", "--shrink=16", "--seconds=30")
     assert found["alive"] and found["peak_bytes"] <= found["cap_bytes"]

@@ -16,6 +16,7 @@ ALLOWED_GROWTH = 2048, 0, 8  # KiB, descriptors and mappings
 FLAGS = (
     *("--enable-eplb", "--eplb-config", '{"step_interval": 20, "num_redundant_experts": 3}'),
     *("--max-total-tokens", 512),  # so that requests are preempted
+    *("--speculative-config", '{"method": "suffix", "suffix_decoding_min_token_prob": 0.1}'),
     "--disable-access-log",
 )
 

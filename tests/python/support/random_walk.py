@@ -12,8 +12,12 @@ from support.models import EXPERTS, ROUTER_BIAS
 from support.native import Status
 from support.quantized import SLOT_FORMATS, Checkpoint, merged
 from support.traffic import (
+    COIN,
+    DRAFTS,
+    NO_DRAFTS,
     PAGE,
     Brake,
+    accepts_and_rejects,
     begins,
     condition,
     fixed_parts,
@@ -75,7 +79,8 @@ class Walk:
 
     def reference(self, mix):
         if mix not in self.references:
-            self.references[mix] = self.start(self.save(mix), no_prefix_cache=True, ranks=1)
+            folder = self.save(mix)
+            self.references[mix] = self.start(folder, no_prefix_cache=True, ranks=1, **NO_DRAFTS)
         return self.references[mix]
 
     def state(self):
@@ -99,6 +104,7 @@ class Walk:
             "seed": self.pick(range(1000)),
             "max_tokens": self.pick(range(1, 40)),
         }
+        sampling |= COIN if sampling["seed"] % 3 == 0 else {}
         if self.state() == State.INCOMPLETE:
             with refused(Status.INCOMPLETE):
                 submit(self.engine, prompt, **sampling)
@@ -337,7 +343,8 @@ def walk_between(start, altered, a, b, seed, steps, least_requests, **options):
         max_total_tokens=12 * PAGE,
         max_num_seqs=6,
         max_batch_tokens=24,
-        **options,
+        speculative_tokens=3,
+        **DRAFTS | options,
     )
     before = fixed_parts(engine)
     walk = Walk(
@@ -354,8 +361,12 @@ def walk_between(start, altered, a, b, seed, steps, least_requests, **options):
     walk.recover()
     for job in walk.live:
         job.request.result()
+    last = COIN | {"n": 1, "seed": 1, "max_tokens": 14}  # which no abort can keep from drafting
+    walk.live.append(Job(submit(engine, [1], **last), last))
+    walk.live[-1].request.result()
     walk.collect()
 
+    assert accepts_and_rejects(engine)
     assert len(walk.ended) > least_requests and walk.interrupted > 0
     for job in walk.ended:
         for index in range(job.sampling["n"]):

@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 
 from support.engine import Engine, Finish, Mode, State
-from support.native import BerthError
+from support.native import BerthError, abi
 from support.server import PATIENCE, eventually
 
 PAGE = 16
 SMALL = {"threads": 1, "max_total_tokens": 1024, "max_num_seqs": 16}
 DETAILED = {"ignore_eos": True, "top_logprobs": 4, "routed_experts": True, "temperature": 1.0}
+
+# An engine that drafts whenever it has a guess, and one that never does.
+DRAFTS = {"speculation": abi.Speculation.SUFFIX, "draft_min_chance": 0.001}
+NO_DRAFTS = {"speculation": abi.Speculation.NONE}
+# Each token is one of two at random, so there is always a guess, and half of them are right.
+COIN = {"logit_bias": {1: 1e4, 2: 1e4}, "temperature": 50.0}
 
 
 def prompt_of(length, seed=0):
@@ -42,6 +48,11 @@ def computed(engine):
     return [rank.computed_tokens for rank in engine.rank_reports()]
 
 
+def accepts_and_rejects(engine):
+    report = engine.report()
+    return 0 < report.accepted_tokens < report.draft_tokens
+
+
 def together(engine, prompts, **sampling):
     engine.pause()
     requests = [submit(engine, prompt, **sampling) for prompt in prompts]
@@ -50,8 +61,9 @@ def together(engine, prompts, **sampling):
 
 
 def fresh(folder, prompts=PROMPTS, max_tokens=8, **options):
-    """What a new engine answers, one prompt at a time and with nothing cached."""
-    with small_engine(folder, **{"no_prefix_cache": True, "ranks": 1} | options) as engine:
+    """What a new engine answers, one prompt at a time and with nothing cached or drafted."""
+    plain = {"no_prefix_cache": True, "ranks": 1} | NO_DRAFTS
+    with small_engine(folder, **plain | options) as engine:
         return [answers(engine, [prompt], max_tokens)[0] for prompt in prompts]
 
 
