@@ -186,6 +186,12 @@ BERTH_API berth_status berth_parser_open(const berth_chat *chat, const char *jso
                                          berth_parser **parser, berth_error *error);
 BERTH_API void berth_parser_close(berth_parser *parser);
 
+/* Gives the parser, before it is fed, the `structured_outputs` that berth_chat_constraint got. Once
+ * content has begun under that, nothing in it is markup. NULL and a structural tag change nothing.
+ */
+BERTH_API berth_status berth_parser_expect(berth_parser *parser, const char *structured_outputs,
+                                           berth_error *error);
+
 /* The marks that the parser looks for, as berth_sampling.kept_special takes them: many tokenizers
  * make them special tokens. Lent until the parser closes. */
 BERTH_API const char *berth_parser_marks(const berth_parser *parser);
@@ -563,7 +569,8 @@ typedef struct berth_sampling {
      * tag. It turns ignore_eos off. */
     const char *structured_outputs;
 
-    /* A special token that this text holds is decoded, and so is one that a stop string holds. */
+    /* A special token that this text holds is decoded, and so is one that a stop string holds.
+     * With structured_outputs, those that the constraint spells take this text's place. */
     const char *kept_special;
 
     /* Once the reasoning has this many tokens, those in the prompt included, its closing mark is

@@ -4,10 +4,12 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "grammar/schema.h"
+#include "grammar/tag.h"
 #include "text/answer.h"
 
 struct berth_parser {
     answer_format format;
+    bool was_fed;
     size_t count;
     progress answers[];
 };
@@ -20,6 +22,7 @@ berth_status berth_parser_feed(berth_parser *parser, size_t index, const char *t
     if (index >= parser->count)
         return fail(error, BERTH_INVALID, "there is no answer %zu: the parser was opened for %zu",
                     index, parser->count);
+    parser->was_fed = true;
     progress *self = &parser->answers[index];
     if (self->stage != STAGE_ENDED)
         progress_read(self, &parser->format, (span){text, length}, last);
@@ -59,10 +62,27 @@ berth_status berth_parser_open(const berth_chat *chat, const char *json, size_t 
     }
     self->format = format;
     self->format.rules_out = schema_rules_out;
+    self->was_fed = false;
     self->count = answers;
     for (size_t i = 0; i < answers; i++)
         self->answers[i] = (progress){.stage = format.first_stage, .after_tag = format.after_tag};
     *parser = self;
+    return BERTH_OK;
+}
+
+berth_status berth_parser_expect(berth_parser *parser, const char *structured_outputs,
+                                 berth_error *error) {
+    if (!parser || parser->was_fed)
+        return fail(error, BERTH_INVALID,
+                    "berth_parser_expect needs a parser that was not fed yet");
+    bool is_tag = false;
+    if (structured_outputs) {
+        buffer unused = {0};
+        berth_status status = tag_write_constraint(&unused, structured_outputs, &is_tag, error);
+        buffer_free(&unused);
+        TRY(status);
+    }
+    parser->format.has_format = structured_outputs && !is_tag;
     return BERTH_OK;
 }
 

@@ -14,8 +14,11 @@ berth_status berth_submit(berth_engine *engine, const int32_t *prompt, size_t co
                                              &created->samples[0].sequence, error);
     for (size_t i = 0; i < created->params.n; i++)
         created->samples[i].thought = created->rules.budget.first;
-    if (status == BERTH_OK && created->rules.grammar)
+    if (status == BERTH_OK && created->rules.grammar) {
+        /* The grammar counts their text, so the answer would not fit it if they were hidden. */
+        created->params.kept_special = grammar_special_tokens(created->rules.grammar);
         status = guide_threads_start(&engine->guides, error);
+    }
     if (status == BERTH_OK)
         status = mailbox_post_request(&engine->mailbox, created, error);
     if (status == BERTH_OK)

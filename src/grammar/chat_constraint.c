@@ -19,6 +19,7 @@ typedef struct answer_rules {
     const char *named;    /* the only tool that may be called, or NULL */
     json_object *allowed; /* or else the list of those that may, or NULL */
     bool must_call, may_call_several;
+    stage first_stage;
     const char *content; /* its structured_outputs, or NULL */
     schema_work work;
     buffer out;
@@ -242,27 +243,33 @@ static void write_content(answer_rules *self) {
     buffer *out = &self->out;
     bool is_tag = false;
     tag_open_list(out, "sequence");
-    tag_write_text(out, messages ? self->marks.reasoning->content_open : NULL);
+    if (messages && self->first_stage != STAGE_CONTENT)
+        tag_write_text(out, self->marks.reasoning->content_open);
     if (!self->content)
         write_free_text(self);
     else if (self->reader.status == BERTH_OK)
         self->reader.status = tag_write_constraint(out, self->content, &is_tag, self->reader.error);
-    tag_open_optional(out);
-    if (messages) /* Inkling ends its message, and then its turn */
-        tag_write_text(out, messages->ends[0]);
-    else if (!self->content && !needs_bridge(self))
-        write_calls(self);
-    tag_close_list(out);
+    if (self->content && !is_tag) {
+        /* The content may end in the same mark, so the parser must know whether this one came. */
+        tag_write_text(out, last_message_end(messages));
+    } else {
+        tag_open_optional(out);
+        if (messages) /* Inkling ends its message, and then its turn */
+            tag_write_text(out, messages->ends[0]);
+        else if (!self->content && !needs_bridge(self))
+            write_calls(self);
+        tag_close_list(out);
+    }
     tag_close_list(out);
 }
 
-static void write_answer(answer_rules *self, span prompt, bool is_continued) {
+static void write_answer(answer_rules *self, bool is_continued) {
     const reasoning_markup *row = self->marks.reasoning;
     const call_markup *calls = self->tools ? self->marks.calls : NULL;
     tag_open_list(&self->out, "sequence");
-    if (row && prompt_ends_in(prompt, row->open)) {
+    if (self->first_stage == STAGE_REASONING) {
         tag_write_reasoning(&self->out, row, true, calls);
-    } else if (row && !is_continued && (row->messages || !prompt_ends_in(prompt, row->close))) {
+    } else if (self->first_stage != STAGE_CONTENT) {
         tag_open_optional(&self->out);
         tag_open_list(&self->out, "sequence");
         tag_write_reasoning(&self->out, row, false, calls);
@@ -341,6 +348,8 @@ berth_status berth_chat_constraint(const berth_chat *chat, const char *json, siz
                            : markup_of_template(chat_choose(chat, has_tools)->compiled);
         if (!self.marks.reasoning)
             self.marks.reasoning = reasoning_opened_by((span){prompt, prompt_length});
+        self.first_stage =
+            first_stage_of(self.marks.reasoning, request, (span){prompt, prompt_length});
         json_object *continued = json_member(request, "continue_final_message");
         if (json_object_is_type(continued, json_type_string) && !json_is_word(continued, "content"))
             reader_fail(&self.reader, BERTH_UNSUPPORTED,
@@ -351,7 +360,7 @@ berth_status berth_chat_constraint(const berth_chat *chat, const char *json, siz
                         "are not supported in this chat template's markup");
         buffer_append_text(&self.out, "{\"structural_tag\":{\"format\":");
         if (self.reader.status == BERTH_OK)
-            write_answer(&self, (span){prompt, prompt_length}, json_object_get_boolean(continued));
+            write_answer(&self, json_object_get_boolean(continued));
         buffer_append_text(&self.out, "}}");
         if (self.reader.status == BERTH_OK && !(*constraint = buffer_take(&self.out)))
             self.reader.status = fail_memory(error, "a constraint");

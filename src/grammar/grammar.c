@@ -22,6 +22,7 @@ struct grammar {
     const reasoning_markup *reasoning; /* that the prompt has opened, or NULL */
     compiled_grammar *compiled;
     buffer banned; /* special tokens */
+    buffer kept;   /* the names of the others, but for end tokens */
 
     /* Under the cache's lock. */
     bool is_ready;
@@ -42,6 +43,7 @@ void grammar_release(grammar *self) {
         return;
     compiled_grammar_destroy(self->compiled);
     buffer_free(&self->banned);
+    buffer_free(&self->kept);
     free(self);
 }
 
@@ -106,8 +108,10 @@ static berth_status ban_special_tokens(const grammar_cache *self, const char *ta
         append_escaped(&quoted, span_of(&name));
         if (!strstr(tag, span_of(&quoted).data))
             buffer_append(&made->banned, &token, sizeof token);
+        else if (!is_end_token(self, token))
+            buffer_format(&made->kept, "%s\n", span_of(&name).data);
     }
-    bool failed = name.failed || quoted.failed || made->banned.failed;
+    bool failed = name.failed || quoted.failed || made->banned.failed || made->kept.failed;
     buffer_free(&name);
     buffer_free(&quoted);
     return failed ? fail_memory(error, "a grammar") : BERTH_OK;
@@ -240,6 +244,10 @@ berth_status grammar_acquire(grammar_cache *self, const char *structured_outputs
     }
     *found = entry;
     return BERTH_OK;
+}
+
+const char *grammar_special_tokens(const grammar *self) {
+    return span_of(&self->kept).data;
 }
 
 berth_status grammar_advance(const grammar *self, matcher **place, int32_t token, uint32_t *bits,

@@ -33,6 +33,9 @@ berth_status grammar_acquire(grammar_cache *self, const char *structured_outputs
                              grammar **found, berth_error *error);
 void grammar_release(grammar *self);
 
+/* Those that it allows, as berth_sampling.kept_special takes them. */
+const char *grammar_special_tokens(const grammar *self);
+
 /* matcher_advance. The mask has no end token, and no special token that the grammar doesn't name.
  */
 berth_status grammar_advance(const grammar *self, matcher **place, int32_t token, uint32_t *bits,

@@ -89,7 +89,8 @@ void tag_write_reasoning(buffer *out, const reasoning_markup *row, bool is_open,
     if (messages)
         tag_write_text(out, messages->start);
     else
-        tag_write_regex(out, "[ \\n]{0,2}");
+        tag_write_regex(out, "\\n{0,2}");
+    _Static_assert(MOST_LINE_BREAKS == 2, "the parser drops as many");
 }
 
 /* ---- vLLM's structured_outputs ------------------------------------------------------------- */

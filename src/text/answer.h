@@ -135,6 +135,7 @@ typedef struct call_reading {
     const call_markup *row;
     json_object *tools;
     schema_test *rules_out; /* a strict tool's call is malformed unless it fits its schema */
+    bool needs_arguments;   /* to be written out, even if there are none */
     span name;              /* empty until it is known */
     buffer arguments; /* the JSON so far, which never has the closing brace; the caller frees it */
 } call_reading;
@@ -152,9 +153,16 @@ typedef enum stage {
     STAGE_HEADER,  /* of a message */
     STAGE_REASONING,
     STAGE_CONTENT,
-    STAGE_CALL, /* one may have begun, but there is no verdict on it */
+    STAGE_FORMATTED, /* content under a response format, in which nothing is markup */
+    STAGE_CALL,      /* one may have begun, but there is no verdict on it */
     STAGE_ENDED
 } stage;
+
+/* Where the answers to a chat request begin. `row` may be NULL. */
+stage first_stage_of(const reasoning_markup *row, json_object *request, span prompt);
+
+/* Between the reasoning and formatted content. */
+enum { MOST_LINE_BREAKS = 2 };
 
 typedef enum stop_kind { STOP_CALL, STOP_REASONING_END, STOP_MESSAGE_END, STOP_WRAPPER } stop_kind;
 
@@ -170,7 +178,8 @@ typedef struct text_stops {
 typedef struct answer_format {
     markup markup; /* without calls if the request wants none */
     stage first_stage;
-    bool after_tag; /* the prompt opened the reasoning */
+    bool after_tag;  /* the prompt opened the reasoning */
+    bool has_format; /* an answer is calls, or else content that keeps to a response format */
     text_stops in_reasoning, in_content;
     json_object *tools;
     schema_test *rules_out; /* the caller sets it, since schemas are src/grammar's to judge */
@@ -204,6 +213,7 @@ typedef struct progress {
     bool tried_bare;     /* ENTRY_BARE */
     bool reasoned;       /* the reasoning has been closed */
     bool streaming;      /* the last of `streamed` is still being written */
+    size_t line_breaks;  /* that were dropped before the content */
     size_t header_bytes; /* ENTRY_HEADER: at the start of `held` */
     size_t next_scan;    /* the size of `held` at which an open call is scanned again */
     buffer held;

@@ -68,7 +68,7 @@ static void scan_object(call_reading *self) {
             scan_refuse(scan);
     } while (scan_accept(scan, ","));
     scan_expect(scan, "}");
-    if (self->name.length == 0)
+    if (self->name.length == 0 || (self->needs_arguments && self->arguments.length == 0))
         scan_refuse(scan);
 }
 

@@ -19,7 +19,7 @@ const reasoning_markup *reasoning_opened_by(span prompt) {
     return row;
 }
 
-static stage choose_first_stage(const reasoning_markup *row, json_object *request, span prompt) {
+stage first_stage_of(const reasoning_markup *row, json_object *request, span prompt) {
     if (!row)
         return STAGE_CONTENT;
     if (prompt_ends_in(prompt, row->open))
@@ -113,7 +113,7 @@ static berth_status read_request(const berth_chat *chat, json_object *request, s
                     "tool_choice to \"none\" to get the model's text as it is");
     found.reasoning = found.reasoning ? found.reasoning : reasoning_opened_by(prompt);
     *format = (answer_format){.markup = found,
-                              .first_stage = choose_first_stage(found.reasoning, request, prompt),
+                              .first_stage = first_stage_of(found.reasoning, request, prompt),
                               .after_tag =
                                   found.reasoning && prompt_ends_in(prompt, found.reasoning->open),
                               .tools = found.calls ? json_object_get(tools) : NULL};

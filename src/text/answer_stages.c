@@ -37,7 +37,8 @@ static bool enter_call(progress *self, stage around, call_entry entry) {
 
 static bool read_opening(progress *self, const answer_format *format, span *rest, bool last) {
     scanner start = {.text = *rest};
-    scan_blanks(&start);
+    if (!format->has_format)
+        scan_blanks(&start);
     buffer_append(&self->gap, rest->data, start.at); /* not to be scanned again for every piece */
     advance(rest, start.at);
     span open = span_of_text(format->markup.reasoning->open);
@@ -128,17 +129,52 @@ static bool pass_stop(progress *self, const struct text_stop *stop, span *rest) 
     return true;
 }
 
-static bool read_text(progress *self, const answer_format *format, span *rest, bool last) {
-    bool thinks = self->stage == STAGE_REASONING;
-    buffer *into = text_of(self, self->stage);
-    while (self->after_tag && rest->length > 0 && rest->data[0] == '\n')
+/* Beside a response format, a call can only come first. Anything else begins the content. */
+static bool begin_formatted(progress *self, const answer_format *format, span rest, bool last) {
+    const struct text_stop *stop = NULL;
+    if (self->content.length == 0 && find_stop(self, &format->in_content, rest, last, &stop) == 0) {
+        if (!stop)
+            return false;
+        if (stop->kind == STOP_CALL)
+            return enter_call(self, STAGE_CONTENT, ENTRY_MARK);
+    }
+    self->stage = STAGE_FORMATTED;
+    return true;
+}
+
+/* Only a mark that the constraint itself puts after the content is dropped. */
+static bool read_formatted(progress *self, const answer_format *format, span *rest, bool last) {
+    const char *mark = last_message_end(answer_messages(format));
+    span end = span_of_text(mark ? mark : "");
+    size_t solid = rest->length - size_min(rest->length, end.length);
+    while (!span_starts_with(end, span_cut(*rest, solid, rest->length)))
+        solid++;
+    if (last && rest->length - solid < end.length)
+        solid = rest->length;
+    buffer_append(&self->content, rest->data, solid);
+    advance(rest, solid);
+    return false;
+}
+
+static void drop_line_breaks(progress *self, span *rest, bool are_counted) {
+    while (self->after_tag && rest->length > 0 && rest->data[0] == '\n' &&
+           !(are_counted && self->line_breaks++ == MOST_LINE_BREAKS))
         advance(rest, 1);
     self->after_tag &= rest->length == 0;
+}
+
+static bool read_text(progress *self, const answer_format *format, span *rest, bool last) {
+    bool thinks = self->stage == STAGE_REASONING;
+    bool awaits_format = format->has_format && !thinks && self->calls.length == 0;
+    buffer *into = text_of(self, self->stage);
+    drop_line_breaks(self, rest, awaits_format);
     const call_markup *calls = format->markup.calls;
     if (!thinks && calls && calls->unmarked && !self->tried_bare && rest->length > 0) {
         self->tried_bare = true;
         return enter_call(self, STAGE_CONTENT, ENTRY_BARE);
     }
+    if (awaits_format)
+        return begin_formatted(self, format, *rest, last);
     const text_stops *stops = thinks ? &format->in_reasoning : &format->in_content;
     const struct text_stop *stop = NULL;
     size_t end = find_stop(self, stops, *rest, last, &stop), solid = end;
@@ -234,6 +270,7 @@ static bool read_call(progress *self, const answer_format *format, span *rest, b
                          .row = format->markup.calls,
                          .tools = format->tools,
                          .rules_out = format->rules_out,
+                         .needs_arguments = format->has_format && self->entry == ENTRY_BARE,
                          .name = {"", 0}};
     bool is_message = self->entry == ENTRY_HEADER;
     bool is_call = is_message || scan_entry(&call.scan, call.row, self->entry);
@@ -275,6 +312,8 @@ static bool step(progress *self, const answer_format *format, span *rest, bool l
         return read_header(self, format, rest, last);
     case STAGE_CALL:
         return read_call(self, format, rest, last);
+    case STAGE_FORMATTED:
+        return read_formatted(self, format, rest, last);
     default:
         return read_text(self, format, rest, last);
     }

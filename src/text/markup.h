@@ -47,10 +47,16 @@ typedef struct call_markup {
 typedef struct message_markup {
     const char *start; /* before a header; the prompt ends in it */
     const char *header_ends[3];
-    const char *ends[3];
+    const char *ends[3];                    /* of a message; any but the first ends the turn too */
     const char *reasoning_sign, *call_sign; /* in the header; any other message is content */
     const char *name_open, *name_close; /* around the tool's name, in a header before its call */
 } message_markup;
+
+/* What a turn's last message ends in, before the model's end token; NULL if that token does both.
+ */
+static inline const char *last_message_end(const message_markup *row) {
+    return row && !row->ends[1] ? row->ends[0] : NULL;
+}
 
 typedef struct reasoning_markup {
     const char *name; /* as in vLLM's --reasoning-parser */

@@ -69,6 +69,8 @@ bool try_input(piece input) {
                                     &parser, &error),
                   &error))
         return false;
+    if (input.length % 4 == 0)
+        REQUIRE(berth_parser_expect(parser, "{\"regex\": \".*\"}", NULL) == BERTH_OK);
     berth_answer whole = feed(parser, 0, input, input.length, NULL);
     compare(whole, feed(parser, 1, input, 1 + input.length % 5, &whole));
     berth_parser_close(parser);

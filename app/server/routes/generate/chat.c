@@ -168,6 +168,7 @@ berth_status chat_submit(http_request *request, const generate_params *params,
     TRY(reservation_add(&work->queued, tools + params->sampling.n * ANSWER_BYTES, error));
     TRY(berth_parser_open(work->served->chat, json, length, prompt->text, prompt->length,
                           params->sampling.n, &work->parser, error));
+    TRY(berth_parser_expect(work->parser, params->sampling.structured_outputs, error));
     char *constraint = NULL;
     TRY(berth_chat_constraint(work->served->chat, json, length, prompt->text, prompt->length,
                               params->sampling.structured_outputs, &constraint, error));

@@ -154,7 +154,7 @@ static berth_status submit(job *self, http_request *request, task *next,
     next->output = params->output;
     next->top_stride = rules.top_logprobs;
     next->scored = rules.prompt_logprobs;
-    next->keeps_special = rules.keep_special_text;
+    next->keeps_special = rules.keep_special_text || rules.structured_outputs;
     next->stop_strings = json_object_get(params->stop_strings);
     next->stop_tokens = json_object_get(params->stop_tokens);
     next->id = make_id(self, next, params);
