@@ -138,19 +138,23 @@ static void write_tagged_string(arguments_writer *self, json_object *schema) {
     close_tagged(self);
 }
 
+static bool may_go_on(arguments_writer *self, size_t depth) {
+    if (depth > MOST_UNION_DEPTH || self->out->length > MOST_CONSTRAINT_BYTES)
+        reader_fail(&self->reader, BERTH_INVALID, "the argument '%.60s' is too complex", self->key);
+    return self->reader.status == BERTH_OK;
+}
+
 /* The alternatives for one argument, within an "or". Strings are bare, and all else is JSON. */
 static void write_tagged_values(arguments_writer *self, json_object *given, size_t depth) {
     json_object *target = schema_target(json_member(self->schema, "$defs"), given);
     json_object *branches = json_member(given, "anyOf"), *values = json_member(given, "enum");
-    if (depth > MOST_UNION_DEPTH || self->out->length > MOST_CONSTRAINT_BYTES)
-        reader_fail(&self->reader, BERTH_INVALID, "the argument '%.60s' is too complex", self->key);
-    if (self->reader.status != BERTH_OK)
+    if (!may_go_on(self, depth))
         return;
     if (target)
         write_tagged_values(self, target, depth + 1);
     for (size_t i = 0; i < json_length(branches); i++)
         write_tagged_values(self, json_object_array_get_idx(branches, i), depth + 1);
-    for (size_t i = 0; i < json_length(values); i++) {
+    for (size_t i = 0; i < json_length(values) && may_go_on(self, depth); i++) {
         json_object *value = json_object_array_get_idx(values, i);
         open_tagged(self, json_object_is_type(value, json_type_string));
         tag_write_text(self->out, value ? json_object_get_string(value) : "null");
@@ -181,6 +185,8 @@ static bool is_required(const arguments_writer *self, const char *key) {
 static void write_tagged_list(arguments_writer *self) {
     EACH_MEMBER (entry, json_member(self->schema, "properties")) {
         require_readable(self, self->key = entry->k, mark_stop(self->row->key_close, (char[2]){0}));
+        if (self->reader.status != BERTH_OK)
+            return;
         tag_open_list(self->out, "or");
         if (!is_required(self, self->key))
             tag_write_text(self->out, "");

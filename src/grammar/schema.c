@@ -43,6 +43,9 @@ static bool keeps_value(rewriter *self, const conjunction *all, json_object *val
     unsigned container = json_object_is_type(value, json_type_object)  ? IS_OBJECT
                          : json_object_is_type(value, json_type_array) ? IS_ARRAY
                                                                        : 0;
+    /* Each use of it is written out in full. A string's length was spent above. */
+    const char *text = container ? json_object_to_json_string(value) : NULL;
+    rewriter_spend(self, text ? strlen(text) : 0);
     for (size_t i = 0; i < all->count; i++) {
         const char *keyword = keyword_for(all->parts[i], container);
         if (keyword)

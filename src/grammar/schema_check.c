@@ -1,6 +1,8 @@
 /* Judges a value that has been written. A grammar keeps a call to its schema where it sees one
  * begin; this is for a call that the parser finds elsewhere, as in content under a response format.
  */
+#include <string.h>
+
 #include "base/sizes.h"
 #include "grammar/schema_parts.h"
 
@@ -40,7 +42,8 @@ static bool has_its_members(rewriter *self, const conjunction *all, json_object 
         json_object *required = reader_array(&self->reader, all->parts[i], "required");
         for (size_t at = 0; at < json_length(required) && rewriter_spend(self, 20); at++) {
             const char *name = json_object_get_string(json_object_array_get_idx(required, at));
-            if (name && !json_object_object_get_ex(object, name, NULL))
+            if (name && rewriter_spend(self, strlen(name)) &&
+                !json_object_object_get_ex(object, name, NULL))
                 return false;
         }
     }

@@ -96,7 +96,7 @@ static json_object *list_names(rewriter *self, const conjunction *all) {
     json_object *names = rewriter_new(self, NULL, NULL);
     for (size_t i = 0; i < all->count; i++)
         EACH_MEMBER (entry, reader_object(&self->reader, all->parts[i], "properties"))
-            if (rewriter_spend(self, 20))
+            if (rewriter_spend(self, 20 + strlen(entry->k)))
                 rewriter_put(self, names, entry->k, json_object_new_boolean(false));
     for (size_t i = 0; i < all->count; i++) {
         json_object *required = reader_array(&self->reader, all->parts[i], "required");
@@ -104,7 +104,7 @@ static json_object *list_names(rewriter *self, const conjunction *all) {
             json_object *name = json_object_array_get_idx(required, at);
             if (!json_object_is_type(name, json_type_string))
                 reader_fail(&self->reader, BERTH_INVALID, "required must list strings");
-            else
+            else if (rewriter_spend(self, (size_t)json_object_get_string_len(name)))
                 rewriter_put(self, names, json_object_get_string(name),
                              json_object_new_boolean(true));
         }

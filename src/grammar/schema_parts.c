@@ -165,7 +165,7 @@ static void add_within(rewriter *self, conjunction *all, json_object *schema, si
         (json_member(schema, "$defs") || json_member(schema, "definitions")))
         rewriter_refuse(self, "$id", "on an embedded document");
     const char *reference = reader_string(&self->reader, schema, "$ref", NULL);
-    if (reference) {
+    if (reference && rewriter_spend(self, strlen(reference))) {
         all->has_reference = true;
         add_within(self, all, resolve(self, reference), hops + 1);
         if (self->old_draft) /* where nothing beside a $ref counts */

@@ -20,9 +20,16 @@ bool pattern_finds(rewriter *self, const char *pattern, const char *text) {
     int problem = 0, outcome = PCRE2_ERROR_NOMEMORY;
     size_t offset = 0;
     /* A grammar lets \s be any of Unicode's spaces, so a check of what it wrote must too. */
-    uint32_t flags = PCRE2_UTF | PCRE2_ALT_BSUX | (self->is_checking ? PCRE2_UCP : 0);
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, flags, &problem, &offset, NULL);
+    uint32_t flags = PCRE2_UTF | (self->is_checking ? PCRE2_UCP : 0);
+    pcre2_compile_context *dialect = pcre2_compile_context_create(NULL);
+    pcre2_code *code = NULL;
+    if (dialect) {
+        /* JavaScript's escapes for a code point, with braces or without. */
+        pcre2_set_compile_extra_options(dialect, PCRE2_EXTRA_ALT_BSUX);
+        code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, flags, &problem, &offset,
+                             dialect);
+    }
+    pcre2_compile_context_free(dialect);
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     pcre2_match_context *limits = pcre2_match_context_create(NULL);
     if (code && match && limits) {

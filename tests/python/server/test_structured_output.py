@@ -27,6 +27,7 @@ from support.package import opened
 
 CLOSING = dict.fromkeys(encode('",]}'), 4) | {END: 4}
 SMALL = {"type": "integer", "minimum": 3, "maximum": 7}
+LONG = "a" * 100_000
 NODE = {"properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}
 
 
@@ -76,6 +77,12 @@ def test_every_answer_that_ends_is_valid(start, model_a, schema):
         jsonschema.Draft202012Validator(schema).validate(json.loads(text))
 
 
+def used_often(definition):
+    """Every use is rewritten by itself, since something stands beside its $ref."""
+    uses = [{"$ref": "#/$defs/a", "minimum": i} for i in range(300)]
+    return {"json": {"prefixItems": uses, "$defs": {"a": definition, LONG: {}}}}
+
+
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
@@ -89,6 +96,10 @@ def test_every_answer_that_ends_is_valid(start, model_a, schema):
         ({"json": {"$ref": "#"}}, "circle"),
         ({"json": SMALL | {"maximum": 1}}, "no value fits"),
         ({"json": {"allOf": [{"anyOf": [{"minimum": 1}] * 9}] * 12}}, "too complex"),
+        (used_often({"$ref": f"#/$defs/{LONG}"}), "unions written out"),
+        (used_often({"properties": {LONG: {}}}), "unions written out"),
+        (used_often({"required": [LONG]}), "unions written out"),
+        (used_often({"const": [LONG]}), "unions written out"),
         ({"json": {"title": "a" * 2**20}}, "the limit is"),
         ({"regex": "a^b"}, "would not be enforced"),
         ({"regex": "(" * 30000 + "a" + ")" * 30000}, "(?i)deep|nest"),

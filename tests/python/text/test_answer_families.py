@@ -201,6 +201,15 @@ def test_a_call_of_a_strict_tool_counts_only_if_it_fits_the_schema(tmp_path, sig
     assert 50 < fitted < 250
 
 
+def test_a_strict_call_is_checked_by_the_escapes_that_its_grammar_knows(tmp_path):
+    schema = {"properties": {"a": {"pattern": r"^\u{1F600}\u00e9\x41$"}}}
+    request = {"chat_template": HARMONY}
+    request["tools"] = [{"name": "f", "parameters": schema, "strict": True}]
+    for value, fits in ("😀éA", True), ("u{1F600}éA", False):
+        text = " to=functions.f<|message|>" + json.dumps({"a": value})
+        assert read(Chat(tmp_path), "", text, **request)[2] == [("f", {"a": value})] * fits
+
+
 def test_a_tagged_value_is_read_as_its_schema_allows(tmp_path):
     schema = {"properties": {"a": {"anyOf": [SMALL, {"type": "string"}]}, "b": {"type": "array"}}}
     request = {"chat_template": "<tool_call></arg_key><arg_value>"}
