@@ -55,9 +55,10 @@ INLINE void transpose_piece(size_t unit, char *to, const char *const *lines, siz
             __builtin_prefetch(lines[PANEL + i] + at, 0, 2);
     }
     transpose_quads(unit, rows);
-    UNROLL for (size_t i = 0; i < bytes / unit; i++) {
-        memcpy(to + (at + i * unit) * PANEL,
-               (const char *)&rows[i % count] + i / count * QUAD_BYTES, QUAD_BYTES);
+    UNROLL for (size_t quad = 0; quad < bytes; quad += QUAD_BYTES) {
+        UNROLL for (size_t i = 0; i < count; i++) {
+            memcpy(to + (at + quad + i * unit) * PANEL, (const char *)&rows[i] + quad, QUAD_BYTES);
+        }
     }
 }
 
