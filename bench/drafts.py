@@ -20,6 +20,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import support.native  # noqa: F401 (finds the checkout's package, and its build)
 from berth import LLM, SamplingParams
 
 GROUP = 8

@@ -16,10 +16,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-import berth
 import jsonschema
+import support.native  # noqa: F401 (finds the checkout's package, and its build)
 import tokenizers
-from berth import LLM, SamplingParams, StructuredOutputsParams
+from berth import LLM, BerthError, SamplingParams, StructuredOutputsParams
 
 PERSON = {
     "type": "object",
@@ -64,7 +64,7 @@ def check_validity(llm: LLM, asked: argparse.Namespace) -> int:
         counts["schemas"] += 1
         try:
             (output,) = llm.generate({"prompt_token_ids": [1]}, params, use_tqdm=False)
-        except berth.BerthError as error:
+        except BerthError as error:
             keyword = re.search(r"the keyword (\S+)", str(error))
             refusals[keyword[1] if keyword else re.sub("'.*'", "", str(error))[:100]] += 1
             continue

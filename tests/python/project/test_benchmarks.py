@@ -88,6 +88,14 @@ def test_the_drafts_benchmark(chat_model):
     assert [(row["batch"], len(row["ratios"])) for row in rows] == [(1, 2), (16, 2)]
 
 
+def test_the_structured_output_benchmark(chat_model, tmp_path):
+    write_json(tmp_path / "choice.json", {"enum": ["yes", "no"]})
+    write_json(tmp_path / "refused.json", {"type": "array", "uniqueItems": True})
+    found = json.loads(script("structured.py", "valid", chat_model, tmp_path, "--threads=1"))
+    assert (found["accepted"], found["answers that ended"], found["invalid"]) == (1, 2, 0)
+    assert found["refusals"] == {"uniqueItems": 1}
+
+
 def test_the_flood():
     (found,) = measurements("flood.py", "--clients=2", "--shrink=16", "--seconds=30")
     assert found["alive"] and found["peak_bytes"] <= found["cap_bytes"]
