@@ -9,7 +9,7 @@
 
 /* With one register tile, as in decode, the weights are read once, and memory bandwidth is the
  * limit. */
-enum { STREAM_AHEAD_BYTES = 1024 };
+enum { FLOATS_AHEAD_BYTES = 1024 };
 
 typedef struct matmul_workspace {
     float sums[2][MAX_MATMUL_TOKENS][OUT_TILE];
@@ -79,9 +79,9 @@ static void multiply_floats(const matrix *weights, const char *out_tile, const c
             work.input = input + first * k_tiles * K_TILE;
             work.sums = &sums[first][panel * PANEL];
             if (cut.tiles == 1) {
-                work.ahead = STREAM_AHEAD_BYTES;
+                work.ahead = FLOATS_AHEAD_BYTES;
                 work.turn =
-                    k_tiles - size_min(k_tiles, STREAM_AHEAD_BYTES / k_tile_bytes(work.dtype));
+                    k_tiles - size_min(k_tiles, FLOATS_AHEAD_BYTES / k_tile_bytes(work.dtype));
                 work.ahead_after_turn = following;
             } else { /* each tile prefetches its part of the following panels */
                 work.ahead = following + (ptrdiff_t)(index * bytes / cut.tiles);
@@ -102,6 +102,7 @@ static void multiply_out_tile(const matmul_part *part, const matrix *weights, si
         lay_out_tokens(part, weights->format, room);
     room->laid_out_for = input_kind(weights->format);
     const char *at = out_tile_address(weights, out_tile);
+    const input_block *quantized = (const input_block *)room->input;
     if (HAS_AMX && is_bfloat16(weights->format))
         amx_multiply(weights, at, next, (const rounded_block *)room->input, part->tokens, sums);
     else if (!codes)
@@ -109,8 +110,7 @@ static void multiply_out_tile(const matmul_part *part, const matrix *weights, si
     else if (codes == CODES_FP8)
         TUNED(multiply_fp8)(weights, at, next, room->input, part->tokens, sums);
     else
-        DOTTED(multiply_integers)
-    (weights, at, next, (const input_block *)room->input, part->tokens, sums);
+        DOTTED(multiply_integers)(weights, at, next, quantized, part->tokens, sums);
     for (size_t token = 0; codes_are_integers(codes) && token < part->tokens; token++) {
         float scale = room->token_scales[token];
         for (size_t i = 0; i < OUT_TILE; i++)
