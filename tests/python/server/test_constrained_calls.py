@@ -9,7 +9,6 @@ import pytest
 from support.completions import CHAT, HI, Scripted
 from support.marked import CALL_SIGNS, CLOSERS, TRAPS, WORDS, Marked, template_for
 from support.native import ROOT
-from support.server import Server
 
 SMALL = {"type": "integer", "minimum": 3, "maximum": 7}
 TEXT = {"type": "string"}
@@ -53,9 +52,7 @@ def marked(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(marked):
-    with Server(
-        marked.folder, "--load-format=dummy", "--threads=1", "--trust-request-chat-template"
-    ) as started:
+    with marked.server() as started:
         yield started
 
 

@@ -7,7 +7,6 @@ import openai
 import pytest
 from support.completions import CHAT, COMPLETIONS, HI, NAME, Scripted
 from support.marked import CALL_SIGNS, Marked, template_for
-from support.server import Server
 
 MARKUP = (
     ' <tool_call>{"name": "a"}</tool_call></think><think><response></response><function=a>'
@@ -28,9 +27,7 @@ def marked(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(marked):
-    with Server(
-        marked.folder, "--load-format=dummy", "--threads=1", "--trust-request-chat-template"
-    ) as started:
+    with marked.server() as started:
         yield started
 
 

@@ -7,6 +7,7 @@ import tokenizers
 from support.checkpoints import write_json
 from support.completions import byte_level
 from support.models import END, SPECIAL_TOKENS, published_config, tiny_tokenizer
+from support.server import Server
 
 # What makes a template write each row of src/text/markup.c, in its order.
 CALL_SIGNS = {
@@ -84,6 +85,10 @@ class Marked:
 
     def decode(self, tokens):
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def server(self):
+        flags = "--load-format=dummy", "--threads=1", "--trust-request-chat-template"
+        return Server(self.folder, *flags)
 
     def biases(self, by_piece):
         return {self.ids[piece]: bias for piece, bias in by_piece.items()}
