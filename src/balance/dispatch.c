@@ -1,5 +1,6 @@
 #include "balance/dispatch.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,8 +9,10 @@
 
 enum {
     LEVELLING_PASSES = 4,
-    /* A second replica reads all the expert's weights again, which a few rows don't pay for. */
-    FEWEST_REPLICA_ROWS = 8
+    /* Fewer rows take as long as this many, since the time goes to reading the expert's weights. So
+     * they are not worth a second replica. */
+    FEWEST_REPLICA_ROWS = 8,
+    USUAL_SPEED = 256 /* speeds are in fixed point */
 };
 
 /* A rank that holds an expert, and the rows of it that it runs. */
@@ -23,7 +26,8 @@ struct dispatch {
     replica *replicas;       /* every expert's, in turn */
     uint32_t *first_replica; /* [experts + 1] */
     uint32_t *own_slot;      /* [experts] */
-    uint32_t *load;          /* [ranks] */
+    uint32_t *load;          /* [ranks]: the sum of work_of */
+    uint32_t *speed;         /* [ranks] */
     uint32_t *received;      /* [ranks] */
     uint32_t *waiting;       /* [ranks]: one expert's rows that have no replica yet */
     uint32_t *sent, *taken; /* [ranks][experts]: rows that this rank sends there, and runs for it */
@@ -33,7 +37,7 @@ struct dispatch {
 
 berth_status dispatch_create(dispatch_shape shape, dispatch **created, berth_error *error) {
     size_t ranks = shape.ranks, experts = shape.experts;
-    size_t words = 3 * experts + 1 + 3 * ranks + 4 * ranks * experts;
+    size_t words = 3 * experts + 1 + 4 * ranks + 4 * ranks * experts;
     size_t replicas = ranks * shape.rank_slots;
     dispatch *self =
         calloc(1, sizeof *self + replicas * sizeof(replica) + words * sizeof(uint32_t));
@@ -45,18 +49,34 @@ berth_status dispatch_create(dispatch_shape shape, dispatch **created, berth_err
     self->own_slot = self->first_replica + experts + 1;
     self->next_rank = self->own_slot + experts;
     self->load = self->next_rank + experts;
-    self->received = self->load + ranks;
+    self->speed = self->load + ranks;
+    self->received = self->speed + ranks;
     self->waiting = self->received + ranks;
     self->sent = self->waiting + ranks;
     self->taken = self->sent + ranks * experts;
     self->ends = self->taken + ranks * experts;
     self->next = self->ends + ranks * experts;
+    for (size_t rank = 0; rank < ranks; rank++)
+        self->speed[rank] = USUAL_SPEED;
     *created = self;
     return BERTH_OK;
 }
 
 void dispatch_destroy(dispatch *self) {
     free(self);
+}
+
+void dispatch_set_speeds(dispatch *self, const double *speeds) {
+    for (size_t rank = 0; rank < self->shape.ranks; rank++)
+        self->speed[rank] = (uint32_t)lround(speeds[rank] * USUAL_SPEED);
+}
+
+uint32_t dispatch_work(const dispatch *self, size_t rank) {
+    return self->load[rank];
+}
+
+static uint32_t work_of(uint32_t rows) {
+    return rows > 0 && rows < FEWEST_REPLICA_ROWS ? FEWEST_REPLICA_ROWS : rows;
 }
 
 /* Lists an expert's ranks, each once, and gives them even shares of its rows to begin with. */
@@ -73,42 +93,53 @@ static void find_replicas(dispatch *self, size_t expert, const uint16_t *entry, 
     }
     for (uint32_t i = 0; i < count; i++) {
         replicas[i].rows = (rows + i) / count;
-        self->load[replicas[i].rank] += replicas[i].rows;
+        self->load[replicas[i].rank] += work_of(replicas[i].rows);
     }
     self->first_replica[expert + 1] = self->first_replica[expert] + count;
 }
 
-static uint64_t room_below(const uint32_t *load, const replica *replicas, size_t count,
+/* A level is a time, in the rows that a rank of the usual speed runs in it. */
+static uint64_t level_after(const dispatch *self, const replica *at, uint32_t rows) {
+    return divide_up(((size_t)self->load[at->rank] + rows) * USUAL_SPEED, self->speed[at->rank]);
+}
+
+static uint64_t room_below(const dispatch *self, const replica *replicas, size_t count,
                            uint64_t level) {
     uint64_t room = 0;
-    for (size_t i = 0; i < count; i++)
-        room += level - size_min(level, load[replicas[i].rank]);
+    for (const replica *at = replicas; at < replicas + count; at++) {
+        uint64_t fits = level * self->speed[at->rank] / USUAL_SPEED;
+        room += fits - size_min(fits, self->load[at->rank]);
+    }
     return room;
 }
 
 /* Water-filling: takes an expert's rows back, and divides them so as to raise its lightest ranks to
  * one level. */
-static void level_expert(uint32_t *load, replica *replicas, size_t count) {
+static void level_expert(dispatch *self, replica *replicas, size_t count) {
     uint32_t rows = 0;
     replica *lightest = replicas;
     for (replica *at = replicas; at < replicas + count; at++) {
-        load[at->rank] -= at->rows;
+        self->load[at->rank] -= work_of(at->rows);
         rows += at->rows;
-        lightest = load[at->rank] < load[lightest->rank] ? at : lightest;
+        if (level_after(self, at, FEWEST_REPLICA_ROWS) <
+            level_after(self, lightest, FEWEST_REPLICA_ROWS))
+            lightest = at;
     }
-    uint64_t level = load[lightest->rank], too_high = level + rows + 1;
+    /* Too few rows for two replicas need no search: all go to the lightest. */
+    uint64_t level = 0;
+    uint64_t too_high = rows < 2 * FEWEST_REPLICA_ROWS ? 0 : level_after(self, lightest, rows + 1);
     while (level + 1 < too_high) {
         uint64_t middle = (level + too_high) / 2;
-        *(room_below(load, replicas, count, middle) <= rows ? &level : &too_high) = middle;
+        *(room_below(self, replicas, count, middle) <= rows ? &level : &too_high) = middle;
     }
     for (replica *at = replicas; at < replicas + count; at++) {
-        uint32_t share = (uint32_t)room_below(load, at, 1, level);
+        uint32_t share = (uint32_t)room_below(self, at, 1, level);
         at->rows = share < FEWEST_REPLICA_ROWS ? 0 : share;
         rows -= at->rows;
     }
     lightest->rows += rows;
     for (replica *at = replicas; at < replicas + count; at++)
-        load[at->rank] += at->rows;
+        self->load[at->rank] += work_of(at->rows);
 }
 
 static void send_rows(dispatch *self, size_t expert, size_t from, replica *to) {
@@ -153,7 +184,7 @@ size_t dispatch_plan(dispatch *self, const uint32_t *demand, size_t stride, cons
     for (size_t pass = 0; pass < LEVELLING_PASSES; pass++)
         for (const uint32_t *at = self->first_replica; at < self->first_replica + experts; at++)
             if (at[1] - at[0] > 1)
-                level_expert(self->load, self->replicas + at[0], at[1] - at[0]);
+                level_expert(self, self->replicas + at[0], at[1] - at[0]);
     for (size_t expert = 0; expert < experts; expert++)
         match_rows(self, expert, demand, stride);
     /* Each sender's part of a round may be one row more than its exact share. */

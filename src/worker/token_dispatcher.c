@@ -1,9 +1,11 @@
 #include "worker/token_dispatcher.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "balance/dispatch.h"
+#include "balance/speeds.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "model/layers/moe.h"
@@ -14,10 +16,13 @@ struct token_dispatcher {
     char *scratch;
     berth_rank_report *totals;
     dispatch *routes;
-    /* [ranks][2][experts]: the tokens that each rank sends to each expert, and those that it
-     * routed. The two differ only in the last layer, whose experts run only for the rows that need
-     * logits. */
+    /* [ranks][1 + 2 * experts]: the microseconds that each rank's experts took in the layer before,
+     * the tokens that it sends to each expert, and those that it routed. The last two differ only
+     * in the last layer, whose experts run only for the rows that need logits. */
     uint32_t *counts;
+    rank_timing timings[BERTH_MAX_RANKS];
+    double speeds[BERTH_MAX_RANKS];
+    double reported_seconds; /* of totals->expert_seconds */
     uint64_t *load;
     uint32_t *places;
     expert_choice *dispatched, *choices_copy; /* of the dispatch buffer's rows; of the router */
@@ -39,7 +44,7 @@ berth_status token_dispatcher_create(const engine_config *config, const weight_s
         .store = store,
         .scratch = scratch,
         .totals = totals,
-        .counts = calloc(ranks * 2 * model->experts, sizeof *self->counts),
+        .counts = calloc(ranks * (1 + 2 * model->experts), sizeof *self->counts),
         .load = calloc(model->layers * model->experts, sizeof *self->load),
         .places = calloc(config->scratch.dispatch.rows, sizeof *self->places),
         .dispatched = calloc(config->scratch.dispatch.rows, sizeof *self->dispatched),
@@ -51,6 +56,8 @@ berth_status token_dispatcher_create(const engine_config *config, const weight_s
         return fail_memory(error, "dispatching tokens");
     self->incoming = self->leaving + ranks;
     self->receives = self->sends + ranks;
+    for (size_t rank = 0; rank < ranks; rank++)
+        self->speeds[rank] = 1;
     dispatch_shape shape = {.rank = config->peers.rank,
                             .ranks = ranks,
                             .experts = model->experts,
@@ -107,17 +114,36 @@ static void count_choices(uint32_t *counts, size_t experts, const expert_choice 
         counts[choices[i].slot]++;
 }
 
+/* The host's clock does not time an accelerator, whose ranks therefore count as equally fast. */
+static uint32_t expert_microseconds(token_dispatcher *self) {
+    double seconds = self->totals->expert_seconds - self->reported_seconds;
+    self->reported_seconds = self->totals->expert_seconds;
+    return self->store->device->accelerator ? 0 : (uint32_t)fmin(seconds * 1e6, UINT32_MAX);
+}
+
+/* Every rank has the same times and the same last plan, so all come to the same speeds. */
+static void update_speeds(token_dispatcher *self, size_t stride) {
+    size_t ranks = self->config->peers.count;
+    for (size_t rank = 0; rank < ranks; rank++)
+        self->timings[rank] =
+            (rank_timing){dispatch_work(self->routes, rank), self->counts[rank * stride]};
+    speeds_update(self->speeds, self->timings, ranks);
+    dispatch_set_speeds(self->routes, self->speeds);
+}
+
 /* Every rank learns how many tokens each rank has for each expert, which sizes the all-to-all. */
 static berth_status all_gather_counts(token_dispatcher *self, size_t layer,
                                       const expert_choice *choices, size_t made, size_t run,
                                       berth_error *error) {
-    size_t experts = self->config->model.experts, stride = 2 * experts;
+    size_t experts = self->config->model.experts, stride = 1 + 2 * experts;
     size_t own = self->config->peers.rank, ranks = self->config->peers.count, others = 0;
     size_t all_made = layer + 1 == self->config->model.layers ? experts : 0;
-    count_choices(self->counts + own * stride, experts, choices, run);
+    uint32_t *demand = self->counts + 1;
+    self->counts[own * stride] = expert_microseconds(self);
+    count_choices(demand + own * stride, experts, choices, run);
     if (all_made > 0)
-        count_choices(self->counts + own * stride + all_made, experts, choices, made);
-    size_t bytes = (all_made + experts) * sizeof *self->counts;
+        count_choices(demand + own * stride + all_made, experts, choices, made);
+    size_t bytes = (1 + all_made + experts) * sizeof *self->counts;
     for (size_t rank = 0; rank < ranks; rank++) {
         if (rank == own)
             continue;
@@ -128,7 +154,8 @@ static berth_status all_gather_counts(token_dispatcher *self, size_t layer,
     TRY(exchange(self, false, others, others, error));
     for (size_t rank = 0; rank < ranks; rank++)
         for (size_t expert = 0; expert < experts; expert++)
-            self->load[layer * experts + expert] += self->counts[rank * stride + all_made + expert];
+            self->load[layer * experts + expert] += demand[rank * stride + all_made + expert];
+    update_speeds(self, stride);
     return BERTH_OK;
 }
 
@@ -184,7 +211,7 @@ static berth_status run_layer(token_dispatcher *self, forward_graph *forward, si
     TRY(backend_wait(device, error));
     charge_time(self, NULL);
     TRY(all_gather_counts(self, layer, choices, made, run, error));
-    size_t rounds = dispatch_plan(self->routes, self->counts, 2 * experts,
+    size_t rounds = dispatch_plan(self->routes, self->counts + 1, 1 + 2 * experts,
                                   self->store->maps + layer * experts * self->store->map_stride);
     dispatch_place(self->routes, choices, run, self->places);
     device->upload(device, self->scratch + config->scratch.dispatch.places, self->places,

@@ -5,6 +5,7 @@
 
 #include "balance/dispatch.h"
 #include "balance/placement.h"
+#include "balance/speeds.h"
 #include "base/random.h"
 #include "base/sizes.h"
 
@@ -27,6 +28,7 @@ typedef struct player {
 typedef struct game {
     dispatch_shape shape;
     int32_t row[SLOTS];
+    double speeds[RANKS]; /* all 0 to leave them equal */
     player players[RANKS];
 } game;
 
@@ -78,6 +80,8 @@ static size_t play(game *self) {
     for (shape->rank = 0; shape->rank < shape->ranks; shape->rank++) {
         player *at = &self->players[shape->rank];
         assert_int_equal(dispatch_create(*shape, &at->traffic, NULL), BERTH_OK);
+        if (self->speeds[0] > 0)
+            dispatch_set_speeds(at->traffic, self->speeds);
         size_t planned = dispatch_plan(at->traffic, demand[0], EXPERTS, map);
         assert_true(shape->rank == 0 || planned == rounds);
         rounds = planned;
@@ -115,6 +119,8 @@ static void every_choice_is_run_once_by_its_expert(void **state) {
             placement_make_move(self.row,
                                 (block_move){slot, random_at(bits, drawn++) % (slot + 1), true});
         }
+        for (size_t rank = 0; seed % 2 && rank < ranks; rank++)
+            self.speeds[rank] = (double)(1 + random_at(bits, drawn++) % 16) / SPEED_RANGE;
         size_t popular = 1 + random_at(bits, drawn++) % experts;
         for (player *at = self.players; at < self.players + ranks; at++) {
             at->count = random_at(bits, drawn++) % (seed % 3 ? CHOICES + 1 : 3);
@@ -156,10 +162,39 @@ static void rows_stay_at_home_where_they_can_and_few_are_not_split(void **state)
     assert_int_equal(few.players[0].rows_run * few.players[1].rows_run, 0);
 }
 
+static void ranks_get_rows_in_proportion_to_their_speeds(void **state) {
+    (void)state;
+    game self = {.shape = {.ranks = 3, .experts = 4, .rank_slots = 2, .incoming_rows = CHOICES},
+                 .row = {0, 1, 0, 2, 0, 3},
+                 .speeds = {1.5, 0.5, 1}};
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        choose(&self.players[rank], 0, 50);
+        choose(&self.players[rank], 1 + rank, 10);
+    }
+    play(&self);
+    assert_int_equal(self.players[0].rows_run, 90);
+    assert_int_equal(self.players[1].rows_run, 30);
+    assert_int_equal(self.players[2].rows_run, 60);
+}
+
+/* Rank 0 has 3 rows to rank 1's 6, but must read three experts for them. */
+static void few_rows_go_to_the_rank_with_fewer_experts_to_read(void **state) {
+    (void)state;
+    game self = {.shape = {.ranks = 2, .experts = 7, .rank_slots = 4, .incoming_rows = CHOICES},
+                 .row = {0, 1, 2, 3, 3, 4, 5, 6}};
+    for (uint32_t expert = 0; expert < 4; expert++)
+        choose(&self.players[0], expert, 1);
+    choose(&self.players[1], 4, 6);
+    play(&self);
+    assert_int_equal(self.players[0].rows_run, 3);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_choice_is_run_once_by_its_expert),
         cmocka_unit_test(replicas_level_a_chain_of_ranks),
+        cmocka_unit_test(ranks_get_rows_in_proportion_to_their_speeds),
+        cmocka_unit_test(few_rows_go_to_the_rank_with_fewer_experts_to_read),
         cmocka_unit_test(rows_stay_at_home_where_they_can_and_few_are_not_split),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
