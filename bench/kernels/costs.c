@@ -164,8 +164,8 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
         *found = latent_cost(source, launch->kernel == KERNEL_pick, host);
     } else if (is_named(launch, "decode") || is_named(launch, "prefill")) {
         *found = attention_cost(&source->attention, host, is_named(launch, "decode"));
-    } else if (is_named(launch, "gemv") || is_named(launch, "slim") || is_named(launch, "wide") ||
-               is_named(launch, "shallow")) {
+    } else if (is_named(launch, "gemv") || is_named(launch, "skinny") || is_named(launch, "slim") ||
+               is_named(launch, "wide") || is_named(launch, "shallow")) {
         size_t experts = 0;
         if (source->kind == OP_EXPERTS)
             TRY(count_experts(rank, &source->experts, rows * source->experts.per_token, &experts,

@@ -18,6 +18,7 @@ static CUdevice device;
 static CUmodule module;
 static CUstream stream;
 static bool can_overlap, is_capturing;
+static size_t launches;
 static allocation *allocations;
 
 static void require(CUresult result, const char *what) {
@@ -59,6 +60,7 @@ static void launch(void *context, const gpu_launch *work) {
     (void)context;
     uintptr_t argument[4096 / sizeof(uintptr_t)]; /* the most that a kernel takes */
     memcpy(argument, work->argument, work->argument_bytes);
+    launches++;
     if (is_capturing)
         point_to_twins(argument, work->argument_bytes / sizeof *argument);
     CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -131,6 +133,7 @@ void card_wait(void) {
 void card_begin_graph(void) {
     require(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "starting a graph");
     is_capturing = true;
+    launches = 0;
 }
 
 static void copy_twins(bool to_card) {
@@ -144,7 +147,7 @@ static void copy_twins(bool to_card) {
     }
 }
 
-void card_run_graph(void) {
+size_t card_run_graph(void) {
     CUgraph outline = NULL;
     CUgraphExec graph = NULL;
     is_capturing = false;
@@ -156,4 +159,5 @@ void card_run_graph(void) {
     card_wait();
     require(cuGraphExecDestroy(graph), "destroying a graph");
     require(cuGraphDestroy(outline), "destroying a graph");
+    return launches;
 }

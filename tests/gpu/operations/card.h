@@ -16,6 +16,6 @@ void card_wait(void);
  * memory. Each allocation that their arguments point into is copied there, and back afterwards. It
  * must hold no pointers itself. */
 void card_begin_graph(void);
-void card_run_graph(void);
+size_t card_run_graph(void); /* gives the number of launches */
 
 #endif

@@ -1,7 +1,7 @@
 /* What only shows when operations run together, and what the kernels refuse. */
 #include "trial.h"
 
-enum { HIDDEN = 96, WIDTH = 32, EXPERTS = 8, PER_TOKEN = 2, STEPS = 8 };
+enum { HIDDEN = 96, WIDTH = 32, EXPERTS = 16, PER_TOKEN = 2, STEPS = 11 };
 
 static matrix weights_of(trial *self, size_t rows, size_t columns, size_t count) {
     return random_matrix(self, rows, columns, formats[0].format, count,
@@ -9,7 +9,8 @@ static matrix weights_of(trial *self, size_t rows, size_t columns, size_t count)
         .card;
 }
 
-/* Its hidden state is read three times as it is, and again after each of two changes. */
+/* Its hidden state is read three times as it is, and again after each of three changes. Only
+ * the last experts are followed at once by their sum. */
 static void make_layer(trial *self, op steps[STEPS], activations hidden, size_t rows) {
     rms_norm norm = {random_rows(self, 1, HIDDEN, BERTH_FLOAT32).data, 1e-5F, 0};
     activations scores = blank_rows(self, rows, EXPERTS), inner = blank_rows(self, rows, WIDTH);
@@ -44,11 +45,13 @@ static void make_layer(trial *self, op steps[STEPS], activations hidden, size_t 
     steps[6] = (op){
         .kind = OP_LINEAR,
         .linear = {inner, {0}, 1, {weights_of(self, HIDDEN, WIDTH, 1)}, {hidden}, EPILOGUE_ADD, 1}};
-    steps[7] = widen;
+    steps[7] = steps[10] = widen;
+    steps[8] = steps[2];
+    steps[9] = steps[4];
 }
 
-/* In one segment, launches overlap and share what was narrowed. */
-static void try_together(trial *self, uint32_t rows) {
+/* In one segment, launches overlap, share what was narrowed, and with few rows are fused. */
+static void try_together(trial *self, uint32_t rows, uint32_t bucket, size_t launches) {
     begin(self, rows, "a layer of %u rows", rows);
     activations before = random_rows(self, rows, HIDDEN, BERTH_FLOAT32);
     activations hidden = copy_rows(self, before, rows);
@@ -59,8 +62,10 @@ static void try_together(trial *self, uint32_t rows) {
     activations last = steps[STEPS - 1].linear.outputs[0], expected = copy_rows(self, last, rows);
     expect(self, isfinite(expected.data[0]), "the layer gives %g", expected.data[0]);
     for (size_t round = 0; round < (self->large ? 50 : 2); round++) {
+        memset(steps[1].route.choices, 0, rows * PER_TOKEN * sizeof(expert_choice));
         memcpy(hidden.data, before.data, rows * hidden.stride * sizeof(float));
-        run_on_card(self, steps, STEPS, (setting){.bucket = rows});
+        run_on_card(self, steps, STEPS, (setting){.bucket = bucket});
+        expect(self, self->launches == launches, "it takes %zu launches", self->launches);
         expect_same(self, last, expected, rows, WIDTH, "as one segment");
     }
 }
@@ -104,11 +109,12 @@ static void try_loops(trial *self) {
 }
 
 void try_graphs(trial *self) {
-    try_together(self, 1);
-    try_together(self, 6);
-    try_together(self, 40);
+    try_together(self, 1, 2, 11);
+    try_together(self, 2, 2, 11);
+    try_together(self, 6, 6, 16);
+    try_together(self, 40, 40, 21);
     if (self->large)
-        try_together(self, 1000);
+        try_together(self, 1000, 1000, 21);
     try_refusals(self);
     try_loops(self);
 }

@@ -17,6 +17,7 @@ static const struct slice {
               {17, 8, {.bucket = 8}},
               {3, 7, {.bucket = 16}},
               {21, 29, {.bucket = 32}},
+              {9, 19, {.bucket = 32, .sm_count = 1}},
               {1, 70, {.bucket = 256, .sm_count = 1}},
               {4, 90, {.bucket = 512, .sm_count = 1, .shared_bytes = LEAST_SHARED_BYTES}},
               {2, 45, {.bucket = 64, .sm_count = 9999}},

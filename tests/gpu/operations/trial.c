@@ -175,5 +175,5 @@ void run_on_card(trial *self, const op *ops, size_t count, setting how) {
     card_begin_graph();
     gpu_launch_segment(&queue, &source, 0, (gpu_bucket){how.bucket, how.bucket, how.bucket},
                        self->workspace);
-    card_run_graph();
+    self->launches = card_run_graph();
 }

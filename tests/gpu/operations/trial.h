@@ -24,6 +24,7 @@ typedef struct trial {
     batch input;
     char *workspace;
     size_t workspace_bytes;
+    size_t launches; /* of the last run on the card */
 } trial;
 
 /* Ends the last case, and starts one whose batch has room for `rows`. Its name is its seed. */

@@ -16,7 +16,10 @@ pytestmark = [pytest.mark.stand_in, pytest.mark.slow]
 FAULTS = {
     "a missing barrier": (
         "kernels/gemv.cuh",
-        ("first + warp_index());\n        block_barrier();", "first + warp_index());"),
+        (
+            "multiply(first + warp_index());\n        block_barrier();",
+            "multiply(first + warp_index());",
+        ),
         ("gemv_bf16", "linear", "kernel_gemv_bf16, .* race: byte"),
     ),
     "a wrong fragment index": (

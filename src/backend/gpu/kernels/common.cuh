@@ -31,6 +31,12 @@ struct alignas(16) four_floats {
     float value[4];
 };
 
+DEVICE four_floats load_fresh(const four_floats *at) {
+    vec128 bits = load_fresh((const vec128 *)at);
+    return {{float_from_bits(bits.word[0]), float_from_bits(bits.word[1]),
+             float_from_bits(bits.word[2]), float_from_bits(bits.word[3])}};
+}
+
 template <typename T> DEVICE T least(T a, T b) {
     return a < b ? a : b;
 }

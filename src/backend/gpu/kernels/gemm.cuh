@@ -66,11 +66,7 @@ DEVICE uint32_t token_in(const matmul_job &job, token_tile tile, uint32_t index)
     return job.choices ? job.groups.sorted[tile.first + index] : tile.first + index;
 }
 
-enum { LINE_VECS = LINE_BYTES / VEC_BYTES, LINES_AT_ONCE = TILE_THREADS / LINE_VECS };
-
-DEVICE uint32_t swizzled_offset(uint32_t line, uint32_t index) {
-    return line * LINE_BYTES + (index ^ line % 8) * VEC_BYTES;
-}
+enum { LINES_AT_ONCE = TILE_THREADS / LINE_VECS };
 
 /* Where a thread's vectors of the first K tile come from, as offsets, since a pointer for each
  * would not fit in sm_80's registers. The lines of absent tokens are left as they are, and spoil

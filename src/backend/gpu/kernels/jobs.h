@@ -140,7 +140,16 @@ typedef struct matmul_job {
     uint32_t most_tokens; /* in a block */
     bool chosen_last;     /* the kernel ahead may be writing the choices */
 
-    /* For the GEMM kernels. */
+    /* For the operation that is fused after it, if any. */
+    uint32_t *arrivals;
+    const uint32_t *slot_mapping;
+    bool combines;
+    union {
+        route_op route;
+        combine_op combine;
+    };
+
+    /* For the other kernels. */
     narrow_rows narrow;
     grouping groups;
 } matmul_job;
@@ -152,6 +161,7 @@ enum { GEMV_LINE_BYTES = K_SLICE * 2 + VEC_BYTES };
 #define GEMV_WARP_BYTES(tokens) (WARP * VEC_BYTES + GEMV_TOKENS * 4 + GEMV_LINE_BYTES * (tokens))
 
 enum { TILE_WARPS = 8, TILE_THREADS = TILE_WARPS * WARP, SLIM_TOKENS = 32 };
+enum { SKINNY_RUNS = SLIM_TOKENS / MMA_N, SKINNY_WARP_BYTES = SLIM_TOKENS * LINE_BYTES };
 /* A stage of the cp.async pipeline is a K tile of each token and each panel. Smaller stages need
  * more in flight, but there are only as many as fit in `room`, which changes the order of no
  * sum. */
@@ -290,6 +300,7 @@ typedef struct sampler_job {
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define MATMUL_KERNELS(X, name, codes)                                                             \
     X(gemv_##name, matmul_job, GEMV_WARPS * WARP, 1, gemv<codes>)                                  \
+    X(skinny_##name, matmul_job, GEMV_WARPS * WARP, 1, skinny<codes>)                              \
     X(slim_##name, matmul_job, TILE_THREADS, 2,                                                    \
       gemm<codes, SLIM_TOKENS, LEAST_SHARED_BYTES>)                                                \
     X(wide_##name, matmul_job, TILE_THREADS, 1,                                                    \
@@ -315,6 +326,7 @@ typedef struct sampler_job {
     ATTENTION_KERNELS(X, f16_64, BERTH_FLOAT16, 64)                                                \
     ATTENTION_KERNELS(X, f16_128, BERTH_FLOAT16, 128)                                              \
     ATTENTION_KERNELS(X, f16_256, BERTH_FLOAT16, 256)                                              \
+    X(gemv_route, matmul_job, GEMV_WARPS * WARP, 1, gemv_and_route)                                \
     X(narrow, narrow_job, GEMV_WARPS * WARP, 2, narrow_row)                                        \
     X(group, group_job, GROUP_THREADS, 1, group_choices)                                           \
     X(index, attention_job, ROW_THREADS, 1, index_spans)                                           \

@@ -86,7 +86,7 @@ berth_status gpu_check_graph(const graph_source *source, berth_error *error) {
 
 /* The most that any operation needs, in any bucket. */
 typedef struct needs {
-    size_t narrow_rows, narrow_values, choices, token_tiles, query_tiles, split_heads;
+    size_t narrow_rows, narrow_values, choices, token_tiles, query_tiles, split_heads, arrivals;
 } needs;
 
 static void raise_to(size_t *most, size_t value) {
@@ -102,6 +102,7 @@ static void add_needs(needs *most, const op *step, size_t rows) {
     if (step->kind == OP_EXPERTS) {
         size_t choices = rows * step->experts.per_token;
         raise_to(&most->choices, choices);
+        raise_to(&most->arrivals, most_combining_blocks(&step->experts, rows));
         raise_to(&most->token_tiles, most_token_tiles(choices, step->experts.slots, SLIM_TOKENS));
     }
     if (step->kind == OP_ATTENTION && !step->attention.latent) {
@@ -118,7 +119,7 @@ static void *take(char *base, size_t *used, size_t count, size_t size) {
 }
 
 static graph_workspace lay_out_workspace(const graph_source *source, char *base, size_t *used) {
-    needs most = {0};
+    needs most = {.arrivals = 1};
     for (size_t i = 0; i < source->segment_count; i++)
         for (size_t j = 0; j < source->segments[i].count; j++) {
             const op *step = &source->segments[i].ops[j];
@@ -130,7 +131,7 @@ static graph_workspace lay_out_workspace(const graph_source *source, char *base,
     room.index.tile_count = take(base, used, 1, sizeof(uint32_t));
     room.index.decode_rows = take(base, used, source->max_rows, sizeof(decode_row));
     room.index.tiles = take(base, used, most.query_tiles, sizeof(query_tile));
-    room.arrivals = take(base, used, most.split_heads, sizeof(uint32_t));
+    room.arrivals = take(base, used, size_max(most.arrivals, most.split_heads), sizeof(uint32_t));
     room.partials = take(base, used, room.most_partitions > 1 ? most.split_heads : 0,
                          room.most_partitions * PARTIAL_FLOATS(WIDEST_HEAD) * sizeof(float));
     room.groups.tile_count = take(base, used, 1, sizeof(uint32_t));
@@ -163,7 +164,8 @@ static void launch_sequences(segment_launcher *self, kernel_number kernel, row_j
     LAUNCH(&self->launches, kernel, job, size_min(rows * blocks, enough), threads, 0);
 }
 
-static void launch_op(segment_launcher *self, const op *step, row_count rows) {
+/* Says whether it has fused `next`, as launch_linear does. */
+static bool launch_op(segment_launcher *self, const op *step, row_count rows, const op *next) {
     row_job job = {.step = *step,
                    .input = batch_of_group(*self->input, op_cache_group(step)),
                    .rows = rows.actual};
@@ -174,8 +176,7 @@ static void launch_op(segment_launcher *self, const op *step, row_count rows) {
         launch_rows(self, KERNEL_embed, job, rows.most, job.table.columns, SIZE_MAX);
         break;
     case OP_LINEAR:
-        launch_linear(self, &step->linear, rows);
-        break;
+        return launch_linear(self, &step->linear, rows, next);
     case OP_ROPE: {
         bool has_norm = rope->query_norm.weight || rope->key_norm.weight;
         launch_rows(self, rope->cache.head_size > WIDEST_SLICE ? KERNEL_rope_256 : KERNEL_rope, job,
@@ -230,13 +231,13 @@ static void launch_op(segment_launcher *self, const op *step, row_count rows) {
                     SIZE_MAX);
         break;
     case OP_EXPERTS:
-        launch_experts(self, &step->experts, rows);
-        break;
+        return launch_experts(self, &step->experts, rows, next);
     case OP_COMBINE:
         launch_rows(self, KERNEL_combine, job, rows.most, divide_up(step->combine.width, 4),
                     SIZE_MAX);
         break;
     }
+    return false;
 }
 
 static bool may_change(const op *step, const float *rows) {
@@ -258,9 +259,11 @@ void gpu_launch_segment(const gpu_queue *queue, const graph_source *source, size
                               [ROWS_LOGITS] = {&counts->logits, bucket.logits},
                               [ROWS_DISPATCHED] = {&counts->dispatched, bucket.dispatched}};
     const segment *part = &source->segments[segment_index];
-    for (const op *step = part->ops; step < part->ops + part->count; step++) {
-        if (rows[step->rows].most > 0)
-            launch_op(&self, step, rows[step->rows]);
+    bool is_fused = false;
+    for (const op *step = part->ops, *end = step + part->count; step < end; step++) {
+        const op *next = step + 1 < end && step[1].rows == step->rows ? step + 1 : NULL;
+        is_fused = !is_fused && rows[step->rows].most > 0 &&
+                   launch_op(&self, step, rows[step->rows], next);
         if (may_change(step, self.narrowed.input.data))
             self.narrowed.rows = NULL;
     }

@@ -1,12 +1,14 @@
-/* Launches matmuls and the experts' grouped GEMM. It chooses among the GEMV kernel and three GEMM
- * kernels: slim (tiles of 32 tokens), wide (128) and shallow. All four give the same bits. */
+/* Launches matmuls and the experts' grouped GEMM. It chooses among the GEMV kernel, its skinny
+ * variant, and three GEMM kernels: slim (tiles of 32 tokens), wide (128) and shallow. All five give
+ * the same bits. */
 #include "backend/gpu/kernels/queue.h"
 
-_Static_assert(GEMV_WARPS *GEMV_WARP_BYTES(GEMV_TOKENS) <= LEAST_SHARED_BYTES,
-               "the GEMV kernel fits every card");
+_Static_assert(GEMV_WARPS *GEMV_WARP_BYTES(GEMV_TOKENS) <= LEAST_SHARED_BYTES &&
+                   GEMV_WARPS * SKINNY_WARP_BYTES <= LEAST_SHARED_BYTES,
+               "both fit every card");
 
 /* In the order of MATMUL_KERNELS. SHALLOW is WIDE with fewer stages, for less shared memory. */
-typedef enum matmul_kind { GEMV, SLIM, WIDE, SHALLOW } matmul_kind;
+typedef enum matmul_kind { GEMV, SKINNY, SLIM, WIDE, SHALLOW } matmul_kind;
 
 static matmul_kind wide_kind(const segment_launcher *self) {
     return self->launches.queue->shared_bytes >= AMPLE_SHARED_BYTES ? WIDE : SHALLOW;
@@ -36,23 +38,32 @@ static size_t k_slice_warps(size_t columns) {
 
 static size_t part_blocks(size_t rows, linear_epilogue epilogue, matmul_kind kind) {
     size_t pairs = divide_up(rows, epilogue == EPILOGUE_SWIGLU ? PANEL_ROWS : 2 * PANEL_ROWS);
-    return kind == GEMV ? pairs : divide_up(pairs, TILE_WARPS);
+    return kind <= SKINNY ? pairs : divide_up(pairs, TILE_WARPS);
 }
 
 /* The parts have the same codes. `tiles` is how many sets of tokens there may be. */
+static grid set_parts(matmul_job *job, const matrix *parts, size_t count, matmul_kind kind,
+                      size_t tiles) {
+    job->blocks = 0;
+    for (size_t i = 0; i < COUNT_OF(job->parts); i++) {
+        job->parts[i] = i < count ? panels_of(&parts[i]) : (panels){0};
+        if (i < (job->epilogue == EPILOGUE_SWIGLU ? 1 : count))
+            job->blocks += (uint32_t)part_blocks(parts[i].rows, job->epilogue, kind);
+        job->part_ends[i] = job->blocks;
+    }
+    size_t blocks = job->blocks * tiles, warps = k_slice_warps(parts[0].columns);
+    if (kind == GEMV)
+        return (grid){blocks, warps * WARP, warps * GEMV_WARP_BYTES(job->most_tokens)};
+    if (kind == SKINNY)
+        return (grid){blocks, size_max(warps, SKINNY_RUNS) * WARP, warps * SKINNY_WARP_BYTES};
+    return (grid){blocks, TILE_THREADS, ring_bytes(parts[0].format.codes, kind)};
+}
+
 static void launch_matmul(segment_launcher *self, matmul_job job, const matrix *parts, size_t count,
                           matmul_kind kind, size_t tiles) {
-    for (size_t i = 0; i < COUNT_OF(job.parts); i++) {
-        if (i < count)
-            job.parts[i] = panels_of(&parts[i]);
-        if (i < (job.epilogue == EPILOGUE_SWIGLU ? 1 : count))
-            job.blocks += (uint32_t)part_blocks(parts[i].rows, job.epilogue, kind);
-        job.part_ends[i] = job.blocks;
-    }
-    weight_codes codes = parts[0].format.codes;
-    size_t warps = kind == GEMV ? k_slice_warps(parts[0].columns) : TILE_WARPS;
-    LAUNCH(&self->launches, kernel_for(codes, kind), job, job.blocks * tiles, warps * WARP,
-           kind == GEMV ? warps * GEMV_WARP_BYTES(job.most_tokens) : ring_bytes(codes, kind));
+    grid shape = set_parts(&job, parts, count, kind, tiles);
+    launch_kernel(&self->launches, kernel_for(parts[0].format.codes, kind), shape, &job,
+                  sizeof job);
 }
 
 /* The router and the experts read the same rows, which are narrowed once. */
@@ -71,20 +82,44 @@ static narrow_rows narrowed(segment_launcher *self, activations input, rms_norm 
     return output;
 }
 
-/* Wide tiles have more arithmetic intensity, but pay only if there are enough of them to fill the
- * GPU. */
+/* Larger tiles read less from L2, but pay only if there are enough of them to fill the GPU. The
+ * skinny kernel reads all the weights again for each 32 rows, so past that it is a last resort. */
 static matmul_kind linear_kind(const segment_launcher *self, const linear_op *job, size_t rows) {
-    size_t blocks = 0;
+    size_t blocks = 0, sm_count = self->launches.queue->sm_count;
     for (size_t i = 0; i < (job->epilogue == EPILOGUE_SWIGLU ? 1 : job->part_count); i++)
-        blocks +=
-            part_blocks(job->parts[i].rows, job->epilogue, WIDE) * divide_up(rows, WIDE_TOKENS);
+        blocks += part_blocks(job->parts[i].rows, job->epilogue, SLIM);
     if (rows <= GEMV_TOKENS)
         return GEMV;
-    bool fills = rows > SLIM_TOKENS && 2 * blocks >= self->launches.queue->sm_count;
-    return fills ? wide_kind(self) : SLIM;
+    if (rows <= SLIM_TOKENS)
+        return blocks < sm_count ? SKINNY : SLIM;
+    if (2 * blocks * divide_up(rows, WIDE_TOKENS) >= sm_count)
+        return wide_kind(self);
+    return 8 * blocks * divide_up(rows, SLIM_TOKENS) <= sm_count ? SKINNY : SLIM;
 }
 
-void launch_linear(segment_launcher *self, const linear_op *job, row_count rows) {
+/* Launches a GEMV whose last block routes the rows, if `job` is the matmul of `next`'s router. */
+static bool launch_router(segment_launcher *self, matmul_job matmul, const linear_op *job,
+                          const op *next) {
+    if (!next || next->kind != OP_ROUTE || next->route.logits.data != job->outputs[0].data)
+        return false;
+    size_t logits_bytes = (1 + matmul.most_tokens * next->route.router.experts) * sizeof(float);
+    bool fits = logits_bytes <= LEAST_SHARED_BYTES;
+    for (size_t i = 0; i < job->part_count; i++) {
+        fits &= job->parts[i].format.codes == CODES_NONE;
+        matmul.outputs[i] = job->outputs[i];
+    }
+    if (!fits)
+        return false;
+    matmul.route = next->route;
+    matmul.slot_mapping = self->input->slot_mapping;
+    matmul.arrivals = self->room.arrivals;
+    grid shape = set_parts(&matmul, job->parts, job->part_count, GEMV, 1);
+    shape.shared_bytes = size_max(shape.shared_bytes, logits_bytes);
+    launch_kernel(&self->launches, KERNEL_gemv_route, shape, &matmul, sizeof matmul);
+    return true;
+}
+
+bool launch_linear(segment_launcher *self, const linear_op *job, row_count rows, const op *next) {
     matmul_kind kind = linear_kind(self, job, rows.most);
     matmul_job matmul = {.rows = rows.actual,
                          .epilogue = job->epilogue,
@@ -93,7 +128,9 @@ void launch_linear(segment_launcher *self, const linear_op *job, row_count rows)
                          .tokens_per_row = 1,
                          .input = job->input,
                          .norm = job->norm,
-                         .most_tokens = (uint32_t)rows.most};
+                         .most_tokens = (uint32_t)size_min(rows.most, SLIM_TOKENS)};
+    if (kind == GEMV && launch_router(self, matmul, job, next))
+        return true;
     if (kind != GEMV)
         matmul.narrow = narrowed(self, job->input, job->norm, job->parts[0].columns, rows);
     for (size_t first = 0, end; first < job->part_count; first = end) {
@@ -103,6 +140,7 @@ void launch_linear(segment_launcher *self, const linear_op *job, row_count rows)
         launch_matmul(self, matmul, job->parts + first, end - first, kind,
                       divide_up(rows.most, tokens_in_tile(kind)));
     }
+    return false;
 }
 
 size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens) {
@@ -112,14 +150,26 @@ size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens) {
 
 /* GEMV reads an expert's weights once for each choice, so it serves while few choices are of the
  * same expert. */
-static matmul_kind experts_kind(const segment_launcher *self, const experts_op *job, size_t rows) {
-    size_t choices = rows * job->per_token;
-    if (rows == 1 || 4 * choices <= job->slots)
-        return GEMV;
-    return choices > job->slots * SLIM_TOKENS ? wide_kind(self) : SLIM;
+static size_t most_gemv_rows(const experts_op *job) {
+    return size_max(job->slots / (4 * job->per_token), 1);
 }
 
-void launch_experts(segment_launcher *self, const experts_op *job, row_count rows) {
+static matmul_kind experts_kind(const segment_launcher *self, const experts_op *job, size_t rows) {
+    if (rows <= most_gemv_rows(job))
+        return GEMV;
+    return rows * job->per_token > job->slots * SLIM_TOKENS ? wide_kind(self) : SLIM;
+}
+
+size_t most_combining_blocks(const experts_op *job, size_t rows) {
+    return size_min(rows, most_gemv_rows(job)) * part_blocks(job->down.rows, EPILOGUE_STORE, GEMV);
+}
+
+static bool combines_these(const op *next, const experts_op *job) {
+    return next && next->kind == OP_COMBINE && next->combine.outputs.data == job->outputs.data &&
+           next->combine.choices == job->choices && !next->combine.places;
+}
+
+bool launch_experts(segment_launcher *self, const experts_op *job, row_count rows, const op *next) {
     matmul_kind kind = experts_kind(self, job, rows.most);
     size_t tiles = rows.most * job->per_token;
     bool gated = job->gate.rows > 0;
@@ -161,5 +211,11 @@ void launch_experts(segment_launcher *self, const experts_op *job, row_count row
     down.norm = (rms_norm){0};
     down.chosen_last = false;
     down.narrow = (narrow_rows){(uint16_t *)job->inner.data, 2 * job->inner.stride, NULL};
+    if (kind == GEMV && combines_these(next, job)) {
+        down.combines = true;
+        down.combine = next->combine;
+        down.arrivals = self->room.arrivals;
+    }
     launch_matmul(self, down, &job->down, 1, kind, tiles);
+    return down.combines;
 }

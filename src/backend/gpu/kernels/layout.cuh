@@ -120,6 +120,13 @@ DEVICE uint32_t value_index(uint32_t padded, uint32_t offset, uint32_t dimension
            offset / 8 * 2 + offset % 2;
 }
 
+/* In shared memory: vector `index` of a line, with the 128-byte swizzle of warp.h. */
+enum { LINE_VECS = LINE_BYTES / VEC_BYTES };
+
+DEVICE uint32_t swizzled_offset(uint32_t line, uint32_t index) {
+    return line * LINE_BYTES + (index ^ line % 8) * VEC_BYTES;
+}
+
 DEVICE char *latent_line(const kv_layer &cache, uint32_t page, uint32_t offset) {
     return cache.data + page * cache.page_bytes + offset * LATENT_LINE(cache.head_size) * 2;
 }

@@ -26,7 +26,7 @@ panels panels_of(const matrix *weights);
 /* A graph's workspace. */
 typedef struct graph_workspace {
     span_index index;
-    uint32_t *arrivals;
+    uint32_t *arrivals; /* zeros between launches, so all kernels share them */
     float *partials;
     size_t most_partitions;
     narrow_rows narrow;
@@ -60,7 +60,10 @@ void launch_latent_attention(segment_launcher *self, row_job job, size_t rows);
 void launch_pick(segment_launcher *self, row_job job, size_t rows);
 
 size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens);
-void launch_linear(segment_launcher *self, const linear_op *job, row_count rows);
-void launch_experts(segment_launcher *self, const experts_op *job, row_count rows);
+size_t most_combining_blocks(const experts_op *job, size_t rows);
+/* With few rows a small kernel is all latency. So these two may fuse the operation that comes
+ * `next`, which is NULL unless there is one with the same rows. They say whether they have. */
+bool launch_linear(segment_launcher *self, const linear_op *job, row_count rows, const op *next);
+bool launch_experts(segment_launcher *self, const experts_op *job, row_count rows, const op *next);
 
 #endif

@@ -1,4 +1,7 @@
 /* The MoE router: a warp turns one row's logits into its top-k experts. See router_config. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_ROUTE_CUH
+#define BERTH_BACKEND_GPU_KERNELS_ROUTE_CUH
+
 #include "backend/gpu/kernels/common.cuh"
 
 /* The sort keys of the chosen experts. The k-th best is lane k % WARP's, and the rest are 0. */
@@ -54,10 +57,10 @@ DEVICE void rule_out_groups(const router_config &router, float *selection) {
     warp_barrier();
 }
 
-DEVICE const float *sigmoid_selection(const route_op &step, uint32_t row) {
+DEVICE const float *sigmoid_selection(const route_op &step, uint32_t row, const float *logits) {
     float *selection = row_of(step.selection, row);
     for (uint32_t expert = lane_index(); expert < step.router.experts; expert += WARP)
-        selection[expert] = sigmoid(row_of(step.logits, row)[expert]) + step.bias[expert];
+        selection[expert] = sigmoid(logits[expert]) + step.bias[expert];
     if (step.router.top_groups < step.router.groups)
         rule_out_groups(step.router, selection);
     return selection;
@@ -83,20 +86,16 @@ DEVICE void weigh_choices(const router_config &router, const float *logits,
         weight = weight / total * (router.is_sigmoid ? router.scale : 1);
 }
 
-DEVICE void route_rows(const row_job &job) {
-    const route_op &step = job.step.route;
-    uint32_t row = block_index() * block_warps() + warp_index();
+DEVICE void prefetch_map(const route_op &step) {
+    if (step.map)
+        prefetch_bytes(step.map, step.router.experts * step.map_stride * sizeof *step.map);
+}
+
+/* `logits` are the row's, or a copy of them. */
+DEVICE void route_row(const route_op &step, uint32_t row, uint32_t kv_slot, const float *logits) {
     uint32_t experts = (uint32_t)step.router.experts, per_token = (uint32_t)step.router.per_token;
-    bool present = row < *job.rows;
-    uint32_t kv_slot = present ? job.input.slot_mapping[row] : 0;
-    if (step.map && row == 0)
-        prefetch_bytes(step.map, experts * step.map_stride * sizeof *step.map);
-    await_inputs();
-    if (!present)
-        return;
-    const float *logits = row_of(step.logits, row);
-    lane_choices chosen =
-        top_k(step.router.is_sigmoid ? sigmoid_selection(step, row) : logits, experts, per_token);
+    lane_choices chosen = top_k(
+        step.router.is_sigmoid ? sigmoid_selection(step, row, logits) : logits, experts, per_token);
     float weights[LANE_CHOICES];
     weigh_choices(step.router, logits, chosen, weights);
 
@@ -116,3 +115,17 @@ DEVICE void route_rows(const row_job &job) {
         step.choices[row * per_token + rank] = {slot, weights[i]};
     }
 }
+
+DEVICE void route_rows(const row_job &job) {
+    const route_op &step = job.step.route;
+    uint32_t row = block_index() * block_warps() + warp_index();
+    bool present = row < *job.rows;
+    uint32_t kv_slot = present ? job.input.slot_mapping[row] : 0;
+    if (row == 0)
+        prefetch_map(step);
+    await_inputs();
+    if (present)
+        route_row(step, row, kv_slot, row_of(step.logits, row));
+}
+
+#endif

@@ -51,29 +51,31 @@ DEVICE void add_weighted(four_floats &sums, four_floats values, float weight) {
         sums.value[i] += values.value[i] * weight;
 }
 
-DEVICE void combine_row(const row_job &job) {
-    const combine_op &step = job.step.combine;
-    row_thread mine = find_row_thread(job);
-    bool present = mine.row < *job.rows && mine.thread * 4 < step.width;
-    await_inputs();
-    if (!present)
-        return;
-    auto four_of = [&](activations rows, size_t row) -> four_floats & {
-        return ((four_floats *)row_of(rows, row))[mine.thread];
+/* Values 4 * index to 4 * index + 3 of a row. Other blocks of this launch may have made them. */
+DEVICE void combine_four(const combine_op &step, uint32_t row, uint32_t index) {
+    auto four_of = [&](activations rows, size_t at) {
+        return (four_floats *)row_of(rows, at) + index;
     };
-    four_floats sums = {},
-                hidden = step.overwrites ? four_floats{} : four_of(step.hidden, mine.row);
+    four_floats sums = {}, hidden = step.overwrites ? four_floats{} : *four_of(step.hidden, row);
     /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
     UNROLLED_BY (8, uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
-        size_t at = mine.row * step.per_token + i;
-        add_weighted(sums, four_of(step.outputs, step.places ? step.places[at] : at),
-                     step.choices[at].weight);
+        size_t at = row * step.per_token + i;
+        const four_floats *output = four_of(step.outputs, step.places ? step.places[at] : at);
+        add_weighted(sums, load_fresh(output), step.choices[at].weight);
     }
     if (step.shared.data)
-        add_weighted(sums, four_of(step.shared, mine.row),
-                     step.shared_gate.data ? sigmoid(*row_of(step.shared_gate, mine.row)) : 1);
+        add_weighted(sums, *four_of(step.shared, row),
+                     step.shared_gate.data ? sigmoid(*row_of(step.shared_gate, row)) : 1);
     add_weighted(hidden, sums, step.scale);
-    four_of(step.hidden, mine.row) = hidden;
+    *four_of(step.hidden, row) = hidden;
+}
+
+DEVICE void combine_row(const row_job &job) {
+    row_thread mine = find_row_thread(job);
+    bool present = mine.row < *job.rows && mine.thread * 4 < job.step.combine.width;
+    await_inputs();
+    if (present)
+        combine_four(job.step.combine, mine.row, mine.thread);
 }
 
 #endif

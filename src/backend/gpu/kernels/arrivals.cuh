@@ -1,0 +1,45 @@
+/* How the blocks of one launch cooperate. No block ever waits for another. Instead the last one to
+ * finish a shared piece of work goes on with it, as in stream-K's fix-up, and reads the others'
+ * results by load_fresh.
+ *
+ * Every counter is 0 before a launch, and the launch leaves it so. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_ARRIVALS_CUH
+#define BERTH_BACKEND_GPU_KERNELS_ARRIVALS_CUH
+
+#include "backend/gpu/kernels/common.cuh"
+
+/* Counts one of `expected` calls, and gives the number of those before it. */
+DEVICE uint32_t take_ticket(uint32_t *counter, uint32_t expected) {
+    uint32_t ticket = atomic_add(counter, 1U);
+    if (ticket + 1 == expected)
+        atomic_exchange(counter, 0);
+    return ticket;
+}
+
+/* For one thread, between two barriers. The fences cover whatever those order, so they release the
+ * writes of its whole warp or block, and acquire for all of it. */
+DEVICE bool arrives_last(uint32_t *counter, uint32_t expected) {
+    device_fence();
+    bool is_last = take_ticket(counter, expected) + 1 == expected;
+    if (is_last)
+        device_fence();
+    return is_last;
+}
+
+DEVICE bool warp_arrives_last(uint32_t *counter, uint32_t expected) {
+    warp_barrier();
+    bool is_last = shuffle(lane_index() == 0 && arrives_last(counter, expected), 0);
+    warp_barrier();
+    return is_last;
+}
+
+/* `answer` is in shared memory. It is free again after the block's next barrier. */
+DEVICE bool block_arrives_last(uint32_t *counter, uint32_t expected, uint32_t &answer) {
+    block_barrier();
+    if (thread_index() == 0)
+        answer = arrives_last(counter, expected);
+    block_barrier();
+    return answer;
+}
+
+#endif
