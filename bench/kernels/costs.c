@@ -30,7 +30,7 @@ static berth_status count_experts(const worker *rank, const experts_op *job, siz
 }
 
 /* The GEMV kernel reads floats. The GEMM kernels read BF16, and write an expert's inner row as
- * BF16. */
+ * BF16. An expert's output always is. */
 static cost matmul_cost(const matmul_job *job, bool is_gemv, size_t rows, size_t experts) {
     size_t tokens = rows * job->per_token, weights = 0, outputs = 0;
     for (const panels *part = job->parts; part < job->parts + COUNT_OF(job->parts); part++) {
@@ -40,7 +40,8 @@ static cost matmul_cost(const matmul_job *job, bool is_gemv, size_t rows, size_t
     size_t columns = job->parts[0].columns, written = outputs * FLOAT;
     if (job->epilogue == EPILOGUE_SWIGLU || job->epilogue == EPILOGUE_CLAMPED)
         written = outputs / 2 * (job->choices && !is_gemv ? HALF : FLOAT);
-    if (job->epilogue == EPILOGUE_RELU2 && job->choices && !is_gemv)
+    if (job->choices &&
+        (job->epilogue == EPILOGUE_RELU2 ? !is_gemv : job->epilogue == EPILOGUE_STORE))
         written = outputs * HALF;
     if (job->epilogue == EPILOGUE_ADD)
         written *= 2;
@@ -139,7 +140,8 @@ static size_t row_bytes(const gpu_launch *launch, const op *source) {
     case KERNEL_group:
         return source->experts.per_token * (sizeof(expert_choice) + sizeof(uint32_t));
     case KERNEL_combine:
-        return combine->width * FLOAT * (combine->per_token + 2 + (combine->shared.data != NULL));
+        return combine->width *
+               (HALF * combine->per_token + (size_t)FLOAT * (combine->shared.data ? 3U : 2U));
     default:
         return 0;
     }

@@ -54,22 +54,28 @@ typedef struct quant_slice {
     size_t row_stride, column_stride;
 } quant_slice;
 
-/* A run of operations with no exchange between ranks inside it. */
+/* A run of operations between two of the host's exchanges. An accelerator's graph has only one,
+ * since OP_DISPATCH makes its own. */
 typedef struct segment {
     const op *ops;
     size_t count;
 } segment;
 
-/* What a graph is captured from: on a GPU, a CUDA graph for each segment and batch size. The graph
- * keeps a copy of the operations. */
+/* What a graph is captured from: on a GPU, a CUDA graph for each batch size. The graph keeps a copy
+ * of the operations. */
 typedef struct graph_source {
     const segment *segments;
     size_t segment_count;
     batch input;
     size_t max_rows, max_dispatch_rows, max_logits_rows;
     size_t max_positions, vocabulary;
-    void *workspace; /* in scratch, with the bytes that size_graph asked for */
+    void *workspace, *lasting_workspace; /* with the bytes that size_graph asked for */
 } graph_source;
+
+typedef struct graph_bytes {
+    size_t workspace; /* in scratch */
+    size_t lasting;   /* among the tables, which no sleep releases */
+} graph_bytes;
 
 /* The shape of a strided gather: from each address, evenly spaced runs of bytes on the device,
  * which are copied side by side to the host. */
@@ -169,8 +175,8 @@ struct backend {
     void (*replay)(forward_graph *self, size_t index, batch_counts counts);
     /* Samples from the logits of the latest replay, and returns when the results are there. Of a
      * job's pointers, only `logits` and `next_input` are the device's. An accelerator may be given
-     * the counts of a `next` batch: it then queues the graph's only segment right behind the
-     * sampling, and returns while that runs. */
+     * the counts of a `next` batch: it then queues that step right behind the sampling, and
+     * returns while it runs. Their `most_rows` must be within most_queued_rows. */
     void (*sample)(forward_graph *self, const sampling_job *jobs, size_t count,
                    const batch_counts *next);
     void (*discard)(forward_graph *self);
@@ -182,11 +188,11 @@ struct accelerator_calls {
     /* The pool must outlive the device, which pins its workspaces. Close it even if this fails. */
     berth_status (*open)(backend *self, pool *threads, const rank_link *link, berth_error *error);
     void (*close)(backend *self);
-    /* All ranks make this call together, before their first exchange. */
+    /* All ranks make this call together, before they capture their graphs. */
     berth_status (*connect)(backend *self, berth_error *error);
     /* The workspace that a graph needs, or why it can't be run. This is asked before the device is
      * open, so the addresses in `source` are made up. */
-    berth_status (*size_graph)(const graph_source *source, size_t *bytes, berth_error *error);
+    berth_status (*size_graph)(const graph_source *source, graph_bytes *bytes, berth_error *error);
     /* Times a loop that is bound by one of the device's limits, for `berth bench`. */
     berth_status (*measure)(const backend *self, berth_limit limit, double *rate,
                             berth_error *error);
@@ -197,6 +203,14 @@ struct accelerator_calls {
     berth_status (*wait)(const backend *self, berth_error *error);
     /* Does not wait, so it knows only of the calls that have taken effect so far. */
     berth_status (*health)(const backend *self, berth_error *error);
+
+    /* ---- Expert parallelism ---- */
+
+    /* The largest `most_rows` of a step that `replay` only queues; the same on every rank. In a
+     * larger step, the host sizes each layer's all-to-all, and waits for the other ranks. */
+    size_t (*most_queued_rows)(const forward_graph *graph);
+    /* Fills in `expert_rows` and `token_bytes_sent`. */
+    void (*report_dispatches)(const forward_graph *graph, berth_rank_report *report);
 
     /* ---- Offloading, for a level 1 sleep ---- */
 

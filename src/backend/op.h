@@ -44,6 +44,7 @@ typedef struct batch_counts {
     uint32_t logits; /* the rows whose logits are wanted come first */
     uint32_t spans, pages;
     uint32_t dispatched; /* with several ranks: the rows that lie ready for this rank's experts */
+    uint32_t most_rows;  /* the `rows` of the rank that has most */
 } batch_counts;
 
 /* The most that a step may hold. */
@@ -394,8 +395,8 @@ typedef struct router_config {
 #define SIGMOID_TOTAL_EPSILON 1e-20F
 
 /* Picks each row's top-k experts, and counts them. Ties go to the lower index. With expert
- * parallelism there is no map and no load: choices name logical experts, and the host counts and
- * dispatches them. */
+ * parallelism on the CPU there is no map and no load: choices name logical experts, and the host
+ * counts and dispatches them. */
 typedef struct route_op {
     activations logits;
     router_config router;
@@ -409,8 +410,8 @@ typedef struct route_op {
     size_t page_bytes;
 } route_op;
 
-/* Fills the all-to-all's dispatch buffer: copies each row once for each of its choices, to where
- * the host has placed that choice. */
+/* Fills the CPU's dispatch buffer: copies each row once for each of its choices, to where the host
+ * has placed that choice. */
 typedef struct permute_op {
     activations input, output;
     const uint32_t *places; /* [rows][per_token] */
@@ -418,7 +419,10 @@ typedef struct permute_op {
 } permute_op;
 
 /* The grouped GEMMs: runs each choice's row through the expert in its slot, or skips it for
- * NO_SLOT. Every input is read before any output is written, so the two may be the same rows. */
+ * NO_SLOT. Every input is read before any output is written, so the two may be the same rows.
+ *
+ * A GPU stores the outputs as bfloat16, from the start of each row, and OP_COMBINE reads them so.
+ * That is how they travel between ranks, and one rank must round as many do. */
 typedef struct experts_op {
     activations input;
     rms_norm norm;
@@ -451,6 +455,15 @@ typedef struct combine_op {
     bool overwrites; /* `hidden`, which is then a latent row, and is not added to */
 } combine_op;
 
+/* Expert parallelism on an accelerator: OP_EXPERTS and OP_COMBINE, each after an all-to-all. All
+ * ranks run it together, also one with no rows. A choice's slot s is on rank s / experts.slots.
+ * The back end has its own room for `inner`, `outputs` and `places`. */
+typedef struct dispatch_op {
+    experts_op experts;
+    combine_op combine;
+    size_t rank, ranks;
+} dispatch_op;
+
 typedef enum op_kind {
     OP_EMBED,
     OP_LINEAR,
@@ -467,7 +480,8 @@ typedef enum op_kind {
     OP_ROUTE,
     OP_PERMUTE,
     OP_EXPERTS,
-    OP_COMBINE
+    OP_COMBINE,
+    OP_DISPATCH
 } op_kind;
 
 /* Which of the batch's counts says how many rows an operation has. */
@@ -492,6 +506,7 @@ typedef struct op {
         permute_op permute;
         experts_op experts;
         combine_op combine;
+        dispatch_op dispatch;
     };
 } op;
 

@@ -8,6 +8,9 @@
 typedef struct rank_link {
     berth_ranks table; /* with its defaults filled in; one process is rank 0 of 1 */
     double seconds;
+    /* For a rank that waits for the others elsewhere than in an exchange: fails once the transport
+     * knows that one is lost. Any thread may call it. May be NULL. */
+    berth_status (*health)(const berth_ranks *table, berth_error *error);
 } rank_link;
 
 enum { DEFAULT_RANK_TIMEOUT = 30 };

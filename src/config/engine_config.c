@@ -48,12 +48,13 @@ model_memory engine_config_memory(const engine_config *self) {
 static berth_status size_graph(engine_config *self, berth_error *error) {
     model_memory memory = engine_config_memory(self);
     graph_source source;
-    size_t bytes = 0;
+    graph_bytes bytes = {0};
     berth_status status = forward_list(&memory, &source, error);
     if (status == BERTH_OK)
         status = self->device.accelerator->size_graph(&source, &bytes, error);
     forward_free(&source);
-    carve(&self->scratch.bytes, bytes);
+    carve(&self->scratch.bytes, bytes.workspace);
+    self->tables.bytes = size_add(self->tables.graph_room, bytes.lasting);
     return status;
 }
 

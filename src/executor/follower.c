@@ -43,7 +43,7 @@ static berth_status start_worker(follower *self, const berth_ranks *ranks, berth
 
 static berth_status handle_until_closed(worker *self, berth_error *error) {
     self->link.seconds *= timeout_factor;
-    rank_link waiting = {self->link.table, self->link.seconds * STARTUP_TIMEOUTS};
+    rank_link waiting = {self->link.table, .seconds = self->link.seconds * STARTUP_TIMEOUTS};
     for (message_kind kind = MESSAGE_PING; kind != MESSAGE_CLOSE; waiting = self->link) {
         berth_transfer message = {0, self->inbox.data, self->inbox.capacity};
         TRY(link_exchange(&waiting, NULL, 0, &message, 1, error));

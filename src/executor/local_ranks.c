@@ -54,7 +54,7 @@ static void *run_rank(void *argument) {
     if (all->cores)
         sched_setaffinity(0, sizeof *all->cores, &all->cores[self->rank]);
 
-    rank_link link = {*thread_transport_table(all->transport, self->rank), INFINITY};
+    rank_link link = {*thread_transport_table(all->transport, self->rank), .seconds = INFINITY};
     berth_error error = {0};
     follower_run(&link, &error);
     /* Unless the engine is closing, it has failed, and the others must not wait for it. */

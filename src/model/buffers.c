@@ -33,6 +33,7 @@ tables_layout lay_out_tables(const layout *weights) {
     at.frequencies = carve(&at.bytes, sizeof config->rope.frequencies);
     at.maps = carve(&at.bytes, experts * at.map_stride * sizeof(uint16_t));
     at.load = carve(&at.bytes, experts * sizeof(uint64_t));
+    at.graph_room = at.bytes;
     return at;
 }
 

@@ -43,6 +43,7 @@ typedef struct tables_layout {
     size_t maps;       /* uint16_t [layers][experts][map_stride] */
     size_t map_stride; /* a count, and room for the most slots that one expert can have */
     size_t load;       /* uint64_t [layers][experts] */
+    size_t graph_room; /* a device's own, which comes last */
     size_t bytes;
 } tables_layout;
 

@@ -103,7 +103,8 @@ berth_status forward_list(const model_memory *memory, graph_source *source, bert
                        .max_logits_rows = limits->logits_rows,
                        .max_positions = limits->sequence_pages * PAGE_TOKENS,
                        .vocabulary = builder.model->vocabulary,
-                       .workspace = builder_scratch_at(&builder, memory->scratch->graph_room)};
+                       .workspace = builder_scratch_at(&builder, memory->scratch->graph_room),
+                       .lasting_workspace = builder_table_at(&builder, memory->tables->graph_room)};
     if (status == BERTH_OK)
         status = cut_into_segments(&builder, source, error);
     buffer_free(&builder.ops);

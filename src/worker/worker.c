@@ -62,7 +62,7 @@ berth_status worker_create(worker *self, const engine_config *config, berth_erro
     backend *device = &self->device;
     *self = (worker){.config = config,
                      .device = config->device,
-                     .link = {config->peers, config->options.rank_timeout_seconds},
+                     .link = {config->peers, .seconds = config->options.rank_timeout_seconds},
                      .kv = {.name = "the KV cache", .bytes = config->info.kv_bytes},
                      .scratch = {.name = "scratch", .bytes = config->scratch.bytes},
                      .tables = {.name = "the expert maps", .bytes = config->tables.bytes}};

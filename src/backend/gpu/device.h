@@ -118,7 +118,7 @@ size_t gpu_workspace_bytes(size_t columns);
 /* The bucket whose graph runs a batch of so many rows. */
 gpu_bucket gpu_bucket_for(const graph_source *source, size_t rows);
 
-berth_status gpu_size_graph(const graph_source *source, size_t *bytes, berth_error *error);
+berth_status gpu_size_graph(const graph_source *source, graph_bytes *bytes, berth_error *error);
 berth_status gpu_capture(const backend *self, const graph_source *source, pool *threads,
                          forward_graph **captured, berth_error *error);
 void gpu_replay(forward_graph *self, size_t index, batch_counts counts);

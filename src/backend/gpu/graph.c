@@ -39,10 +39,11 @@ static size_t sampler_offset(const graph_source *source) {
     return round_up(gpu_graph_workspace_bytes(source), 64);
 }
 
-berth_status gpu_size_graph(const graph_source *source, size_t *bytes, berth_error *error) {
+berth_status gpu_size_graph(const graph_source *source, graph_bytes *bytes, berth_error *error) {
     TRY(gpu_check_graph(source, error));
-    *bytes = size_add(sampler_offset(source),
-                      gpu_sampler_workspace_bytes(source->max_logits_rows, source->vocabulary));
+    bytes->workspace =
+        size_add(sampler_offset(source),
+                 gpu_sampler_workspace_bytes(source->max_logits_rows, source->vocabulary));
     return BERTH_OK;
 }
 

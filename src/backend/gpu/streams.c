@@ -11,13 +11,13 @@ static void launch_on(void *context, const gpu_launch *launch) {
 }
 
 static void start_stream(device_state *state, staged_stream *self, char *host, char *device) {
-    *self = (staged_stream){
-        .owner = state,
-        .handle = vendor_create_stream(state->card),
-        .queue = {launch_on, self, state->properties.sm_count, state->properties.shared_bytes},
-        .host = host,
-        .device = device,
-        .nonfinite = (uint32_t *)(host + state->staging_bytes)};
+    *self = (staged_stream){.owner = state,
+                            .handle = vendor_create_stream(state->card),
+                            .queue = {launch_on, self, state->properties.sm_count,
+                                      .shared_bytes = state->properties.shared_bytes},
+                            .host = host,
+                            .device = device,
+                            .nonfinite = (uint32_t *)(host + state->staging_bytes)};
 }
 
 static size_t copy_stream_count(const device_state *state) {

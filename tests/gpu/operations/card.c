@@ -97,7 +97,8 @@ gpu_queue card_open(void) {
     require(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "making a stream");
     can_overlap = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
     gpu_queue queue = {launch, NULL, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                       attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+                       .shared_bytes =
+                           attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
     load_kernels(queue.shared_bytes);
     return queue;
 }

@@ -15,7 +15,8 @@ static const struct part {
     void (*run)(trial *self);
 } parts[] = {{"weights", try_weights},     {"linear", try_linear}, {"experts", try_experts},
              {"attention", try_attention}, {"latent", try_latent}, {"recurrent", try_recurrent},
-             {"rows", try_rows},           {"draws", try_draws},   {"graphs", try_graphs}};
+             {"rows", try_rows},           {"draws", try_draws},   {"graphs", try_graphs},
+             {"dispatch", try_dispatch}};
 
 enum { WIDEST_MATRIX = 8192 };
 

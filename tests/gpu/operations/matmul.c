@@ -136,18 +136,15 @@ typedef struct experts_shape {
     linear_epilogue activation;
 } experts_shape;
 
-/* With one choice to a row it works as on a dispatch buffer: the outputs take the inputs' place. */
 static op experts_from(trial *self, op step, size_t first, size_t rows) {
     experts_op *job = &step.experts;
     size_t choices = rows * job->per_token + 1;
     job->choices += first * job->per_token;
     job->input = copy_rows(self, from_row(job->input, first), rows + 1);
     job->inner = blank_rows(self, choices, job->down.columns);
-    job->outputs = job->per_token == 1 ? job->input : blank_rows(self, choices, job->down.rows);
-    step.rows = job->per_token == 1 ? ROWS_DISPATCHED : ROWS_LOGITS;
-    *self->input.counts = (batch_counts){.rows = job->per_token == 1 ? 0 : (uint32_t)rows + 1,
-                                         .logits = job->per_token == 1 ? 0 : (uint32_t)rows,
-                                         .dispatched = job->per_token == 1 ? (uint32_t)rows : 0};
+    job->outputs = blank_rows(self, choices, job->down.rows);
+    step.rows = ROWS_LOGITS;
+    *self->input.counts = (batch_counts){.rows = (uint32_t)rows + 1, .logits = (uint32_t)rows};
     return step;
 }
 
@@ -196,6 +193,7 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
     cpu.experts.down = parts[2].cpu;
     run_on_cpu(self, &cpu, 1);
     run_on_card(self, &whole, 1, (setting){.bucket = (uint32_t)round_up(rows, 512)});
+    widen_outputs(whole.experts.outputs, rows * shape.per_token + 1);
     expect_close(self, whole.experts.outputs, cpu.experts.outputs, rows * shape.per_token + 1,
                  shape.hidden, rounded, "against the CPU");
 
@@ -204,6 +202,7 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
         size_t choices = part->rows * shape.per_token;
         activations after = copy_rows(self, from_row(some.experts.outputs, choices), 1);
         run_on_card(self, &some, 1, part->how);
+        widen_outputs(some.experts.outputs, choices);
         expect_same(self, some.experts.outputs,
                     from_row(whole.experts.outputs, part->first * shape.per_token), choices,
                     shape.hidden, slice_name(part, (char[80]){0}));
@@ -222,7 +221,7 @@ static void try_expert_biases(trial *self, size_t rows) {
     for (size_t slot = 0; slot < SLOTS; slot++)
         for (size_t i = 0; i < (size_t)3 * SIZE; i++)
             ((float *)(blocks + slot * stride + matrix_bytes))[i] =
-                random_value(self, BERTH_FLOAT32);
+                random_value(self, i / SIZE < 2 ? BERTH_FLOAT32 : BERTH_BFLOAT16);
     experts_op job = {.input = random_rows(self, rows, SIZE, BERTH_BFLOAT16),
                       .choices = random_choices(self, rows, SLOTS + 1),
                       .per_token = 1,
@@ -237,10 +236,12 @@ static void try_expert_biases(trial *self, size_t rows) {
         job.inner = blank_rows(self, rows, SIZE);
         job.outputs = blank_rows(self, rows, SIZE);
         op step = {OP_EXPERTS, .experts = job};
-        if (side)
+        if (side) {
             run_on_card(self, &step, 1, (setting){.bucket = (uint32_t)rows});
-        else
+            widen_outputs(job.outputs, rows);
+        } else {
             run_on_cpu(self, &step, 1);
+        }
         for (size_t row = 0; row < rows; row++) {
             size_t slot = job.choices[row].slot;
             if (slot != NO_SLOT)

@@ -112,7 +112,7 @@ static void try_permute_and_combine(trial *self, size_t width, size_t per_token,
     expert_choice *choices = zeros(self, count * sizeof *choices);
     for (size_t i = 0; i < count; i++)
         choices[i].weight = random_value(self, BERTH_FLOAT32);
-    combine_op job = {.outputs = random_rows(self, count, width, BERTH_FLOAT32),
+    combine_op job = {.outputs = random_rows(self, count, width, BERTH_BFLOAT16),
                       .choices = choices,
                       .per_token = per_token,
                       .width = width,
@@ -127,6 +127,8 @@ static void try_permute_and_combine(trial *self, size_t width, size_t per_token,
         job.hidden = copy_rows(self, hidden, ROWS + 1);
         steps[side] = (op){.kind = OP_COMBINE, .combine = job};
     }
+    steps[1].combine.outputs = copy_rows(self, job.outputs, count);
+    narrow_outputs(steps[1].combine.outputs, count);
     run_both(self, steps[0], steps[1]);
     expect_same(self, job.hidden, steps[0].combine.hidden, ROWS + 1, width, "combined rows");
 }

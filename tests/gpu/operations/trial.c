@@ -90,6 +90,24 @@ activations copy_rows(trial *self, activations from, size_t rows) {
     return (activations){copy_of(self, from.data, rows * from.stride * sizeof(float)), from.stride};
 }
 
+void widen_outputs(activations rows, size_t count) {
+    for (size_t row = 0; row < count; row++)
+        for (size_t i = rows.stride; i-- > 0;) {
+            uint16_t bits;
+            memcpy(&bits, (char *)from_row(rows, row).data + i * sizeof bits, sizeof bits);
+            from_row(rows, row).data[i] =
+                float_from_bits(bits == UINT16_MAX ? UINT32_MAX : (uint32_t)bits << 16);
+        }
+}
+
+void narrow_outputs(activations rows, size_t count) {
+    for (size_t row = 0; row < count; row++)
+        for (size_t i = 0; i < rows.stride; i++) {
+            uint16_t bits = (uint16_t)(float_bits(from_row(rows, row).data[i]) >> 16);
+            memcpy((char *)from_row(rows, row).data + i * sizeof bits, &bits, sizeof bits);
+        }
+}
+
 double root_mean_square(const float *values, size_t count) {
     double squares = 0;
     for (size_t i = 0; i < count; i++)

@@ -51,6 +51,10 @@ static inline activations from_row(activations rows, size_t first) {
     return (activations){rows.data + first * rows.stride, rows.stride};
 }
 
+/* A card's experts give bfloat16. These convert rows in place, and leave blank values blank. */
+void widen_outputs(activations rows, size_t count);
+void narrow_outputs(activations rows, size_t count);
+
 double root_mean_square(const float *values, size_t count);
 
 /* Each is within its own bound. Where that is NaN, it has the same bits. */
@@ -102,5 +106,6 @@ void try_recurrent(trial *self);
 void try_rows(trial *self);
 void try_draws(trial *self);
 void try_graphs(trial *self);
+void try_dispatch(trial *self);
 
 #endif

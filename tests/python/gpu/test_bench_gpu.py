@@ -68,8 +68,8 @@ def test_the_bytes_follow_the_routing_and_the_depth(shape, reports):
     )
     assert one["experts"] == chosen < prompt["experts"] <= SHAPE["num_experts"]
     matrix = hidden * width * 2
-    assert one["bytes"] == chosen * (matrix + 4 * width + 4 * hidden)
-    assert prompt["bytes"] == prompt["experts"] * matrix + 20 * chosen * (2 * width + 4 * hidden)
+    assert one["bytes"] == chosen * (matrix + 4 * width + 2 * hidden)
+    assert prompt["bytes"] == prompt["experts"] * matrix + 20 * chosen * (2 * width + 2 * hidden)
     keys_and_values, queries_and_outputs = 2 * 32 * 2, 2 * 2 * 32 * 4
     expected = 120 * keys_and_values + 3 * queries_and_outputs
     assert total(reports["tail"], "bytes", "attention") == expected

@@ -263,6 +263,18 @@ DEVICE four_floats biased_four(const tile_row &from, uint32_t column, four_float
     return values;
 }
 
+/* An expert's rows are stored as bfloat16: its output, and its inner row, which only a GEMM kernel
+ * will read. That must have zeros up to the end of its last K tile. */
+DEVICE void store_inner(const matmul_job &job, uint32_t number, uint32_t row, four_floats values) {
+    float *output = row_of(job.outputs[0], number);
+    if (job.choices)
+        *(uint64_t *)((uint16_t *)output + row) =
+            (uint64_t)pair_of<BERTH_BFLOAT16>(values.value[2], values.value[3]) << 32 |
+            pair_of<BERTH_BFLOAT16>(values.value[0], values.value[1]);
+    else
+        *(four_floats *)(output + row) = values;
+}
+
 /* In these two a lane has four outputs, which may reach into the row's padding. */
 DEVICE void store_tile(const matmul_job &job, const panel_pair &first, uint32_t slot,
                        uint32_t tokens) {
@@ -286,22 +298,12 @@ DEVICE void store_tile(const matmul_job &job, const panel_pair &first, uint32_t 
             four_floats values = biased_four(rows[start + i * TILE_WARPS], column, bias);
             UNROLLED (uint32_t j = 0; j < 4; j++)
                 values.value[j] = scaled_output(job, values.value[j], earlier[i].value[j]);
-            if (start + i * TILE_WARPS < tokens)
+            if (start + i * TILE_WARPS < tokens && job.choices)
+                store_inner(job, rows[start + i * TILE_WARPS].number, row, values);
+            else if (start + i * TILE_WARPS < tokens)
                 *outputs[i] = values;
         }
     }
-}
-
-/* Only a GEMM kernel will read an expert's inner row, so that is stored as bfloat16. It must have
- * zeros up to the end of its last K tile. */
-DEVICE void store_inner(const matmul_job &job, uint32_t number, uint32_t row, four_floats values) {
-    float *output = row_of(job.outputs[0], number);
-    if (job.choices)
-        *(uint64_t *)((uint16_t *)output + row) =
-            (uint64_t)pair_of<BERTH_BFLOAT16>(values.value[2], values.value[3]) << 32 |
-            pair_of<BERTH_BFLOAT16>(values.value[0], values.value[1]);
-    else
-        *(four_floats *)(output + row) = values;
 }
 
 DEVICE void store_squared_tile(const matmul_job &job, const panel_pair &first, uint32_t slot,

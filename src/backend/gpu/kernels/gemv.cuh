@@ -197,6 +197,14 @@ DEVICE void gemv_epilogue(const matmul_job &job, const panel_pair &pair, gemv_to
         }
         return;
     }
+    if (job.choices && job.epilogue == EPILOGUE_STORE) { /* an expert's output, of one token */
+        uint16_t *output = (uint16_t *)row_of(job.outputs[0], tokens.first);
+        UNROLLED (uint32_t half = 0; half < 2; half++)
+            if (outputs[0][half])
+                output[pair.first_row[half] + lane_row()] =
+                    (uint16_t)pair_of<BERTH_BFLOAT16>(scaled_output(job, values[0][half], 0), 0);
+        return;
+    }
     UNROLLED (uint32_t j = 0; j < 2; j++)
         UNROLLED (uint32_t half = 0; half < 2; half++)
             if (outputs[j][half])

@@ -174,6 +174,63 @@ enum { SKINNY_RUNS = SLIM_TOKENS / MMA_N, SKINNY_WARP_BYTES = SLIM_TOKENS * LINE
          ? WANTED_STAGES(codes, tokens)                                                            \
          : (room) / TILE_STAGE_BYTES(codes, tokens))
 
+/* ---- Expert parallelism ----
+ *
+ * A token goes to a rank as one record: its narrow row, and then a record_header. A row of bfloat16
+ * comes back for each of its choices there. launch_dispatch.h says how both make up messages. */
+
+typedef struct record_shape {
+    uint32_t ranks, slots, per_token;
+    uint32_t rank_choices;     /* the most of a token's choices that one rank can hold */
+    uint32_t row_bytes, bytes; /* of its row, which an expert's output has too; and in all */
+} record_shape;
+
+typedef struct record_header {
+    float factor;                          /* as in narrow_rows */
+    uint32_t first_output, outputs;        /* the rows that it takes among the receiver's outputs */
+    uint32_t slots[MAX_EXPERTS_PER_TOKEN]; /* the receiver's, or NO_SLOT; only `outputs` travel */
+} record_header;
+
+/* Some of what one rank sends to another. */
+typedef struct traffic {
+    uint32_t records, outputs;
+} traffic;
+
+/* Where a record goes, or the first of several: among the sender's records, among the outputs that
+ * return to the sender, and among the receiver's outputs. */
+typedef struct record_place {
+    uint32_t record, returned, output;
+} record_place;
+
+/* For messages that the host sizes, a rank's rows are cut into so many equal parts. */
+enum { DISPATCH_PARTS = 16 };
+
+typedef struct send_job {
+    const uint32_t *rows;
+    const expert_choice *choices;
+    record_shape shape;
+    narrow_rows input;
+    char *records;
+    uint32_t *places; /* of each choice's output, among those that return */
+    uint32_t rank;
+
+    /* For messages that the host sizes, and otherwise NULL. */
+    traffic *sizes;             /* [DISPATCH_PARTS][ranks] */
+    traffic *ahead;             /* [rows][ranks]: what comes before the row, in its part */
+    const record_place *starts; /* [DISPATCH_PARTS][ranks] */
+} send_job;
+
+typedef struct arrival_job {
+    const char *records;
+    record_shape shape;
+    uint32_t outputs;
+    /* What the experts read: a row for each output, and their number. */
+    narrow_rows narrow;
+    expert_choice *choices;
+    uint32_t *rows;
+    uint64_t *expert_rows; /* added to */
+} arrival_job;
+
 /* ---- Attention ----
  *
  * A head's part of a KV page is its keys, then its values, as mma's B fragments. Heads are padded
@@ -329,6 +386,9 @@ typedef struct sampler_job {
     X(gemv_route, matmul_job, GEMV_WARPS * WARP, 1, gemv_and_route)                                \
     X(narrow, narrow_job, GEMV_WARPS * WARP, 2, narrow_row)                                        \
     X(group, group_job, GROUP_THREADS, 1, group_choices)                                           \
+    X(tally, send_job, ROW_THREADS, 1, tally_part)                                                 \
+    X(send, send_job, ROW_THREADS, 4, send_row)                                                    \
+    X(receive, arrival_job, ROW_THREADS, 4, receive_record)                                        \
     X(index, attention_job, ROW_THREADS, 1, index_spans)                                           \
     X(embed, row_job, ROW_THREADS, 1, embed_row)                                                   \
     X(rope, row_job, ROW_THREADS, 4, rope_heads<WIDEST_SLICE>)                                     \

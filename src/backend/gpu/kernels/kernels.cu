@@ -3,6 +3,7 @@
 
 #include "backend/gpu/kernels/bytes.cuh"
 #include "backend/gpu/kernels/decode.cuh"
+#include "backend/gpu/kernels/dispatch.cuh"
 #include "backend/gpu/kernels/gemm.cuh"
 #include "backend/gpu/kernels/gemv.cuh"
 #include "backend/gpu/kernels/indexer.cuh"

@@ -22,12 +22,15 @@ typedef struct gpu_launch {
     bool overlaps;
 } gpu_launch;
 
+typedef struct gpu_all_to_all gpu_all_to_all;
+
 typedef struct gpu_queue {
     void (*launch)(void *context, const gpu_launch *launch);
     void *context;
     /* The device's multiprocessors, and the most shared memory that it gives a block, which is at
      * least LEAST_SHARED_BYTES. These choose grids and kernels, and change no bits. */
     uint32_t sm_count, shared_bytes;
+    gpu_all_to_all *all_to_all; /* for a graph that has OP_DISPATCH */
 } gpu_queue;
 
 /* Layouts, as in backend.h. A matrix of floats is always BERTH_BFLOAT16. Matrices, rows of

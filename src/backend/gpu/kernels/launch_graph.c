@@ -38,7 +38,8 @@ static berth_status check_cache(const kv_layer *cache, bool is_latent, berth_err
 }
 
 static berth_status check_op(const op *step, berth_error *error) {
-    const experts_op *experts = &step->experts;
+    const experts_op *experts =
+        step->kind == OP_DISPATCH ? &step->dispatch.experts : &step->experts;
     switch (step->kind) {
     case OP_EMBED:
         return check_matrices(&step->embed.table, 1, false, error);
@@ -60,6 +61,7 @@ static berth_status check_op(const op *step, berth_error *error) {
             "GPU it can have at most %d",
             step->recurrence.shape.key_size, WIDEST_RECURRENT_KEY);
     case OP_EXPERTS:
+    case OP_DISPATCH:
         if (experts->slots > MOST_SLOTS)
             return fail(error, BERTH_UNSUPPORTED,
                         "a layer has %zu expert slots, but one GPU can hold at most %d",
@@ -112,10 +114,11 @@ static void add_needs(needs *most, const op *step, size_t rows) {
     }
 }
 
-/* `base` is NULL when only the bytes are wanted. */
-static void *take(char *base, size_t *used, size_t count, size_t size) {
-    size_t offset = carve(used, size_multiply(count, size));
-    return base ? base + offset : NULL;
+/* Its own rows are narrowed, and those that arrive are multiplied. */
+static void add_dispatch_needs(needs *most, const dispatch_op *job, const graph_source *source) {
+    op experts = {.kind = OP_EXPERTS, .experts = job->experts};
+    experts.experts.per_token = 1;
+    add_needs(most, &experts, size_max(source->max_rows, most_arrivals(job, source)));
 }
 
 static graph_workspace lay_out_workspace(const graph_source *source, char *base, size_t *used) {
@@ -125,6 +128,8 @@ static graph_workspace lay_out_workspace(const graph_source *source, char *base,
             const op *step = &source->segments[i].ops[j];
             add_needs(&most, step,
                       step->rows == ROWS_DISPATCHED ? source->max_dispatch_rows : source->max_rows);
+            if (step->kind == OP_DISPATCH)
+                add_dispatch_needs(&most, &step->dispatch, source);
         }
     graph_workspace room = {.most_partitions = divide_up(source->max_positions, PARTITION)};
     room.index.decode_count = take(base, used, 1, sizeof(uint32_t));
@@ -164,8 +169,7 @@ static void launch_sequences(segment_launcher *self, kernel_number kernel, row_j
     LAUNCH(&self->launches, kernel, job, size_min(rows * blocks, enough), threads, 0);
 }
 
-/* Says whether it has fused `next`, as launch_linear does. */
-static bool launch_op(segment_launcher *self, const op *step, row_count rows, const op *next) {
+bool launch_op(segment_launcher *self, const op *step, row_count rows, const op *next) {
     row_job job = {.step = *step,
                    .input = batch_of_group(*self->input, op_cache_group(step)),
                    .rows = rows.actual};
@@ -236,6 +240,11 @@ static bool launch_op(segment_launcher *self, const op *step, row_count rows, co
         launch_rows(self, KERNEL_combine, job, rows.most, divide_up(step->combine.width, 4),
                     SIZE_MAX);
         break;
+    case OP_DISPATCH: {
+        gpu_all_to_all *ranks = self->launches.queue->all_to_all;
+        ranks->run(ranks, self, &step->dispatch, rows);
+        break;
+    }
     }
     return false;
 }

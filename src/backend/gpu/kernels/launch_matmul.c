@@ -67,8 +67,8 @@ static void launch_matmul(segment_launcher *self, matmul_job job, const matrix *
 }
 
 /* The router and the experts read the same rows, which are narrowed once. */
-static narrow_rows narrowed(segment_launcher *self, activations input, rms_norm norm,
-                            size_t columns, row_count rows) {
+narrow_rows launch_narrow(segment_launcher *self, activations input, rms_norm norm, size_t columns,
+                          row_count rows) {
     const narrow_job *last = &self->narrowed;
     if (last->rows == rows.actual && last->input.data == input.data &&
         last->input.stride == input.stride && last->columns == columns &&
@@ -132,7 +132,7 @@ bool launch_linear(segment_launcher *self, const linear_op *job, row_count rows,
     if (kind == GEMV && launch_router(self, matmul, job, next))
         return true;
     if (kind != GEMV)
-        matmul.narrow = narrowed(self, job->input, job->norm, job->parts[0].columns, rows);
+        matmul.narrow = launch_narrow(self, job->input, job->norm, job->parts[0].columns, rows);
     for (size_t first = 0, end; first < job->part_count; first = end) {
         weight_codes codes = job->parts[first].format.codes;
         for (end = first; end < job->part_count && job->parts[end].format.codes == codes; end++)
@@ -169,8 +169,8 @@ static bool combines_these(const op *next, const experts_op *job) {
            next->combine.choices == job->choices && !next->combine.places;
 }
 
-bool launch_experts(segment_launcher *self, const experts_op *job, row_count rows, const op *next) {
-    matmul_kind kind = experts_kind(self, job, rows.most);
+static bool launch_expert_matmuls(segment_launcher *self, const experts_op *job, row_count rows,
+                                  const op *next, matmul_kind kind, narrow_rows narrow) {
     size_t tiles = rows.most * job->per_token;
     bool gated = job->gate.rows > 0;
     matmul_job up = {.rows = rows.actual,
@@ -185,9 +185,9 @@ bool launch_experts(segment_launcher *self, const experts_op *job, row_count row
                      .norm = job->norm,
                      .most_tokens = 1,
                      .chosen_last = true,
+                     .narrow = narrow,
                      .groups = self->room.groups};
     if (kind != GEMV) {
-        up.narrow = narrowed(self, job->input, job->norm, job->up.columns, rows);
         group_job group = {.rows = rows.actual,
                            .choices = job->choices,
                            .per_token = up.per_token,
@@ -218,4 +218,18 @@ bool launch_experts(segment_launcher *self, const experts_op *job, row_count row
     }
     launch_matmul(self, down, &job->down, 1, kind, tiles);
     return down.combines;
+}
+
+bool launch_experts(segment_launcher *self, const experts_op *job, row_count rows, const op *next) {
+    matmul_kind kind = experts_kind(self, job, rows.most);
+    narrow_rows narrow = {0};
+    if (kind != GEMV)
+        narrow = launch_narrow(self, job->input, job->norm, job->up.columns, rows);
+    return launch_expert_matmuls(self, job, rows, next, kind, narrow);
+}
+
+void launch_narrowed_experts(segment_launcher *self, const experts_op *job, narrow_rows input,
+                             row_count rows, size_t usual_rows) {
+    matmul_kind kind = experts_kind(self, job, usual_rows);
+    launch_expert_matmuls(self, job, rows, NULL, kind == GEMV ? SLIM : kind, input);
 }

@@ -23,6 +23,12 @@ void launch_kernel(launcher *self, kernel_number kernel, grid shape, const void 
 
 panels panels_of(const matrix *weights);
 
+/* Carves an array from a workspace. `base` is NULL when only the bytes are wanted. */
+static inline void *take(char *base, size_t *used, size_t count, size_t size) {
+    size_t offset = carve(used, size_multiply(count, size));
+    return base ? base + offset : NULL;
+}
+
 /* A graph's workspace. */
 typedef struct graph_workspace {
     span_index index;
@@ -65,5 +71,25 @@ size_t most_combining_blocks(const experts_op *job, size_t rows);
  * `next`, which is NULL unless there is one with the same rows. They say whether they have. */
 bool launch_linear(segment_launcher *self, const linear_op *job, row_count rows, const op *next);
 bool launch_experts(segment_launcher *self, const experts_op *job, row_count rows, const op *next);
+
+/* The two halves of launch_experts, for rows that change ranks in between. The second reads `input`
+ * in place of the job's, and chooses its kernels for `usual_rows`, since most may be NO_SLOT. */
+narrow_rows launch_narrow(segment_launcher *self, activations input, rms_norm norm, size_t columns,
+                          row_count rows);
+void launch_narrowed_experts(segment_launcher *self, const experts_op *job, narrow_rows input,
+                             row_count rows, size_t usual_rows);
+
+/* launch_graph.c. It says whether it has fused `next`, as launch_linear does. */
+bool launch_op(segment_launcher *self, const op *step, row_count rows, const op *next);
+
+/* dispatch_layout.c: the most rows that a rank's experts get at a time. */
+size_t most_arrivals(const dispatch_op *job, const graph_source *source);
+
+/* The runtime's part of OP_DISPATCH. It has launch_dispatch.h's launches made, and carries their
+ * messages between the ranks. */
+struct gpu_all_to_all {
+    void (*run)(gpu_all_to_all *self, segment_launcher *launches, const dispatch_op *job,
+                row_count rows);
+};
 
 #endif

@@ -51,6 +51,13 @@ DEVICE void add_weighted(four_floats &sums, four_floats values, float weight) {
         sums.value[i] += values.value[i] * weight;
 }
 
+DEVICE four_floats widened_four(uint64_t bfloats) {
+    four_floats values;
+    UNROLLED (uint32_t i = 0; i < 4; i++)
+        values.value[i] = float_from_bits((uint32_t)(bfloats >> 16 * i) << 16);
+    return values;
+}
+
 /* Values 4 * index to 4 * index + 3 of a row. Other blocks of this launch may have made them. */
 DEVICE void combine_four(const combine_op &step, uint32_t row, uint32_t index) {
     auto four_of = [&](activations rows, size_t at) {
@@ -60,8 +67,9 @@ DEVICE void combine_four(const combine_op &step, uint32_t row, uint32_t index) {
     /* Top-k order, not slot order: the sum must not depend on where an expert lives. */
     UNROLLED_BY (8, uint32_t i = 0; i < (uint32_t)step.per_token; i++) {
         size_t at = row * step.per_token + i;
-        const four_floats *output = four_of(step.outputs, step.places ? step.places[at] : at);
-        add_weighted(sums, load_fresh(output), step.choices[at].weight);
+        const float *output = row_of(step.outputs, step.places ? step.places[at] : at);
+        add_weighted(sums, widened_four(load_fresh((const uint64_t *)output + index)),
+                     step.choices[at].weight);
     }
     if (step.shared.data)
         add_weighted(sums, *four_of(step.shared, row),
