@@ -50,13 +50,10 @@ static cost matmul_cost(const matmul_job *job, bool is_gemv, size_t rows, size_t
                   2 * tokens * outputs * columns, experts};
 }
 
-/* Of the short spans, which the decode kernel takes, or of the others. */
-static cost attention_cost(const attention_op *job, const batch *host, bool decodes) {
+static cost attention_cost(const attention_op *job, const batch *host) {
     size_t window = job->window ? job->window : SIZE_MAX, size = job->cache.head_size;
     cost sum = {0};
     for (const span *each = host->spans; each < host->spans + host->counts->spans; each++) {
-        if ((each->rows <= LONGEST_SHORT_SPAN) != decodes)
-            continue;
         size_t positions = size_min(each->first_position, window - 1) + each->rows;
         sum.bytes +=
             2 * size * (positions * job->cache.heads * HALF + each->rows * job->heads * FLOAT);
@@ -155,7 +152,7 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
     *found = (cost){0};
     if (!source) {
         found->bytes = rows * rank->config->model.vocabulary * FLOAT;
-    } else if (launch->kernel == KERNEL_index) {
+    } else if (launch->kernel == KERNEL_tasks) {
         found->bytes = host->counts->spans * sizeof(span);
     } else if (source->kind == OP_CONV || source->kind == OP_RECURRENCE) {
         *found = recurrent_cost(source, host);
@@ -164,8 +161,8 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
     } else if (source->kind == OP_PICK ||
                (source->kind == OP_ATTENTION && source->attention.latent)) {
         *found = latent_cost(source, launch->kernel == KERNEL_pick, host);
-    } else if (is_named(launch, "decode") || is_named(launch, "prefill")) {
-        *found = attention_cost(&source->attention, host, is_named(launch, "decode"));
+    } else if (source->kind == OP_ATTENTION) {
+        *found = attention_cost(&source->attention, host);
     } else if (is_named(launch, "gemv") || is_named(launch, "skinny") || is_named(launch, "slim") ||
                is_named(launch, "wide") || is_named(launch, "shallow")) {
         size_t experts = 0;

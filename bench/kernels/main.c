@@ -118,7 +118,8 @@ static double time_layer(const bench *self) {
     while (!is_in_timed_layer(self, first))
         first++;
     begin_graph(self);
-    /* The span index is the one launch among theirs that is left out. The step leaves it made. */
+    /* The list of attention's tasks is the one launch among theirs that is left out. The step
+     * leaves it made. */
     for (const traced_launch *each = first; each < end; each++)
         if (is_in_timed_layer(self, each))
             queue_launch(self, each->launch, each > first);

@@ -95,8 +95,8 @@ static void name_launches(step_trace *self, const worker *rank, gpu_bucket bucke
             traced->operation = operation;
             if (source->kind == OP_EXPERTS && traced->following < COUNT_OF(last_of_experts))
                 traced->operation = last_of_experts[traced->following];
-            /* The first layer indexes the spans for them all. */
-            traced->layer = traced->launch.kernel == KERNEL_index ? NO_LAYER : layer;
+            /* The first layer lists attention's tasks for them all. */
+            traced->layer = traced->launch.kernel == KERNEL_tasks ? NO_LAYER : layer;
         }
     }
 }

@@ -136,6 +136,8 @@ static void try_one_attention(trial *self, attention_shape shape) {
 
     const uint32_t *positions = copy_of(self, self->input.positions, rows * sizeof *positions);
     uint32_t last = start + chunk - 1;
+    /* One multiprocessor cuts a sequence at most at its partitions. A few cut those into pieces,
+     * and many into single KV tiles. */
     try_alone(self, card, positions, 0, 1, (setting){.bucket = 1});
     try_alone(self, card, positions, 62, 4, (setting){.bucket = 4, .sm_count = 1});
     try_alone(self, card, positions, 57, 11, (setting){.bucket = 16});
@@ -144,7 +146,29 @@ static void try_one_attention(trial *self, attention_shape shape) {
     try_alone(self, card, positions, last - 2, 2, (setting){.bucket = 2, .sm_count = 9999});
     try_alone(self, card, positions, last - 1, 1,
               (setting){.bucket = 1, .sm_count = 2 * (uint32_t)shape.kv_heads});
-    try_alone(self, card, positions, last - 8, 9, (setting){.bucket = 9});
+    try_alone(self, card, positions, last - 8, 9, (setting){.bucket = 9, .sm_count = 7});
+    /* With two warpgroups, of which the second may have nothing to do. */
+    try_alone(self, card, positions, 1, start - 1, (setting){128, .sm_count = 1, .logits = 1});
+    try_alone(self, card, positions, last, 1, (setting){128, .sm_count = 1, .logits = 1});
+}
+
+/* Cut at every partition, these rows would need more partial results than the workspace has. So
+ * their first sections are longer, and the last rows have one more behind that. */
+static void try_too_many_sections(trial *self) {
+    enum { LENGTH = 2070, ROWS = 1040, SIZE = 16 };
+    attention_shape shape = {1, 1, SIZE, .dtype = BERTH_FLOAT16, .length = LENGTH};
+    begin(self, LENGTH, "attention, too many sections");
+    kv_layer cpu_cache = empty_cache(self, shape, self->cpu.kv_layer_bytes(1, SIZE, shape.dtype));
+    kv_layer cache = empty_cache(self, shape, gpu_kv_layer_bytes(1, SIZE, shape.dtype));
+    rotate_both(self, shape, cpu_cache, cache);
+    *self->input.counts = (batch_counts){0};
+    add_span(self, LENGTH - 1 - ROWS, ROWS);
+    op card = {OP_ATTENTION, .attention = {random_rows(self, ROWS, SIZE, shape.dtype),
+                                           blank_rows(self, ROWS, SIZE), 1, .scale = 2, cache}};
+    run_on_card(self, &card, 1, (setting){.bucket = ROWS});
+    const uint32_t *positions = copy_of(self, self->input.positions, ROWS * sizeof *positions);
+    try_alone(self, card, positions, 0, 1, (setting){.bucket = 1});
+    try_alone(self, card, positions, ROWS - 30, 30, (setting){.bucket = 32});
 }
 
 /* One position of three is out of float16's range. Exactly the queries that see it give NaN. */
@@ -197,6 +221,7 @@ void try_attention(trial *self) {
     try_range(self, "a large query", 1, 1, 1e7F);
     try_range(self, "faint values", 1, 1e-6F, 1);
     try_range(self, "a token that vanishes", 1e-6F, 1e-6F, 1);
+    try_too_many_sections(self);
     static const attention_shape small[] = {
         {2, 1, 128, 0, BERTH_FLOAT16, EACH_HEAD, 0, 1035, 0},
         {2, 1, 16, 0, BERTH_BFLOAT16, NO_NORM, 0, 2060, 0},

@@ -195,15 +195,19 @@ static void try_attending(trial *self, latent_shape shape) {
     expect_close(self, card.attention.output, cpu.attention.output, rows + 1, width,
                  shape.dtype == BERTH_FLOAT16 ? 0x1p-8 : 0x1p-5, "against the CPU");
 
-    *self->input.counts = (batch_counts){0};
-    add_span(self, shape.length - 3, 1);
-    alone.attention.queries = from_row(card.attention.queries, rows - 2);
-    alone.attention.output = blank_rows(self, 1, width);
-    if (shape.most_picks)
-        alone.attention.picks.data += (rows - 2) * shape.most_picks;
-    run_on_card(self, &alone, 1, (setting){.bucket = 1});
-    expect_same(self, alone.attention.output, from_row(card.attention.output, rows - 2), 1, width,
-                "a row alone");
+    /* These cut the sequence at its partitions, into pieces, and into single KV tiles. */
+    static const uint32_t sm_counts[] = {1, 5, 9999};
+    for (size_t i = 0; i < COUNT_OF(sm_counts); i++) {
+        *self->input.counts = (batch_counts){0};
+        add_span(self, shape.length - 3, 1);
+        alone.attention.queries = from_row(card.attention.queries, rows - 2);
+        alone.attention.output = blank_rows(self, 1, width);
+        if (shape.most_picks)
+            alone.attention.picks.data = card.attention.picks.data + (rows - 2) * shape.most_picks;
+        run_on_card(self, &alone, 1, (setting){.bucket = 1, .sm_count = sm_counts[i]});
+        expect_same(self, alone.attention.output, from_row(card.attention.output, rows - 2), 1,
+                    width, "a row alone");
+    }
 }
 
 /* Inputs and the twin's weights are exact in bfloat16, so only the order of the sums differs. */
@@ -245,7 +249,8 @@ void try_latent(trial *self) {
             try_per_head(self, i % 2 ? OP_EXPAND : OP_ABSORB, &formats[i], 2, 128, 64,
                          self->large ? 512 : 40);
     }
-    static const latent_shape small[] = {{3, 27, 6, BERTH_FLOAT16, 100, 0},
+    static const latent_shape small[] = {{3, 27, 6, BERTH_FLOAT16, 1100, 0},
+                                         {5, 140, 4, BERTH_BFLOAT16, 530, 0},
                                          {20, 40, 10, BERTH_BFLOAT16, 700, 33},
                                          {2, 30, 2, BERTH_FLOAT16, 70, 1},
                                          {2, MAX_HEAD_SIZE, 128, BERTH_FLOAT16, 40, 0}};

@@ -70,6 +70,7 @@ void expect_same(trial *self, activations found, activations expected, size_t ro
 typedef struct setting {
     uint32_t bucket;
     uint32_t sm_count, shared_bytes; /* 0 for the card's own */
+    uint32_t logits;                 /* the bucket's, or 0 for all of its rows */
 } setting;
 
 /* Both use the trial's batch as it is. */

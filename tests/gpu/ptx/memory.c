@@ -202,6 +202,18 @@ static void load_matrices(warp *self, const instruction *now) {
         memcpy(planes_of(self, now->operands[row / 8])->lane + row % 8 * 4, rows[row], 16);
 }
 
+/* Instead, lane n gets element n / 4 of rows n % 4 * 2 and the next. */
+static void load_transposed_matrices(warp *self, const instruction *now) {
+    load_matrices(self, now);
+    for (uint32_t i = 0; i + 1 < now->operand_count; i++) {
+        uint16_t rows[8][8];
+        plane *words = planes_of(self, now->operands[i]);
+        memcpy(rows, words->lane, sizeof rows);
+        for (uint32_t n = 0; n < LANES; n++)
+            words->lane[n] = rows[n % 4 * 2][n / 4] | (uint32_t)rows[n % 4 * 2 + 1][n / 4] << 16;
+    }
+}
+
 /* The bytes move at once, since nothing may look at them before the wait. */
 static void start_copy(warp *self, const instruction *now) {
     FOR_LANES(lane, self->active) {
@@ -261,6 +273,8 @@ const form memory_forms[] = {
     {"cvta.to.@(global|shared|local|param).u64 r r", from_generic, EACH_LANE},
     {"prefetch.global.L2 a", prefetch, EACH_LANE},
     {"ldmatrix.sync.aligned.m8n8.x[124].shared.b16 v[124] a", load_matrices, ALL_LANES},
+    {"ldmatrix.sync.aligned.m8n8.x[124].trans.shared.b16 v[124] a", load_transposed_matrices,
+     ALL_LANES},
     {"cp.async.c[ag].shared.global a a r", start_copy, EACH_LANE},
     {"cp.async.commit_group", commit_copies, EACH_LANE},
     {"cp.async.wait_group r", await_copies, EACH_LANE},

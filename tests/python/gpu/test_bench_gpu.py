@@ -75,11 +75,6 @@ def test_the_bytes_follow_the_routing_and_the_depth(shape, reports):
     assert total(reports["tail"], "bytes", "attention") == expected
 
 
-def test_attention_has_a_block_for_each_section_that_the_model_allows(reports):
-    (decode,) = (each for each in reports["one"] if each["kernel"].startswith("decode"))
-    assert decode["blocks"] == SHAPE["max_position_embeddings"] // 1024
-
-
 def test_quantized_weights_take_other_kernels_and_fewer_bytes(shape, reports):
     (kernels,) = steps_of(shape, "1@0", "--quantization=int4")
     assert "gemv_int4" in {each["kernel"] for each in kernels}

@@ -38,9 +38,9 @@ FAULTS = {
         ("narrow", "linear", "kernel_narrow, .* out of bounds: it reads"),
     ),
     "a missing wait for a copy": (
-        "kernels/prefill.cuh",
+        "kernels/attention.cuh",
         ("await_copies<0>();", "await_copies<1>();"),
-        ("prefill_f16_64", "attention", "kernel_prefill_f16_64, .* target of a copy in flight"),
+        ("paged_f16_64", "attention", "kernel_paged_f16_64, .* target of a copy in flight"),
     ),
     "a missing wait for the kernel ahead": (
         "kernels/gemv.cuh",

@@ -42,4 +42,16 @@ DEVICE bool block_arrives_last(uint32_t *counter, uint32_t expected, uint32_t &a
     return answer;
 }
 
+/* For a persistent grid, whose blocks begin with the task of their own index. Each block calls it
+ * after each of the `count` tasks, until it gives none of them. */
+DEVICE uint32_t next_task(uint32_t *tickets, uint32_t count, uint32_t &answer) {
+    if (count <= grid_blocks())
+        return count;
+    block_barrier();
+    if (thread_index() == 0)
+        answer = grid_blocks() + take_ticket(tickets, count);
+    block_barrier();
+    return answer;
+}
+
 #endif

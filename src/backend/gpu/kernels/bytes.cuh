@@ -54,10 +54,10 @@ DEVICE void multiply_rounds(const bytes_job &job) {
     line_fragments a;
     UNROLLED (uint32_t i = 0; i < 16; i++)
         a[i / 4][i % 4] = lines[i * TILE_THREADS + thread_index()];
-    wgmma_sums sums = {};
+    float sums[WIDE_TOKENS / MMA_N][4] = {};
     ROLLED (size_t round = 0; round < job.count; round++) {
         if constexpr (HAS_WIDE_MULTIPLY) {
-            wgmma_start(sums, a, lines);
+            wgmma_start<BERTH_BFLOAT16, true>(sums, a, lines);
             wgmma_wait(sums);
         } else {
             UNROLLED (auto &step : a)

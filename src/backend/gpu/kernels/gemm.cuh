@@ -167,7 +167,7 @@ DEVICE void sum_tile(float (&totals)[TOKENS / MMA_N][4], const matmul_job &job,
         const char *lines = stage_of<CODES, TOKENS, STAGES>(k_tile);
         if constexpr (uses_wgmma) {
             /* The copies start last, because the proxy fence may wait for those in flight. */
-            wgmma_start(sums, a, lines);
+            wgmma_start<BERTH_BFLOAT16, true>(sums, a, lines);
             await_copies<ahead - 2>();
             wgmma_publish();
             take_k_tile<CODES, TOKENS, STAGES>(next, job, pair, scales, k_tile + 1);
@@ -176,13 +176,10 @@ DEVICE void sum_tile(float (&totals)[TOKENS / MMA_N][4], const matmul_job &job,
             wgmma_wait(sums);
         } else {
             fetch_k_tile<CODES, TOKENS, STAGES>(from, pair, k_tile + ahead, k_tiles);
-            auto place = [=](uint32_t run, uint32_t index) {
-                return lines + run * 8 * LINE_BYTES + swizzled_offset(lane_index() % 8, index);
-            };
             if (TOKENS == SLIM_TOKENS && tokens <= MMA_N)
-                multiply_k_tile<1>(sums, a, place);
+                multiply_swizzled<BERTH_BFLOAT16, 1>(sums, a, lines);
             else
-                multiply_k_tile<runs>(sums, a, place);
+                multiply_swizzled<BERTH_BFLOAT16, runs>(sums, a, lines);
             await_copies<ahead - 1>();
             take_k_tile<CODES, TOKENS, STAGES>(next, job, pair, scales, k_tile + 1);
         }

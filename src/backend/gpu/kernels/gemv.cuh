@@ -90,7 +90,7 @@ DEVICE void gemv_k_slice(const matmul_job &job, const panel_pair &pair, gemv_tok
             break;
         line_fragments a;
         make_fragments(a, codes[i], scales, i);
-        multiply_k_tile<1>(sums, a, [=](uint32_t, uint32_t index) {
+        multiply_placed<BERTH_BFLOAT16, 1>(sums, a, [=](uint32_t, uint32_t index) {
             return line + i * LINE_BYTES + index * VEC_BYTES;
         });
     }
@@ -133,10 +133,7 @@ DEVICE void skinny_k_slice(const matmul_job &job, const panel_pair &pair, gemv_t
         warp_barrier();
         UNROLLED (uint32_t run = 0; run < SKINNY_RUNS; run++)
             if (run * MMA_N < tokens.count)
-                multiply_k_tile<1>(sums[run], a, [=](uint32_t, uint32_t index) {
-                    return lines + run * MMA_N * LINE_BYTES +
-                           swizzled_offset(lane_index() % 8, index);
-                });
+                multiply_swizzled<BERTH_BFLOAT16, 1>(sums[run], a, lines + run * RUN_BYTES);
         warp_barrier();
     }
     UNROLLED (uint32_t run = 0; run < SKINNY_RUNS; run++) {

@@ -2,6 +2,15 @@
  * that a row sees, and the next picks the best. See pick_op. */
 #include "backend/gpu/kernels/latent.cuh"
 
+/* The block table of a row's sequence. A whole warp looks for it. */
+DEVICE const uint32_t *pages_of_row(const batch &input, uint32_t row) {
+    uint32_t first_page = 0;
+    for (uint32_t i = lane_index(); i < input.counts->spans; i += WARP)
+        if (row - input.spans[i].first_row < input.spans[i].rows)
+            first_page = input.spans[i].first_page;
+    return input.pages + warp_max(first_page);
+}
+
 /* A row's blocks divide its positions, and a warp takes eight at a time. */
 template <berth_dtype DTYPE> DEVICE void score_positions(const row_job &job) {
     const pick_op &step = job.step.pick;
@@ -13,7 +22,8 @@ template <berth_dtype DTYPE> DEVICE void score_positions(const row_job &job) {
     if (seen <= step.picks.most || start >= seen)
         return;
     const uint32_t *pages = pages_of_row(job.input, row);
-    stage_latent_queries<DTYPE>(row_of(step.queries, row), heads, size);
+    stage_latent_queries<DTYPE>(
+        heads, size, [&](uint32_t head) { return row_of(step.queries, row) + head * size; });
     block_barrier();
     for (uint32_t first = start + warp_index() * MMA_N; first < seen;
          first += job.blocks * block_warps() * MMA_N) {

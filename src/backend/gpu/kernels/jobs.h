@@ -233,80 +233,84 @@ typedef struct arrival_job {
 
 /* ---- Attention ----
  *
- * A head's part of a KV page is its keys, then its values, as mma's B fragments. Heads are padded
- * with zeros to 64, 128 or 256. Registers and shared memory hold 128 dimensions of a query's
- * output, so a head of 256 is two value slices, for each of which a block works out the same
- * scores.
+ * A head's part of a KV page is its keys, then its values; see layout.cuh. Heads are padded with
+ * zeros to 64, 128 or 256. Registers hold 128 dimensions of a query's output, so a head of 256 is
+ * two value slices, for each of which a block works out the same scores.
  *
- * Prefill and decode sum in one order, with splits of a fixed size. Each KV tile of 64 absolute
- * positions has a softmax of its own. The tiles of a partition (1,024 positions) are merged in
- * order, and so are the partitions. So warps may divide the tiles among them, and blocks the
- * partitions (split-KV). */
+ * Every query is summed in one order, with splits of a fixed size. Each KV tile of 64 absolute
+ * positions has a softmax of its own. The 16 tiles of a partition are merged in order, and so are
+ * the partitions. So blocks may divide either among them (split-KV), and the bits stay the same. */
 enum { KV_TILE_PAGES = 4, KV_TILE = KV_TILE_PAGES * PAGE_TOKENS, PARTITION_TILES = 16 };
-enum { PARTITION = PARTITION_TILES * KV_TILE, WIDEST_SLICE = 128, WIDEST_HEAD = 256 };
+enum { WIDEST_SLICE = 128, WIDEST_HEAD = 256 };
+enum { MMA_M = 2 * PANEL_ROWS, PAGED_THREADS = 2 * WARPGROUP * WARP };
 
 #define PADDED_HEAD(size) ((size) <= 64 ? 64U : (size) <= 128 ? 128U : 256U)
-#define SLICE_WIDTH(padded) ((padded) < WIDEST_SLICE ? (padded) : WIDEST_SLICE * 1U)
-#define VALUE_SLICES(padded) ((padded) / SLICE_WIDTH(padded))
+#define SLICE_WIDTH(padded) ((padded) < WIDEST_SLICE ? (uint32_t)(padded) : WIDEST_SLICE * 1U)
+#define VALUE_SLICES(padded) ((uint32_t)(padded) / SLICE_WIDTH(padded))
 #define HEAD_PAGE_BYTES(padded) ((padded)*2 * PAGE_TOKENS * 2)
-/* What the prefill kernel stages of a page: its keys, and one slice of its values. */
-#define STAGED_PAGE_BYTES(padded) (((padded) + SLICE_WIDTH(padded)) * PAGE_TOKENS * 2)
+/* A KV tile's keys, and one slice of its values. */
+#define KV_STAGE_BYTES(padded) (((padded) + SLICE_WIDTH(padded)) * KV_TILE * 2)
 
-/* The decode kernel takes the rows of a short span one by one, DECODE_QUERIES heads at a time.
- * Longer spans go to the prefill kernel. */
-enum { LONGEST_SHORT_SPAN = 8, DECODE_QUERIES = WARP / QUAD, DECODE_WARPS = PARTITION_TILES };
-enum { PREFILL_WARPS = 4, PREFILL_QUERIES = PREFILL_WARPS * 2 * DECODE_QUERIES };
+/* One query's partial result, for one slice: its sums before they are normalised, and then the
+ * softmax's peak and total. */
+#define PARTIAL_FLOATS(width) ((width) + 4)
+#define IN_OUTPUT UINT32_MAX
 
-/* The prefill kernel's shared memory has two KV tiles. The widest head leaves no registers for each
- * thread's softmaxes of earlier partitions, so those are parked behind them. */
-#define STAGED_BYTES(padded) (STAGED_PAGE_BYTES(padded) * 2 * KV_TILE_PAGES)
-#define PARKED_BYTES(padded) ((padded) > WIDEST_SLICE ? PREFILL_WARPS * WARP * 16U : 0U)
-
-/* A partial result has, for each of DECODE_QUERIES, the output before it is normalised, then the
- * softmax's peak and total. Rows are padded so that they start in different banks. */
-#define PARTIAL_FLOATS(padded) (DECODE_QUERIES * (SLICE_WIDTH(padded) + 8))
-
-enum { DECODE_HEAD_BYTES = 64 };
-#define DECODE_BYTES(padded, warps)                                                                \
-    (DECODE_HEAD_BYTES + DECODE_QUERIES * (padded)*2 + (2 + (warps)) * PARTIAL_FLOATS(padded) * 4)
-
-typedef struct decode_row {
-    uint32_t row, position, first_page;
-} decode_row;
-
-/* PREFILL_QUERIES of one KV head, numbered by row, then by head within the group. */
+/* Some of a span's queries for one KV head, which are numbered by row, then by head within the
+ * group. So drafted rows share their sequence's reads of the cache. */
 typedef struct query_tile {
-    span rows;
-    uint32_t first_query;
+    uint32_t first_row, first_position, first_page; /* of the span */
+    uint32_t first_query, queries;
 } query_tile;
 
-/* The step's attention work, listed once for all the layers. */
-typedef struct span_index {
-    uint32_t *decode_count, *tile_count;
-    decode_row *decode_rows;
-    query_tile *tiles;
-} span_index;
+/* The last of `tasks` to finish merges `count` partial results of each query, from `first` on. */
+typedef struct partial_merge {
+    uint32_t first, count, tasks; /* no tasks if there is no such merge */
+    uint32_t result;              /* the first query's partial result, or IN_OUTPUT */
+} partial_merge;
+
+/* A query tile against a section of its sequence, which is whole partitions. Where those would be
+ * too few for the GPU, a task is a piece of one, and keeps each KV tile's result. */
+typedef struct attention_task {
+    query_tile tile;
+    uint32_t first_tile, end_tile;
+    uint32_t result;         /* as above */
+    partial_merge merges[2]; /* of its partition's KV tiles, and of the sections */
+} attention_task;
+
+/* All that the list of tasks depends on, but for the batch. */
+typedef struct task_rules {
+    uint32_t group;                        /* a row's queries for one KV head */
+    uint32_t tile_queries, tile_positions; /* of a query tile, and of a KV tile */
+    uint32_t window, most_picks;           /* UINT32_MAX for none */
+    uint32_t value_size, value_slices, width;
+    uint32_t slices; /* of all the KV heads. Each task of the list is run for each */
+    uint32_t most_tasks, most_partials, sm_count;
+} task_rules;
+
+typedef struct task_list {
+    uint32_t *count;
+    attention_task *tasks;
+} task_list;
 
 typedef struct attention_job {
     attention_op op;
     batch input;
-    span_index index;
-    uint32_t group, query_sets; /* for each KV head: queries, and sets of DECODE_QUERIES */
-    /* With more than one split, blocks leave their partitions' results in `partials` for the last
-     * to merge. */
-    uint32_t splits, most_partitions, most_tasks;
-    uint32_t *arrivals;
+    task_rules rules;
+    task_list list;
+    uint32_t *tickets, *arrivals;
     float *partials;
-    bool prefetches;
 } attention_job;
+
+enum { TASK_THREADS = 512, TASK_TALLY_BYTES = 24 };
+#define TASK_ROOM_BYTES(threads) (sizeof(attention_task) + 16 + (size_t)16 * (threads))
 
 /* ---- Latent attention ----
  *
- * A block takes MMA_M heads of one row, in prefill and in decode. It passes over the row's
- * positions, or its picks, a tile of LATENT_TILE at a time, and merges the tiles in order. In
- * shared memory a query or a cached line is padded, so that eight of them start in different banks.
- */
-enum { MMA_M = 2 * PANEL_ROWS, LATENT_WARPS = 4, LATENT_TILE = LATENT_WARPS * MMA_N };
+ * Its tasks are those above, with query tiles of MMA_M, and KV tiles of LATENT_TILE positions or
+ * picks. In shared memory a query or a cached line is padded, so that eight of them start in
+ * different banks. */
+enum { LATENT_WARPS = 4, LATENT_TILE = LATENT_WARPS * MMA_N, LATENT_BLOCKS = 3 };
 enum { TILE_SCORE_FLOATS = LATENT_TILE + 8 };
 
 #define STAGED_LINE_BYTES(key_size) (LATENT_LINE(key_size) * 2 + VEC_BYTES)
@@ -365,9 +369,10 @@ typedef struct sampler_job {
     X(shallow_##name, matmul_job, TILE_THREADS, 1,                                                 \
       gemm<codes, WIDE_TOKENS, LEAST_SHARED_BYTES>)
 
-#define ATTENTION_KERNELS(X, name, dtype, size)                                                    \
-    X(decode_##name, attention_job, DECODE_WARPS * WARP, 1, attend_decode_rows<dtype, size>)       \
-    X(prefill_##name, attention_job, PREFILL_WARPS * WARP, 2, attend_tile<dtype, size>)
+#define PAGED_KERNELS(X, name, dtype)                                                              \
+    X(paged_##name##_64, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 64>)                 \
+    X(paged_##name##_128, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 128>)               \
+    X(paged_##name##_256, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 256>)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Name, argument, most threads, blocks that must fit on a multiprocessor, and body. */
@@ -377,26 +382,24 @@ typedef struct sampler_job {
     MATMUL_KERNELS(X, int8, CODES_INT8)                                                            \
     MATMUL_KERNELS(X, int4, CODES_UINT4)                                                           \
     MATMUL_KERNELS(X, fp4, CODES_NVFP4) /* which serve MXFP4 too */                                \
-    ATTENTION_KERNELS(X, bf16_64, BERTH_BFLOAT16, 64)                                              \
-    ATTENTION_KERNELS(X, bf16_128, BERTH_BFLOAT16, 128)                                            \
-    ATTENTION_KERNELS(X, bf16_256, BERTH_BFLOAT16, 256)                                            \
-    ATTENTION_KERNELS(X, f16_64, BERTH_FLOAT16, 64)                                                \
-    ATTENTION_KERNELS(X, f16_128, BERTH_FLOAT16, 128)                                              \
-    ATTENTION_KERNELS(X, f16_256, BERTH_FLOAT16, 256)                                              \
+    PAGED_KERNELS(X, bf16, BERTH_BFLOAT16)                                                         \
+    PAGED_KERNELS(X, f16, BERTH_FLOAT16)                                                           \
     X(gemv_route, matmul_job, GEMV_WARPS * WARP, 1, gemv_and_route)                                \
     X(narrow, narrow_job, GEMV_WARPS * WARP, 2, narrow_row)                                        \
     X(group, group_job, GROUP_THREADS, 1, group_choices)                                           \
     X(tally, send_job, ROW_THREADS, 1, tally_part)                                                 \
     X(send, send_job, ROW_THREADS, 4, send_row)                                                    \
     X(receive, arrival_job, ROW_THREADS, 4, receive_record)                                        \
-    X(index, attention_job, ROW_THREADS, 1, index_spans)                                           \
+    X(tasks, attention_job, TASK_THREADS, 1, list_tasks)                                           \
     X(embed, row_job, ROW_THREADS, 1, embed_row)                                                   \
     X(rope, row_job, ROW_THREADS, 4, rope_heads<WIDEST_SLICE>)                                     \
     X(rope_256, row_job, ROW_THREADS, 2, rope_heads<WIDEST_HEAD>)                                  \
     X(per_head, row_job, LATENT_WARPS * WARP, 4, multiply_heads)                                   \
     X(latent_rope, row_job, ROW_THREADS, 4, rope_latent)                                           \
-    X(latent_bf16, row_job, LATENT_WARPS * WARP, 3, attend_latent<BERTH_BFLOAT16>)                 \
-    X(latent_f16, row_job, LATENT_WARPS * WARP, 3, attend_latent<BERTH_FLOAT16>)                   \
+    X(latent_bf16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                              \
+      attend_latent<BERTH_BFLOAT16>)                                                               \
+    X(latent_f16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                               \
+      attend_latent<BERTH_FLOAT16>)                                                                \
     X(score_bf16, row_job, ROW_THREADS, 2, score_positions<BERTH_BFLOAT16>)                        \
     X(score_f16, row_job, ROW_THREADS, 2, score_positions<BERTH_FLOAT16>)                          \
     X(pick, row_job, PICK_THREADS, 4, pick_positions)                                              \

@@ -1,15 +1,14 @@
 /* All the GPU's kernels, as one module. jobs.h lists them. */
 #include "backend/gpu/vendor/device.cuh"
 
+#include "backend/gpu/kernels/attention.cuh"
 #include "backend/gpu/kernels/bytes.cuh"
-#include "backend/gpu/kernels/decode.cuh"
 #include "backend/gpu/kernels/dispatch.cuh"
 #include "backend/gpu/kernels/gemm.cuh"
 #include "backend/gpu/kernels/gemv.cuh"
 #include "backend/gpu/kernels/indexer.cuh"
 #include "backend/gpu/kernels/latent.cuh"
 #include "backend/gpu/kernels/pack.cuh"
-#include "backend/gpu/kernels/prefill.cuh"
 #include "backend/gpu/kernels/recurrent.cuh"
 #include "backend/gpu/kernels/rope.cuh"
 #include "backend/gpu/kernels/route.cuh"

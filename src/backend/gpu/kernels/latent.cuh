@@ -3,7 +3,7 @@
 #ifndef BERTH_BACKEND_GPU_KERNELS_LATENT_CUH
 #define BERTH_BACKEND_GPU_KERNELS_LATENT_CUH
 
-#include "backend/gpu/kernels/softmax.cuh"
+#include "backend/gpu/kernels/sections.cuh"
 
 /* OP_ABSORB and OP_EXPAND. The weights are read one by one, since for OP_ABSORB they lie across the
  * fragments that they were packed in. */
@@ -18,6 +18,10 @@ DEVICE void multiply_heads(const row_job &job) {
     uint32_t head = task / tiles, first_output = task % tiles * MMA_M + lane_row();
     uint32_t first_row = block_index() / job.blocks * PER_HEAD_ROWS;
     uint32_t first_weight = (uint32_t)(head * step.head_rows + step.first_row);
+    /* A head's warps prefetch its panels between them. */
+    for (uint32_t row = task % tiles * PANEL_ROWS;
+         first_row == 0 && head < step.heads && row < step.rows; row += tiles * PANEL_ROWS)
+        prefetch_bytes(panel_of(job.table, first_weight + row), job.table.bytes);
     await_inputs();
     uint32_t rows = *job.rows;
     if (head >= step.heads || first_row >= rows)
@@ -55,26 +59,15 @@ DEVICE void multiply_heads(const row_job &job) {
     }
 }
 
-/* The block table of a row's sequence. A whole warp looks for it. */
-DEVICE const uint32_t *pages_of_row(const batch &input, uint32_t row) {
-    uint32_t first_page = 0;
-    for (uint32_t i = lane_index(); i < input.counts->spans; i += WARP)
-        if (row - input.spans[i].first_row < input.spans[i].rows)
-            first_page = input.spans[i].first_page;
-    return input.pages + warp_max(first_page);
-}
-
-/* The block narrows `heads` queries into the first lines of shared memory, with zeros up to a
- * multiple of MMA_M lines. */
-template <berth_dtype DTYPE>
-DEVICE void stage_latent_queries(const float *queries, uint32_t heads, uint32_t size) {
-    for (uint32_t head = warp_index(); head < divide_up_32(heads, MMA_M) * MMA_M;
-         head += block_warps()) {
-        uint32_t *line = (uint32_t *)(shared_memory() + head * STAGED_LINE_BYTES(size));
-        auto value = [&](uint32_t i) {
-            return head < heads && i < size ? queries[head * size + i] : 0;
-        };
-        for (uint32_t i = 2 * lane_index(); i < LATENT_LINE(size); i += 2 * WARP)
+/* The block narrows `count` queries into the first lines of shared memory, with zeros up to a
+ * multiple of MMA_M lines. `find(i)` gives query i, or null for zeros. */
+template <berth_dtype DTYPE, typename Find>
+DEVICE void stage_latent_queries(uint32_t count, uint32_t size, Find find) {
+    for (uint32_t at = warp_index(); at < divide_up_32(count, MMA_M) * MMA_M; at += block_warps()) {
+        uint32_t *line = (uint32_t *)(shared_memory() + at * STAGED_LINE_BYTES(size));
+        const float *query = at < count ? find(at) : nullptr;
+        auto value = [&](uint32_t i) { return query && i < size ? query[i] : 0; };
+        UNROLLED_BY (4, uint32_t i = 2 * lane_index(); i < LATENT_LINE(size); i += 2 * WARP)
             line[i / 2] = pair_of<DTYPE>(value(i), value(i + 1));
     }
 }
@@ -93,108 +86,97 @@ DEVICE void multiply_lines(float (&sums)[4], uint32_t first_head, const char *ke
     }
 }
 
-/* Each warp brings the lines that it will score. Past the last, that one stands in. */
-DEVICE void fetch_lines(const attention_op &step, char *lines, const uint32_t *pages,
-                        const uint32_t *picks, uint32_t first, uint32_t count) {
-    uint32_t size = (uint32_t)step.cache.head_size, line = warp_index() * MMA_N + lane_row();
-    uint32_t place = least(first + line, count - 1), position = picks ? picks[place] : place;
-    const char *from =
-        latent_line(step.cache, pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-    for (uint32_t at = lane_place() * VEC_BYTES; at < LATENT_LINE(size) * 2; at += QUAD * VEC_BYTES)
-        copy_async(lines + line * STAGED_LINE_BYTES(size) + at, from + at);
-    commit_copies();
-    await_copies<0>();
+/* The line of a KV tile that this lane's quad brings and scores. Past the last that is seen, that
+ * one stands in. */
+DEVICE const char *find_line(const attention_job &job, const query_tile &tile, uint32_t last,
+                             uint32_t kv_tile) {
+    const position_lists &picks = job.op.picks;
+    uint32_t position = least(kv_tile * LATENT_TILE + thread_index() / QUAD, last);
+    if (picks.data)
+        position = picks.data[(tile.first_row + tile.first_query / job.rules.group) * picks.most +
+                              position];
+    return latent_line(job.op.cache, job.input.pages[tile.first_page + position / PAGE_TOKENS],
+                       position % PAGE_TOKENS);
 }
 
-/* Every warp works out the tile's softmax for itself, and gets the weights as A fragments. */
+/* Each warp scores the eight lines that it brought. Then all get all the products. */
 template <berth_dtype DTYPE>
-DEVICE softmax weigh_tile(uint32_t (&weights)[LATENT_TILE / MMA_K][4], const float *scores,
-                          uint32_t half) {
-    two_floats own[LATENT_WARPS];
-    softmax tile = empty_softmax();
-    UNROLLED (uint32_t run = 0; run < LATENT_WARPS; run++) {
-        own[run] = *(const two_floats *)(scores + (half * 8 + lane_row()) * TILE_SCORE_FLOATS +
-                                         lane_dimension(run));
-        tile.peak = fmaxf(tile.peak, fmaxf(own[run].value[0], own[run].value[1]));
+DEVICE void score_lines(float (&products)[LATENT_WARPS][4], char *lines, uint32_t size) {
+    float *shared = (float *)(lines + LATENT_TILE * STAGED_LINE_BYTES(size)), own[4] = {};
+    auto pair_at = [&](uint32_t run, uint32_t half) -> two_floats & {
+        return *(two_floats *)(shared + (half * 8 + lane_row()) * TILE_SCORE_FLOATS +
+                               lane_dimension(run));
+    };
+    multiply_lines<DTYPE>(own, 0, lines + thread_index() / QUAD * STAGED_LINE_BYTES(size), size);
+    UNROLLED (uint32_t half = 0; half < 2; half++)
+        pair_at(warp_index(), half) = {{own[2 * half], own[2 * half + 1]}};
+    block_barrier();
+    UNROLLED (uint32_t i = 0; i < 2 * LATENT_WARPS; i++) {
+        two_floats pair = pair_at(i / 2, i % 2);
+        products[i / 2][i % 2 * 2] = pair.value[0];
+        products[i / 2][i % 2 * 2 + 1] = pair.value[1];
     }
-    tile.peak = lanes_max<QUAD>(tile.peak);
-    UNROLLED (uint32_t run = 0; run < LATENT_WARPS; run++) {
-        UNROLLED (float &score : own[run].value)
-            tile.total += score = power_of_two(score - tile.peak);
-        weights[run / 2][run % 2 * 2 + half] = pair_of<DTYPE>(own[run].value[0], own[run].value[1]);
-    }
-    tile.total = lanes_sum<QUAD>(tile.total);
-    return tile;
 }
 
-/* The warps divide a tile's positions among them to score it, and then the dimensions of its
- * values, in runs of eight. */
-template <berth_dtype DTYPE> DEVICE void attend_latent(const row_job &job) {
+/* The warps divide a KV tile's positions among them to score it, and then the dimensions of its
+ * values. Other blocks on the multiprocessor work while this one waits for its lines. */
+template <berth_dtype DTYPE>
+DEVICE void attend_latent_task(const attention_job &job, task_room &room) {
     constexpr uint32_t RUNS = MAX_HEAD_SIZE / MMA_N / LATENT_WARPS;
-    const attention_op &step = job.step.attention;
-    uint32_t row = block_index() / job.blocks, first_head = block_index() % job.blocks * MMA_M;
-    uint32_t size = (uint32_t)step.cache.head_size, latent = (uint32_t)step.latent;
-    uint32_t heads = least<uint32_t>((uint32_t)step.heads - first_head, MMA_M);
-    await_inputs();
-    if (row >= *job.rows)
-        return;
-    const uint32_t *pages = pages_of_row(job.input, row);
-    const uint32_t *picks = step.picks.data ? step.picks.data + row * step.picks.most : nullptr;
-    uint32_t count = job.input.positions[row] + 1;
-    count = picks ? least(count, (uint32_t)step.picks.most) : count;
-    uint32_t line_bytes = STAGED_LINE_BYTES(size);
+    const attention_op &step = job.op;
+    const attention_task &task = room.task;
+    uint32_t size = (uint32_t)step.cache.head_size, line_bytes = STAGED_LINE_BYTES(size);
+    uint32_t last = visible_from_any(job.rules, task.tile).last;
+    const visible_range seen[2] = {visible_from(job.rules, task.tile, lane_row()),
+                                   visible_from(job.rules, task.tile, 8 + lane_row())};
+    uint32_t first_dimension = warp_index() * RUNS * MMA_N;
     char *lines = shared_memory() + MMA_M * line_bytes;
-    float *scores = (float *)(lines + LATENT_TILE * line_bytes);
-    stage_latent_queries<DTYPE>(row_of(step.queries, row) + first_head * size, heads, size);
-
-    float sums[RUNS][4] = {};
-    softmax all[2] = {empty_softmax(), empty_softmax()};
-    for (uint32_t first = 0; first < count; first += LATENT_TILE) {
-        fetch_lines(step, lines, pages, picks, first, count);
+    await_inputs();
+    const char *from = find_line(job, task.tile, last, task.first_tile);
+    partition_sums<RUNS> partition = {{}, {empty_softmax(), empty_softmax()}};
+    ROLLED (uint32_t kv_tile = task.first_tile; kv_tile < task.end_tile; kv_tile++) {
+        for (uint32_t at = lane_place() * VEC_BYTES; at < LATENT_LINE(size) * 2;
+             at += QUAD * VEC_BYTES)
+            copy_async(lines + thread_index() / QUAD * line_bytes + at, from + at);
+        commit_copies();
+        from = find_line(job, task.tile, last, kv_tile + 1);
+        if (kv_tile == task.first_tile)
+            stage_latent_queries<DTYPE>(MMA_M, size, [&](uint32_t query) {
+                query_place place = place_of(job, room, query);
+                return place.is_present ? row_of(step.queries, place.row) + place.head * size
+                                        : nullptr;
+            });
+        await_copies<0>();
         block_barrier();
-        float products[4] = {};
-        multiply_lines<DTYPE>(products, 0, lines + (warp_index() * MMA_N + lane_row()) * line_bytes,
-                              size);
-        UNROLLED (uint32_t i = 0; i < 4; i++) {
-            uint32_t line = lane_dimension(warp_index()) + i % 2;
-            scores[(i / 2 * 8 + lane_row()) * TILE_SCORE_FLOATS + line] =
-                first + line < count ? products[i] * (step.scale * LOG2_E) : -INFINITY;
-        }
-        block_barrier();
+        float products[LATENT_WARPS][4];
+        score_lines<DTYPE>(products, lines, size);
         uint32_t weights[LATENT_TILE / MMA_K][4];
         rescale rescales[2];
-        UNROLLED (uint32_t half = 0; half < 2; half++)
-            rescales[half] = merge_softmax(all[half], weigh_tile<DTYPE>(weights, scores, half));
+        weigh_scores<DTYPE>(weights, rescales, partition.all, products, kv_tile * LATENT_TILE, seen,
+                            step.scale);
         UNROLLED (uint32_t run = 0; run < RUNS; run++) {
-            uint32_t dimension = (run * LATENT_WARPS + warp_index()) * MMA_N;
-            if (dimension >= latent)
+            uint32_t dimension = first_dimension + run * MMA_N;
+            if (dimension >= step.latent)
                 break;
-            auto value = [&](uint32_t line) -> uint32_t {
-                return ((const uint16_t *)(lines + line * line_bytes))[dimension + lane_row()];
-            };
+            vec128 values =
+                load_transposed_fragments(lines + lane_index() * line_bytes + dimension * 2);
             float tile_sums[4] = {};
-            UNROLLED (uint32_t k = 0; k < LATENT_TILE / MMA_K; k++) {
-                uint32_t line = lane_dimension(2 * k);
-                uint32_t b[2] = {value(line) | value(line + 1) << 16,
-                                 value(line + 8) | value(line + 9) << 16};
-                mma<DTYPE>(tile_sums, weights[k], b);
-            }
+            UNROLLED (uint32_t k = 0; k < LATENT_TILE / MMA_K; k++)
+                mma<DTYPE>(tile_sums, weights[k], values.word + 2 * k);
             UNROLLED (uint32_t i = 0; i < 4; i++)
-                sums[run][i] = rescaled_sum(rescales[i / 2], sums[run][i], tile_sums[i]);
+                partition.sums[run][i] =
+                    rescaled_sum(rescales[i / 2], partition.sums[run][i], tile_sums[i]);
         }
+        if (first_dimension < step.latent)
+            end_kv_tile<false>(job, room, partition, kv_tile, 0, first_dimension);
         block_barrier();
     }
-    float *output = row_of(step.output, row) + first_head * latent;
-    UNROLLED (uint32_t run = 0; run < RUNS; run++) {
-        if (run * LATENT_WARPS * MMA_N >= latent)
-            break;
-        UNROLLED (uint32_t i = 0; i < 4; i++) {
-            uint32_t head = i / 2 * 8 + lane_row();
-            uint32_t dimension = lane_dimension(run * LATENT_WARPS + warp_index()) + i % 2;
-            if (head < heads && dimension < latent)
-                output[head * latent + dimension] = normalised(sums[run][i], all[i / 2]);
-        }
-    }
+}
+
+template <berth_dtype DTYPE> DEVICE void attend_latent(const attention_job &job) {
+    task_room &room =
+        *(task_room *)(shared_memory() + LATENT_BYTES((uint32_t)job.op.cache.head_size));
+    for_each_task(job, room, [&] { attend_latent_task<DTYPE>(job, room); });
 }
 
 #endif

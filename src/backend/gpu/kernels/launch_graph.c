@@ -88,7 +88,8 @@ berth_status gpu_check_graph(const graph_source *source, berth_error *error) {
 
 /* The most that any operation needs, in any bucket. */
 typedef struct needs {
-    size_t narrow_rows, narrow_values, choices, token_tiles, query_tiles, split_heads, arrivals;
+    size_t narrow_rows, narrow_values, choices, token_tiles, arrivals;
+    size_t tasks[MAX_CACHE_GROUPS], partial_floats, positions;
 } needs;
 
 static void raise_to(size_t *most, size_t value) {
@@ -107,10 +108,12 @@ static void add_needs(needs *most, const op *step, size_t rows) {
         raise_to(&most->arrivals, most_combining_blocks(&step->experts, rows));
         raise_to(&most->token_tiles, most_token_tiles(choices, step->experts.slots, SLIM_TOKENS));
     }
-    if (step->kind == OP_ATTENTION && !step->attention.latent) {
-        raise_to(&most->query_tiles, most_query_tiles(&step->attention, rows));
-        raise_to(&most->split_heads,
-                 size_min(most_decode_heads(&step->attention, rows), MOST_SPLIT_HEADS));
+    if (step->kind == OP_ATTENTION) {
+        task_rules rules = attention_rules(&step->attention, rows, most->positions);
+        size_t partials = (size_t)rules.most_partials * rules.slices;
+        raise_to(&most->tasks[step->attention.cache.group], rules.most_tasks);
+        raise_to(&most->arrivals, partials);
+        raise_to(&most->partial_floats, partials * PARTIAL_FLOATS(rules.width));
     }
 }
 
@@ -122,7 +125,7 @@ static void add_dispatch_needs(needs *most, const dispatch_op *job, const graph_
 }
 
 static graph_workspace lay_out_workspace(const graph_source *source, char *base, size_t *used) {
-    needs most = {.arrivals = 1};
+    needs most = {.arrivals = 1, .positions = source->max_positions};
     for (size_t i = 0; i < source->segment_count; i++)
         for (size_t j = 0; j < source->segments[i].count; j++) {
             const op *step = &source->segments[i].ops[j];
@@ -131,14 +134,14 @@ static graph_workspace lay_out_workspace(const graph_source *source, char *base,
             if (step->kind == OP_DISPATCH)
                 add_dispatch_needs(&most, &step->dispatch, source);
         }
-    graph_workspace room = {.most_partitions = divide_up(source->max_positions, PARTITION)};
-    room.index.decode_count = take(base, used, 1, sizeof(uint32_t));
-    room.index.tile_count = take(base, used, 1, sizeof(uint32_t));
-    room.index.decode_rows = take(base, used, source->max_rows, sizeof(decode_row));
-    room.index.tiles = take(base, used, most.query_tiles, sizeof(query_tile));
-    room.arrivals = take(base, used, size_max(most.arrivals, most.split_heads), sizeof(uint32_t));
-    room.partials = take(base, used, room.most_partitions > 1 ? most.split_heads : 0,
-                         room.most_partitions * PARTIAL_FLOATS(WIDEST_HEAD) * sizeof(float));
+    graph_workspace room = {.most_positions = most.positions};
+    for (size_t i = 0; i < MAX_CACHE_GROUPS; i++) {
+        room.task_lists[i].count = take(base, used, 1, sizeof(uint32_t));
+        room.task_lists[i].tasks = take(base, used, most.tasks[i], sizeof(attention_task));
+    }
+    room.tickets = take(base, used, 1, sizeof(uint32_t));
+    room.arrivals = take(base, used, most.arrivals, sizeof(uint32_t));
+    room.partials = take(base, used, most.partial_floats, sizeof(float));
     room.groups.tile_count = take(base, used, 1, sizeof(uint32_t));
     room.groups.tiles = take(base, used, most.token_tiles, sizeof(token_tile));
     room.groups.sorted = take(base, used, most.choices, sizeof(uint32_t));
@@ -189,10 +192,7 @@ bool launch_op(segment_launcher *self, const op *step, row_count rows, const op 
         break;
     }
     case OP_ATTENTION:
-        if (step->attention.latent)
-            launch_latent_attention(self, job, rows.most);
-        else
-            launch_attention(self, &step->attention, rows.most);
+        launch_attention(self, &step->attention, rows.most);
         break;
     case OP_ABSORB:
     case OP_EXPAND:
@@ -262,6 +262,7 @@ void gpu_launch_segment(const gpu_queue *queue, const graph_source *source, size
                         gpu_bucket bucket, void *workspace) {
     segment_launcher self = {.launches = {.queue = queue},
                              .input = &source->input,
+                             .most_logits = bucket.logits,
                              .room = lay_out_workspace(source, workspace, &(size_t){0})};
     const batch_counts *counts = source->input.counts;
     const row_count rows[] = {[ROWS_ALL] = {&counts->rows, bucket.rows},

@@ -1,9 +1,8 @@
-/* Launches latent attention, its per-head matmuls and its indexer. */
+/* Launches latent attention's per-head matmuls, and its indexer. */
 #include "backend/gpu/kernels/queue.h"
 
-_Static_assert(LATENT_BYTES(MAX_LATENT_KEY) <= LEAST_SHARED_BYTES &&
-                   MAX_INDEX_HEADS * STAGED_LINE_BYTES(MAX_INDEX_KEY) <= LEAST_SHARED_BYTES,
-               "both fit every card");
+_Static_assert(MAX_INDEX_HEADS *STAGED_LINE_BYTES(MAX_INDEX_KEY) <= LEAST_SHARED_BYTES,
+               "the indexer's queries fit every card");
 
 void launch_per_head(segment_launcher *self, row_job job, size_t rows) {
     const per_head_op *step = &job.step.per_head;
@@ -12,14 +11,6 @@ void launch_per_head(segment_launcher *self, row_job job, size_t rows) {
     job.blocks = (uint32_t)divide_up(step->heads * divide_up(outputs, MMA_M), LATENT_WARPS);
     LAUNCH(&self->launches, KERNEL_per_head, job, job.blocks * divide_up(rows, PER_HEAD_ROWS),
            (size_t)LATENT_WARPS * WARP, 0);
-}
-
-void launch_latent_attention(segment_launcher *self, row_job job, size_t rows) {
-    const attention_op *step = &job.step.attention;
-    job.blocks = (uint32_t)divide_up(step->heads, MMA_M);
-    LAUNCH(&self->launches,
-           step->cache.dtype == BERTH_FLOAT16 ? KERNEL_latent_f16 : KERNEL_latent_bf16, job,
-           rows * job.blocks, (size_t)LATENT_WARPS * WARP, LATENT_BYTES(step->cache.head_size));
 }
 
 /* With few rows, several blocks share each row's positions, so that the GPU is full. */

@@ -1,4 +1,4 @@
-/* Where each weight, key and value lies. Both layouts follow the fragments of NVIDIA's mma
+/* Where each weight, key and value lies. The weights follow the fragments of NVIDIA's mma
  * m16n8k16, which warp.h describes. */
 #ifndef BERTH_BACKEND_GPU_KERNELS_LAYOUT_CUH
 #define BERTH_BACKEND_GPU_KERNELS_LAYOUT_CUH
@@ -103,28 +103,18 @@ DEVICE float weight_at(const panels &weights, uint32_t row, uint32_t column) {
     return (float)((weights.codes == CODES_INT8 ? (int8_t)code : (int)(code & 15)) - zero) * scale;
 }
 
-/* Sixteen bytes of keys are a lane's B fragments for two mma along the dimensions. They run through
- * the lanes, then the dimensions, then the page's two halves. These two functions count 16-bit
- * elements. */
+/* In a head's page, the keys are [position][dimension]. These two functions count 16-bit elements.
+ */
 DEVICE uint32_t key_index(uint32_t padded, uint32_t offset, uint32_t dimension) {
-    uint32_t lane = offset % 8 * QUAD + dimension % 8 / 2;
-    return ((offset / 8 * (padded / 32) + dimension / 32) * WARP + lane) * 8 +
-           dimension % 32 / 8 * 2 + dimension % 2;
+    return offset * padded + dimension;
 }
 
-/* Sixteen bytes of values are a lane's B fragments for the page's 16 positions, at two runs of 8
- * dimensions. */
+/* Attention sums the values along the positions, so 16 bytes of them are eight positions of one
+ * dimension: [value slice][half of the page][dimension][position]. */
 DEVICE uint32_t value_index(uint32_t padded, uint32_t offset, uint32_t dimension) {
-    uint32_t lane = dimension % 8 * QUAD + offset % 8 / 2;
-    return PAGE_TOKENS * padded + (dimension / 16 * WARP + lane) * 8 + dimension % 16 / 8 * 4 +
-           offset / 8 * 2 + offset % 2;
-}
-
-/* In shared memory: vector `index` of a line, with the 128-byte swizzle of warp.h. */
-enum { LINE_VECS = LINE_BYTES / VEC_BYTES };
-
-DEVICE uint32_t swizzled_offset(uint32_t line, uint32_t index) {
-    return line * LINE_BYTES + (index ^ line % 8) * VEC_BYTES;
+    uint32_t half = dimension / WIDEST_SLICE * 2 + offset / 8;
+    return PAGE_TOKENS * padded + (half * SLICE_WIDTH(padded) + dimension % WIDEST_SLICE) * 8 +
+           offset % 8;
 }
 
 DEVICE char *latent_line(const kv_layer &cache, uint32_t page, uint32_t offset) {

@@ -4,6 +4,7 @@
 #define BERTH_BACKEND_GPU_KERNELS_MATMUL_CUH
 
 #include "backend/gpu/kernels/layout.cuh"
+#include "backend/gpu/kernels/lines.cuh"
 
 /* ---- Inputs. A warp takes a K slice, and a lane eight of its values ---- */
 
@@ -211,20 +212,6 @@ DEVICE void make_fragments(line_fragments &a, const k_tile_codes<CODES> &codes,
                                           twice(zeros, block));
             a[pair / 2][pair % 2 * 2 + half] = word;
         }
-    }
-}
-
-/* Accumulates one K tile for RUNS runs of 8 tokens. `place(run, index)` is the address of vector
- * `index` of the K tile, for this lane's token of a run. */
-template <uint32_t RUNS, uint32_t ROOM, typename Place>
-DEVICE void multiply_k_tile(float (&sums)[ROOM][4], const line_fragments &a, Place place) {
-    UNROLLED (uint32_t half = 0; half < 2; half++) {
-        vec128 b[RUNS];
-        UNROLLED (uint32_t run = 0; run < RUNS; run++)
-            b[run] = load_fragments(place(run, half * 4 + lane_index() / 8));
-        UNROLLED (uint32_t step = 0; step < 2; step++)
-            UNROLLED (uint32_t run = 0; run < RUNS; run++)
-                mma<BERTH_BFLOAT16>(sums[run], a[2 * half + step], b[run].word + 2 * step);
     }
 }
 

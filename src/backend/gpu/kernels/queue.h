@@ -31,10 +31,10 @@ static inline void *take(char *base, size_t *used, size_t count, size_t size) {
 
 /* A graph's workspace. */
 typedef struct graph_workspace {
-    span_index index;
-    uint32_t *arrivals; /* zeros between launches, so all kernels share them */
+    task_list task_lists[MAX_CACHE_GROUPS];
+    uint32_t *tickets, *arrivals; /* zeros between launches, so all kernels share them */
     float *partials;
-    size_t most_partitions;
+    size_t most_positions;
     narrow_rows narrow;
     grouping groups;
 } graph_workspace;
@@ -43,8 +43,9 @@ typedef struct segment_launcher {
     launcher launches;
     const batch *input;
     graph_workspace room;
-    size_t indexed_group; /* the queries to a KV head that the span index is for, or 0 */
-    narrow_job narrowed;  /* what the narrow rows hold, if it has rows */
+    size_t most_logits;
+    task_rules listed[MAX_CACHE_GROUPS]; /* what each list of tasks is for */
+    narrow_job narrowed;                 /* what the narrow rows hold, if it has rows */
 } segment_launcher;
 
 /* The rows of an operation. */
@@ -53,16 +54,12 @@ typedef struct row_count {
     size_t most;
 } row_count;
 
-/* Split-KV is used only up to this many decode heads. */
-enum { MOST_SPLIT_HEADS = 64 };
-
-size_t most_query_tiles(const attention_op *job, size_t rows);
-size_t most_decode_heads(const attention_op *job, size_t rows);
+/* The workspace that these imply grows with `rows`. */
+task_rules attention_rules(const attention_op *job, size_t rows, size_t most_positions);
 void launch_attention(segment_launcher *self, const attention_op *job, size_t rows);
 
 /* launch_latent.c. `job` has the operation, and its batch and rows. */
 void launch_per_head(segment_launcher *self, row_job job, size_t rows);
-void launch_latent_attention(segment_launcher *self, row_job job, size_t rows);
 void launch_pick(segment_launcher *self, row_job job, size_t rows);
 
 size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens);
