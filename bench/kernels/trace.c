@@ -19,12 +19,11 @@ static const struct {
 };
 
 static const char *const op_names[] = {
-    [OP_EMBED] = "embed",           [OP_LINEAR] = "linear",         [OP_ROPE] = "rope",
-    [OP_ATTENTION] = "attention",   [OP_ROUTE] = "route",           [OP_PERMUTE] = "permute",
-    [OP_EXPERTS] = "experts",       [OP_COMBINE] = "combine",       [OP_CONV] = "conv",
-    [OP_DISCRETIZE] = "discretize", [OP_RECURRENCE] = "recurrence", [OP_GATE] = "gate",
-    [OP_ABSORB] = "absorb",         [OP_LATENT_ROPE] = "rope",      [OP_PICK] = "indexer",
-    [OP_EXPAND] = "expand"};
+    [OP_EMBED] = "embed",           [OP_LINEAR] = "linear", [OP_ROPE] = "rope",
+    [OP_ATTENTION] = "attention",   [OP_ROUTE] = "route",   [OP_EXPERTS] = "experts",
+    [OP_COMBINE] = "combine",       [OP_CONV] = "conv",     [OP_DISCRETIZE] = "discretize",
+    [OP_RECURRENCE] = "recurrence", [OP_GATE] = "gate",     [OP_ABSORB] = "absorb",
+    [OP_LATENT_ROPE] = "rope",      [OP_PICK] = "indexer",  [OP_EXPAND] = "expand"};
 
 /* From the last launch backwards. Those before them prepare the rows. */
 static const char *const last_of_experts[] = {"experts down", "experts up"};

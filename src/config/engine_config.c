@@ -40,9 +40,9 @@ static berth_status read_config(engine_config *self, const berth_options *option
 
 model_memory engine_config_memory(const engine_config *self) {
     const char *anywhere = "";
-    return (model_memory){&self->device,  &self->limits, &self->weights, &self->cache,
-                          &self->scratch, &self->tables, anywhere,       anywhere,
-                          anywhere,       anywhere};
+    return (model_memory){&self->device,  &self->limits, &self->weights,  &self->cache,
+                          &self->scratch, &self->tables, anywhere,        anywhere,
+                          anywhere,       anywhere,      self->peers.rank};
 }
 
 static berth_status size_graph(engine_config *self, berth_error *error) {
@@ -210,10 +210,11 @@ static berth_status size_messages(engine_config *self, berth_error *error) {
     size_t drawn = self->model.vocabulary * (sizeof(berth_token_value) + sizeof(int32_t)) +
                    self->options.max_model_len * sizeof(int32_t);
     size_t rows = store_workspace_bytes(&self->weights, &self->device);
+    size_t load = self->model.layers * self->model.experts * sizeof(uint64_t);
     size_t dispatched = size_multiply(self->scratch.dispatch.rows,
                                       self->scratch.dispatch.buffer.stride * sizeof(float));
-    self->message_bytes =
-        size_add(size_max(self->scratch.batch_bytes, size_max(drawn, rows)), 8 * MIB);
+    self->message_bytes = size_add(
+        size_max(size_max(self->scratch.batch_bytes, load), size_max(drawn, rows)), 8 * MIB);
     if (self->peers.count > 1 && size_max(self->message_bytes, dispatched) >= 2 * GIB)
         return fail(error, BERTH_INVALID,
                     "a step could send 2 GiB between two ranks; lower max_batch_tokens (%zu), or "

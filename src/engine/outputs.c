@@ -10,6 +10,7 @@ typedef struct fetch {
     const scheduler *schedulers;
     size_t *rows_taken;    /* for each rank, of its logits rows */
     bool starts_next_step; /* and no message has said so yet */
+    bool has_more;         /* some rank has rows left after the call that is being made */
 } fetch;
 
 /* ---- Tokens and logprobs ------------------------------------------------------------------- */
@@ -75,10 +76,9 @@ static message_buffer *begin_sampling(fetch *self, size_t rank) {
     return message;
 }
 
-/* Asks for as many of a rank's remaining rows as a message and its response hold, which is nearly
- * always all. The next step would overwrite the logits, so it starts behind the last of them. */
-static void ask_for_tokens(void *context, size_t rank) {
-    fetch *self = context;
+/* Asks for as many of a rank's remaining rows as a message and its response hold. Says whether that
+ * is all, as it nearly always is. */
+static bool ask_for_rows(fetch *self, size_t rank) {
     const scheduler *queue = &self->schedulers[rank];
     size_t response_bytes = padded(sizeof(response_header));
     for (size_t index = self->rows_taken[rank]; index < queue->logits.count; index++) {
@@ -91,14 +91,23 @@ static void ask_for_tokens(void *context, size_t rank) {
             &asked.params, mask_capacity(&asked.params, self->config->model.vocabulary));
         if (size_max(response_bytes, message->length + sampling_row_bytes(&asked)) >
             self->config->message_bytes)
-            return;
+            return false;
         put_row(message, &asked, row.owner);
     }
-    if (self->starts_next_step) {
-        sample_message *body = message_body(begin_sampling(self, rank));
-        body->starts_next_step = true;
-        self->starts_next_step = false;
-    }
+    return true;
+}
+
+/* The next step would overwrite the logits, so it starts behind the last rows. All ranks start it
+ * in one call, since its launch may wait for the others'. */
+static void ask_for_tokens(void *context, size_t rank) {
+    fetch *self = context;
+    size_t ranks = self->executor->ranks;
+    self->has_more = !ask_for_rows(self, rank) || (rank > 0 && self->has_more);
+    if (rank + 1 < ranks || self->has_more || !self->starts_next_step)
+        return;
+    for (size_t each = 0; each < ranks; each++)
+        ((sample_message *)message_body(begin_sampling(self, each)))->starts_next_step = true;
+    self->starts_next_step = false;
 }
 
 /* Weights are finite, so a NaN means an overflow: of the KV cache's format (see rope_op), or else
@@ -240,7 +249,8 @@ berth_status outputs_fetch(const engine_config *config, executor *ranks, const d
                            bool starts_next_step) {
     size_t rows_taken[BERTH_MAX_RANKS];
     memset(rows_taken, 0, router->ranks * sizeof *rows_taken);
-    fetch self = {config, ranks, router->schedulers, rows_taken, starts_next_step};
+    fetch self = {config, ranks, router->schedulers, rows_taken,
+                  .starts_next_step = starts_next_step};
     TRY(executor_fetch(ranks, ask_for_tokens, take_tokens, &self));
     return executor_fetch(ranks, ask_for_routing, take_routing, &self);
 }
@@ -273,7 +283,7 @@ berth_status outputs_uncount_rejected(const engine_config *config, executor *ran
                                       const dp_router *router) {
     size_t rows_taken[BERTH_MAX_RANKS];
     memset(rows_taken, 0, router->ranks * sizeof *rows_taken);
-    fetch self = {config, ranks, router->schedulers, rows_taken, false};
+    fetch self = {config, ranks, router->schedulers, .rows_taken = rows_taken};
     if (routing_bytes(&self) == 0)
         return BERTH_OK;
     return executor_fetch(ranks, ask_for_rejected, take_rejected, &self);

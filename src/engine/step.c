@@ -26,7 +26,6 @@ void stepper_destroy(stepper *self) {
 static void put_batch(stepper *self, size_t rank, message_kind kind) {
     const batch *step = &self->batch;
     const scheduler *queue = &self->router->schedulers[rank];
-    self->is_guided = false;
     for (size_t i = 0; i < queue->chunk_count; i++) {
         sample *owner = (sample *)queue->chunks[i].owner;
         self->is_guided |=
@@ -58,27 +57,58 @@ static bool schedule_steps(stepper *self, uint64_t barrier) {
     return any;
 }
 
+static batch_counts *counts_for(const stepper *self, size_t rank) {
+    return message_body(executor_message(self->executor, rank));
+}
+
+/* Tells every rank the most rows that any has in the batches that are about to be sent. */
+static size_t share_most_rows(const stepper *self) {
+    size_t most = 0;
+    for (size_t rank = 0; rank < self->router->ranks; rank++)
+        most = size_max(most, counts_for(self, rank)->rows);
+    for (size_t rank = 0; rank < self->router->ranks; rank++)
+        counts_for(self, rank)->most_rows = (uint32_t)most;
+    return most;
+}
+
 /* A rank with no rows gets an empty batch, since the others need its experts. */
 static berth_status start_steps(stepper *self) {
+    self->is_guided = false;
     for (size_t rank = 0; rank < self->router->ranks; rank++) {
         scheduler_write_batch(&self->router->schedulers[rank], &self->batch);
         put_batch(self, rank, MESSAGE_STEP);
     }
+    share_most_rows(self);
     return executor_call(self->executor, NULL);
 }
 
-/* With several ranks the host takes part in every layer, so it could not get ahead. */
 static bool can_run_ahead(const stepper *self) {
-    return self->router->ranks == 1 && has_own_memory(&self->config->device) && !self->is_guided;
+    return executor_most_queued_rows(self->executor) > 0 && !self->is_guided;
 }
 
-/* False if there is no step to start ahead. */
-static bool schedule_next_step(stepper *self, uint64_t barrier) {
-    if (!can_run_ahead(self) ||
-        !scheduler_schedule_ahead(self->router->schedulers, barrier, &self->batch))
-        return false;
-    put_batch(self, 0, MESSAGE_NEXT_STEP);
-    return true;
+/* Gives the most rows that a rank has in the next step, or 0 if there is no step to start ahead.
+ * The ranks step together, so either all get a batch or none does. */
+static size_t schedule_next_step(stepper *self, uint64_t barrier) {
+    dp_router *router = self->router;
+    if (!can_run_ahead(self))
+        return 0;
+    dp_router_assign(router);
+    for (size_t rank = 0; rank < router->ranks; rank++)
+        if (!scheduler_has_room_ahead(&router->schedulers[rank]))
+            return 0;
+    bool any = false;
+    for (size_t rank = 0; rank < router->ranks; rank++)
+        if (scheduler_schedule_ahead(&router->schedulers[rank], barrier, &self->batch)) {
+            put_batch(self, rank, MESSAGE_NEXT_STEP);
+            any = true;
+        }
+    if (!any)
+        return 0;
+    *self->batch.counts = (batch_counts){0};
+    for (size_t rank = 0; rank < router->ranks; rank++)
+        if (!executor_message(self->executor, rank))
+            put_batch(self, rank, MESSAGE_NEXT_STEP);
+    return share_most_rows(self);
 }
 
 /* One sample computes the prompt logprobs for all. So its weight versions count for the others too,
@@ -208,16 +238,18 @@ bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
         return false;
     /* The host's work before a launch and after the tokens is what running ahead hides. */
     double launched_at = speculates && can_run_ahead(self) ? clock_seconds() : 0;
-    bool has_next = may_start_next && !drafts_pay && schedule_next_step(self, barrier);
+    size_t next_rows = may_start_next && !drafts_pay ? schedule_next_step(self, barrier) : 0;
+    bool has_next = next_rows > 0;
+    bool next_needs_host = next_rows > executor_most_queued_rows(self->executor);
     if (has_next && executor_call(self->executor, NULL) != BERTH_OK)
         return false;
     self->reporter->steps++;
-    if (!sample_rows(self, has_next) ||
+    if (!sample_rows(self, has_next && !next_needs_host) ||
         (self->drafter.step.draft_rows > 0 && !verify_drafts(self, start)))
         return false;
     self->next_runs = has_next;
-    if (has_next)
-        scheduler_catch_up(self->router->schedulers);
+    for (size_t rank = 0; has_next && rank < self->router->ranks; rank++)
+        scheduler_catch_up(&self->router->schedulers[rank]);
     if (speculates) {
         double end = clock_seconds();
         drafter_end_step(&self->drafter, started ? 0 : end - start,
@@ -225,5 +257,7 @@ bool stepper_step(stepper *self, uint64_t barrier, bool may_start_next) {
     }
     if (self->has_posted)
         await_masks(self, mask_seconds(self, start));
-    return true;
+    /* Such a step keeps the workers until its last layer, so this one's tokens are shown first. */
+    return !next_needs_host ||
+           executor_broadcast(self->executor, MESSAGE_START, NULL, 0, NULL) == BERTH_OK;
 }

@@ -1,7 +1,7 @@
 /* One step of continuous batching: schedule a batch for every rank, run the forward pass, sample,
  * and show the new tokens to their callers. A step allocates nothing.
  *
- * With one accelerator, scheduling is asynchronous: the next step is scheduled before this one's
+ * With accelerators, scheduling is asynchronous: the next step is scheduled before this one's
  * tokens are known, and starts right behind their sampling, so the device never waits for the host.
  * That is not done behind a step that samples under a grammar, since the next mask needs its token,
  * or while drafts pay, since those need it too.

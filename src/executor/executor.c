@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "executor/invitation.h"
+#include "executor/thread_transport.h"
 #include "worker/handlers.h"
 
 /* A heartbeat, several times within the timeout. So silence means a stall, on either side. */
@@ -43,11 +44,13 @@ berth_status executor_create(executor *self, const engine_config *config,
     size_t count = config->peers.count, experts = config->model.layers * config->model.experts;
     *self = (executor){.channels = calloc(count, sizeof *self->channels),
                        .transfers = calloc(count, sizeof *self->transfers),
+                       .load = calloc(experts + 1, sizeof *self->load),
                        .uncounted = calloc(experts + 1, sizeof *self->uncounted)};
-    if (!self->channels || !self->transfers || !self->uncounted)
+    if (!self->channels || !self->transfers || !self->load || !self->uncounted)
         return fail_memory(error, "the ranks");
     self->ranks = count;
     TRY(worker_create(&self->local, config, error));
+    self->local.link.health = thread_transport_health;
     self->channels[0] = (rank_channel){
         .message = &self->local.inbox, .response = &self->local.response, .joined = true};
     for (rank_channel *other = self->channels + 1; other < self->channels + count; other++) {
@@ -58,7 +61,7 @@ berth_status executor_create(executor *self, const engine_config *config,
         return fail_memory(error, "the ranks");
     berth_status status = invite(self, options, error);
     schedule_ping(self);
-    if (status == BERTH_OK && count > 1 && config->device.accelerator)
+    if (status == BERTH_OK && worker_must_connect(&self->local))
         status = executor_broadcast(self, MESSAGE_CONNECT, NULL, 0, error);
     return status;
 }
@@ -74,6 +77,7 @@ void executor_destroy(executor *self) {
     free(self->channels);
     free(self->transfers);
     free(self->relay_items);
+    free(self->load);
     free(self->uncounted);
 }
 
@@ -189,11 +193,31 @@ const int32_t *executor_placement(const executor *self) {
     return self->local.store.placement;
 }
 
-void executor_expert_load(const executor *self, uint64_t *load) {
+size_t executor_most_queued_rows(const executor *self) {
+    const accelerator_calls *calls = self->local.device.accelerator;
+    return calls ? calls->most_queued_rows(self->local.forward) : 0;
+}
+
+static void add_up_loads(executor *self, size_t count) {
+    if (executor_broadcast(self, MESSAGE_LOAD, NULL, 0, NULL) != BERTH_OK)
+        return;
+    memset(self->load, 0, count * sizeof *self->load);
+    for (size_t rank = 0; rank < self->ranks; rank++) {
+        const uint64_t *its = message_take(executor_response(self, rank), count * sizeof *its);
+        for (size_t i = 0; i < count; i++)
+            self->load[i] += its[i];
+    }
+}
+
+void executor_expert_load(executor *self, uint64_t *load) {
     const model_config *model = &self->local.config->model;
-    worker_expert_load(&self->local, load);
-    for (size_t i = 0; i < model->layers * model->experts; i++)
-        load[i] -= self->uncounted[i];
+    size_t count = model->layers * model->experts;
+    if (count > 0 && self->ranks > 1 && !self->local.dispatcher)
+        add_up_loads(self, count);
+    else
+        worker_expert_load(&self->local, self->load);
+    for (size_t i = 0; i < count; i++)
+        load[i] = self->load[i] - self->uncounted[i];
 }
 
 /* A row whose router gave NaN has lost its best expert's number, so that one stays counted. */

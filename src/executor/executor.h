@@ -25,7 +25,8 @@ typedef struct executor {
     rank_channel *channels;
     berth_transfer *transfers;
     weight_item *relay_items; /* room for those of one message */
-    uint64_t *uncounted; /* [layers][experts]: what rejected drafts added to the workers' load */
+    uint64_t *load;           /* [layers][experts], as it was last read */
+    uint64_t *uncounted;      /* likewise: what rejected drafts added to the workers' load */
 } executor;
 
 /* Starts a worker on every rank, or on none. `options` are as the caller gave them, so that each
@@ -62,6 +63,15 @@ berth_status executor_broadcast(executor *self, message_kind kind, const void *b
 typedef void rank_visitor(void *context, size_t rank);
 berth_status executor_fetch(executor *self, rank_visitor *ask, rank_visitor *take, void *context);
 
+/* ---- The experts' load ---- */
+
+/* [layers][experts]: the tokens that all ranks have ever routed, less the uncounted. Accelerators
+ * each count their own, so this may make a call. After a lost rank it gives the last count. */
+void executor_expert_load(executor *self, uint64_t *load);
+
+/* Takes one row out of that. `routed` is its record: [layers][per_token]. */
+void executor_uncount(executor *self, const uint16_t *routed);
+
 /* ---- What is the same on every rank, and so is read from rank 0's worker without a call ---- */
 
 /* Any thread may use this, for what backend.h allows any thread. */
@@ -70,11 +80,8 @@ const backend *executor_device(const executor *self);
 /* [layers][slots]: the expert in each slot. */
 const int32_t *executor_placement(const executor *self);
 
-/* [layers][experts]: the tokens that all ranks have ever routed, less the uncounted. */
-void executor_expert_load(const executor *self, uint64_t *load);
-
-/* Takes one row out of that. `routed` is its record: [layers][per_token]. */
-void executor_uncount(executor *self, const uint16_t *routed);
+/* The most rows that a rank may have in a step that runs with no help from the host; 0 on a CPU. */
+size_t executor_most_queued_rows(const executor *self);
 
 /* On the devices, or offloaded to the hosts. */
 bool executor_has_weights(const executor *self);

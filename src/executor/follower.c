@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "executor/invitation.h"
+#include "executor/thread_transport.h"
 #include "worker/handlers.h"
 
 /* A follower waits longer than rank 0, which knows who is late and so gives the better message. */
@@ -43,6 +44,7 @@ static berth_status start_worker(follower *self, const berth_ranks *ranks, berth
 
 static berth_status handle_until_closed(worker *self, berth_error *error) {
     self->link.seconds *= timeout_factor;
+    self->link.health = thread_transport_health;
     rank_link waiting = {self->link.table, .seconds = self->link.seconds * STARTUP_TIMEOUTS};
     for (message_kind kind = MESSAGE_PING; kind != MESSAGE_CLOSE; waiting = self->link) {
         berth_transfer message = {0, self->inbox.data, self->inbox.capacity};

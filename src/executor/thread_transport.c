@@ -223,6 +223,13 @@ static berth_status exchange(void *context, const berth_transfer *sends, size_t 
     return done ? BERTH_OK : fail(error, BERTH_RANK_LOST, "%s", all->failure.message);
 }
 
+berth_status thread_transport_health(const berth_ranks *table, berth_error *error) {
+    const endpoint *self = table->context;
+    if (table->exchange != exchange || !atomic_load(&self->transport->failed))
+        return BERTH_OK;
+    return fail(error, BERTH_RANK_LOST, "%s", self->transport->failure.message);
+}
+
 thread_transport *thread_transport_create(size_t count, bool spins) {
     thread_transport *self = malloc(sizeof *self);
     if (!self)

@@ -20,6 +20,9 @@ const berth_ranks *thread_transport_table(const thread_transport *self, size_t r
 /* Has every exchange fail, now and later, for the first reason given. Any thread may call it. */
 void thread_transport_fail(thread_transport *self, const char *reason);
 
+/* A rank_link's `health`. A table of another transport is always well. */
+berth_status thread_transport_health(const berth_ranks *table, berth_error *error);
+
 /* Whether the rank was away when rank 0's time ran out, and so may never come back. */
 bool thread_transport_has_stalled(const thread_transport *self, size_t rank);
 

@@ -12,10 +12,11 @@ typedef struct area {
     size_t stride; /* in floats */
 } area;
 
-/* With expert parallelism: what the host reads and writes around a layer's all-to-all. */
+/* With expert parallelism on the CPU: what the host reads and writes around a layer's all-to-all.
+ */
 typedef struct dispatch_layout {
     /* The dispatch buffer: a row for each of this rank's expert choices, and then room for the rows
-     * that other ranks send. Without expert parallelism it has no rows. */
+     * that other ranks send. Otherwise `rows` is 0. */
     area buffer;
     size_t rows, incoming_rows;
     size_t choices;        /* expert_choice [rows of the step][per_token], from the router */

@@ -18,6 +18,7 @@ typedef struct model_memory {
     const scratch_layout *scratch;
     const tables_layout *tables;
     const char *weights_base, *kv_base, *scratch_base, *tables_base;
+    size_t rank;
 } model_memory;
 
 struct graph_builder {

@@ -10,8 +10,8 @@
 berth_status forward_measure(const model_memory *memory, berth_dtype kv_dtype, cache_layout *cache,
                              scratch_layout *scratch, berth_error *error);
 
-/* Lists the operations. The last segment, without expert parallelism the only one, leaves the
- * logits in scratch. Free the list even if this fails. */
+/* Lists the operations. The last segment leaves the logits in scratch. It is the only one, but
+ * for expert parallelism on the CPU. Free the list even if this fails. */
 berth_status forward_list(const model_memory *memory, graph_source *source, berth_error *error);
 void forward_free(graph_source *source);
 

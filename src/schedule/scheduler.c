@@ -409,7 +409,7 @@ static void add_demand(const scheduler *self, const sequence *owner, cache_deman
                         chunk_reach(self, owner, owner->computed, (step_size){0}), demand);
 }
 
-bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *step) {
+bool scheduler_has_room_ahead(scheduler *self) {
     cache_demand demand = {0};
     trim_running(self);
     for (const sequence *next = self->first; next && next->running; next = next->after)
@@ -421,8 +421,11 @@ bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *st
             kv_cache_add_demand(&self->cache, &next->table, (cache_reach){reach(next), reach(next)},
                                 &demand);
     }
-    if (self->passing.needs_room || !kv_cache_can_meet(&self->cache, &demand) ||
-        !schedule_step(self, barrier))
+    return !self->passing.needs_room && kv_cache_can_meet(&self->cache, &demand);
+}
+
+bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *step) {
+    if (!scheduler_has_room_ahead(self) || !schedule_step(self, barrier))
         return false;
     write_batch(&self->cache, self->chunks, self->chunk_count, step, &self->logits_ahead);
     return true;

@@ -69,4 +69,7 @@ void scheduler_write_batch(scheduler *self, const batch *step);
 bool scheduler_schedule_ahead(scheduler *self, uint64_t barrier, const batch *step);
 void scheduler_catch_up(scheduler *self);
 
+/* False if scheduler_schedule_ahead would have to preempt. */
+bool scheduler_has_room_ahead(scheduler *self);
+
 #endif

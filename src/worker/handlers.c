@@ -24,7 +24,8 @@ static berth_status handle_close(worker *self, berth_error *error) {
 }
 
 static berth_status handle_connect(worker *self, berth_error *error) {
-    return self->device.accelerator->connect(&self->device, error);
+    TRY(self->device.accelerator->connect(&self->device, error));
+    return worker_capture(self, error);
 }
 
 static berth_status handle_wake(worker *self, berth_error *error) {
@@ -68,16 +69,21 @@ static berth_status handle_next_step(worker *self, berth_error *error) {
     return BERTH_OK;
 }
 
-/* The device may still be at work when this returns, but is never more than one step behind. */
-static berth_status handle_step(worker *self, berth_error *error) {
+/* The device may still be at work when this returns. */
+static berth_status handle_start(worker *self, berth_error *error) {
     double start = clock_seconds();
-    TRY(backend_wait(&self->device, error));
-    TRY(handle_next_step(self, error));
     if (self->dispatcher)
         TRY(token_dispatcher_run(self->dispatcher, self->forward, self->counts, error));
     self->device.replay(self->forward, self->segments - 1, self->counts);
     self->totals.step_seconds += clock_seconds() - start;
     return BERTH_OK;
+}
+
+/* The device is never more than one step behind. */
+static berth_status handle_step(worker *self, berth_error *error) {
+    TRY(backend_wait(&self->device, error));
+    TRY(handle_next_step(self, error));
+    return handle_start(self, error);
 }
 
 static berth_status handle_routing(worker *self, berth_error *error) {
@@ -185,11 +191,21 @@ static berth_status handle_move(worker *self, berth_error *error) {
                       error);
 }
 
+static berth_status handle_load(worker *self, berth_error *error) {
+    (void)error;
+    const model_config *model = &self->config->model;
+    worker_expert_load(
+        self, message_add(&self->response, model->layers * model->experts * sizeof(uint64_t)));
+    return BERTH_OK;
+}
+
 static berth_status handle_report(worker *self, berth_error *error) {
     (void)error;
     const weight_store *store = &self->store;
     const model_config *model = &self->config->model;
     berth_rank_report report = self->totals;
+    if (self->device.accelerator)
+        self->device.accelerator->report_dispatches(self->forward, &report);
     report.threads = pool_threads(self->threads);
     process_memory(&report.resident_bytes, &report.peak_bytes);
     report.map_digest = XXH3_64bits(store->maps, model->layers * model->experts *
@@ -211,15 +227,16 @@ static berth_status (*const handlers[])(worker *self, berth_error *error) = {
     [MESSAGE_DIGEST] = handle_digest,       [MESSAGE_MOVE] = handle_move,
     [MESSAGE_REPORT] = handle_report,       [MESSAGE_FINGERPRINT] = handle_fingerprint,
     [MESSAGE_NEXT_STEP] = handle_next_step, [MESSAGE_TRAINER] = handle_trainer,
+    [MESSAGE_START] = handle_start,         [MESSAGE_LOAD] = handle_load,
 };
 
 /* Waits for the device, unless the message was meant to leave it at work. */
 static berth_status synchronize(const worker *self, message_kind kind, berth_error *error) {
     const backend *device = &self->device;
-    if (kind == MESSAGE_STEP)
-        return BERTH_OK;
-    return kind == MESSAGE_NEXT_STEP || self->ahead ? device->accelerator->health(device, error)
-                                                    : backend_wait(device, error);
+    bool works_on = kind == MESSAGE_STEP || kind == MESSAGE_NEXT_STEP || kind == MESSAGE_START ||
+                    kind == MESSAGE_PING || self->ahead;
+    return works_on && device->accelerator ? device->accelerator->health(device, error)
+                                           : backend_wait(device, error);
 }
 
 message_kind worker_handle(worker *self) {

@@ -15,13 +15,14 @@
 typedef enum message_kind {
     MESSAGE_PING,
     MESSAGE_CLOSE,
-    MESSAGE_CONNECT,   /* has the ranks' accelerators connect to each other */
+    MESSAGE_CONNECT,   /* has the ranks' accelerators connect, and then capture their graphs */
     MESSAGE_WAKE,      /* tags */
     MESSAGE_RELEASE,   /* release_message */
     MESSAGE_SAVE,      /* offloads the weights to the host */
     MESSAGE_RESTORE,   /* brings them back, if they were offloaded */
     MESSAGE_STEP,      /* batch_counts, and the batch's arrays */
-    MESSAGE_NEXT_STEP, /* the same, only uploaded: a MESSAGE_SAMPLE will start it */
+    MESSAGE_NEXT_STEP, /* the same, only uploaded: a MESSAGE_SAMPLE will start it, */
+    MESSAGE_START,     /* or else this will */
     MESSAGE_SAMPLE,    /* sample_message, and sampling_rows -> a sampling_result for each */
     MESSAGE_ROUTING,   /* uint32_t KV slots -> routed experts, uint16_t [layers][per_token] each */
     MESSAGE_OPEN,      /* a folder's path, empty for dummy weights -> weight_batch_identity */
@@ -32,6 +33,7 @@ typedef enum message_kind {
     MESSAGE_DIGEST,      /* unit_range -> a digest for each */
     MESSAGE_MOVE,        /* move_message, and its block_moves */
     MESSAGE_TRAINER,     /* trainer_message, and what worker/trainer_port.h says */
+    MESSAGE_LOAD,        /* -> worker_expert_load */
     MESSAGE_REPORT       /* -> berth_rank_report */
 } message_kind;
 

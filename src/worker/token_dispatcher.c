@@ -114,11 +114,10 @@ static void count_choices(uint32_t *counts, size_t experts, const expert_choice 
         counts[choices[i].slot]++;
 }
 
-/* The host's clock does not time an accelerator, whose ranks therefore count as equally fast. */
 static uint32_t expert_microseconds(token_dispatcher *self) {
     double seconds = self->totals->expert_seconds - self->reported_seconds;
     self->reported_seconds = self->totals->expert_seconds;
-    return self->store->device->accelerator ? 0 : (uint32_t)fmin(seconds * 1e6, UINT32_MAX);
+    return (uint32_t)fmin(seconds * 1e6, UINT32_MAX);
 }
 
 /* Every rank has the same times and the same last plan, so all come to the same speeds. */

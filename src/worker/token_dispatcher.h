@@ -1,4 +1,4 @@
-/* Expert parallelism: the all-to-all exchanges of a step with several ranks. In each MoE layer it
+/* Expert parallelism on the CPU: the all-to-all exchanges of a step. In each MoE layer it
  * dispatches every token's row to the ranks that hold its experts, and brings their outputs back to
  * be combined. Floats are only copied on the way, never added, so no result depends on the ranks.
  */

@@ -47,7 +47,7 @@ berth_status worker_list_graph(const worker *self, graph_source *source, berth_e
     return forward_list(&memory, source, error);
 }
 
-static berth_status capture(worker *self, berth_error *error) {
+berth_status worker_capture(worker *self, berth_error *error) {
     graph_source source;
     berth_status status = worker_list_graph(self, &source, error);
     if (status == BERTH_OK)
@@ -90,7 +90,8 @@ berth_status worker_create(worker *self, const engine_config *config, berth_erro
         TRY(token_dispatcher_create(config, &self->store, self->scratch.base, &self->totals,
                                     &self->dispatcher, error));
     TRY(worker_wake(self, BERTH_WEIGHTS | BERTH_KV_CACHE, error));
-    TRY(capture(self, error));
+    if (!worker_must_connect(self))
+        TRY(worker_capture(self, error));
     return backend_wait(device, error);
 }
 
@@ -98,8 +99,8 @@ void worker_destroy(worker *self) {
     if (!self->config)
         return;
     backend *device = &self->device;
+    device->discard(self->forward); /* first, since it ends what waits for a lost rank */
     trainer_port_close(&self->trainer, device);
-    device->discard(self->forward);
     store_destroy(&self->store);
     device->unreserve(device, &self->kv);
     device->unreserve(device, &self->scratch);

@@ -19,7 +19,7 @@ typedef struct worker {
     region tables; /* expert maps, loads and RoPE: no checkpoint holds them, so they never sleep */
     forward_graph *forward;
     size_t segments;
-    token_dispatcher *dispatcher; /* NULL in one process, and for a dense model */
+    token_dispatcher *dispatcher; /* only for a model with experts on several CPU ranks */
     berth_rank_report totals;
 
     message_buffer inbox, response;
@@ -41,10 +41,17 @@ typedef struct worker {
 /* BERTH_NO_MEMORY, with the sizes, if this host's workers would not fit. It allocates nothing. */
 berth_status worker_check_fit(const engine_config *config, berth_error *error);
 
-/* Takes every address that the worker will ever use, and captures its graph. It starts awake, with
- * no weights. Destroy it even if this fails. */
+/* Takes every address that the worker will ever use, and captures its graph unless it must connect
+ * first. It starts awake, with no weights. Destroy it even if this fails. */
 berth_status worker_create(worker *self, const engine_config *config, berth_error *error);
 void worker_destroy(worker *self);
+
+/* Accelerators capture their transfers with the rest of the graph. */
+static inline bool worker_must_connect(const worker *self) {
+    return self->device.accelerator && self->link.table.count > 1;
+}
+
+berth_status worker_capture(worker *self, berth_error *error);
 
 /* The operations that it has captured. Give the list to forward_free, even if this fails. */
 berth_status worker_list_graph(const worker *self, graph_source *source, berth_error *error);
@@ -68,7 +75,7 @@ void worker_lend_weight_batch(worker *self, const weight_batch *tensors);
 /* Closes the folder that a MESSAGE_OPEN opened, and forgets any weight batch. */
 void worker_drop_weight_batch(worker *self);
 
-/* [layers][experts]: the tokens that all ranks have ever routed. */
+/* [layers][experts]: the tokens that this rank has ever routed, or with a dispatcher all ranks. */
 void worker_expert_load(const worker *self, uint64_t *load);
 
 #endif

@@ -12,7 +12,7 @@ import pytest
 from support.checkpoints import WEIGHTS_FILE, edit_json, read_tensors, write_tensors
 from support.command import moe, reciter  # noqa: F401 (fixtures)
 from support.completions import NAME, with_template
-from support.gpus import gpu, on_gpu  # noqa: F401 (fixtures)
+from support.gpus import gpu, on_gpu, with_nccl  # noqa: F401 (fixtures)
 from support.hub_user import hub, user  # noqa: F401 (fixtures)
 from support.models import Models
 from support.native import ROOT

@@ -3,7 +3,7 @@
  * Steps, and what they upload, are queued on the main CUDA stream and nobody waits for them. All
  * else goes by one of the copy streams: it starts when the main stream has drained, and has ended
  * when its call returns. So calls take effect in order, and threads overlap their copies with one
- * another's. */
+ * another's. The side stream is only for a step's transfers, and is joined to the main one. */
 #ifndef BERTH_BACKEND_GPU_DEVICE_H
 #define BERTH_BACKEND_GPU_DEVICE_H
 
@@ -11,7 +11,7 @@
 
 #include "backend/gpu/vendor/host.h"
 
-enum { MOST_COPY_STREAMS = 16 };
+enum { MOST_COPY_STREAMS = 16, MOST_BUCKETS = 33 };
 
 /* A CUDA stream with two staging buffers, one in pinned host memory and one on the device. */
 typedef struct staged_stream {
@@ -38,6 +38,7 @@ struct device_state {
 
     /* For the all-to-all, and other transfers between ranks. */
     gpu_network *network;  /* NCCL, or NULL */
+    gpu_stream *side;      /* for those that overlap with a step's kernels */
     char *exchange_buffer; /* pinned, for transfers without NCCL */
     berth_transfer *pieces;
 
@@ -47,7 +48,8 @@ struct device_state {
     staged_stream main; /* it has no device buffer */
     gpu_event *event;   /* in its stream */
     size_t uploaded;    /* bytes of its host buffer that queued copies have yet to read */
-    bool busy, networking;
+    bool busy;
+    gpu_graph *graphs[MOST_BUCKETS]; /* of the forward pass; graph i takes up to 2^i rows */
 };
 
 /* ---- streams.c ---- */
@@ -63,6 +65,12 @@ void main_drain(device_state *self);
 /* Waits for all that is queued on the main stream. If `behind` is not NULL, that graph is launched
  * first and not waited for, so the GPU has the next step to run meanwhile. */
 void main_catch_up(device_state *self, gpu_graph *behind);
+
+/* Has each of the main and the side stream wait for what is queued on the other. */
+void main_join_side(device_state *self);
+/* Destroys the graphs and leaves the network, so that nothing queued waits for another rank, and
+ * then drains. The waits above do this by themselves when they give up on a rank. */
+void main_shut_down(device_state *self);
 
 /* Takes an idle copy stream, waiting if there is none. Give it back with stream_return. */
 staged_stream *stream_borrow(device_state *self);
@@ -125,6 +133,8 @@ void gpu_replay(forward_graph *self, size_t index, batch_counts counts);
 void gpu_discard(forward_graph *self);
 void gpu_sample(forward_graph *self, const sampling_job *jobs, size_t count,
                 const batch_counts *next);
+size_t gpu_most_queued_rows(const forward_graph *self);
+void gpu_report_dispatches(const forward_graph *self, berth_rank_report *report);
 
 /* ---- sampler.c ---- */
 
@@ -136,6 +146,9 @@ void run_sampler(device_state *self, const sampling_job *jobs, size_t count, siz
 berth_status gpu_exchange_create(device_state *self, berth_error *error);
 void gpu_exchange_destroy(device_state *self);
 berth_status gpu_connect(backend *self, berth_error *error);
+/* By the host's link. `all` has `bytes` for each rank, and this rank's are there already. */
+berth_status gpu_all_gather(device_state *self, const rank_link *link, void *all, size_t bytes,
+                            berth_error *error);
 berth_status gpu_exchange(const backend *self, const rank_link *link, const berth_transfer *sends,
                           size_t send_count, berth_transfer *receives, size_t receive_count,
                           berth_error *error);

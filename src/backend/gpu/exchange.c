@@ -17,22 +17,32 @@ typedef struct handshake {
     bool able;
 } handshake;
 
-/* All-gathers the handshakes, and leaves in `able` whether every rank is. */
-static berth_status shake_hands(device_state *self, handshake *all, bool *able,
-                                berth_error *error) {
-    rank_link link = *self->link;
-    link.seconds *= joining_patience;
-    size_t own = link.table.rank, count = link.table.count, others = 0;
+berth_status gpu_all_gather(device_state *self, const rank_link *link, void *all, size_t bytes,
+                            berth_error *error) {
+    size_t own = link->table.rank, count = link->table.count, others = 0;
     berth_transfer *sends = self->pieces, *receives = sends + count;
-    all[own].able = *able;
     for (size_t rank = 0; rank < count; rank++) {
         if (rank == own)
             continue;
-        sends[others] = (berth_transfer){rank, &all[own], sizeof *all};
-        receives[others++] = (berth_transfer){rank, &all[rank], sizeof *all};
+        sends[others] = (berth_transfer){rank, (char *)all + own * bytes, bytes};
+        receives[others++] = (berth_transfer){rank, (char *)all + rank * bytes, bytes};
     }
-    TRY(link_exchange(&link, sends, others, receives, others, error));
-    for (size_t rank = 0; rank < count; rank++)
+    return link_exchange(link, sends, others, receives, others, error);
+}
+
+static rank_link joining_link(const device_state *self) {
+    rank_link link = *self->link;
+    link.seconds *= joining_patience;
+    return link;
+}
+
+/* All-gathers the handshakes, and leaves in `able` whether every rank is. */
+static berth_status shake_hands(device_state *self, handshake *all, bool *able,
+                                berth_error *error) {
+    rank_link link = joining_link(self);
+    all[link.table.rank].able = *able;
+    TRY(gpu_all_gather(self, &link, all, sizeof *all, error));
+    for (size_t rank = 0; rank < link.table.count; rank++)
         *able &= all[rank].able;
     return BERTH_OK;
 }
@@ -57,25 +67,26 @@ static void connect_all_pairs(device_state *self) {
         sends[others] = (berth_transfer){rank, room, 64};
         receives[others++] = (berth_transfer){rank, room + 64 * (rank + 1), 64};
     }
-    network_exchange(self->network, self->main.handle, sends, others, receives, others);
-    network_wait(self->network, self->main.handle, self->link->seconds * joining_patience);
+    rank_link link = joining_link(self);
+    network_exchange(self->network, main_stream(self)->handle, sends, others, receives, others);
+    network_wait(self->network, self->main.handle, NULL, &link);
 }
 
 /* All ranks agree after each stage, since one that went on alone would wait for ever. */
-static berth_status join_network(device_state *self, handshake *all, bool *able,
-                                 berth_error *error) {
+static berth_status join_network(device_state *self, handshake *all, gpu_network **network,
+                                 bool *able, berth_error *error) {
     size_t own = self->link->table.rank, count = self->link->table.count;
     memcpy(all[own].identity, self->properties.identity, sizeof all->identity);
     TRY(shake_hands(self, all, able, error));
     *able = !any_share_a_gpu(all, count);
     if (!*able)
         return BERTH_OK;
-    self->network = network_load(self->card);
-    *able = self->network && (own > 0 || network_make_key(self->network, &all[0].key));
+    *network = network_load(self->card);
+    *able = *network && (own > 0 || network_make_key(*network, &all[0].key));
     TRY(shake_hands(self, all, able, error));
     if (!*able)
         return BERTH_OK;
-    *able = network_join(self->network, &all[0].key, own, count);
+    *able = network_join(*network, &all[0].key, own, count);
     return shake_hands(self, all, able, error);
 }
 
@@ -89,8 +100,8 @@ berth_status gpu_exchange_create(device_state *self, berth_error *error) {
 }
 
 void gpu_exchange_destroy(device_state *self) {
-    main_drain(self);
-    network_close(self->network);
+    main_shut_down(self);
+    vendor_destroy_stream(self->card, self->side);
     vendor_free_host(self->card, self->exchange_buffer);
     free(self->pieces);
 }
@@ -99,14 +110,16 @@ berth_status gpu_connect(backend *self, berth_error *error) {
     device_state *state = self->state;
     handshake *all = memset(state->exchange_buffer, 0, state->link->table.count * sizeof *all);
     bool able = true;
-    TRY(join_network(state, all, &able, error));
-    if (able) {
-        self->transport = "nccl";
-        connect_all_pairs(state);
-    } else {
-        network_close(state->network);
-        state->network = NULL;
+    gpu_network *network = NULL;
+    berth_status status = join_network(state, all, &network, &able, error);
+    if (status != BERTH_OK || !able) {
+        network_close(network);
+        return status;
     }
+    self->transport = "nccl";
+    state->network = network;
+    state->side = vendor_create_stream(state->card);
+    connect_all_pairs(state);
     return BERTH_OK;
 }
 
@@ -167,10 +180,7 @@ berth_status gpu_exchange(const backend *self, const rank_link *link, const bert
     device_state *state = self->state;
     if (!state->network || state->saved)
         return exchange_by_host(self, sends, send_count, receives, receive_count, error);
-    if (send_count + receive_count > 0) {
-        network_exchange(state->network, main_stream(state)->handle, sends, send_count, receives,
-                         receive_count);
-        state->networking = true;
-    }
+    network_exchange(state->network, main_stream(state)->handle, sends, send_count, receives,
+                     receive_count);
     return vendor_health(state->card, error);
 }

@@ -74,13 +74,43 @@ staged_stream *main_stream(device_state *self) {
     return &self->main;
 }
 
-static void drain_locked(device_state *self) {
-    if (self->networking)
-        network_wait(self->network, self->main.handle, self->link->seconds);
-    else if (self->busy)
+/* In this order, since NCCL's abort waits until the graphs that captured its transfers are gone. */
+static void shut_down_locked(device_state *self) {
+    for (size_t bucket = 0; bucket < MOST_BUCKETS; bucket++) {
+        vendor_destroy_graph(self->card, self->graphs[bucket]);
+        self->graphs[bucket] = NULL;
+    }
+    network_close(self->network);
+    self->network = NULL;
+    if (self->side)
+        vendor_wait(self->card, self->side);
+}
+
+/* For the event, or without one for the whole main stream. With a network, what is queued may be
+ * waiting for a rank that is lost. */
+static void await_locked(device_state *self, gpu_event *event) {
+    if (self->network && network_wait(self->network, self->main.handle, event, self->link))
+        return;
+    if (self->network)
+        shut_down_locked(self);
+    if (event)
+        vendor_await_event(self->card, event);
+    else
         stream_wait(&self->main);
-    self->busy = self->networking = false;
+}
+
+static void drain_locked(device_state *self) {
+    if (self->busy)
+        await_locked(self, NULL);
+    self->busy = false;
     self->uploaded = 0;
+}
+
+void main_shut_down(device_state *self) {
+    pthread_mutex_lock(&self->lock);
+    shut_down_locked(self);
+    drain_locked(self);
+    pthread_mutex_unlock(&self->lock);
 }
 
 void main_drain(device_state *self) {
@@ -94,7 +124,7 @@ void main_catch_up(device_state *self, gpu_graph *behind) {
     if (behind) {
         vendor_record_event(self->card, self->main.handle, self->event);
         vendor_run_graph(self->card, self->main.handle, behind);
-        vendor_await_event(self->card, self->event);
+        await_locked(self, self->event);
         self->busy = true;
         self->uploaded = 0;
     }
@@ -103,6 +133,14 @@ void main_catch_up(device_state *self, gpu_graph *behind) {
     if (!behind || vendor_health(self->card, NULL) != BERTH_OK)
         drain_locked(self);
     pthread_mutex_unlock(&self->lock);
+}
+
+void main_join_side(device_state *self) {
+    gpu_stream *both[] = {main_stream(self)->handle, self->side};
+    for (size_t i = 0; i < 2; i++) {
+        vendor_record_event(self->card, both[i], self->event);
+        vendor_follow(self->card, both[1 - i], self->event);
+    }
 }
 
 berth_status gpu_health(const backend *self, berth_error *error) {

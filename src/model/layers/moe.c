@@ -164,6 +164,11 @@ static void read_moe(config_reader *reader, const void *its_rules, void *config)
 
 /* ---- Operations ---------------------------------------------------------------------------- */
 
+/* With several ranks, an accelerator does the all-to-all by itself, in room of its own. */
+static bool device_dispatches(const graph_builder *graph) {
+    return graph->memory.weights->ranks > 1 && has_own_memory(graph->memory.device);
+}
+
 /* In the worst case every rank's choices come to one. Room for that would grow with the ranks, so
  * there is room for a good deal more than an even share, and the rest waits for another round. */
 static size_t room_for_incoming_rows(size_t ranks, size_t choices) {
@@ -175,6 +180,8 @@ static dispatch_layout lay_out_dispatch(graph_builder *graph, const moe_config *
     size_t ranks = graph->memory.weights->ranks;
     size_t choices = graph->memory.limits->rows * self->router.per_token;
     dispatch_layout at = {.choices = builder_carve(graph, choices * sizeof(expert_choice))};
+    if (device_dispatches(graph))
+        return at;
     if (ranks > 1) {
         at.incoming_rows = room_for_incoming_rows(ranks, choices);
         at.rows = choices + at.incoming_rows;
@@ -225,8 +232,9 @@ static void build_router(graph_builder *graph, const moe_config *self, combine_o
 static experts_op prepare_experts(graph_builder *graph, const moe_config *self,
                                   const combine_op *combine) {
     const layout *weights = graph->memory.weights;
-    size_t rows =
-        graph->memory.limits->rows * combine->per_token + graph->scratch.dispatch.incoming_rows;
+    size_t rows = device_dispatches(graph) ? 0
+                                           : graph->memory.limits->rows * combine->per_token +
+                                                 graph->scratch.dispatch.incoming_rows;
     activations input = graph->hidden;
     rms_norm norm = builder_norm(graph, MOE_NORM);
     if (self->latent) {
@@ -274,21 +282,30 @@ static activations build_shared_inner(graph_builder *graph, const moe_config *se
                : builder_relu2(graph, norm, up);
 }
 
-static void build_combine(graph_builder *graph, const moe_config *self, combine_op combine) {
+/* `experts` have been listed already, unless the device dispatches. */
+static void add_combine(graph_builder *graph, const experts_op *experts, combine_op combine) {
+    dispatch_op both = {*experts, combine, graph->memory.rank, graph->memory.weights->ranks};
+    builder_add(graph, device_dispatches(graph) ? (op){.kind = OP_DISPATCH, .dispatch = both}
+                                                : (op){.kind = OP_COMBINE, .combine = combine});
+}
+
+static void build_combine(graph_builder *graph, const moe_config *self, const experts_op *experts,
+                          combine_op combine) {
     if (self->shared_width > 0) {
         activations inner = build_shared_inner(graph, self);
         combine.shared = builder_project(graph, inner, (rms_norm){0},
                                          builder_matrix(graph, MOE_SHARED_DOWN, NO_TENSOR));
     }
-    builder_add(graph, (op){.kind = OP_COMBINE, .combine = combine});
+    add_combine(graph, experts, combine);
 }
 
 /* The shared expert, which has no gate here, works on the hidden state, and not on latent rows. */
-static void build_latent_combine(graph_builder *graph, const moe_config *self, combine_op combine) {
+static void build_latent_combine(graph_builder *graph, const moe_config *self,
+                                 const experts_op *experts, combine_op combine) {
     combine.hidden = builder_rows(graph, self->latent);
     combine.overwrites = true;
     combine.scale = 1;
-    builder_add(graph, (op){.kind = OP_COMBINE, .combine = combine});
+    add_combine(graph, experts, combine);
     if (self->shared_width > 0)
         builder_add_residual(graph, builder_matrix(graph, MOE_SHARED_DOWN, NO_TENSOR),
                              build_shared_inner(graph, self));
@@ -309,9 +326,9 @@ static void build_moe(graph_builder *graph, const void *config) {
     experts_op experts = prepare_experts(graph, self, &combine);
     if (graph->scratch.dispatch.rows > 0)
         build_expert_parallel(graph, experts, &combine);
-    else
+    else if (!device_dispatches(graph))
         builder_add(graph, (op){.kind = OP_EXPERTS, .experts = experts});
-    (self->latent ? build_latent_combine : build_combine)(graph, self, combine);
+    (self->latent ? build_latent_combine : build_combine)(graph, self, &experts, combine);
 }
 
 const layer_part moe_part = {.block = BLOCK_EXPERTS,

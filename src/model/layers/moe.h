@@ -7,8 +7,9 @@
 
 extern const layer_part moe_part;
 
-/* With expert parallelism, each layer that has experts ends three segments of the graph. The host
- * counts the router's choices after the first, and does an all-to-all after each of the others. */
+/* With expert parallelism on the CPU, each layer that has experts ends three segments of the graph.
+ * The host counts the router's choices after the first, and does an all-to-all after each of the
+ * others. */
 enum { SEGMENT_ROUTE, SEGMENT_PERMUTE, SEGMENT_EXPERTS, SEGMENTS_IN_A_LAYER };
 
 /* Which layers have experts. */

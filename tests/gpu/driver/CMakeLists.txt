@@ -8,7 +8,7 @@ function(add_stand_in name version)
   target_link_options(fake_${name} PRIVATE LINKER:-Bsymbolic,--no-undefined)
 endfunction()
 
-add_stand_in(cuda 1 cards.c devices.c memory.c modules.c streams.c)
+add_stand_in(cuda 1 cards.c devices.c events.c graphs.c memory.c modules.c streams.c)
 target_link_libraries(fake_cuda PRIVATE ptx Threads::Threads)
 target_include_directories(fake_cuda PUBLIC .)
 target_compile_definitions(fake_cuda PRIVATE GPU_BUILD="${GPU_BUILD}")

@@ -61,10 +61,15 @@ void free_object(void *object) {
     free(object);
 }
 
+bool network_is_down(void) {
+    return trouble == TROUBLE_NETWORK_DOWN;
+}
+
 CUresult enter_call(const char *name, bool takes_memory) {
     lock();
     counts.calls++;
-    if (trouble == TROUBLE_NONE || (trouble == TROUBLE_NO_MEMORY && !takes_memory) ||
+    if (trouble == TROUBLE_NONE || network_is_down() ||
+        (trouble == TROUBLE_NO_MEMORY && !takes_memory) ||
         (troubled_call && strcmp(name, troubled_call) != 0))
         return CUDA_SUCCESS;
     if (calls_spared > 0) {

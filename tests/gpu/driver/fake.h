@@ -32,8 +32,9 @@ typedef struct fake_counts {
     /* Calls that start threads with signals unblocked, so that those would take the program's
      * signals. */
     size_t unmasked_thread_starts;
-    size_t graph_runs_ahead; /* queued while another had yet to run */
-    size_t modules_compiled; /* from PTX, for lack of machine code that suits the card */
+    size_t graph_runs_ahead;          /* queued while another had yet to run */
+    size_t modules_compiled;          /* from PTX, for lack of machine code that suits the card */
+    size_t launches_beside_transfers; /* that need not wait for a transfer on another stream */
 } fake_counts;
 
 typedef enum fake_trouble {
@@ -42,7 +43,8 @@ typedef enum fake_trouble {
     TROUBLE_OLD_COMPILER, /* one call, as when the PTX is of a later minor version than the driver
                            */
     TROUBLE_ONCE,         /* one call */
-    TROUBLE_FOR_GOOD      /* one call and all after it, as after a fault in a kernel */
+    TROUBLE_FOR_GOOD,     /* one call and all after it, as after a fault in a kernel */
+    TROUBLE_NETWORK_DOWN  /* no call, but no transfer between ranks ends */
 } fake_trouble;
 
 void fake_set_machine(const fake_machine *machine);

@@ -22,6 +22,7 @@ typedef struct range {
     size_t bytes;
     allocation *memory; /* of a mapping */
     bool accessible;
+    int registrations;
     CUstream filling; /* of a tensor */
     struct range *next;
 } range;
@@ -88,6 +89,12 @@ bool find_buffer(uintptr_t address, ptx_range *buffer) {
     if (found)
         *buffer = (ptx_range){(uintptr_t)found->start, (uintptr_t)found->start + found->bytes};
     return found;
+}
+
+void register_mapping(const void *address, int change) {
+    range *mapping = overlapping(mappings, address, 1);
+    require(mapping, "only mapped memory is registered");
+    mapping->registrations += change;
 }
 
 void open_device_memory(bool open) {
@@ -209,6 +216,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
     CUresult fate = enter(false);
     range gone = take_out(&mappings, as_pointer(address), "only a mapping is unmapped");
     require(gone.bytes == bytes, "a mapping is unmapped whole");
+    require(gone.registrations == 0, "memory stays mapped while a graph's transfers hold it");
     madvise(gone.start, bytes, MADV_DONTNEED);
     let_go(gone.memory);
     return leave(fate);

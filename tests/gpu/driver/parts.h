@@ -35,6 +35,8 @@ int gpu_of_context(CUcontext context);
 /* For a call that would start threads, which inherit the caller's mask of signals. */
 void note_threads(void);
 
+bool network_is_down(void);
+
 /* Every call that can fail starts with `enter`, which locks, and says whether it is to fail. */
 #define enter(takes_memory) enter_call(__func__, takes_memory)
 CUresult enter_call(const char *name, bool takes_memory);
@@ -65,6 +67,9 @@ place place_of(const void *address, size_t bytes);
 int gpu_of(const void *address);
 void open_device_memory(bool open);
 ptx_find_buffer find_buffer;
+/* Counts the registrations of the mapping at `address`. While there are any, it can't be unmapped.
+ */
+void register_mapping(const void *address, int change);
 
 /* ---- modules.c ---- */
 
@@ -84,5 +89,17 @@ void queue_callback(CUstream stream, bool (*advance)(void *context, bool dropped
 
 void queue_copy(CUstream stream, void *to, const void *from, size_t bytes);
 void finish_gpu(int gpu);
+
+/* ---- graphs.c ---- */
+
+/* Another library's part of a graph. It is destroyed with the last graph that holds it. */
+typedef struct graph_node {
+    void (*launch)(struct graph_node *self, CUstream stream);
+    void (*destroy)(struct graph_node *self);
+    size_t holders;
+} graph_node;
+
+bool is_capturing(CUstream stream);
+void capture_node(CUstream stream, graph_node *node);
 
 #endif

@@ -1,59 +1,13 @@
-/* Streams, and the copies, kernels and graphs that wait in them. */
-#include <fcntl.h>
+/* Streams, and the copies and kernels that wait in them. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/clock.h"
-#include "parts.h"
-
-typedef enum task_kind { COPY, FILL, KERNEL, GRAPH, EVENT, CALLBACK } task_kind;
-
-typedef struct task {
-    task_kind kind;
-    void *to; /* or an event, or a callback's context */
-    const void *from;
-    size_t bytes; /* or of a kernel's argument */
-    int value;
-    ptx_launch launch;
-    CUgraphExec graph;
-    bool (*advance)(void *context, bool dropped);
-    struct task *next;
-    _Alignas(16) char argument[];
-} task;
-
-typedef struct task_list {
-    task *first, **end;
-} task_list;
-
-struct CUgraph_st {
-    task_list kernels;
-};
-
-struct CUgraphExec_st {
-    int gpu;
-    task_list kernels;
-    size_t queued;
-};
-
-struct CUstream_st {
-    int gpu;
-    task_list waiting;
-    size_t callbacks;
-    CUgraph capturing;
-    CUstream next;
-};
-
-struct CUevent_st {
-    CUstream queued_in; /* or NULL, once it has been passed */
-    bool keeps_time;
-    double passed; /* by the host's clock */
-};
+#include "streams.h"
 
 static CUstream streams;
 
-static task *append(task_list *list, task added) {
+void append(task_list *list, task added) {
     task *made = malloc(sizeof *made + (added.kind == KERNEL ? added.bytes : 0));
     require(made, "the host has memory");
     *made = added;
@@ -62,21 +16,26 @@ static task *append(task_list *list, task added) {
         made->launch.arguments = memcpy(made->argument, added.launch.arguments, added.bytes);
     *(list->first ? list->end : &list->first) = made;
     list->end = &made->next;
-    return made;
 }
 
-static void remove_first(task_list *list) {
+void remove_first(task_list *list) {
     task *gone = list->first;
     list->first = gone->next;
     free(gone);
 }
 
-static void queue(CUstream stream, task added) {
-    require(!stream->capturing || added.kind == KERNEL, "a graph holds only kernels");
-    append(stream->capturing ? &stream->capturing->kernels : &stream->waiting, added);
+void queue(CUstream stream, task added) {
+    bool is_kernel = added.kind == KERNEL;
+    require(!stream->capturing || is_kernel || added.kind == NODE,
+            "a graph holds only kernels, and NCCL's transfers");
+    require(!is_kernel || !added.launch.is_early || !stream->follows_transfer,
+            "an early launch follows a kernel, and not a transfer");
+    stream->follows_transfer = added.kind == NODE || added.kind == CALLBACK || added.kind == WAIT;
+    append(stream->capturing ? &stream->capturing->nodes : &stream->waiting, added);
+    stream->queued += !stream->capturing;
 }
 
-static void require_own(CUstream stream) {
+void require_own(CUstream stream) {
     require(stream && stream->gpu == current_gpu(), "a stream is used in its own context");
 }
 
@@ -95,44 +54,56 @@ static void run(const task *work) {
         memset(work->to, work->value, work->bytes);
     } else if (work->kind == KERNEL) {
         run_kernel(&work->launch);
-    } else {
-        for (const task *each = work->graph->kernels.first; each; each = each->next)
-            run_kernel(&each->launch);
     }
 }
 
-/* Gets as far as it can, or just past `goal`. A stream that has failed drops its work. */
-static void advance(CUstream stream, bool dropped, CUevent goal) {
-    for (task *work; (work = stream->waiting.first) && (!goal || goal->queued_in);
-         remove_first(&stream->waiting)) {
-        if (work->kind == EVENT) {
-            ((CUevent)work->to)->queued_in = NULL;
-            ((CUevent)work->to)->passed = clock_seconds();
-        } else if (work->kind == CALLBACK) {
-            if (!work->advance(work->to, dropped))
-                return;
-            stream->callbacks--;
-            free(work->to);
-        } else if (!dropped) {
-            run(work);
-        }
-        if (work->kind == GRAPH)
-            work->graph->queued--;
+static bool advance(CUstream stream, bool dropped, size_t goal);
+
+/* Gives false if it must wait for another stream. */
+/* NOLINTNEXTLINE(misc-no-recursion) */
+static bool try_task(CUstream stream, task *work, bool dropped) {
+    if (work->kind == WAIT)
+        return advance(work->to, dropped, work->bytes);
+    if (work->kind == CALLBACK) {
+        if (!work->advance(work->to, dropped))
+            return false;
+        stream->callbacks--;
+        free(work->to);
+    } else if (work->kind == EVENT) {
+        ((CUevent)work->to)->records--;
+        ((CUevent)work->to)->passed = clock_seconds();
+    } else if (!dropped) {
+        run(work);
     }
+    return true;
 }
 
-/* Says whether it is done. Streams that it may be waiting for go on meanwhile. */
-static bool try_to_finish(CUstream stream, bool dropped) {
-    require(!stream->capturing, "nobody waits for a stream that is being captured");
-    if (!stream->waiting.first)
+/* Says whether it has done its first `goal` tasks. A stream that has failed drops its work. */
+/* NOLINTNEXTLINE(misc-no-recursion) */
+static bool advance(CUstream stream, bool dropped, size_t goal) {
+    for (; stream->done < goal; stream->done++) {
+        if (!try_task(stream, stream->waiting.first, dropped))
+            return false;
+        remove_first(&stream->waiting);
+    }
+    return true;
+}
+
+bool try_to_reach(CUstream stream, bool dropped, size_t goal) {
+    if (stream->done >= goal)
         return true;
     open_device_memory(true);
-    advance(stream, dropped, NULL);
-    for (CUstream other = streams; other && stream->waiting.first; other = other->next)
-        if (other->callbacks > 0)
-            advance(other, false, NULL);
+    bool reached = advance(stream, dropped, goal);
+    for (CUstream other = streams; other && !reached; other = other->next)
+        if (other != stream && other->callbacks > 0)
+            advance(other, false, other->queued);
     open_device_memory(false);
-    return !stream->waiting.first;
+    return reached;
+}
+
+static bool try_to_finish(CUstream stream, bool dropped) {
+    require(!stream->capturing, "nobody waits for a stream that is being captured");
+    return try_to_reach(stream, dropped, stream->queued);
 }
 
 static void finish(CUstream stream, bool dropped) {
@@ -149,6 +120,7 @@ void queue_callback(CUstream stream, bool (*step)(void *context, bool dropped), 
     require_own(stream);
     queue(stream, (task){.kind = CALLBACK, .to = context, .advance = step});
     stream->callbacks++;
+    stream->last_callback = stream->queued;
 }
 
 void queue_copy(CUstream stream, void *to, const void *from, size_t bytes) {
@@ -171,6 +143,8 @@ CUresult cuStreamDestroy(CUstream stream) {
     while (*link != stream)
         link = &(*link)->next;
     *link = stream->next;
+    for (CUstream other = streams; other; other = other->next)
+        other->followed = other->followed == stream ? NULL : other->followed;
     free_object(stream);
     return leave(fate);
 }
@@ -186,70 +160,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamQuery(CUstream stream) {
     ENTER_OR_FAIL(false);
     require_own(stream);
-    return leave(try_to_finish(stream, false) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
-}
-
-CUresult cuEventCreate(CUevent *event, unsigned flags) {
-    ENTER_OR_FAIL(false);
-    require(flags == CU_EVENT_DEFAULT || flags == CU_EVENT_DISABLE_TIMING, "an event is plain");
-    *event = make_object(sizeof **event);
-    (*event)->keeps_time = flags == CU_EVENT_DEFAULT;
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuEventDestroy(CUevent event) {
-    CUresult fate = enter(false);
-    require(!event->queued_in, "an event is destroyed after it has been passed");
-    free_object(event);
-    return leave(fate);
-}
-
-CUresult cuEventRecord(CUevent event, CUstream stream) {
-    ENTER_OR_FAIL(false);
-    require_own(stream);
-    require(!event->queued_in, "an event is in one place at a time");
-    queue(stream, (task){.kind = EVENT, .to = event});
-    event->queued_in = stream;
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuEventSynchronize(CUevent event) {
-    CUresult fate = enter(false);
-    counts.waits++;
-    open_device_memory(true);
-    if (event->queued_in)
-        advance(event->queued_in, fate != CUDA_SUCCESS, event);
-    open_device_memory(false);
-    require(!event->queued_in, "nobody waits for an event behind another rank");
-    return leave(fate);
-}
-
-/* Another process's event is a shared-memory file, named by its handle. It has been passed if the
- * file is not empty. */
-CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle) {
-    ENTER_OR_FAIL(false);
-    handle.reserved[sizeof handle.reserved - 1] = '\0';
-    int file = current_gpu() >= 0 ? shm_open(handle.reserved, O_RDONLY, 0) : -1;
-    if (file < 0)
-        return leave(CUDA_ERROR_INVALID_HANDLE);
-    *event = make_object(sizeof **event);
-    (*event)->passed = lseek(file, 0, SEEK_END) > 0 ? clock_seconds() : 0;
-    close(file);
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuEventQuery(CUevent event) {
-    ENTER_OR_FAIL(false);
-    return leave(event->passed > 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY);
-}
-
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
-    ENTER_OR_FAIL(false);
-    require(start->keeps_time && end->keeps_time && start->passed > 0 && end->passed > 0 &&
-                !start->queued_in && !end->queued_in,
-            "only events that keep time, and have been passed, are compared");
-    *milliseconds = (float)((end->passed - start->passed) * 1000);
-    return leave(CUDA_SUCCESS);
+    return leave(end_of_poll(try_to_finish(stream, false)));
 }
 
 static void require_reach(CUdeviceptr to, CUdeviceptr from) {
@@ -309,6 +220,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void
     require(shape->numAttrs == 0 || model->capability >= 90, "an early launch needs sm_90");
     require(parameters && !extra, "a kernel's one argument is given by its address");
     counts.early_launches += shape->numAttrs;
+    CUstream side = shape->hStream->followed;
+    counts.launches_beside_transfers += side && side->last_callback > shape->hStream->followed_to;
     queue(shape->hStream, (task){.kind = KERNEL,
                                  .bytes = ptx_argument_bytes(function->kernel),
                                  .launch = {.kernel = function->kernel,
@@ -319,75 +232,4 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void
                                             .is_early = shape->numAttrs > 0,
                                             .tensor_cores = model->tensor_cores}});
     return leave(CUDA_SUCCESS);
-}
-
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    ENTER_OR_FAIL(false);
-    require_own(stream);
-    require(!stream->capturing && mode != CU_STREAM_CAPTURE_MODE_GLOBAL,
-            "a capture is the stream's only one, and forbids other threads nothing");
-    stream->capturing = make_object(sizeof *stream->capturing);
-    return leave(CUDA_SUCCESS);
-}
-
-static void free_graph(void *graph, task_list *kernels) {
-    while (kernels->first)
-        remove_first(kernels);
-    free_object(graph);
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
-    CUresult fate = enter(false);
-    if (!stream->capturing)
-        return leave(CUDA_ERROR_ILLEGAL_STATE);
-    *graph = fate == CUDA_SUCCESS ? stream->capturing : NULL;
-    if (!*graph)
-        free_graph(stream->capturing, &stream->capturing->kernels);
-    stream->capturing = NULL;
-    return leave(fate);
-}
-
-CUresult cuGraphInstantiate(CUgraphExec *made, CUgraph graph, unsigned long long flags) {
-    ENTER_OR_FAIL(false);
-    require(graph && flags == 0, "a graph is instantiated plainly");
-    *made = make_object(sizeof **made);
-    (*made)->gpu = current_gpu();
-    for (const task *each = graph->kernels.first; each; each = each->next)
-        append(&(*made)->kernels, *each);
-    counts.graphs_made++;
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-    CUresult fate = enter(false);
-    free_graph(graph, &graph->kernels);
-    return leave(fate);
-}
-
-CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
-    ENTER_OR_FAIL(false);
-    require_own(stream);
-    require(graph->gpu == stream->gpu, "a graph goes to its own GPU");
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
-    ENTER_OR_FAIL(false);
-    require_own(stream);
-    require(graph && graph->gpu == stream->gpu, "a graph runs on its own GPU");
-    const task *earlier = stream->waiting.first;
-    while (earlier && earlier->kind != GRAPH)
-        earlier = earlier->next;
-    counts.graph_runs_ahead += earlier != NULL;
-    queue(stream, (task){.kind = GRAPH, .graph = graph});
-    graph->queued++;
-    counts.graph_runs++;
-    return leave(CUDA_SUCCESS);
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec graph) {
-    CUresult fate = enter(false);
-    require(graph->queued == 0, "a graph is destroyed after it has run");
-    free_graph(graph, &graph->kernels);
-    return leave(fate);
 }

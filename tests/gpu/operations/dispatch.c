@@ -139,9 +139,11 @@ static void start_rank(trial *self, rank_trial *rank, const dispatch_case *given
         .from_cpu = without_ranks(self, with_weights(job, parts, false, 0), rows, false),
         .from_one_card = without_ranks(self, with_weights(job, parts, true, 0), rows, true)};
     rank->source.workspace = zeros(self, gpu_graph_workspace_bytes(&rank->source));
-    graph_bytes bytes = lay_out_dispatch(&rank->step.dispatch, &rank->source, NULL, NULL).bytes;
-    rank->room = lay_out_dispatch(&rank->step.dispatch, &rank->source,
-                                  poisoned(self, bytes.workspace), poisoned(self, bytes.lasting));
+    graph_bytes bytes =
+        lay_out_dispatch_room(&rank->step.dispatch, &rank->source, NULL, NULL).bytes;
+    rank->room =
+        lay_out_dispatch_room(&rank->step.dispatch, &rank->source, poisoned(self, bytes.workspace),
+                              poisoned(self, bytes.lasting));
     rank->room.expert_rows = zeros(self, sizeof *rank->room.expert_rows);
 }
 

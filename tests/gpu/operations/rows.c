@@ -1,4 +1,4 @@
-/* Embed, route, deal and combine. Each has one kernel, which takes a row at a time. */
+/* Embed, route and combine. Each has one kernel, which takes a row at a time. */
 #include "trial.h"
 
 enum { ROWS = 11, BUCKET = 16 };
@@ -96,19 +96,12 @@ static void try_route(trial *self, router_config router, bool mapped) {
            "NaN is recorded as a route");
 }
 
-static void try_permute_and_combine(trial *self, size_t width, size_t per_token, bool has_extras) {
-    begin(self, ROWS, "deal and combine, %zu of %zu", per_token, width);
+static void try_combine(trial *self, size_t width, size_t per_token, bool has_extras) {
+    begin(self, ROWS, "combine, %zu of %zu", per_token, width);
     size_t count = ROWS * per_token;
     const uint32_t *places = random_order(self, count);
     activations hidden = random_rows(self, ROWS + 1, width, BERTH_FLOAT32);
     op steps[2];
-    for (size_t side = 0; side < 2; side++)
-        steps[side] =
-            (op){.kind = OP_PERMUTE,
-                 .permute = {hidden, blank_rows(self, count, width), places, per_token, width}};
-    run_both(self, steps[0], steps[1]);
-    expect_same(self, steps[1].permute.output, steps[0].permute.output, count, width, "dealt rows");
-
     expert_choice *choices = zeros(self, count * sizeof *choices);
     for (size_t i = 0; i < count; i++)
         choices[i].weight = random_value(self, BERTH_FLOAT32);
@@ -143,7 +136,7 @@ void try_rows(trial *self) {
     try_route(self, (router_config){256, 8, true, true, 8, 4, 2.5F}, true);
     try_route(self, (router_config){160, 40, false, true, 1, 1, 1.8F}, false);
     try_route(self, (router_config){64, 2, true, true, MAX_EXPERT_GROUPS, 1, 1}, true);
-    try_permute_and_combine(self, 2048, 8, false);
-    try_permute_and_combine(self, 1030, 11, true);
-    try_permute_and_combine(self, 7, 1, true);
+    try_combine(self, 2048, 8, false);
+    try_combine(self, 1030, 11, true);
+    try_combine(self, 7, 1, true);
 }

@@ -156,7 +156,6 @@ static graph_source source_of(const trial *self, const segment *only, size_t row
                           .segment_count = 1,
                           .input = self->input,
                           .max_rows = rows,
-                          .max_dispatch_rows = rows,
                           .max_logits_rows = rows,
                           .max_positions = MOST_POSITIONS};
 }
@@ -164,7 +163,7 @@ static graph_source source_of(const trial *self, const segment *only, size_t row
 void run_on_cpu(trial *self, const op *ops, size_t count) {
     batch_counts counts = *self->input.counts;
     segment only = {ops, count};
-    graph_source source = source_of(self, &only, size_max(counts.rows, counts.dispatched));
+    graph_source source = source_of(self, &only, counts.rows);
     forward_graph *captured = NULL;
     berth_error error;
     if (!expect(self,

@@ -1,5 +1,6 @@
-/* Passes bytes round a ring of all the GPUs that there are, by NCCL. One GPU sends
- * to itself, so this runs where an engine of two ranks would not use NCCL at all. */
+/* Passes bytes round a ring of all the GPUs that there are, by NCCL: at once, and from a CUDA
+ * graph. One GPU sends to itself, so this runs where an engine of two ranks would not use NCCL at
+ * all. */
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,20 +21,30 @@ typedef struct member {
     berth_error error;
 } member;
 
-static void pass_round(member *self, char *memory, uint64_t *host) {
+static void pass_round(member *self, char *memory, uint64_t *host, bool is_captured) {
     size_t bytes = WORDS * sizeof *host, before = (self->rank + self->count - 1) % self->count;
     for (size_t i = 0; i < WORDS; i++)
-        host[i] = random_at(self->rank, i);
+        host[i] = random_at(self->rank, i + is_captured);
     gpu_stream *stream = vendor_create_stream(self->card);
     vendor_copy(self->card, stream, memory, host, bytes);
+    if (is_captured)
+        vendor_begin_graph(self->card, stream);
     network_exchange(self->network, stream,
                      &(berth_transfer){(self->rank + 1) % self->count, memory, bytes}, 1,
                      &(berth_transfer){before, memory + bytes, bytes}, 1);
+    if (is_captured) { /* destroyed while it is queued, as when an engine gives up on a rank */
+        gpu_graph *graph = vendor_end_graph(self->card, stream);
+        vendor_run_graph(self->card, stream, graph);
+        vendor_destroy_graph(self->card, graph);
+    }
     vendor_copy(self->card, stream, host + WORDS, memory + bytes, bytes);
-    network_wait(self->network, stream, 60);
+    if (!network_wait(self->network, stream, NULL, &(rank_link){.seconds = 60})) {
+        network_close(self->network);
+        self->network = NULL;
+    }
     vendor_destroy_stream(self->card, stream);
     for (size_t i = 0; i < WORDS && vendor_health(self->card, &self->error) == BERTH_OK; i++)
-        if (host[WORDS + i] != random_at(before, i)) {
+        if (host[WORDS + i] != random_at(before, i + is_captured)) {
             error_set(&self->error, BERTH_CONFLICT, "word %zu came wrong", i);
             return;
         }
@@ -46,7 +57,8 @@ static void *take_part(void *argument) {
          *host = vendor_allocate_host(self->card, bytes);
     bool mapped = memory && vendor_map(self->card, memory, bytes);
     if (network_join(self->network, self->key, self->rank, self->count) && mapped && host)
-        pass_round(self, memory, (uint64_t *)host);
+        for (int is_captured = 0; is_captured < 2 && self->network; is_captured++)
+            pass_round(self, memory, (uint64_t *)host, is_captured);
     else
         error_set(&self->error, BERTH_UNSUPPORTED, "it has no memory, or can't join the others");
     if (mapped)

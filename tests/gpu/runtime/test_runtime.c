@@ -7,12 +7,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
 #include "fake.h"
 
-enum { EXPERTS = 4, VOCABULARY = 600, TOKENS = 2 };
+enum { EXPERTS = 4, VOCABULARY = 600, TOKENS = 2, LONG_PROMPT = 65 };
 
 static char folder[] = "/tmp/berth-gpu-XXXXXX", config_path[PATH_MAX];
 static berth_options options;
@@ -92,9 +93,9 @@ static berth_engine *open_engine(void) {
     return engine;
 }
 
-static void start_ranks(size_t gpus) {
+static void start_ranks(size_t ranks, size_t gpus) {
     set_machine(gpus, NULL, 0);
-    options.tensor_parallel_size = 2;
+    options.tensor_parallel_size = ranks;
 }
 
 /* Every test, and every round of some, must leave the driver with nothing, and signals to the
@@ -283,7 +284,7 @@ static void a_start_without_memory_says_so(void **state) {
 static void a_wake_without_memory_keeps_the_weights_on_the_host(void **state) {
     for (size_t ranks = 1; ranks <= 2; ranks++) {
         if (ranks > 1)
-            start_ranks(2);
+            start_ranks(2, 2);
         berth_engine *engine = open_engine();
         assert_int_equal(berth_sleep(engine, 1, BERTH_DRAIN, NULL), BERTH_OK);
         size_t objects = counted().objects, refusals = 0;
@@ -310,7 +311,7 @@ static void ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way(void **s
                  {2, "ncclGetUniqueId", "exchange"},
                  {2, "ncclCommInitRank", "exchange"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        start_ranks(cases[i].gpus);
+        start_ranks(2, cases[i].gpus);
         fake_set_trouble(cases[i].failing ? TROUBLE_ONCE : TROUBLE_NONE, cases[i].failing, 0);
         berth_engine *engine = open_engine();
         assert_string_equal(info_of(engine).transport, cases[i].transport);
@@ -319,22 +320,101 @@ static void ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way(void **s
         assert_int_equal(rotate_experts(engine, 2), BERTH_OK);
         assert_int_equal(counted().bytes_by_network - before.bytes_by_network,
                          i == 0 ? EXPERTS * info_of(engine).expert_bytes : 0);
-        assert_int_equal(counted().bytes_to_host == before.bytes_to_host, i == 0);
+        assert_int_equal(
+            counted().bytes_to_host - before.bytes_to_host < info_of(engine).expert_bytes, i == 0);
         assert_int_equal(live(engine), BERTH_OK);
         berth_close(engine);
         assert_int_equal(reset(state), 0);
     }
 }
 
-static void a_rank_whose_transfer_fails_holds_up_the_other_only_so_long(void **state) {
-    static const char *const calls[] = {"ncclSend", "ncclGroupEnd", "cuGraphLaunch"};
-    for (size_t i = 0; i < COUNT_OF(calls); i++) {
-        start_ranks(2);
-        options.rank_timeout_seconds = 0.3;
+/* The engine also reads the experts' load, at most once a second and when it falls idle. Each time,
+ * a rank may wait for its step and for the copy. */
+static void a_step_on_four_ranks_is_one_graph_and_one_wait_on_each(void **state) {
+    (void)state;
+    enum { RANKS = 4, STEPS = 28 };
+    start_ranks(RANKS, RANKS);
+    berth_engine *engine = open_engine();
+    fake_counts before = counted();
+    double start = clock_seconds();
+    assert_int_equal(generate(engine, STEPS, false, &(float){0}), BERTH_OK);
+    fake_counts after = counted();
+    size_t reads_of_load = 2 + (size_t)(clock_seconds() - start);
+    assert_int_equal(after.graph_runs - before.graph_runs, RANKS * STEPS);
+    assert_in_range(after.waits - before.waits, RANKS * (STEPS - 1),
+                    RANKS * (STEPS + 2 * reads_of_load));
+    assert_true(after.graph_runs_ahead > before.graph_runs_ahead);
+    assert_int_equal(answer(engine), BERTH_OK);
+    berth_close(engine);
+}
+
+static void a_lost_rank_ends_the_engine_at_once_and_leaves_nothing_behind(void **state) {
+    static const struct {
+        const char *call;
+        size_t spared;
+    } faults[] = {{"cuGraphLaunch", 0}, {"cuGraphLaunch", 3}, {"cuEventQuery", 0},
+                  {"cuEventRecord", 1}, {"cuStreamQuery", 0}, {"cuLaunchKernelEx", 0},
+                  {"cuMemcpyAsync", 9}};
+    for (size_t i = 0; i < COUNT_OF(faults); i++) {
+        start_ranks(2, 2);
+        options.rank_timeout_seconds = 3600;
         berth_engine *engine = open_engine();
-        fake_set_trouble(TROUBLE_ONCE, calls[i], 0);
+        fake_set_trouble(TROUBLE_ONCE, faults[i].call, faults[i].spared);
         assert_int_equal(answer(engine), BERTH_RANK_LOST);
-        assert_int_equal(report_of(engine).state, BERTH_STATE_FAILED);
+        assert_int_equal(berth_wake(engine, 0, &error), BERTH_RANK_LOST);
+        assert_non_null(strstr(error.message, "a planned failure"));
+        berth_close(engine);
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+static void a_transfer_that_never_ends_holds_up_the_ranks_only_so_long(void **state) {
+    (void)state;
+    start_ranks(2, 2);
+    options.rank_timeout_seconds = 0.3;
+    berth_engine *engine = open_engine();
+    fake_set_trouble(TROUBLE_NETWORK_DOWN, NULL, 0);
+    assert_int_equal(answer(engine), BERTH_RANK_LOST);
+    assert_int_equal(report_of(engine).state, BERTH_STATE_FAILED);
+    berth_close(engine);
+}
+
+static void a_capture_that_fails_on_one_rank_fails_the_start(void **state) {
+    static const char *const calls[] = {"ncclSend", "ncclGroupEnd", "cuGraphUpload"};
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        start_ranks(2, 2);
+        fake_set_trouble(TROUBLE_ONCE, calls[i], 3);
+        berth_engine *engine = NULL;
+        assert_int_equal(berth_open(&options, &engine, &error), BERTH_RANK_LOST);
+        assert_non_null(strstr(error.message, "a planned failure"));
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+static berth_status prefill(berth_engine *engine) {
+    static const int32_t prompt[LONG_PROMPT];
+    berth_sampling rules = {.size = sizeof rules, .max_tokens = 1};
+    berth_request *request = NULL;
+    TRY(berth_submit(engine, prompt, LONG_PROMPT, &rules, &request, &error));
+    berth_reply reply = {.size = sizeof reply};
+    berth_request_wait(request, INFINITY);
+    berth_request_reply(request, &reply);
+    berth_request_close(request);
+    return reply.status;
+}
+
+/* The host sizes its messages, which go by a second stream. */
+static void so_does_one_that_is_lost_in_prefill(void **state) {
+    static const char *const calls[] = {"cuStreamQuery", "cuStreamWaitEvent", "ncclRecv",
+                                        "ncclGroupEnd"};
+    for (size_t i = 0; i < 2 * COUNT_OF(calls); i++) {
+        start_ranks(2, 2);
+        options.rank_timeout_seconds = 3600;
+        options.max_num_seqs = 1;
+        options.max_batch_tokens = options.max_total_tokens = 2 * (size_t)LONG_PROMPT;
+        berth_engine *engine = open_engine();
+        fake_set_trouble(TROUBLE_ONCE, calls[i / 2], i % 2);
+        assert_int_equal(prefill(engine), BERTH_RANK_LOST);
         berth_close(engine);
         assert_int_equal(reset(state), 0);
     }
@@ -354,7 +434,11 @@ int main(void) {
         TEST(a_start_without_memory_says_so),
         TEST(a_wake_without_memory_keeps_the_weights_on_the_host),
         TEST(ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way),
-        TEST(a_rank_whose_transfer_fails_holds_up_the_other_only_so_long),
+        TEST(a_step_on_four_ranks_is_one_graph_and_one_wait_on_each),
+        TEST(a_lost_rank_ends_the_engine_at_once_and_leaves_nothing_behind),
+        TEST(so_does_one_that_is_lost_in_prefill),
+        TEST(a_transfer_that_never_ends_holds_up_the_ranks_only_so_long),
+        TEST(a_capture_that_fails_on_one_rank_fails_the_start),
     };
     return cmocka_run_group_tests(tests, prepare, clean_up);
 }

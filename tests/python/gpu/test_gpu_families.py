@@ -178,12 +178,11 @@ def test_steps_that_start_ahead_equal_tokens_asked_for_one_at_a_time(models, on_
     assert report.preemptions > 0 and report.kv_tokens_used == 0
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_moe", 1), ("gpt_oss", 2)])
 @on_one_card("h100")
-def test_drafts_change_no_bit_and_no_load(models, on_gpu, family, ranks):
+def test_drafts_change_no_bit_and_no_load(models, on_gpu):
     """On one GPU, steps run ahead until there is a guess, and again at the end of a page."""
-    folder = models(family, dtype="bfloat16", hidden_size=24, num_hidden_layers=2)
-    engine = on_gpu(folder, ranks=ranks, speculative_tokens=3, **DRAFTS)
+    folder = models("qwen3_5_moe", dtype="bfloat16", hidden_size=24, num_hidden_layers=2)
+    engine = on_gpu(folder, ranks=1, speculative_tokens=3, **DRAFTS)
     plain = on_gpu(folder, ranks=1, **NO_DRAFTS)
     found, expected = (submit(each, prompt_of(5), 14, **COIN).result() for each in (engine, plain))
     assert found == expected and accepts_and_rejects(engine)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import gpu_ranks
 from support.command import ENVIRONMENT, all_held, verdicts
 from support.gpu_walk import walk_on_gpu, walks
 from support.gpus import environment, on_one_card, some
@@ -27,6 +28,42 @@ def test_ranks_that_each_have_requests_give_the_bits_of_one(models, on_gpu):
     engine = on_gpu(folder, ranks=2, redundant_experts=3, max_batch_tokens=8)
     assert together(engine, prompts, max_tokens=2) == answers(on_gpu(folder), prompts, 2)
     assert all(rank.computed_tokens and rank.expert_rows for rank in engine.rank_reports())
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen3_5_moe", 4), ("nemotron_h", 3), ("deepseek_v3", 2)]
+)
+def test_over_nccl_decode_and_prefill_give_the_bits_and_the_load_of_one(
+    models, with_nccl, family, ranks
+):
+    folder = models(family, dtype="bfloat16", hidden_size=24)
+    one, many = (with_nccl(gpu_ranks.decode_and_prefill, count, folder) for count in (1, ranks))
+    assert many == one
+
+
+def test_so_do_drafts(models, with_nccl):
+    folder = models("gpt_oss", dtype="bfloat16", hidden_size=24, num_hidden_layers=2)
+    assert with_nccl(gpu_ranks.draft, 2, folder) == with_nccl(gpu_ranks.draft, 1, folder)
+
+
+def test_graphs_with_transfers_outlive_sleeps_moves_and_updates(models, with_nccl):
+    folders = [models(dtype="bfloat16", num_hidden_layers=1, seed=seed) for seed in (0, 1)]
+    one, four = (with_nccl(gpu_ranks.sleep_move_and_update, n, *folders) for n in (1, 4))
+    assert four == one and one[0] != one[-2]
+
+
+def test_a_prefill_sends_each_row_once_and_overlaps_that_with_the_experts(models, with_nccl):
+    """Each of the two ranks has two experts, and every row needs all four."""
+    rows, shape = 256, {"hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 8}
+    folder = models(
+        "mixtral", dtype="bfloat16", num_local_experts=4, num_experts_per_tok=4, **shape
+    )
+    one, two = (with_nccl(gpu_ranks.prefill_in_rounds, n, folder, rows) for n in (1, 2))
+    output, traffic, overlapped = two
+    assert output == one[0] and overlapped
+    # The last layer's experts run for one row. A row is padded to 64 values, as is its header.
+    sent, row_bytes = rows + 1, 64 * 2
+    assert traffic == [(2 * sent, sent * (row_bytes + 64)), (2 * sent, 2 * sent * row_bytes)]
 
 
 def test_a_block_longer_than_the_pinned_buffers_moves_between_ranks(models, on_gpu):

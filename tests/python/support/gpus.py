@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 import numpy as np
@@ -15,6 +17,7 @@ from support.native import BUILD, abi
 
 REAL = bool(os.environ.get("BERTH_REAL_GPU"))
 STAND_IN = BUILD / "tests" / "gpu" / "driver" / "cuda" / "libcuda.so.1"
+NCCL_STAND_IN = STAND_IN.parents[1] / "nccl" / "libnccl.so.2"
 ON_GPU = {"device": abi.Device.CUDA, "max_batch_tokens": 64}
 GIB = 2**30
 
@@ -34,9 +37,8 @@ def some(cases, *interpreted):
 
 
 TALLIES = "objects calls failures graphs_made graph_runs early_launches waits bytes_to_device"
-TALLIES += (
-    " bytes_to_host bytes_by_network unmasked_thread_starts graph_runs_ahead modules_compiled"
-)
+TALLIES += " bytes_to_host bytes_by_network unmasked_thread_starts graph_runs_ahead"
+TALLIES += " modules_compiled launches_beside_transfers"
 
 
 class Counts(ctypes.Structure):
@@ -100,6 +102,23 @@ def on_gpu(gpu, request):
     """As `start`, whose engines close before `gpu` looks."""
     start = request.getfixturevalue("start")
     return lambda folder, **options: start(folder, **ON_GPU | options)
+
+
+def load_four_gpus():
+    if not REAL:
+        set_gpus(4)
+        ctypes.CDLL(str(NCCL_STAND_IN))
+
+
+@pytest.fixture(scope="module")
+def with_nccl():
+    """Calls a function where each of four ranks has a GPU, or on all the real ones that there are.
+
+    That takes a process of its own, since here torch has loaded the real NCCL."""
+    if not REAL:
+        stand_in()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), load_four_gpus) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 
 def environment():

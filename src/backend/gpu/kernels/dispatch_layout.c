@@ -45,8 +45,8 @@ size_t most_arrivals(const dispatch_op *job, const graph_source *source) {
                     shape.ranks * most_fixed_rows(shape, source) * shape.rank_choices);
 }
 
-dispatch_room lay_out_dispatch(const dispatch_op *job, const graph_source *source, char *workspace,
-                               char *lasting_workspace) {
+dispatch_room lay_out_dispatch_room(const dispatch_op *job, const graph_source *source,
+                                    char *workspace, char *lasting_workspace) {
     record_shape shape = shape_of(job);
     dispatch_room room = {.shape = shape,
                           .rank = job->rank,

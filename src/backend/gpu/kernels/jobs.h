@@ -408,7 +408,6 @@ typedef struct sampler_job {
     X(recurrence, row_job, RECURRENCE_THREADS, 2, recur_sequences)                                 \
     X(gate, row_job, ROW_THREADS, 4, gate_groups)                                                  \
     X(route, row_job, ROW_THREADS, 1, route_rows)                                                  \
-    X(permute, row_job, ROW_THREADS, 4, permute_row)                                               \
     X(combine, row_job, ROW_THREADS, 3, combine_row)                                               \
     X(sampler, sampler_job, SAMPLER_THREADS, 1, sample_rows)                                       \
     X(row_scales, transfer_job, ROW_THREADS, 1, choose_row_scales)                                 \

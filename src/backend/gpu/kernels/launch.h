@@ -54,7 +54,7 @@ size_t gpu_graph_workspace_bytes(const graph_source *source);
  * chosen by the bucket, so powers of two from 1 up serve best. `logits` is at most `rows`, and at
  * most max_logits_rows. */
 typedef struct gpu_bucket {
-    uint32_t rows, logits, dispatched;
+    uint32_t rows, logits;
 } gpu_bucket;
 
 /* The launches depend on these arguments alone, so they can be captured. */

@@ -41,8 +41,8 @@ typedef struct dispatch_room {
 } dispatch_room;
 
 /* With NULL for both workspaces, it only counts their bytes. */
-dispatch_room lay_out_dispatch(const dispatch_op *job, const graph_source *source, char *workspace,
-                               char *lasting_workspace);
+dispatch_room lay_out_dispatch_room(const dispatch_op *job, const graph_source *source,
+                                    char *workspace, char *lasting_workspace);
 
 /* The rounds of one layer, as all ranks see them. */
 typedef struct dispatch_rounds {

@@ -129,8 +129,7 @@ static graph_workspace lay_out_workspace(const graph_source *source, char *base,
     for (size_t i = 0; i < source->segment_count; i++)
         for (size_t j = 0; j < source->segments[i].count; j++) {
             const op *step = &source->segments[i].ops[j];
-            add_needs(&most, step,
-                      step->rows == ROWS_DISPATCHED ? source->max_dispatch_rows : source->max_rows);
+            add_needs(&most, step, source->max_rows);
             if (step->kind == OP_DISPATCH)
                 add_dispatch_needs(&most, &step->dispatch, source);
         }
@@ -230,9 +229,7 @@ bool launch_op(segment_launcher *self, const op *step, row_count rows, const op 
         LAUNCH(&self->launches, KERNEL_route, job, divide_up(rows.most * WARP, ROW_THREADS),
                size_min(rows.most * WARP, ROW_THREADS), 0);
         break;
-    case OP_PERMUTE:
-        launch_rows(self, KERNEL_permute, job, rows.most, divide_up(step->permute.width, 4),
-                    SIZE_MAX);
+    case OP_PERMUTE: /* only the CPU's graph has it */
         break;
     case OP_EXPERTS:
         return launch_experts(self, &step->experts, rows, next);
@@ -266,8 +263,7 @@ void gpu_launch_segment(const gpu_queue *queue, const graph_source *source, size
                              .room = lay_out_workspace(source, workspace, &(size_t){0})};
     const batch_counts *counts = source->input.counts;
     const row_count rows[] = {[ROWS_ALL] = {&counts->rows, bucket.rows},
-                              [ROWS_LOGITS] = {&counts->logits, bucket.logits},
-                              [ROWS_DISPATCHED] = {&counts->dispatched, bucket.dispatched}};
+                              [ROWS_LOGITS] = {&counts->logits, bucket.logits}};
     const segment *part = &source->segments[segment_index];
     bool is_fused = false;
     for (const op *step = part->ops, *end = step + part->count; step < end; step++) {

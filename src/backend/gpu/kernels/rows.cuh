@@ -1,5 +1,5 @@
-/* The small operations that take each row by itself: the embedding lookup, and the permute and the
- * weighted sum around the experts. */
+/* The small operations that take each row by itself: the embedding lookup, and the weighted sum of
+ * the experts' outputs. */
 #ifndef BERTH_BACKEND_GPU_KERNELS_ROWS_CUH
 #define BERTH_BACKEND_GPU_KERNELS_ROWS_CUH
 
@@ -34,18 +34,6 @@ DEVICE void embed_row(const row_job &job) {
     }
 }
 
-/* In these two a thread has four values, which may reach into the row's padding. */
-DEVICE void permute_row(const row_job &job) {
-    const permute_op &step = job.step.permute;
-    row_thread mine = find_row_thread(job);
-    await_inputs();
-    if (mine.row >= *job.rows || mine.thread * 4 >= step.width)
-        return;
-    vec128 values = ((const vec128 *)row_of(step.input, mine.row))[mine.thread];
-    for (size_t i = mine.row * step.per_token; i < (mine.row + 1) * step.per_token; i++)
-        ((vec128 *)row_of(step.output, step.places[i]))[mine.thread] = values;
-}
-
 DEVICE void add_weighted(four_floats &sums, four_floats values, float weight) {
     UNROLLED (uint32_t i = 0; i < 4; i++)
         sums.value[i] += values.value[i] * weight;
@@ -78,6 +66,7 @@ DEVICE void combine_four(const combine_op &step, uint32_t row, uint32_t index) {
     *four_of(step.hidden, row) = hidden;
 }
 
+/* A thread has four values, which may reach into the row's padding. */
 DEVICE void combine_row(const row_job &job) {
     row_thread mine = find_row_thread(job);
     bool present = mine.row < *job.rows && mine.thread * 4 < job.step.combine.width;
