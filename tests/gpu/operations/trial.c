@@ -191,7 +191,7 @@ void run_on_card(trial *self, const op *ops, size_t count, setting how) {
     queue.shared_bytes = how.shared_bytes ? how.shared_bytes : queue.shared_bytes;
     card_begin_graph();
     gpu_launch_segment(&queue, &source, 0,
-                       (gpu_bucket){how.bucket, how.logits ? how.logits : how.bucket, how.bucket},
+                       (gpu_bucket){how.bucket, how.logits ? how.logits : how.bucket},
                        self->workspace);
     self->launches = card_run_graph();
 }
