@@ -1,11 +1,12 @@
 """Measures the planner on recorded and synthetic loads, beside DeepSeek's EPLB planner.
 
-    python bench/plan.py CASES.json
+    python bench/plan.py [CASES.json] [--seeds FIRST LAST]
 
 CASES.json is a list of cases. Each has a `name`, `ranks`, `nodes`, `groups`, `redundant`, a `load`,
-a drifted `next_load`, and in `reference` what DeepSeek's planner reached. Only the placements come
-from Berth: every figure is worked out here. The exit status is 1 if any misses its target.
-BERTH_BUILD names the build folder, by default `build`.
+a drifted `next_load`, and in `reference` what DeepSeek's planner reached. Each seed gives nine more
+cases, of the kinds in plan_cases.py. Only the placements come from Berth: every figure is worked
+out here. The exit status is 1 if any misses its target. BERTH_BUILD names the build folder, by
+default `build`.
 """
 
 import argparse
@@ -16,10 +17,12 @@ import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from plan_cases import KINDS, deepseek_peak, draw_case
 from support.native import abi, library
 
 NOT_DRIFTS = ("readme", "zeros-4r-8x", "esft-shift-16r-16x")  # too small, idle, a change of task
@@ -154,17 +157,58 @@ class Figure:
         return self.value <= self.target if self.sense == "at most" else self.value >= self.target
 
 
+def share_rewritten(outcomes: Sequence[Outcome]) -> float:
+    return sum(o.rewritten for o in outcomes) / sum(o.slots for o in outcomes)
+
+
 def quality(outcomes: list[Outcome]) -> list[Figure]:
     drifts = [o for o in outcomes if o.name not in NOT_DRIFTS]
     mean = statistics.mean(o.balancedness for o in outcomes)
     least = min(o.balancedness for o in outcomes if o.reference["balancedness_ceiling"] == 1)
-    moved = sum(o.rewritten for o in drifts) / sum(o.slots for o in drifts)
+    moved = share_rewritten(drifts)
     return [
         Figure("Peak over DeepSeek's, worst layer", max(o.peak for o in outcomes), "at most", 1),
         Figure("Mean balancedness", mean, "at least", 0.915),
         Figure("Least where the ceiling is 1", least, "at least", 0.998),
         Figure(f"Slots rewritten in {len(drifts)} drifts, %", 100 * moved, "at most", 4),
         Figure("Their peak over DeepSeek's", max(o.drifted_peak for o in drifts), "at most", 1.01),
+    ]
+
+
+def agreement(cases: list[dict[str, Any]]) -> Figure:
+    """The seeded cases rely on `deepseek_peak`, so it is held to what DeepSeek's code recorded."""
+    errors = [
+        abs(deepseek_peak(load, case) - peak) / peak
+        for case in cases
+        for load, peak in zip(
+            case["next_load"], case["reference"]["next_max_rank_load_per_layer"], strict=True
+        )
+        if peak > 0
+    ]
+    return Figure("Error of the reference here, %", 100 * max(errors), "at most", 0.01)
+
+
+def run_seeds(seeds: range) -> list[Figure]:
+    runs = [[run_case(draw_case(kind, seed)) for kind in KINDS] for seed in seeds]
+    print(f"\n{f'seeds {seeds[0]} to {seeds[-1]}':24}{'peak / DeepSeek':^18}")
+    print(f"{'kind':24}{'fresh':>9}{'drifted':>9}{'rewritten':>11}")
+    for alike in zip(*runs, strict=True):
+        print(
+            f"{alike[0].name:24}{max(o.peak for o in alike):9.5f}"
+            f"{max(o.drifted_peak for o in alike):9.5f}{share_rewritten(alike):11.1%}"
+        )
+    shares = [share_rewritten(run) for run in runs]
+    print(f"A seed's nine cases rewrite {min(shares):.1%} to {max(shares):.1%}")
+    every = [outcome for run in runs for outcome in run]
+    return [
+        Figure("Seeded: fresh peak over DeepSeek's", max(o.peak for o in every), "at most", 1),
+        Figure("Seeded: slots rewritten, %", 100 * share_rewritten(every), "at most", 4),
+        Figure(
+            "Seeded: their peak over DeepSeek's",
+            max(o.drifted_peak for o in every),
+            "at most",
+            1.01,
+        ),
     ]
 
 
@@ -200,11 +244,19 @@ def print_layer_times() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", type=Path)
-    cases = json.loads(parser.parse_args().cases.read_bytes())
-    outcomes = [run_case(case) for case in cases]
-    print_cases(outcomes)
-    figures = quality(outcomes) + [speed(case) for case in cases if case["name"] == TIMED]
+    parser.add_argument("cases", type=Path, nargs="?")
+    parser.add_argument("--seeds", type=int, nargs=2, default=(1, 20), metavar=("FIRST", "LAST"))
+    settings = parser.parse_args()
+    seeds, figures = range(settings.seeds[0], settings.seeds[1] + 1), []
+    if not seeds:
+        parser.error("--seeds: the last is below the first")
+    if settings.cases:
+        cases = json.loads(settings.cases.read_bytes())
+        outcomes = [run_case(case) for case in cases]
+        print_cases(outcomes)
+        figures += [*quality(outcomes), agreement(cases)]
+        figures += [speed(case) for case in cases if case["name"] == TIMED]
+    figures += run_seeds(seeds)
     print()
     for f in figures:
         print(
