@@ -9,7 +9,8 @@ router itself favours some experts; the skewed placement then puts each layer's 
 gain             The same prompts under the skewed placement and after a rebalance, in turns, in
                  steps of 192 tokens a rank. The prediction takes each layer's experts to last as
                  long as its busiest rank's rows, at the measured mean time of a row. In the last
-                 layer it counts only the rows that give logits.
+                 layer it counts only the rows that give logits. Only spare slots let a faster rank
+                 take rows from a slower one: add `-- --ep-num-redundant-experts 16`.
 prefill, decode  The gaps between the tokens of a stream that is in every step, during a rebalance
                  and while every slot changes rank. The engine times its own counting of load.
 memory           VmHWM on 2 and 4 ranks, through a step of 512 tokens a rank while every slot moves.
@@ -37,7 +38,7 @@ from server import MIB, Result, Server, command, completion, model_parser, parse
 RANKS = 2
 DEFAULT_STEP_TOKENS = 512  # the engine's, on each rank
 MARGIN = 128 * MIB
-LEAST_GAIN_SHARE = 0.8
+LEAST_GAIN_SHARE = 0.85
 MOST_STEP_RATIO = 2
 MOST_COUNTING_SHARE = 0.01
 

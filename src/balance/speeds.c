@@ -7,7 +7,7 @@
 /* The average reaches back over about this much of the experts' time. */
 #define MEMORY_MICROSECONDS 200000.0
 /* A rank that was preempted in one layer is not slow in the next, so one timing has limited say. */
-#define MOST_WEIGHT 0.3
+#define MOST_WEIGHT 0.5
 #define MOST_SURPRISE 1.4
 
 static double clamp(double value, double factor) {
