@@ -2,13 +2,15 @@
  * equal size, so that the heaviest rank's load (the peak) is as low as can be. The same code puts
  * expert groups on nodes.
  *
- * Effort is counted in candidates tried, never in time, so every result can be repeated. */
+ * Effort is counted in candidates tried, never in time, so every result can be repeated. A move
+ * updates only the ranks that it touches, so that many moves on many slots stay cheap. */
 #ifndef BERTH_BALANCE_PACKING_H
 #define BERTH_BALANCE_PACKING_H
 
+#include "balance/tournament.h"
 #include "berth.h"
 
-enum { VACANT = -1 };
+enum { VACANT = -1, LIST_END = UINT16_MAX };
 
 typedef struct packing {
     size_t experts, ranks, rank_slots, slots; /* `slots` counts all the ranks' */
@@ -16,13 +18,17 @@ typedef struct packing {
     double *load; /* the caller's to fill, scaled to about 1 for a rank */
     int32_t *placement;
 
-    /* These follow from `placement`. An expert's slots are `expert_slots`, from its `first` on. */
+    /* These follow from `placement`. An expert's slots are a linked list, from its `first` to
+     * LIST_END, which packing_set leaves in rising order. */
     double *replica_load, *rank_load;
-    uint16_t *replicas, *first, *expert_slots;
-    uint16_t *place, *rank_of; /* of a slot: its index in `expert_slots`, and its rank */
+    uint16_t *replicas, *first;
+    uint16_t *next, *previous, *rank_of; /* of a slot */
+    tournament lightest, heaviest;       /* of the ranks */
 
-    size_t spent;   /* effort, since it was created */
-    double *change; /* of each rank; all zero between calls */
+    size_t spent;      /* effort, since it was created */
+    double *change;    /* of each rank; all zero between calls */
+    uint16_t *tally;   /* of each expert, or rank; all zero between calls */
+    uint16_t *by_load; /* each rank's slots, as packing_sort_rank last ordered them */
     uint16_t *wanted, *heap, *rank_counts, *cursor;
     int32_t *saved, *fresh;
 } packing;
@@ -45,6 +51,12 @@ void packing_match(packing *self, const int32_t *present);
 /* Takes `placement`, which may be the packing's own, and works out what follows from it. */
 void packing_set(packing *self, const int32_t *placement);
 void packing_swap(packing *self, size_t slot, size_t other);
+/* Gives `slot`, whose expert has another replica, to `expert`. */
+void packing_reassign(packing *self, size_t slot, int32_t expert);
+/* Takes `slot` out of its expert's list, and changes no load. */
+void packing_unlink(packing *self, size_t slot);
+/* Returns the rank's slots, heaviest first. */
+const uint16_t *packing_sort_rank(packing *self, size_t rank);
 bool packing_holds(const packing *self, size_t rank, int32_t expert);
 size_t packing_heaviest(const packing *self);
 double packing_peak(const packing *self);
@@ -65,9 +77,13 @@ typedef struct outcome {
 outcome packing_try_reassign(packing *self, size_t slot, int32_t expert, size_t rank, double goal);
 
 /* Lowers the peak towards `goal`. Given a `present`, by the moves that do most for each slot that
- * they take from it. A `seed` of 0 always relieves the heaviest rank; others draw one above the
- * goal. */
-void packing_descend(packing *self, const int32_t *present, double goal, uint64_t seed);
+ * they take from it. */
+void packing_descend(packing *self, const int32_t *present, double goal);
+
+/* The same from `present` itself, by a way that `seed` draws. Returns whether it reached the goal,
+ * and gives up once `most_changes` slots differ. */
+bool packing_wander(packing *self, const int32_t *present, double goal, uint64_t seed,
+                    size_t most_changes);
 
 /* Iterated local search: perturbs a placement that is stuck, descends again, and keeps what is
  * better. */

@@ -5,59 +5,81 @@
 #include <string.h>
 
 #include "balance/packing.h"
+#include "base/sizes.h"
 
-enum { RETRIES = 32, RETRYING_PART = 10 /* of the effort */ };
+enum {
+    RETRIES = 64,
+    RETRYING_PART = 10,        /* of the effort */
+    MOST_REPLICAS_MATCHED = 64 /* an expert that is on more ranks says little about any */
+};
 
-/* Reorders each rank's slots, so that an expert that stays on it stays in its slot. */
-static void align(packing *self, const int32_t *present) {
-    for (size_t slot = 0; slot < self->slots; slot++) {
-        int32_t expert = present[slot];
-        for (size_t i = 0;
-             expert != VACANT && self->placement[slot] != expert && i < self->replicas[expert];
-             i++) {
-            size_t other = self->expert_slots[self->first[expert] + i];
-            if (self->rank_of[other] == self->rank_of[slot] && present[other] != expert)
-                packing_swap(self, slot, other);
-        }
+/* Reorders a rank's slots, so that an expert that stays on it stays in its slot. */
+static void align_rank(packing *self, int32_t *slots, const int32_t *present) {
+    int32_t *loose = self->saved;
+    size_t count = 0;
+    for (size_t i = 0; i < self->rank_slots; i++) {
+        if (slots[i] == present[i])
+            continue;
+        self->tally[loose[count++] = slots[i]]++;
+        slots[i] = VACANT;
     }
+    for (size_t i = 0; count > 0 && i < self->rank_slots; i++)
+        if (slots[i] == VACANT && present[i] != VACANT && self->tally[present[i]] > 0)
+            self->tally[slots[i] = present[i]]--;
+    for (size_t i = 0, at = 0; i < count; i++) {
+        if (self->tally[loose[i]] == 0)
+            continue;
+        while (slots[at] != VACANT)
+            at++;
+        self->tally[slots[at] = loose[i]]--;
+    }
+}
+
+static void align(packing *self, const int32_t *present) {
+    for (size_t start = 0; start < self->slots; start += self->rank_slots)
+        align_rank(self, self->placement + start, present + start);
     packing_set(self, self->placement);
 }
 
-/* The rank, of those not yet taken, that has most of the experts in `wanted`. */
-static size_t most_alike(packing *self, const int32_t *wanted, const uint16_t *taken,
-                         size_t *overlap) {
-    memset(self->rank_counts, 0, self->ranks * sizeof *self->rank_counts);
-    for (const int32_t *expert = wanted; expert < wanted + self->rank_slots; expert++)
-        for (size_t i = 0; *expert != VACANT && i < self->replicas[*expert]; i++)
-            self->rank_counts[self->rank_of[self->expert_slots[self->first[*expert] + i]]]++;
-    size_t best = self->ranks;
-    for (size_t rank = 0; rank < self->ranks; rank++)
-        if (!taken[rank] &&
-            (best == self->ranks || self->rank_counts[rank] > self->rank_counts[best]))
-            best = rank;
-    *overlap = self->rank_counts[best];
+/* The rank that has most of the experts in `wanted`, if it has any. */
+static size_t most_alike(packing *self, const int32_t *wanted, size_t *overlap) {
+    uint16_t *seen = self->rank_counts;
+    size_t count = 0, best = 0;
+    for (const int32_t *expert = wanted; expert < wanted + self->rank_slots; expert++) {
+        size_t at = *expert == VACANT ? LIST_END : self->first[*expert];
+        for (size_t i = 0; at != LIST_END && i < MOST_REPLICAS_MATCHED; i++, at = self->next[at])
+            if (self->tally[self->rank_of[at]]++ == 0)
+                seen[count++] = self->rank_of[at];
+    }
+    *overlap = 0;
+    for (size_t i = 0; i < count; self->tally[seen[i++]] = 0)
+        if (self->tally[seen[i]] > *overlap)
+            *overlap = self->tally[best = seen[i]];
     return best;
 }
 
 void packing_match(packing *self, const int32_t *present) {
     size_t rank_slots = self->rank_slots;
     if (rank_slots < self->experts) { /* otherwise a plan's ranks are all alike */
-        uint16_t *taken = self->cursor;
-        memset(taken, 0, self->ranks * sizeof *taken);
         for (size_t rank = 0; rank < self->ranks; rank++)
             self->saved[rank * rank_slots] = VACANT;
-        /* Close matches choose first, and the last round takes any. */
-        for (size_t demand = 2 * rank_slots; demand > 0;) {
+        /* Close matches choose first, and the last round takes any. A rank that is taken is
+         * emptied. */
+        for (size_t demand = 2 * rank_slots, untaken = 0; demand > 0;) {
             demand /= 2;
             for (size_t start = 0; start < self->slots; start += rank_slots) {
                 if (self->saved[start] != VACANT)
                     continue;
-                size_t overlap = 0, rank = most_alike(self, present + start, taken, &overlap);
+                size_t overlap = 0, rank = most_alike(self, present + start, &overlap);
                 if (overlap < demand)
                     continue;
-                taken[rank] = true;
-                memcpy(self->saved + start, self->placement + rank * rank_slots,
-                       rank_slots * sizeof *self->placement);
+                while (self->placement[untaken] == VACANT)
+                    untaken += rank_slots;
+                size_t from = overlap > 0 ? rank * rank_slots : untaken;
+                for (size_t i = 0; i < rank_slots; i++) {
+                    self->saved[start + i] = self->placement[from + i];
+                    packing_unlink(self, from + i);
+                }
             }
         }
         packing_set(self, self->saved);
@@ -69,19 +91,19 @@ void packing_match(packing *self, const int32_t *present) {
 static bool restore(packing *self, const int32_t *present, size_t slot, double goal) {
     int32_t expert = present[slot], guest = self->placement[slot];
     size_t rank = self->rank_of[slot];
-    self->spent += 1 + self->rank_slots / 4;
+    self->spent += 4;
     if (packing_holds(self, rank, expert))
         return false;
     if (self->replicas[guest] > 1 &&
         packing_try_reassign(self, slot, expert, rank, goal).highest <= goal) {
-        self->placement[slot] = expert;
-        packing_set(self, self->placement);
+        packing_reassign(self, slot, expert);
         return true;
     }
     double shift = self->replica_load[expert] - self->replica_load[guest];
-    for (size_t i = 0; i < self->replicas[expert] && self->rank_load[rank] + shift <= goal; i++) {
-        size_t other = self->expert_slots[self->first[expert] + i], away = self->rank_of[other];
-        self->spent += 1 + self->rank_slots / 4;
+    for (size_t other = self->first[expert];
+         other != LIST_END && self->rank_load[rank] + shift <= goal; other = self->next[other]) {
+        size_t away = self->rank_of[other];
+        self->spent += 4;
         if (present[other] != expert && self->rank_load[away] - shift <= goal &&
             !packing_holds(self, away, guest)) {
             packing_swap(self, slot, other);
@@ -105,29 +127,25 @@ static void undo_needless_moves(packing *self, const int32_t *present, double go
 }
 
 static void vacate(packing *self, size_t slot) {
-    self->placement[slot] = VACANT;
+    packing_unlink(self, slot);
     self->rank_counts[self->rank_of[slot]]++;
 }
 
 /* Drops second replicas on a rank, then any more than are wanted. It spreads the vacancies over the
  * ranks, as the replicas that will fill them must be spread. */
 static void drop_replicas(packing *self, size_t expert) {
-    const uint16_t *slots = self->expert_slots + self->first[expert];
-    size_t replicas = self->replicas[expert], kept = replicas;
-    for (size_t i = 1; i < replicas; i++)
-        if (self->rank_of[slots[i]] == self->rank_of[slots[i - 1]]) {
-            vacate(self, slots[i]);
-            kept--;
-        }
-    for (; kept > self->wanted[expert]; kept--) {
-        size_t choice = 0, fewest = SIZE_MAX;
-        for (size_t i = 0; i < replicas; i++)
-            if (self->placement[slots[i]] != VACANT &&
-                self->rank_counts[self->rank_of[slots[i]]] < fewest) {
-                choice = slots[i];
-                fewest = self->rank_counts[self->rank_of[choice]];
-            }
-        vacate(self, choice);
+    for (size_t at = self->first[expert]; at != LIST_END; at = self->next[at])
+        while (self->next[at] != LIST_END && self->rank_of[self->next[at]] == self->rank_of[at])
+            vacate(self, self->next[at]);
+    while (self->replicas[expert] > self->wanted[expert]) {
+        size_t fewest = SIZE_MAX;
+        for (size_t at = self->first[expert]; at != LIST_END; at = self->next[at])
+            fewest = size_min(fewest, self->rank_counts[self->rank_of[at]]);
+        /* A slot keeps its `next` when it is vacated. */
+        for (size_t at = self->first[expert]; at != LIST_END; at = self->next[at])
+            if (self->rank_counts[self->rank_of[at]] == fewest &&
+                self->replicas[expert] > self->wanted[expert])
+                vacate(self, at);
     }
 }
 
@@ -151,8 +169,16 @@ static bool is_complete(const packing *self) {
     return filled == self->slots;
 }
 
+/* A second replica on a rank takes no load off it, in a plan or in a step's dispatch. */
+static bool wastes_a_slot(const packing *self) {
+    for (size_t slot = 0; slot < self->slots && self->rank_slots < self->experts; slot++)
+        if (self->next[slot] != LIST_END && self->rank_of[self->next[slot]] == self->rank_of[slot])
+            return true;
+    return false;
+}
+
 static bool reaches(packing *self, const int32_t *present, double goal) {
-    packing_descend(self, present, goal, 0);
+    packing_descend(self, present, goal);
     packing_explore(self, present, goal);
     return packing_peak(self) <= goal;
 }
@@ -186,9 +212,7 @@ static void seek_shorter_way(packing *self, const int32_t *present, double goal)
     goal = fmax(goal, packing_peak(self));
     memcpy(self->fresh, self->placement, self->slots * sizeof *self->placement);
     for (uint64_t seed = 1; seed <= RETRIES && fewest > 1 && self->spent < limit; seed++) {
-        packing_set(self, present);
-        packing_descend(self, present, goal, seed);
-        if (packing_peak(self) > goal)
+        if (!packing_wander(self, present, goal, seed, fewest))
             continue;
         undo_needless_moves(self, present, goal);
         if (changes(self, present) < fewest) {
@@ -202,7 +226,7 @@ static void seek_shorter_way(packing *self, const int32_t *present, double goal)
 void packing_adjust(packing *self, const int32_t *present, double goal) {
     size_t start = self->spent;
     packing_set(self, present);
-    bool complete = is_complete(self);
+    bool complete = is_complete(self) && !wastes_a_slot(self);
     if (!complete || !reaches(self, present, goal))
         follow_fresh_plan(self, present, goal);
     undo_needless_moves(self, present, goal);

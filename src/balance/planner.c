@@ -14,8 +14,8 @@
 /* Hysteresis, as fractions above a fresh plan's peak. A placement within TOLERANCE is left alone;
  * any other is brought to within AIM, so that every change gains something, and the next small
  * drift does not undo it. */
-#define TOLERANCE 0.009
-#define AIM 0.007
+#define TOLERANCE 0.0095
+#define AIM 0.008
 
 #define WORTH_A_TRADE 0.001 /* of the peak */
 
@@ -188,20 +188,21 @@ static bool find_present_groups(planner *self, const int32_t *present) {
     for (size_t i = 0; i < self->shape.groups; i++)
         self->present_groups[i] = VACANT;
     for (size_t group = 0; group < self->shape.groups; group++) {
-        size_t start = layer->first[group * self->group_size];
-        size_t last = (group + 1) * self->group_size - 1, node = 0, lead = 0;
-        size_t end = (size_t)layer->first[last] + layer->replicas[last];
-        for (size_t i = start; i < end; i++) { /* Boyer and Moore's majority vote */
-            size_t vote = layer->expert_slots[i] / self->node.slots;
-            node = lead == 0 ? vote : node;
-            lead = vote == node ? lead + 1 : lead - 1;
+        size_t node = 0, lead = 0, votes = 0;
+        for (size_t i = 0; i < self->group_size; i++) { /* Boyer and Moore's majority vote */
+            size_t slot = layer->first[group * self->group_size + i];
+            for (; slot != LIST_END; slot = layer->next[slot], votes++) {
+                size_t vote = slot / self->node.slots;
+                node = lead == 0 ? vote : node;
+                lead = vote == node ? lead + 1 : lead - 1;
+            }
         }
         size_t at = node * rank_slots;
         while (at < (node + 1) * rank_slots && self->present_groups[at] != VACANT)
             at++;
         if (at < (node + 1) * rank_slots)
             self->present_groups[at] = (int32_t)group;
-        kept &= lead == end - start && at < (node + 1) * rank_slots;
+        kept &= lead == votes && at < (node + 1) * rank_slots;
     }
     return kept;
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "balance/packing.h"
 #include "balance/planner.h"
 #include "base/random.h"
 
@@ -242,6 +243,72 @@ static void chance_moves_nothing_but_a_real_skew_does(void **state) {
     planner_destroy(self->planner);
 }
 
+/* Files from other engines often have them, and they do nothing for the balance. */
+static void second_copies_on_a_rank_become_real_replicas(void **state) {
+    trial *self = *state;
+    int32_t present[MOST], row[MOST];
+    self->seed = 1;
+    start(self, (balance_shape){56, 64, 2, 1, 1});
+    for (size_t slot = 0; slot < 64; slot++) {
+        present[slot] = (int32_t)(slot < 16 ? slot / 2 : slot - 8);
+        self->load[present[slot]] = 200 - 2 * (double)present[slot];
+    }
+    for (size_t expert = 0; expert < 8; expert++)
+        self->load[expert] *= 2;
+    planner_plan(self->planner, self->load, present, false, row);
+    assert_lawful(self, row, NULL);
+    planner_destroy(self->planner);
+}
+
+/* Effort is no limit here. Returns what a fresh plan and a drift from it spend for each slot. */
+static double effort_per_slot(trial *self, size_t slots, size_t ranks) {
+    static int32_t present[MAX_SLOTS];
+    packing bins;
+    size_t experts = slots / 8 * 7;
+    assert_true(packing_create(&bins, experts, ranks, slots / ranks, SIZE_MAX / 2));
+    for (size_t expert = 0; expert < experts; expert++)
+        bins.load[expert] = (0.1 + 1.8 * fraction(self)) * (double)ranks / (double)experts;
+    packing_plan(&bins);
+    memcpy(present, bins.placement, slots * sizeof *present);
+    double total = 0;
+    for (size_t slot = 0; slot < slots / 2; slot += 8)
+        bins.load[present[slot]] *= 1.3;
+    for (size_t expert = 0; expert < experts; expert++)
+        total += bins.load[expert];
+    double goal = 1.008 * total / (double)ranks;
+    packing_set(&bins, present);
+    packing_descend(&bins, present, goal);
+    assert_true(packing_peak(&bins) <= goal);
+    packing_destroy(&bins);
+    return (double)bins.spent / (double)slots;
+}
+
+/* A quadratic search would spend 8 times as much for each slot. */
+static void effort_grows_with_the_slots_and_not_their_square(void **state) {
+    trial *self = *state;
+    self->seed = 2;
+    self->draws = 0;
+    assert_true(effort_per_slot(self, 8192, 8) < 4 * effort_per_slot(self, 1024, 8));
+    assert_true(effort_per_slot(self, 8192, 1024) < 4 * effort_per_slot(self, 1024, 128));
+}
+
+/* The search must not run out of effort, and fall back on a fresh plan that moves nearly all. */
+static void a_large_layer_is_balanced_by_rewriting_few_slots(void **state) {
+    static int32_t present[MAX_SLOTS], row[MAX_SLOTS];
+    trial *self = *state;
+    for (size_t ranks = 8; ranks <= 512; ranks *= 8) {
+        start(self, (balance_shape){7168, MAX_SLOTS, ranks, 1, 1});
+        for (size_t slot = 0; slot < MAX_SLOTS; slot++) {
+            present[slot] = (int32_t)(slot % 7168);
+            self->load[present[slot]] = exp(4 * fraction(self));
+        }
+        planner_plan(self->planner, self->load, present, false, row);
+        assert_true(planner_measure(self->planner, self->load, row, NULL) > 0.99);
+        assert_in_range(differences(self, present, row), 1, MAX_SLOTS / 5);
+        planner_destroy(self->planner);
+    }
+}
+
 static void an_idle_layer_stays_as_it_is(void **state) {
     trial *self = *state;
     for (uint64_t seed = 0; seed < 60; seed++) {
@@ -288,6 +355,9 @@ int main(void) {
         cmocka_unit_test_prestate(groups_are_paired_for_even_ranks_and_not_only_even_nodes,
                                   &shared),
         cmocka_unit_test_prestate(chance_moves_nothing_but_a_real_skew_does, &shared),
+        cmocka_unit_test_prestate(second_copies_on_a_rank_become_real_replicas, &shared),
+        cmocka_unit_test_prestate(effort_grows_with_the_slots_and_not_their_square, &shared),
+        cmocka_unit_test_prestate(a_large_layer_is_balanced_by_rewriting_few_slots, &shared),
         cmocka_unit_test_prestate(an_idle_layer_stays_as_it_is, &shared),
         cmocka_unit_test_prestate(the_largest_shapes_are_planned, &shared),
     };
