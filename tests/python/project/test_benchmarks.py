@@ -77,15 +77,26 @@ def test_the_growth_benchmark():
 
 
 def test_the_planners_benchmark(public_data):
-    lines = script("plan.py", public_data / "eplb-cases.json").splitlines()
+    lines = script("plan.py", public_data / "eplb-cases.json", "--seeds", 1, 4).splitlines()
     verdicts = [line for line in lines if " at most " in line or " at least " in line]
-    assert [line.split()[-1] for line in verdicts if ", ms" not in line] == ["met"] * 5
+    assert [line.split()[-1] for line in verdicts if ", ms" not in line] == ["met"] * 8
 
 
 def test_the_drafts_benchmark(chat_model):
     sizes = "--only=groups", "--batches=1,16", "--tokens=8", "--repeats=2", "--threads=1"
     rows = map(json.loads, script("drafts.py", chat_model, *sizes).splitlines())
     assert [(row["batch"], len(row["ratios"])) for row in rows] == [(1, 2), (16, 2)]
+
+
+def test_the_rollout_benchmark(shape, tmp_path, monkeypatch):
+    """The package follows vLLM's API, so under that name it stands in for the peer."""
+    (tmp_path / "vllm.py").write_text("from berth import LLM, SamplingParams\nprint('a log line')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT / 'python'}:{ROOT / 'tests/python'}")
+    sizes = "--prompts=2", "--prompt-tokens=8", "--samples=3", "--tokens=4", "--rounds=2"
+    lines = script("rollout.py", shape, *sizes, "--vllm", sys.executable).splitlines()
+    ours, theirs, compared = map(json.loads, lines)
+    assert (ours["engine"], theirs["engine"]) == ("berth", "vllm")
+    assert len(ours["sleep_and_reload_seconds"]) == len(compared["ratios"]["step"]) == 2
 
 
 def test_the_structured_output_benchmark(chat_model, tmp_path):
