@@ -46,6 +46,11 @@ def test_so_do_drafts(models, with_nccl):
     assert with_nccl(gpu_ranks.draft, 2, folder) == with_nccl(gpu_ranks.draft, 1, folder)
 
 
+def test_so_do_steps_that_start_ahead_through_stops_and_preemptions(models, with_nccl):
+    folder = models(dtype="bfloat16", num_hidden_layers=1)
+    assert with_nccl(gpu_ranks.crowd, 2, folder) == with_nccl(gpu_ranks.crowd, 1, folder)
+
+
 def test_graphs_with_transfers_outlive_sleeps_moves_and_updates(models, with_nccl):
     folders = [models(dtype="bfloat16", num_hidden_layers=1, seed=seed) for seed in (0, 1)]
     one, four = (with_nccl(gpu_ranks.sleep_move_and_update, n, *folders) for n in (1, 4))

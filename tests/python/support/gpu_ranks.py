@@ -34,6 +34,21 @@ def decode_and_prefill(ranks, folder):
         return outputs, engine.expert_load().tolist()
 
 
+def crowd(ranks, folder):
+    """While steps run ahead, samples stop, others take their seats, and pages run out. The last one
+    to start has a grammar, which keeps every rank from running ahead."""
+    cases = [(length, {}) for length in range(10, 16)]
+    cases += [(9, {"stop_tokens": list(range(0, 256, 2))}), (2, {"stop_tokens": list(range(128))})]
+    cases += [(2, {"structured_outputs": '{"regex": "[ab]+"}', "ignore_eos": False})]
+    with engine_on(ranks, folder, max_total_tokens=64, max_num_seqs=3) as engine:
+        engine.pause()
+        requests = [submit(engine, prompt_of(length), 8, **rules) for length, rules in cases]
+        engine.resume()
+        outputs = [request.result() for request in requests]
+        assert engine.report().preemptions > 0 and any(len(each.tokens) < 8 for each in outputs)
+        return outputs
+
+
 def draft(ranks, folder):
     with engine_on(ranks, folder, speculative_tokens=3, **DRAFTS) as engine:
         output = submit(engine, prompt_of(5), 14, **COIN).result()
