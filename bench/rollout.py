@@ -29,7 +29,7 @@ from typing import Any
 
 TARGET = 3.5
 WARM_UP = {"prompts": 1, "prompt_tokens": 16, "samples": 2, "tokens": 2}
-VLLM_OPTIONS = {"dtype": "float32", "enforce_eager": True}  # its fastest on Zen 3
+VLLM_OPTIONS = {"dtype": "float32", "enforce_eager": True}  # Zen 3 has no BF16 arithmetic
 # It would keep a core free, take most of the memory for KV, and report its use to its makers.
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
