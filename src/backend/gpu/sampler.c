@@ -85,7 +85,7 @@ static void run_some(staged_stream *stream, const sampling_job *jobs, size_t cou
         staged[i] = stage_job(stream, &next, jobs[i], vocabulary);
     staged_stream *step = main_stream(state);
     vendor_copy(state->card, step->handle, stream->device, stream->host, results);
-    gpu_launch_sampler(&step->queue, (const sampling_job *)stream->device, count, vocabulary,
+    gpu_launch_sampler(&step->queue, (const sampling_job *)stream->device, jobs, count, vocabulary,
                        workspace);
     vendor_copy(state->card, step->handle, stream->host + results, stream->device + results,
                 bytes.results);

@@ -14,7 +14,8 @@ static void start_stream(device_state *state, staged_stream *self, char *host, c
     *self = (staged_stream){.owner = state,
                             .handle = vendor_create_stream(state->card),
                             .queue = {launch_on, self, state->properties.sm_count,
-                                      .shared_bytes = state->properties.shared_bytes},
+                                      .shared_bytes = state->properties.shared_bytes,
+                                      .is_hopper = state->properties.is_hopper},
                             .host = host,
                             .device = device,
                             .nonfinite = (uint32_t *)(host + state->staging_bytes)};

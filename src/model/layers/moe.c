@@ -282,9 +282,12 @@ static activations build_shared_inner(graph_builder *graph, const moe_config *se
                : builder_relu2(graph, norm, up);
 }
 
-/* `experts` have been listed already, unless the device dispatches. */
+/* If the host dispatches, `experts` have been listed already. Otherwise they come just before their
+ * sum, which a GPU can then fuse. */
 static void add_combine(graph_builder *graph, const experts_op *experts, combine_op combine) {
     dispatch_op both = {*experts, combine, graph->memory.rank, graph->memory.weights->ranks};
+    if (graph->scratch.dispatch.rows == 0 && !device_dispatches(graph))
+        builder_add(graph, (op){.kind = OP_EXPERTS, .experts = *experts});
     builder_add(graph, device_dispatches(graph) ? (op){.kind = OP_DISPATCH, .dispatch = both}
                                                 : (op){.kind = OP_COMBINE, .combine = combine});
 }
@@ -326,8 +329,6 @@ static void build_moe(graph_builder *graph, const void *config) {
     experts_op experts = prepare_experts(graph, self, &combine);
     if (graph->scratch.dispatch.rows > 0)
         build_expert_parallel(graph, experts, &combine);
-    else if (!device_dispatches(graph))
-        builder_add(graph, (op){.kind = OP_EXPERTS, .experts = experts});
     (self->latent ? build_latent_combine : build_combine)(graph, self, &experts, combine);
 }
 

@@ -99,6 +99,8 @@ gpu_queue card_open(void) {
     gpu_queue queue = {launch, NULL, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                        .shared_bytes =
                            attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+    queue.is_hopper = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9 &&
+                      attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) == 0;
     load_kernels(queue.shared_bytes);
     return queue;
 }

@@ -127,14 +127,18 @@ static void check_draw(trial *self, const sampling_job *made, size_t index, logi
            expected.mask_count);
 }
 
-static void try_some_draws(trial *self, size_t vocabulary, size_t count) {
+/* With `hurries`, the launches are those for plain draws, so one block finishes most rows alone. */
+static void try_some_draws(trial *self, size_t vocabulary, size_t count, bool hurries) {
     begin(self, 1, "%zu draws among %zu", count, vocabulary);
     sampling_job *draws = zeros(self, count * sizeof *draws);
     for (size_t i = 0; i < count; i++)
         draws[i] = random_draw(self, vocabulary);
-    size_t bytes = gpu_sampler_workspace_bytes(count, vocabulary);
-    gpu_launch_sampler(&self->queue, draws, count, vocabulary,
-                       memset(zeros(self, bytes), 0xff, bytes));
+    /* In two calls, so that the second finds what the first has left in the workspace. */
+    void *room = zeros(self, gpu_sampler_workspace_bytes(count, vocabulary));
+    const sampling_job *told = hurries ? zeros(self, count * sizeof *draws) : draws;
+    size_t first = count / 4;
+    gpu_launch_sampler(&self->queue, draws, told, first, vocabulary, room);
+    gpu_launch_sampler(&self->queue, draws + first, told + first, count - first, vocabulary, room);
     card_wait();
     void *workspace = zeros(self, sampler_workspace_bytes(vocabulary));
     for (size_t i = 0; i < count; i++)
@@ -143,10 +147,13 @@ static void try_some_draws(trial *self, size_t vocabulary, size_t count) {
 }
 
 void try_draws(trial *self) {
-    try_some_draws(self, 5, 60);
-    try_some_draws(self, 300, 200); /* more than there are blocks */
-    try_some_draws(self, 1300, 100);
-    try_some_draws(self, 9001, 24);
-    if (self->large)
-        try_some_draws(self, 151936, 200);
+    try_some_draws(self, 5, 60, false);
+    try_some_draws(self, 300, 200, false); /* more than are taken at once */
+    try_some_draws(self, 1300, 80, false);
+    try_some_draws(self, 9001, 36, false); /* from here on, blocks share a row */
+    try_some_draws(self, 4200, 16, true);
+    if (self->large) {
+        try_some_draws(self, 151936, 200, false);
+        try_some_draws(self, 151936, 12, false);
+    }
 }

@@ -192,7 +192,9 @@ static void try_some_experts(trial *self, experts_shape shape, const named_forma
     cpu.experts.up = parts[1].cpu;
     cpu.experts.down = parts[2].cpu;
     run_on_cpu(self, &cpu, 1);
-    run_on_card(self, &whole, 1, (setting){.bucket = (uint32_t)round_up(rows, 512)});
+    run_on_card(
+        self, &whole, 1,
+        (setting){.bucket = (uint32_t)round_up(rows, 512), .sm_count = self->large ? 0 : 2});
     widen_outputs(whole.experts.outputs, rows * shape.per_token + 1);
     expect_close(self, whole.experts.outputs, cpu.experts.outputs, rows * shape.per_token + 1,
                  shape.hidden, rounded, "against the CPU");

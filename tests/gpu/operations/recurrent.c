@@ -10,6 +10,7 @@ typedef struct mixer_shape {
     bool is_delta_rule, decay_per_channel;
     gate_kind gate;
     uint32_t length; /* of each sequence */
+    size_t launches; /* of a whole run, which has operations fused if it is short */
 } mixer_shape;
 
 typedef struct mixer {
@@ -122,6 +123,7 @@ static void try_mixer(trial *self, mixer_shape shape) {
     fill_batch(self, shape.length, 0, shape.length);
     run_on_cpu(self, cpu.steps, OPS);
     run_on_card(self, whole.steps, OPS, (setting){.bucket = rows + 3});
+    expect(self, self->launches == shape.launches, "it takes %zu launches", self->launches);
     expect_same(self, whole.steps[0].conv.output, cpu.steps[0].conv.output, rows,
                 whole.steps[0].conv.channels, "the convolution");
     expect(self, root_mean_square(cpu.steps[3].gate.values.data, width) > 0,
@@ -142,7 +144,11 @@ static void try_mixer(trial *self, mixer_shape shape) {
         run_on_card(self, (op[]){chunked.steps[0], chunked.steps[2]}, 2,
                     (setting){.bucket = rows, .sm_count = first % 2});
     }
-    run_on_card(self, &chunked.steps[3], 1, (setting){.bucket = rows});
+    run_on_card(self, (op[]){chunked.steps[1], chunked.steps[3]}, 2, (setting){.bucket = rows});
+    const discretize_op *apart = &chunked.steps[1].discretize,
+                        *together = &whole.steps[1].discretize;
+    expect_same(self, apart->keys, together->keys, rows, apart->keys.stride, "the keys, unfused");
+    expect_same(self, apart->rates, together->rates, rows, shape.heads, "the rates, unfused");
     expect_same(self, chunked.steps[0].conv.output, whole.steps[0].conv.output, rows,
                 whole.steps[0].conv.channels, "the convolution, in chunks");
     expect_same(self, chunked.steps[3].gate.values, whole.steps[3].gate.values, rows, width,
@@ -151,13 +157,15 @@ static void try_mixer(trial *self, mixer_shape shape) {
 
 void try_recurrent(trial *self) {
     static const mixer_shape small[] = {
-        {"the delta rule", 6, 2, 10, 14, 4, true, false, GATE_NORM_THEN_SILU, 23},
-        {"the delta rule, wide", 1, 1, 128, 70, 2, true, false, GATE_NORM_THEN_SILU, 6},
-        {"a decay for each channel", 2, 2, 40, 9, MAX_CONV_TAPS, true, true, GATE_SIGMOID, 13},
-        {"Mamba-2", 4, 2, 33, 19, 4, false, false, GATE_SILU_THEN_NORM, 13}};
+        {"the delta rule", 6, 2, 10, 14, 4, true, false, GATE_NORM_THEN_SILU, 23, 4},
+        {"the delta rule, wide", 1, 1, 128, 70, 2, true, false, GATE_NORM_THEN_SILU, 6, 2},
+        {"a key that two blocks share", 2, 2, 70, 8, 3, true, false, GATE_NORM_THEN_SILU, 3, 3},
+        {"a decay for each channel", 2, 2, 40, 9, MAX_CONV_TAPS, true, true, GATE_SIGMOID, 13, 2},
+        {"Mamba-2", 4, 2, 33, 19, 4, false, false, GATE_SILU_THEN_NORM, 13, 3}};
     static const mixer_shape large[] = {
-        {"Qwen3.5", 32, 16, 128, 128, 4, true, false, GATE_NORM_THEN_SILU, 300},
-        {"Nemotron", 64, 8, 128, 64, 4, false, false, GATE_SILU_THEN_NORM, 300}};
+        {"Qwen3.5", 32, 16, 128, 128, 4, true, false, GATE_NORM_THEN_SILU, 300, 4},
+        {"Qwen3.5, fused", 32, 16, 128, 128, 4, true, false, GATE_NORM_THEN_SILU, 12, 2},
+        {"Nemotron", 64, 8, 128, 64, 4, false, false, GATE_SILU_THEN_NORM, 300, 4}};
     for (size_t i = 0; i < COUNT_OF(small); i++)
         try_mixer(self, small[i]);
     for (size_t i = 0; self->large && i < COUNT_OF(large); i++)

@@ -266,7 +266,7 @@ static void await_copies(warp *self, const instruction *now) {
 
 const form memory_forms[] = {
     {"ld?(.volatile)" SPACE HINTS "@(" TYPE " r|" VECTOR " v[24]) a", load, EACH_LANE},
-    {"st?(.volatile)" SPACE "@(" TYPE " a r|" VECTOR " a v[24])", store, EACH_LANE},
+    {"st?(.volatile)" SPACE "?(.cg)@(" TYPE " a r|" VECTOR " a v[24])", store, EACH_LANE},
     {"atom?(.global|.shared).add.@(u32|s32|u64) r a r", atomic_add, EACH_LANE},
     {"atom?(.global|.shared).exch.b@(32|64) r a r", atomic_exchange, EACH_LANE},
     {"cvta.@(global|shared|local|param).u64 r r", to_generic, EACH_LANE},

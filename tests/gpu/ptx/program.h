@@ -72,7 +72,7 @@ typedef struct opcode {
     value_type types[2]; /* likewise */
     uint8_t vector;      /* the N of .vN, or 1 */
     uint8_t relations;   /* for which a comparison is true */
-    bool is_coherent;    /* a load that passes by the multiprocessor's own cache */
+    bool is_coherent;    /* an access that passes by the multiprocessor's own cache */
     char text[];         /* as the pattern sees it */
 } opcode;
 

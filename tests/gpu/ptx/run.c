@@ -88,6 +88,12 @@ static void exit_lanes(warp *self, const instruction *now) {
         stop(self, lane, "it exits with a copy in flight");
     if (self->wgmma_count > 0)
         stop(self, SEVERAL, "it exits with a wgmma in flight");
+    /* They may be inside calls, which must not look open to the next block. */
+    const ptx_module *module = self->device->launch.kernel->module;
+    for (size_t i = 0; i < module->function_count; i++)
+        if (!module->functions[i].is_kernel)
+            write_plane(self, planes_of(self, return_register(&module->functions[i])),
+                        &(plane){{0}});
     self->alive &= ~self->active;
     self->parked = 0; /* they may have been waiting for these */
     leave_group(self);

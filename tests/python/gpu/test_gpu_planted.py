@@ -53,8 +53,8 @@ FAULTS = {
         ("wide_bf16", "linear", "kernel_wide_bf16, .* wgmma"),
     ),
     "a missing proxy fence": (
-        "kernels/gemm.cuh",
-        ("await_copies<ahead - 2>();\n            wgmma_publish();", "await_copies<ahead - 2>();"),
+        "kernels/gemm_hopper.cuh",
+        ("<DEEP_AHEAD - 2>();\n        wgmma_publish();", "<DEEP_AHEAD - 2>();"),
         ("wide_bf16", "linear", "kernel_wide_bf16, .* no proxy fence"),
     ),
 }

@@ -8,12 +8,15 @@
 
 #include "backend/gpu/kernels/common.cuh"
 
-/* Counts one of `expected` calls, and gives the number of those before it. */
-DEVICE uint32_t take_ticket(uint32_t *counter, uint32_t expected) {
-    uint32_t ticket = atomic_add(counter, 1U);
+/* Passes on the value that one of `expected` increments found. The last resets the counter. */
+DEVICE uint32_t settle_ticket(uint32_t *counter, uint32_t ticket, uint32_t expected) {
     if (ticket + 1 == expected)
         atomic_exchange(counter, 0);
     return ticket;
+}
+
+DEVICE uint32_t take_ticket(uint32_t *counter, uint32_t expected) {
+    return settle_ticket(counter, atomic_add(counter, 1U), expected);
 }
 
 /* For one thread, between two barriers. The fences cover whatever those order, so they release the

@@ -152,6 +152,7 @@ typedef struct matmul_job {
     /* For the other kernels. */
     narrow_rows narrow;
     grouping groups;
+    uint32_t *tickets;
 } matmul_job;
 
 enum { GEMV_WARPS = 16, GEMV_TOKENS = MMA_N };
@@ -344,17 +345,50 @@ typedef struct row_job {
     uint32_t first_row; /* of a round of the indexer */
 } row_job;
 
-enum { SAMPLER_THREADS = 512, VOCAB_BLOCK = 256, RADIX_BINS = 16 };
-/* The sampler's shared memory: the block's totals; then bins for each thread, which also hold the
- * list of top logprobs; then two numbers for each vocab_block. */
-enum { SAMPLER_COMMON_BYTES = 8 * (RADIX_BINS + SAMPLER_THREADS / WARP) };
+/* A recurrent layer's convolution or recurrence, and the operation that is fused after it. */
+typedef struct mixer_job {
+    row_job own;
+    bool fuses;
+    union {
+        discretize_op discretize;
+        gate_op gate;
+    };
+    uint32_t *arrivals;
+} mixer_job;
+
+enum { SAMPLER_THREADS = 256, VOCAB_BLOCK = 256, RADIX_BINS = 16 };
+
+/* A row is shared among blocks, which take one pass over it in each round of launches; see
+ * relay.cuh. Besides its passes it has a few steps that one block takes. */
+enum { MOST_SHARES = 32, MOST_ROUNDS = 24, MOST_DRAW_STEPS = MOST_ROUNDS + 8 };
+
+typedef struct step_result {
+    uint64_t word[3];
+} step_result;
+
+/* What a block has found in its share of a pass: sums, and then two maxima. */
+enum { FIRST_MAXIMUM = RADIX_BINS, TALLY_WORDS = FIRST_MAXIMUM + 2 };
+
+/* A row's workspace has this, two numbers for each vocab_block, its edited logits, and a count for
+ * each token. */
+typedef struct draw_record {
+    uint32_t arrivals, steps;
+    step_result results[MOST_DRAW_STEPS];
+    uint64_t tallies[MOST_SHARES][TALLY_WORDS];
+} draw_record;
+
+/* The sampler's shared memory: what the block has in common; then bins for each thread, which also
+ * hold the list of top logprobs; then two numbers for each vocab_block. */
+enum { SAMPLER_COMMON_BYTES = 1024 + 64 };
 #define RADIX_BINS_BYTES(threads) (8U * (RADIX_BINS * (threads) + BERTH_MAX_TOP_LOGPROBS))
 
 typedef struct sampler_job {
     const sampling_job *rows;
-    uint32_t count, vocabulary;
-    float *logits;    /* [blocks][vocabulary] */
-    uint32_t *counts; /* likewise */
+    uint32_t vocabulary;
+    uint32_t shares, share_blocks; /* for each row; and the vocab_blocks in each */
+    bool is_first_round, is_last_round;
+    char *workspace;
+    size_t row_bytes, logits_offset; /* in the workspace */
 } sampler_job;
 
 /* clang-format off */
@@ -362,12 +396,9 @@ typedef struct sampler_job {
 #define MATMUL_KERNELS(X, name, codes)                                                             \
     X(gemv_##name, matmul_job, GEMV_WARPS * WARP, 1, gemv<codes>)                                  \
     X(skinny_##name, matmul_job, GEMV_WARPS * WARP, 1, skinny<codes>)                              \
-    X(slim_##name, matmul_job, TILE_THREADS, 2,                                                    \
-      gemm<codes, SLIM_TOKENS, LEAST_SHARED_BYTES>)                                                \
-    X(wide_##name, matmul_job, TILE_THREADS, 1,                                                    \
-      gemm<codes, WIDE_TOKENS, AMPLE_SHARED_BYTES>)                                                \
-    X(shallow_##name, matmul_job, TILE_THREADS, 1,                                                 \
-      gemm<codes, WIDE_TOKENS, LEAST_SHARED_BYTES>)
+    X(slim_##name, matmul_job, TILE_THREADS, 2, gemm<codes, SLIM_TOKENS>)                          \
+    X(wide_##name, matmul_job, TILE_THREADS, 1, wide_gemm<codes>)                                  \
+    X(shallow_##name, matmul_job, TILE_THREADS, 1, gemm<codes, WIDE_TOKENS>)
 
 #define PAGED_KERNELS(X, name, dtype)                                                              \
     X(paged_##name##_64, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 64>)                 \
@@ -403,13 +434,13 @@ typedef struct sampler_job {
     X(score_bf16, row_job, ROW_THREADS, 2, score_positions<BERTH_BFLOAT16>)                        \
     X(score_f16, row_job, ROW_THREADS, 2, score_positions<BERTH_FLOAT16>)                          \
     X(pick, row_job, PICK_THREADS, 4, pick_positions)                                              \
-    X(conv, row_job, ROW_THREADS, 2, convolve_sequences)                                           \
+    X(conv, mixer_job, ROW_THREADS, 2, convolve_sequences)                                         \
     X(discretize, row_job, ROW_THREADS, 4, discretize_row)                                         \
-    X(recurrence, row_job, RECURRENCE_THREADS, 2, recur_sequences)                                 \
+    X(recurrence, mixer_job, RECURRENCE_THREADS, 2, recur_sequences)                               \
     X(gate, row_job, ROW_THREADS, 4, gate_groups)                                                  \
     X(route, row_job, ROW_THREADS, 1, route_rows)                                                  \
     X(combine, row_job, ROW_THREADS, 3, combine_row)                                               \
-    X(sampler, sampler_job, SAMPLER_THREADS, 1, sample_rows)                                       \
+    X(sampler, sampler_job, SAMPLER_THREADS, 2, sample_row)                                        \
     X(row_scales, transfer_job, ROW_THREADS, 1, choose_row_scales)                                 \
     X(scales, transfer_job, ROW_THREADS, 1, choose_scales)                                         \
     X(pack, transfer_job, ROW_THREADS, 1, pack_rows)                                               \

@@ -5,6 +5,7 @@
 #include "backend/gpu/kernels/bytes.cuh"
 #include "backend/gpu/kernels/dispatch.cuh"
 #include "backend/gpu/kernels/gemm.cuh"
+#include "backend/gpu/kernels/gemm_inputs.cuh"
 #include "backend/gpu/kernels/gemv.cuh"
 #include "backend/gpu/kernels/indexer.cuh"
 #include "backend/gpu/kernels/latent.cuh"

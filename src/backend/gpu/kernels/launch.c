@@ -1,5 +1,5 @@
 /* The sizes of packed weights and KV pages, and the launches that are outside the CUDA graphs:
- * packing, checksums, sampling and the microbenchmarks. */
+ * packing, checksums and the microbenchmarks. */
 #include "backend/gpu/kernels/queue.h"
 
 #include "backend/minifloats.h"
@@ -136,24 +136,6 @@ void gpu_launch_gather(const gpu_queue *queue, const char *const *addresses, siz
                        strided_runs shape, char *to) {
     gather_job job = {addresses, shape, to};
     LAUNCH(&(launcher){.queue = queue}, KERNEL_gather, job, count, WARP, 0);
-}
-
-enum { MOST_SAMPLER_BLOCKS = 128 };
-
-size_t gpu_sampler_workspace_bytes(size_t most_jobs, size_t vocabulary) {
-    return size_min(most_jobs, MOST_SAMPLER_BLOCKS) * vocabulary *
-           (sizeof(float) + sizeof(uint32_t));
-}
-
-void gpu_launch_sampler(const gpu_queue *queue, const sampling_job *jobs, size_t count,
-                        size_t vocabulary, void *workspace) {
-    size_t blocks = size_min(count, MOST_SAMPLER_BLOCKS);
-    size_t vocab_blocks = divide_up(vocabulary, VOCAB_BLOCK);
-    size_t threads = size_min(divide_up(vocab_blocks, 2) * WARP, SAMPLER_THREADS);
-    sampler_job job = {jobs, (uint32_t)count, (uint32_t)vocabulary, workspace,
-                       (uint32_t *)workspace + blocks * vocabulary};
-    LAUNCH(&(launcher){.queue = queue}, KERNEL_sampler, job, blocks, threads,
-           SAMPLER_COMMON_BYTES + RADIX_BINS_BYTES(threads) + 2 * sizeof(float) * vocab_blocks);
 }
 
 void gpu_launch_read_loop(const gpu_queue *queue, const void *address, size_t bytes, void *sink) {

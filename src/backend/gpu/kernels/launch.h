@@ -30,6 +30,7 @@ typedef struct gpu_queue {
     /* The device's multiprocessors, and the most shared memory that it gives a block, which is at
      * least LEAST_SHARED_BYTES. These choose grids and kernels, and change no bits. */
     uint32_t sm_count, shared_bytes;
+    bool is_hopper;             /* compute capability 9.0, which has machine code of its own */
     gpu_all_to_all *all_to_all; /* for a graph that has OP_DISPATCH */
 } gpu_queue;
 
@@ -86,10 +87,12 @@ void gpu_launch_gather(const gpu_queue *queue, const char *const *addresses, siz
 /* Sampling, as in backend/cpu/sampler.h, with the same bits but for two things. A logarithm may
  * differ in its last bit, and top-p adds probabilities in steps of 2^-40. */
 
-/* Its contents don't matter, and don't last. */
+/* As a graph's, it must be zeros at first, and may be zeroed again between any two calls. */
 size_t gpu_sampler_workspace_bytes(size_t most_jobs, size_t vocabulary);
-void gpu_launch_sampler(const gpu_queue *queue, const sampling_job *jobs, size_t count,
-                        size_t vocabulary, void *workspace);
+/* `on_host` is a copy of the jobs, which chooses the number of launches and changes no bits. */
+void gpu_launch_sampler(const gpu_queue *queue, const sampling_job *jobs,
+                        const sampling_job *on_host, size_t count, size_t vocabulary,
+                        void *workspace);
 
 /* The device's limits, for a benchmark to time. `sink` is 4 bytes that may be written. */
 

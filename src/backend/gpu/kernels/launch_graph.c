@@ -108,6 +108,8 @@ static void add_needs(needs *most, const op *step, size_t rows) {
         raise_to(&most->arrivals, most_combining_blocks(&step->experts, rows));
         raise_to(&most->token_tiles, most_token_tiles(choices, step->experts.slots, SLIM_TOKENS));
     }
+    if (step->kind == OP_RECURRENCE)
+        raise_to(&most->arrivals, most_gated_heads(&step->recurrence, rows));
     if (step->kind == OP_ATTENTION) {
         task_rules rules = attention_rules(&step->attention, rows, most->positions);
         size_t partials = (size_t)rules.most_partials * rules.slices;
@@ -163,14 +165,6 @@ static void launch_rows(segment_launcher *self, kernel_number kernel, row_job jo
            size_min(round_up(threads, WARP), ROW_THREADS), 0);
 }
 
-/* Gives each sequence `blocks`. There are at most as many sequences as rows. */
-static void launch_sequences(segment_launcher *self, kernel_number kernel, row_job job, size_t rows,
-                             size_t blocks, size_t threads) {
-    job.blocks = (uint32_t)blocks;
-    size_t enough = size_max(blocks, (size_t)8 * self->launches.queue->sm_count);
-    LAUNCH(&self->launches, kernel, job, size_min(rows * blocks, enough), threads, 0);
-}
-
 bool launch_op(segment_launcher *self, const op *step, row_count rows, const op *next) {
     row_job job = {.step = *step,
                    .input = batch_of_group(*self->input, op_cache_group(step)),
@@ -205,23 +199,13 @@ bool launch_op(segment_launcher *self, const op *step, row_count rows, const op 
         launch_pick(self, job, rows.most);
         break;
     case OP_CONV:
-        launch_sequences(self, KERNEL_conv, job, rows.most,
-                         divide_up(step->conv.channels, ROW_THREADS),
-                         size_min(round_up(step->conv.channels, WARP), ROW_THREADS));
-        break;
+        return launch_conv(self, job, rows.most, next);
     case OP_DISCRETIZE:
         launch_rows(self, KERNEL_discretize, job, rows.most,
                     2 * step->discretize.shape.key_heads * WARP, SIZE_MAX);
         break;
-    case OP_RECURRENCE: {
-        const recurrent_shape *shape = &step->recurrence.shape;
-        /* A value that is narrower than a block needs only the warps that have its columns. */
-        launch_sequences(
-            self, KERNEL_recurrence, job, rows.most,
-            shape->heads * divide_up(shape->value_size, STATE_MULTIPLE),
-            size_min(round_up(shape->value_size * COLUMN_LANES, WARP), RECURRENCE_THREADS));
-        break;
-    }
+    case OP_RECURRENCE:
+        return launch_recurrence(self, job, rows.most, next);
     case OP_GATE:
         launch_rows(self, KERNEL_gate, job, rows.most, step->gate.groups * WARP, SIZE_MAX);
         break;

@@ -61,7 +61,11 @@ static grid set_parts(matmul_job *job, const matrix *parts, size_t count, matmul
 
 static void launch_matmul(segment_launcher *self, matmul_job job, const matrix *parts, size_t count,
                           matmul_kind kind, size_t tiles) {
+    const gpu_queue *queue = self->launches.queue;
     grid shape = set_parts(&job, parts, count, kind, tiles);
+    job.tickets = self->room.tickets;
+    if (kind == WIDE && queue->is_hopper) /* a persistent grid */
+        shape = (grid){size_min(shape.blocks, queue->sm_count), TILE_THREADS, HOPPER_SHARED_BYTES};
     launch_kernel(&self->launches, kernel_for(parts[0].format.codes, kind), shape, &job,
                   sizeof job);
 }

@@ -62,6 +62,12 @@ void launch_attention(segment_launcher *self, const attention_op *job, size_t ro
 void launch_per_head(segment_launcher *self, row_job job, size_t rows);
 void launch_pick(segment_launcher *self, row_job job, size_t rows);
 
+/* launch_recurrent.c. Likewise; and as launch_linear, these two say whether they have fused `next`.
+ */
+bool launch_conv(segment_launcher *self, row_job own, size_t rows, const op *next);
+bool launch_recurrence(segment_launcher *self, row_job own, size_t rows, const op *next);
+size_t most_gated_heads(const recurrence_op *job, size_t rows);
+
 size_t most_token_tiles(size_t choices, size_t slots, size_t tile_tokens);
 size_t most_combining_blocks(const experts_op *job, size_t rows);
 /* With few rows a small kernel is all latency. So these two may fuse the operation that comes

@@ -1,5 +1,6 @@
 /* Recurrent layers: the short convolution, the gated delta rule and Mamba-2, and the row-wise work
  * before and after them. */
+#include "backend/gpu/kernels/arrivals.cuh"
 #include "backend/gpu/kernels/rows.cuh"
 
 DEVICE const float *interleaved_at(const interleaved &values, uint32_t row, uint32_t index) {
@@ -8,62 +9,95 @@ DEVICE const float *interleaved_at(const interleaved &values, uint32_t row, uint
 
 /* ---- Rows ---- */
 
+/* Other blocks of this launch may have made the values. */
 DEVICE float warp_squares(const float *values, uint32_t count) {
     float squares = 0;
-    for (uint32_t i = lane_index(); i < count; i += WARP)
-        squares = fmaf(values[i], values[i], squares);
+    UNROLLED_BY (4, uint32_t i = lane_index(); i < count; i += WARP) {
+        float value = load_fresh(values + i);
+        squares = fmaf(value, value, squares);
+    }
     return lanes_sum(squares);
 }
 
-/* A warp takes one head's query or key, and a thread one head's decay and rate. */
-DEVICE void discretize_row(const row_job &job) {
-    const discretize_op &step = job.step.discretize;
-    auto [row, thread, threads] = find_row_thread(job);
-    await_inputs();
-    if (row >= *job.rows)
-        return;
+/* A warp takes one head's query or key, if `wants` it by its address. */
+template <typename Wants>
+DEVICE void copy_heads(const discretize_op &step, row_thread mine, Wants wants) {
     uint32_t size = (uint32_t)step.shape.key_size, stride = (uint32_t)step.shape.key_stride;
-    bool is_delta_rule = step.betas.rows.data != NULL;
-    for (uint32_t task = thread / WARP; task < 2 * step.shape.key_heads; task += threads / WARP) {
+    for (uint32_t task = mine.thread / WARP; task < 2 * step.shape.key_heads;
+         task += mine.threads / WARP) {
         bool is_key = task % 2;
         const float *from =
-            row_of(is_key ? step.given_keys : step.given_queries, row) + task / 2 * size;
-        float *to = row_of(is_key ? step.keys : step.queries, row) + task / 2 * stride, factor = 1;
-        if (is_delta_rule)
+            row_of(is_key ? step.given_keys : step.given_queries, mine.row) + task / 2 * size;
+        if (!wants(from))
+            continue;
+        float *to = row_of(is_key ? step.keys : step.queries, mine.row) + task / 2 * stride,
+              factor = 1;
+        if (step.betas.rows.data)
             factor = (is_key ? 1 : 1 / sqrtf((float)size)) /
                      sqrtf(warp_squares(from, size) + L2_NORM_EPSILON);
-        for (uint32_t i = lane_index(); i < stride; i += WARP)
+        UNROLLED_BY (4, uint32_t i = lane_index(); i < stride; i += WARP)
             to[i] = i < size ? from[i] * factor : 0;
-    }
-    for (uint32_t head = thread; head < step.shape.heads; head += threads) {
-        float time = softplus(*interleaved_at(step.dt, row, head) + step.dt_bias[head]);
-        row_of(step.decays, row)[head] = exponential(-exponential(step.a_log[head]) * time);
-        row_of(step.rates, row)[head] =
-            is_delta_rule ? sigmoid(*interleaved_at(step.betas, row, head)) : time;
     }
 }
 
-/* A warp takes one group of one row. A lane reads back only what it wrote itself. */
-DEVICE void gate_groups(const row_job &job) {
-    const gate_op &step = job.step.gate;
-    auto [row, thread, threads] = find_row_thread(job);
-    uint32_t width = (uint32_t)step.width, first = thread / WARP * width;
+/* A thread takes one head's decay and rate. */
+DEVICE void find_rates(const discretize_op &step, row_thread mine) {
+    for (uint32_t head = mine.thread; head < step.shape.heads; head += mine.threads) {
+        float time = softplus(*interleaved_at(step.dt, mine.row, head) + step.dt_bias[head]);
+        row_of(step.decays, mine.row)[head] = exponential(-exponential(step.a_log[head]) * time);
+        row_of(step.rates, mine.row)[head] =
+            step.betas.rows.data ? sigmoid(*interleaved_at(step.betas, mine.row, head)) : time;
+    }
+}
+
+DEVICE void discretize_row(const row_job &job) {
+    row_thread mine = find_row_thread(job);
     await_inputs();
-    if (row >= *job.rows || thread / WARP >= step.groups)
+    if (mine.row >= *job.rows)
         return;
+    copy_heads(job.step.discretize, mine, [](const float *) { return true; });
+    find_rates(job.step.discretize, mine);
+}
+
+/* For a warp. A lane reads back only what it wrote itself. It takes a few values at a time, since
+ * its loads could not pass its stores. */
+DEVICE void gate_group(const gate_op &step, uint32_t row, uint32_t group) {
+    constexpr uint32_t together = 4;
+    uint32_t width = (uint32_t)step.width, first = group * width;
     float *values = row_of(step.values, row) + first;
     const float *gates = interleaved_at(step.gates, row, first);
+    auto update = [&](auto change) {
+        for (uint32_t start = lane_index(); start < width; start += together * WARP) {
+            float changed[together];
+            UNROLLED (uint32_t i = 0; i < together; i++) {
+                uint32_t at = start + i * WARP < width ? start + i * WARP : start;
+                changed[i] = change(load_fresh(values + at), at);
+            }
+            UNROLLED (uint32_t i = 0; i < together; i++)
+                if (start + i * WARP < width)
+                    store_fresh(values + start + i * WARP, changed[i]);
+        }
+    };
     bool gates_last = step.kind == GATE_NORM_THEN_SILU;
-    for (uint32_t i = lane_index(); !gates_last && i < width; i += WARP)
-        values[i] *= step.kind == GATE_SIGMOID ? sigmoid(gates[i]) : silu(gates[i]);
+    if (!gates_last)
+        update([&](float value, uint32_t i) {
+            return value * (step.kind == GATE_SIGMOID ? sigmoid(gates[i]) : silu(gates[i]));
+        });
     if (step.kind == GATE_SIGMOID)
         return;
     float factor = norm_factor(warp_squares(values, width), width, step.norm.epsilon);
     const float *weights = step.norm.weight + (gates_last ? 0 : first);
-    for (uint32_t i = lane_index(); i < width; i += WARP) {
-        float normed = (step.norm.offset + weights[i]) * (values[i] * factor);
-        values[i] = gates_last ? normed * silu(gates[i]) : normed;
-    }
+    update([&](float value, uint32_t i) {
+        float normed = (step.norm.offset + weights[i]) * (value * factor);
+        return gates_last ? normed * silu(gates[i]) : normed;
+    });
+}
+
+DEVICE void gate_groups(const row_job &job) {
+    row_thread mine = find_row_thread(job);
+    await_inputs();
+    if (mine.row < *job.rows && mine.thread / WARP < job.step.gate.groups)
+        gate_group(job.step.gate, mine.row, mine.thread / WARP);
 }
 
 /* ---- Sequences ---- */
@@ -80,9 +114,9 @@ DEVICE uint32_t row_at(const sequence_rows &rows, uint32_t token) {
 }
 
 /* Calls `visit(rows, block)` for each of a sequence's job.blocks. A graph does not know how many
- * sequences it will have, so the grid takes them in turns. */
+ * sequences it will have, so the grid takes them in turns. No other kernel of the step writes a
+ * layer's state, so `visit` may load it before await_inputs. */
 template <typename Visit> DEVICE void for_each_sequence(const row_job &job, Visit visit) {
-    await_inputs();
     const span *spans = job.input.spans;
     uint32_t count = job.input.counts->spans;
     for (uint32_t task = block_index(); task < count * job.blocks; task += grid_blocks()) {
@@ -96,6 +130,7 @@ template <typename Visit> DEVICE void for_each_sequence(const row_job &job, Visi
                             first.first_row, first.rows, second.first_row},
               task % job.blocks);
     }
+    await_inputs();
 }
 
 DEVICE float *state_in(const state_layer &state, uint32_t slot) {
@@ -128,6 +163,7 @@ DEVICE void convolve_channel(const row_job &job, const sequence_rows &rows, uint
         if (i >= oldest && i < newest && rows.source != NO_STATE)
             window[i] = state_in(step.state, rows.source)[(i - oldest) * step.channels + channel];
     }
+    await_inputs();
     for (uint32_t first = 0; first < rows.count; first += together) {
         float inputs[together];
         uint32_t slots[together];
@@ -156,11 +192,27 @@ DEVICE void convolve_channel(const row_job &job, const sequence_rows &rows, uint
     }
 }
 
-DEVICE void convolve_sequences(const row_job &job) {
+/* With OP_DISCRETIZE fused, a block goes on with the queries and keys that lie in its channels. The
+ * last block, which most often has none, finds the rates. */
+DEVICE void convolve_sequences(const mixer_job &both) {
+    const row_job &job = both.own;
     for_each_sequence(job, [&](const sequence_rows &rows, uint32_t block) {
         uint32_t channel = block * block_threads() + thread_index();
         if (channel < job.step.conv.channels)
             convolve_channel(job, rows, channel);
+        if (!both.fuses)
+            return;
+        await_inputs();
+        block_barrier();
+        for (uint32_t token = 0; token < rows.count; token++) {
+            row_thread mine = {row_at(rows, token), thread_index(), block_threads()};
+            const float *own = row_of(job.step.conv.output, mine.row) + block * block_threads();
+            copy_heads(both.discretize, mine, [=](const float *head) {
+                return head >= own && head < own + block_threads();
+            });
+            if (block + 1 == job.blocks)
+                find_rates(both.discretize, mine);
+        }
     });
 }
 
@@ -224,6 +276,7 @@ DEVICE void recur_column(const row_job &job, const sequence_rows &rows, uint32_t
     lane_channels state = {};
     if (rows.source != NO_STATE)
         state = load_channels(state_in(step.state, rows.source) + offset, stride);
+    await_inputs();
     column_token next = load_token(0);
     ROLLED (uint32_t token = 0; token < rows.count; token++) {
         column_token in = next;
@@ -255,11 +308,19 @@ DEVICE void recur_column(const row_job &job, const sequence_rows &rows, uint32_t
     }
 }
 
-/* A block has STATE_MULTIPLE columns of one head. */
-DEVICE void recur_sequences(const row_job &job) {
-    uint32_t head_blocks = job.blocks / (uint32_t)job.step.recurrence.shape.heads;
+/* A block has STATE_MULTIPLE columns of one head. With OP_GATE fused, the head's last block to
+ * finish gates it. */
+DEVICE void recur_sequences(const mixer_job &both) {
+    const row_job &job = both.own;
+    uint32_t heads = (uint32_t)job.step.recurrence.shape.heads, head_blocks = job.blocks / heads;
     for_each_sequence(job, [&](const sequence_rows &rows, uint32_t block) {
-        recur_column(job, rows, block / head_blocks,
+        uint32_t head = block / head_blocks;
+        recur_column(job, rows, head,
                      block % head_blocks * STATE_MULTIPLE + thread_index() / COLUMN_LANES);
+        if (!both.fuses || !block_arrives_last(&both.arrivals[rows.first_row * heads + head],
+                                               head_blocks, *(uint32_t *)shared_memory()))
+            return;
+        for (uint32_t token = warp_index(); token < rows.count; token += block_warps())
+            gate_group(both.gate, row_at(rows, token), head);
     });
 }

@@ -1,5 +1,5 @@
 /* The sampling kernel: logit bias, penalties, temperature, min-p, top-k and top-p, then a token and
- * its logprobs, by the rules of cpu/sampler.c. A block takes one row at a time. */
+ * its logprobs, by the rules of cpu/sampler.c. A row has one block or several; see relay.cuh. */
 #include "backend/gpu/kernels/distribution.cuh"
 
 DEVICE bool bans_stops(const sampling_job &work) {
@@ -27,11 +27,15 @@ DEVICE void penalise(const sampling_job &work, float *logits, uint32_t *counts) 
     }
 }
 
-/* The block's own copy of the row, with its mask, biases, bans and penalties. A thread changes only
- * the tokens that it copied, so a token that is listed twice gets both of its biases, in order. */
-PASS const float *edit_logits(const sampler_job &job, const sampling_job &work) {
+DEVICE float *edited_logits(const sampler_job &job) {
+    return (float *)(row_workspace(job) + job.logits_offset);
+}
+
+/* Makes a copy of the row, with its mask, biases, bans and penalties. A thread changes only the
+ * tokens that it copied, so a token that is listed twice gets both of its biases, in order. */
+PASS void edit_logits(const sampler_job &job, const sampling_job &work) {
     const berth_sampling &params = work.params;
-    float *logits = job.logits + (size_t)block_index() * job.vocabulary;
+    float *logits = edited_logits(job);
     auto is_mine = [](int32_t token) {
         return (uint32_t)token % block_threads() == thread_index();
     };
@@ -46,8 +50,7 @@ PASS const float *edit_logits(const sampler_job &job, const sampling_job &work) 
         if (is_mine(params.stop_tokens[i]))
             logits[params.stop_tokens[i]] = -INFINITY;
     if (work.history)
-        penalise(work, logits, job.counts + (size_t)block_index() * job.vocabulary);
-    return logits;
+        penalise(work, logits, (uint32_t *)logits + job.vocabulary);
 }
 
 DEVICE bool is_valid(const distribution &self) {
@@ -57,17 +60,22 @@ DEVICE bool is_valid(const distribution &self) {
 DEVICE void report_top(const sampling_job &work, distribution &from) {
     total_of(from);
     const berth_sampling &params = work.params;
-    if (params.logprob_token_count > 0) {
-        for (size_t i = thread_index(); i < params.top_logprobs; i += block_threads()) {
+    uint32_t room = (uint32_t)params.top_logprobs;
+    if (room == 0)
+        return;
+    uint64_t last = params.logprob_token_count > 0 ? 0 : radix_select(from, false, room);
+    take_alone([&] {
+        if (params.logprob_token_count == 0)
+            list_top(from, last, work.top, room);
+        for (size_t i = thread_index(); params.logprob_token_count > 0 && i < room;
+             i += block_threads()) {
             int32_t token = i < params.logprob_token_count ? params.logprob_tokens[i] : -1;
             work.top[i] = {token, token < 0 ? -INFINITY : logprob_of(from, (uint32_t)token)};
         }
-    } else if (params.top_logprobs > 0) {
-        list_top(from, work.top, (uint32_t)params.top_logprobs);
-    }
+        return 0U;
+    });
 }
 
-/* Only the first thread's result is whole. */
 DEVICE sampling_result score(const sampling_job &work, distribution raw, sampling_result result) {
     result.valid = is_valid(raw);
     if (result.valid) {
@@ -96,7 +104,9 @@ DEVICE void filter(distribution &self, const berth_sampling &params) {
 DEVICE sampling_result choose(const sampler_job &job, const sampling_job &work) {
     const berth_sampling &params = work.params;
     bool edits = work.allowed || params.logit_bias_count > 0 || bans_stops(work) || work.history;
-    distribution from = scan_logits(edits ? edit_logits(job, work) : work.logits, job.vocabulary);
+    if (edits)
+        take_alone([&] { return edit_logits(job, work), 0U; });
+    distribution from = scan_logits(edits ? edited_logits(job) : work.logits, job.vocabulary);
     sampling_result result = {(int32_t)index_in_key(from.best), 0, 0, 0, is_valid(from)};
     if (!result.valid)
         return result;
@@ -114,11 +124,15 @@ DEVICE sampling_result choose(const sampler_job &job, const sampling_job &work) 
         total_of(from);
         uint64_t bits =
             random_at(random_at(random_mix(params.seed), work.sample_index), work.length);
-        result.token = (int32_t)draw_token(from, random_fraction(bits));
+        result.token = (int32_t)take_alone([&] { return draw_token(from, random_fraction(bits)); });
         if (work.mask)
-            result.mask_count = list_possible(from, work.mask);
-    } else if (work.mask && thread_index() == 0) {
-        work.mask[result.mask_count++] = result.token;
+            result.mask_count = take_alone([&] { return list_possible(from, work.mask); });
+    } else if (work.mask) {
+        result.mask_count = take_alone([&] {
+            if (thread_index() == 0)
+                work.mask[0] = result.token;
+            return 1U;
+        });
     }
 
     if (params.logprobs_mode == BERTH_LOGPROBS_TEMPERATURE) {
@@ -131,17 +145,18 @@ DEVICE sampling_result choose(const sampler_job &job, const sampling_job &work) 
     return score(work, from, result);
 }
 
-DEVICE void sample_rows(const sampler_job &job) {
+/* Only one of a row's blocks, in one round, gets to the end. */
+DEVICE void sample_row(const sampler_job &job) {
     await_inputs();
-    for (uint32_t i = block_index(); i < job.count; i += grid_blocks()) {
-        const sampling_job &work = job.rows[i];
-        sampling_result result = work.given >= 0
-                                     ? score_given(work, scan_logits(work.logits, job.vocabulary))
-                                     : choose(job, work);
-        if (thread_index() == 0)
-            *work.result = result;
-        if (thread_index() == 0 && work.next_input)
-            *work.next_input = result.valid ? result.token : 0;
-        block_barrier();
-    }
+    if (!join_relay(job))
+        return;
+    const sampling_job &work = job.rows[block_index() / job.shares];
+    sampling_result result = work.given >= 0
+                                 ? score_given(work, scan_logits(work.logits, job.vocabulary))
+                                 : choose(job, work);
+    if (thread_index() == 0)
+        *work.result = result;
+    if (thread_index() == 0 && work.next_input)
+        *work.next_input = result.valid ? result.token : 0;
+    end_relay();
 }
