@@ -201,7 +201,7 @@ class Parts:
         return self.bench("kernels", *self.bench_flags, "--only=kernels")
 
     def benchmark(self) -> list[Job]:
-        rest = "--only=decode,prefill,deep,tail,lifecycle,quantized,transformers"
+        rest = "--only=decode,prefill,deep,tail,lifecycle,quantized,drafts,transformers"
         return self.bench("benchmark", rest, *self.bench_flags)
 
     def sync(self) -> list[Job]:

@@ -46,8 +46,42 @@ static cost matmul_cost(const matmul_job *job, bool is_gemv, size_t rows, size_t
     if (job->epilogue == EPILOGUE_ADD)
         written *= 2;
     size_t read = tokens / job->tokens_per_row * columns * (is_gemv ? FLOAT : HALF);
-    return (cost){weights * size_max(experts, 1) + read + tokens * written,
-                  2 * tokens * outputs * columns, experts};
+    return (cost){.bytes = weights * size_max(experts, 1) + read + tokens * written,
+                  .flops = 2 * tokens * outputs * columns,
+                  .experts = experts};
+}
+
+static size_t read_count(const worker *rank, const uint32_t *address) {
+    uint32_t count = 0;
+    rank->device.view(&rank->device, address, sizeof count, &count);
+    return count;
+}
+
+static size_t matmul_tasks(const worker *rank, const gpu_launch *launch, size_t rows) {
+    const matmul_job *job = launch->argument;
+    bool is_wide = is_named(launch, "wide") || is_named(launch, "shallow");
+    if (is_named(launch, "gemv"))
+        return job->blocks * divide_up(rows * job->per_token, job->most_tokens);
+    return job->blocks * (job->choices ? read_count(rank, job->groups.tile_count)
+                                       : divide_up(rows, is_wide ? WIDE_TOKENS : SLIM_TOKENS));
+}
+
+/* As the device has listed them. */
+static berth_status count_attention_tasks(const worker *rank, const attention_job *job, cost *found,
+                                          berth_error *error) {
+    size_t count = read_count(rank, job->list.count);
+    attention_task *tasks = calloc(count + 1, sizeof *tasks);
+    if (!tasks)
+        return fail_memory(error, "attention's tasks");
+    rank->device.view(&rank->device, job->list.tasks, count * sizeof *tasks, tasks);
+    found->tasks = count * job->rules.slices;
+    for (const attention_task *task = tasks; task < tasks + count; task++) {
+        size_t tiles = task->end_tile - task->first_tile;
+        found->kv_tiles += tiles * job->rules.slices;
+        found->most_kv_tiles = size_max(found->most_kv_tiles, tiles);
+    }
+    free(tasks);
+    return BERTH_OK;
 }
 
 static cost attention_cost(const attention_op *job, const batch *host) {
@@ -107,36 +141,35 @@ static cost recurrent_cost(const op *source, const batch *host) {
     return (cost){.bytes = 2 * (sequences * state + host->counts->rows * row) * FLOAT};
 }
 
-/* For each row; or 0 if this is not a kernel that takes rows one by one. */
+/* For each row; or 0 if this is not an operation that takes rows one by one. */
 static size_t row_bytes(const gpu_launch *launch, const op *source) {
     const rope_op *rope = &source->rope;
     const combine_op *combine = &source->combine;
-    switch (launch->kernel) {
-    case KERNEL_embed: {
+    if (launch->kernel == KERNEL_narrow)
+        return ((const narrow_job *)launch->argument)->columns * (size_t)(FLOAT + HALF);
+    switch (source->kind) {
+    case OP_EMBED: {
         const panels *table = &((const row_job *)launch->argument)->table;
         return table->bytes / PANEL_ROWS + (table->columns + 2 * source->embed.pairs) * FLOAT;
     }
-    case KERNEL_narrow:
-        return ((const narrow_job *)launch->argument)->columns * (size_t)(FLOAT + HALF);
-    case KERNEL_discretize: {
+    case OP_DISCRETIZE: {
         recurrent_shape shape = source->discretize.shape;
         return 4 * (shape.key_heads * shape.key_size + shape.heads) * FLOAT;
     }
-    case KERNEL_gate:
+    case OP_GATE:
         return 3 * source->gate.groups * source->gate.width * FLOAT;
-    case KERNEL_rope_256:
-    case KERNEL_rope: /* the rotation; queries in and out; keys and values into the cache */
+    case OP_ROPE: /* the rotation; queries in and out; keys and values into the cache */
         return rope->cache.head_size *
                (FLOAT + rope->heads * 2 * FLOAT + rope->cache.heads * 2 * (FLOAT + HALF));
-    case KERNEL_latent_rope:
+    case OP_LATENT_ROPE:
         return source->latent_rope.cache.head_size *
                ((source->latent_rope.heads + 1) * FLOAT + HALF);
-    case KERNEL_route:
+    case OP_ROUTE:
         return source->route.router.experts * FLOAT +
                source->route.router.per_token * (sizeof(expert_choice) + HALF);
-    case KERNEL_group:
+    case OP_EXPERTS: /* sorting the choices */
         return source->experts.per_token * (sizeof(expert_choice) + sizeof(uint32_t));
-    case KERNEL_combine:
+    case OP_COMBINE:
         return combine->width *
                (HALF * combine->per_token + (size_t)FLOAT * (combine->shared.data ? 3U : 2U));
     default:
@@ -170,9 +203,14 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
             TRY(count_experts(rank, &source->experts, rows * source->experts.per_token, &experts,
                               error));
         *found = matmul_cost(launch->argument, is_named(launch, "gemv"), rows, experts);
+        found->tasks = matmul_tasks(rank, launch, rows);
     } else if (!(found->bytes = rows * row_bytes(launch, source))) {
         return fail(error, BERTH_UNSUPPORTED, "bench/kernels/costs.c has no cost for %s",
                     gpu_kernel_name(launch->kernel));
     }
+    if (traced->fused)
+        found->bytes += rows * row_bytes(launch, traced->fused);
+    if (source && source->kind == OP_ATTENTION && launch->kernel != KERNEL_tasks)
+        TRY(count_attention_tasks(rank, launch->argument, found, error));
     return BERTH_OK;
 }

@@ -27,6 +27,9 @@ berth_status step_parse(const char *text, size_t length, step_shape *shape, bert
 berth_status step_write(const engine_config *config, const step_shape *shape, const batch *host,
                         berth_error *error);
 
+/* Stands in for a router: each row gets distinct experts, all equally likely. */
+berth_status step_route(const worker *rank, const experts_op *job, size_t rows, berth_error *error);
+
 /* Stands in for the prompts before the steps. A card draws less power on zeros, and runs faster. */
 void fill_kv_cache(const worker *rank);
 
@@ -37,9 +40,11 @@ void fill_kv_cache(const worker *rank);
 typedef struct traced_launch {
     gpu_launch launch; /* with its own copy of the argument */
     const char *operation;
-    const op *source; /* NULL for sampling */
-    size_t following; /* launches of the same operation */
-    size_t layer;     /* NO_LAYER for what runs once in a step */
+    const op *source;    /* NULL for sampling */
+    const op *fused;     /* the next operation, if this launch does that too */
+    size_t following;    /* launches of the same operation */
+    bool is_later_round; /* of sampling, whose first launch stands for all */
+    size_t layer;        /* NO_LAYER for what runs once in a step */
 } traced_launch;
 
 typedef struct step_trace {
@@ -65,6 +70,8 @@ typedef struct cost {
     size_t bytes;   /* each input read once, and each output written once */
     size_t flops;   /* of matmuls */
     size_t experts; /* that its rows were routed to, or 0 */
+    size_t tasks;   /* of a matmul or of attention, each of which is a block's; otherwise 0 */
+    size_t kv_tiles, most_kv_tiles; /* in all of attention's tasks, and in the largest */
 } cost;
 
 /* The launches before this one must have run, since an expert kernel's bytes follow the routing. */

@@ -10,13 +10,17 @@
  * weights and KV, after the step has run up to it and the L2 cache has been flushed. So it has real
  * activations and routing, reads nothing twice but activations, and shares the cost of two events
  * with its other launches. Its time includes the gap between two launches of a graph. The layers
- * are then timed as one graph, in which a kernel may start while the one before it ends. */
+ * are then timed as one graph, in which a kernel may start while the one before it ends.
+ *
+ * --dry loads no weights, and runs only the two kernels that divide the work, on seeded routing. So
+ * even the stand-in driver can count a real model's launches. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "app/common/flags.h"
 #include "app/common/output.h"
+#include "backend/gpu/kernels/jobs.h"
 #include "base/error.h"
 #include "bench/kernels/kernels.h"
 #include "engine/core.h"
@@ -24,13 +28,14 @@
 
 enum { MOST_STEPS = 16, MOST_REPEATS = 101 };
 
-/* The grid of decode attention follows the longest sequence that the engine allows, so the KV cache
+/* Attention's workspace follows the longest sequence that the engine allows, so the KV cache
  * is never cut down to a few short steps. */
 enum { LEAST_KV_TOKENS = 65536 };
 
 typedef struct settings {
     const char *steps;
     size_t repeats, flush_mib;
+    bool is_dry;
     berth_options engine;
 } settings;
 
@@ -60,7 +65,7 @@ static bool are_alike(const bench *self, const traced_launch *one, const traced_
     return is_in_timed_layer(self, one) && is_in_timed_layer(self, other) &&
            one->operation == other->operation && one->launch.kernel == other->launch.kernel &&
            one->launch.blocks == other->launch.blocks && one->following == other->following &&
-           (one->source->kind != OP_ATTENTION ||
+           (!one->source || !other->source || one->source->kind != OP_ATTENTION ||
             one->source->attention.window == other->source->attention.window);
 }
 
@@ -98,6 +103,10 @@ static double time_graph(const bench *self, const traced_launch *first) {
     return seconds[self->asked->repeats / 2];
 }
 
+static size_t later_rounds(const traced_launch *traced) {
+    return traced->source ? 0 : traced->following;
+}
+
 /* What a step runs only once is launched as often as the rest, for the events' sake. */
 static double time_kernel(const bench *self, const traced_launch *first) {
     const traced_launch *end = self->trace.launches + self->trace.count;
@@ -109,7 +118,8 @@ static double time_kernel(const bench *self, const traced_launch *first) {
             launches++;
         }
     for (; first->layer == NO_LAYER && launches < timed_layers(self); launches++)
-        queue_launch(self, first->launch, false);
+        for (size_t i = 0; i <= later_rounds(first); i++)
+            queue_launch(self, first[i].launch, i > 0);
     return time_graph(self, first) / (double)launches;
 }
 
@@ -128,7 +138,7 @@ static double time_layer(const bench *self) {
 
 /* How many launches this one stands for, or 0 if an earlier one stands for it. */
 static size_t launches_like(const bench *self, const traced_launch *traced) {
-    size_t count = traced->layer == NO_LAYER;
+    size_t count = traced->layer == NO_LAYER && !traced->is_later_round;
     for (size_t i = 0; i < self->trace.count; i++) {
         const traced_launch *other = &self->trace.launches[i];
         if (are_alike(self, traced, other) && other < traced)
@@ -146,6 +156,7 @@ static berth_status describe_kernel(const bench *self, const traced_launch *trac
     put_text(row, "operation", traced->operation);
     put_text(row, "kernel", gpu_kernel_name(launch->kernel) + strlen("kernel_"));
     put_size(row, "layers", traced->layer == NO_LAYER ? 0 : launches_like(self, traced));
+    put_size(row, "launches", 1 + later_rounds(traced));
     put_size(row, "blocks", launch->blocks);
     put_size(row, "threads", launch->threads);
     put_size(row, "shared_bytes", launch->shared_bytes);
@@ -153,6 +164,9 @@ static berth_status describe_kernel(const bench *self, const traced_launch *trac
     put_size(row, "bytes", least.bytes);
     put_size(row, "flops", least.flops);
     put_size(row, "experts", least.experts);
+    put_size(row, "tasks", least.tasks);
+    put_size(row, "kv_tiles", least.kv_tiles);
+    put_size(row, "most_kv_tiles", least.most_kv_tiles);
     return BERTH_OK;
 }
 
@@ -173,9 +187,14 @@ static berth_status check_results(const bench *self, berth_error *error) {
 static berth_status describe_step(const bench *self, json_object *rows, berth_error *error) {
     for (size_t i = 0; i < self->trace.count; i++) {
         const traced_launch *traced = &self->trace.launches[i];
+        size_t kernel = traced->launch.kernel;
+        bool is_dry = self->asked->is_dry;
+        if (is_dry && traced->source && traced->source->kind == OP_EXPERTS)
+            TRY(step_route(self->rank, &traced->source->experts, self->host.counts->rows, error));
         if (launches_like(self, traced) > 0)
             TRY(describe_kernel(self, traced, put_object(rows, NULL), error));
-        queue_launch(self, traced->launch, false);
+        if (!is_dry || kernel == KERNEL_tasks || kernel == KERNEL_group)
+            queue_launch(self, traced->launch, false);
         /* Waiting for each kernel pins a fault on the one that made it. */
         if (backend_wait(&self->rank->device, error) != BERTH_OK) {
             error_prefix(error, "%s, for %s", gpu_kernel_name(traced->launch.kernel),
@@ -183,7 +202,7 @@ static berth_status describe_step(const bench *self, json_object *rows, berth_er
             return BERTH_RANK_LOST;
         }
     }
-    return check_results(self, error);
+    return self->asked->is_dry ? BERTH_OK : check_results(self, error);
 }
 
 static void time_step(const bench *self, json_object *reply, json_object *rows) {
@@ -244,13 +263,15 @@ static berth_status prepare(bench *self, berth_error *error) {
     if (!(self->batch_memory = calloc(1, config->scratch.batch_bytes)))
         return fail_memory(error, "a batch");
     self->host = batch_in(self->batch_memory, &config->scratch);
-    fill_kv_cache(self->rank);
+    if (!self->asked->is_dry)
+        fill_kv_cache(self->rank);
     return backend_wait(device, error);
 }
 
-static berth_status run(const settings *asked, berth_engine *engine, const step_shape *steps,
-                        size_t count, berth_error *error) {
-    bench self = {.asked = asked, .rank = &engine->core->executor.local};
+/* A dry run has no engine. */
+static berth_status run(const settings *asked, berth_engine *engine, const worker *rank,
+                        const step_shape *steps, size_t count, berth_error *error) {
+    bench self = {.asked = asked, .rank = rank};
     berth_status status = prepare(&self, error);
     for (size_t line = 0; line <= count && status == BERTH_OK; line++) {
         json_object *reply = json_object_new_object();
@@ -267,6 +288,27 @@ static berth_status run(const settings *asked, berth_engine *engine, const step_
     return status;
 }
 
+static berth_status run_dry(settings *asked, const step_shape *steps, size_t count,
+                            berth_error *error) {
+    asked->repeats = 0;
+    asked->flush_mib = 1;
+    /* Less scratch than by default, but enough for each step's usual bucket. */
+    asked->engine.max_batch_tokens = 256;
+    for (size_t i = 0; i < count; i++)
+        while (asked->engine.max_batch_tokens < steps[i].rows)
+            asked->engine.max_batch_tokens *= 2;
+    engine_config config;
+    worker rank = {0};
+    berth_status status = engine_config_create(&config, &asked->engine, NULL, error);
+    if (status == BERTH_OK)
+        status = worker_create(&rank, &config, error);
+    if (status == BERTH_OK)
+        status = run(asked, NULL, &rank, steps, count, error);
+    worker_destroy(&rank);
+    engine_config_destroy(&config);
+    return status;
+}
+
 static berth_status open_and_run(settings *asked, berth_error *error) {
     step_shape steps[MOST_STEPS];
     size_t count = 0;
@@ -280,9 +322,11 @@ static berth_status open_and_run(settings *asked, berth_error *error) {
             size_max(options->max_total_tokens, steps[count].pages * PAGE_TOKENS);
         at += length;
     }
+    if (asked->is_dry)
+        return run_dry(asked, steps, count, error);
     berth_engine *engine = NULL;
     TRY(berth_open(options, &engine, error));
-    berth_status status = run(asked, engine, steps, count, error);
+    berth_status status = run(asked, engine, &engine->core->executor.local, steps, count, error);
     berth_close(engine);
     return status;
 }
@@ -295,6 +339,8 @@ static const flag flags[] = {
      .most = MOST_REPEATS, .help = "Runs behind each median; 0 times nothing (default: 5)"},
     {.name = "--flush", .value = "MIB", .parse = parse_size, .offset = offsetof(settings, flush_mib),
      .least = 1, .most = 1 << 16, .help = "Read before each run, to flush the L2 cache (default: 512)"},
+    {.name = "--dry", .parse = parse_switch, .offset = offsetof(settings, is_dry),
+     .help = "Count the launches and their tasks, with no weights and no times"},
     {.name = "--quantization", .value = "auto|int8|int4", .parse = parse_keyword,
      .offset = offsetof(settings, engine.quantization), .help = "As for berth serve"},
     {0},

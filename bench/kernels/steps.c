@@ -1,4 +1,5 @@
 /* Builds the synthetic prefill and decode batches that are timed. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "app/common/flags.h"
@@ -64,6 +65,23 @@ static void add_span(const batch *host, span rows, size_t vocabulary) {
     }
 }
 
+/* The other cache groups follow the first. A window's has fewer pages, so sequences may share them.
+ */
+static void write_group(const cache_group *group, const batch *host, batch own) {
+    bool has_states = group->need.kind == &recurrent_cache;
+    for (size_t i = 0; i < host->counts->pages; i++)
+        own.pages[i] = (uint32_t)(host->pages[i] % group->pages);
+    for (size_t row = 0; row < host->counts->rows; row++)
+        own.slot_mapping[row] =
+            has_states ? NO_STATE
+                       : (uint32_t)(host->slot_mapping[row] % (group->pages * PAGE_TOKENS));
+    /* A sequence's state slot has the number of its last row. */
+    for (const span *each = host->spans; has_states && each < host->spans + host->counts->spans;
+         each++)
+        if (each->first_row < host->counts->logits)
+            own.pages[each->first_page] = own.slot_mapping[each->first_row] = each->first_row;
+}
+
 berth_status step_write(const engine_config *config, const step_shape *shape, const batch *host,
                         berth_error *error) {
     const berth_info *info = &config->info;
@@ -91,6 +109,26 @@ berth_status step_write(const engine_config *config, const step_shape *shape, co
             counts->rows += others;
             counts->pages += (uint32_t)divide_up(each->depth + each->rows, PAGE_TOKENS);
         }
+    for (size_t group = FULL_GROUP + 1; group < host->groups; group++)
+        write_group(&config->cache.groups[group], host, batch_of_group(*host, group));
+    return BERTH_OK;
+}
+
+berth_status step_route(const worker *rank, const experts_op *job, size_t rows,
+                        berth_error *error) {
+    expert_choice *choices = calloc(rows * job->per_token, sizeof *choices);
+    if (!choices)
+        return fail_memory(error, "a step's routing");
+    for (size_t i = 0, draws = 0; i < rows * job->per_token;) {
+        choices[i].slot = (uint32_t)(random_at(3, draws++) % job->slots);
+        size_t same = i - i % job->per_token;
+        while (choices[same].slot != choices[i].slot)
+            same++;
+        i += same == i;
+    }
+    rank->device.upload(&rank->device, (void *)job->choices, choices,
+                        rows * job->per_token * sizeof *choices);
+    free(choices);
     return BERTH_OK;
 }
 

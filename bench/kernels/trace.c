@@ -87,6 +87,8 @@ static void name_launches(step_trace *self, const worker *rank, gpu_bucket bucke
                                     ? name_linear(rank, source->linear.parts, &layer)
                                     : op_names[source->kind];
         size_t end = launches_of(rank, self->forward_graph, i + 1, bucket);
+        if (named == end && named > 0)
+            self->launches[named - 1].fused = source;
         for (; named < end; named++) {
             traced_launch *traced = &self->launches[named];
             traced->following = end - named - 1;
@@ -133,9 +135,13 @@ static void trace_sampling(step_trace *self, const worker *rank, size_t rows, ch
         sampling_job *draws = (sampling_job *)(room + at.draws) + kind * rows;
         rank->device.upload(&rank->device, draws, rank->sampling_jobs, rows * sizeof *draws);
         size_t first = self->count;
-        gpu_launch_sampler(&recorder, draws, rows, config->model.vocabulary, room + at.workspace);
-        for (; first < self->count; first++)
-            self->launches[first].operation = samplings[kind].name;
+        gpu_launch_sampler(&recorder, draws, rank->sampling_jobs, rows, config->model.vocabulary,
+                           room + at.workspace);
+        for (size_t i = first; i < self->count; i++) {
+            self->launches[i].operation = samplings[kind].name;
+            self->launches[i].following = self->count - i - 1;
+            self->launches[i].is_later_round = i > first;
+        }
     }
 }
 

@@ -5,7 +5,7 @@ import subprocess
 
 import gpu as benchmark
 import pytest
-from gpu_kernels import step_lines
+from gpu_kernels import MODELS, step_lines, write_layers
 from support.checkpoints import write_json
 from support.command import ENVIRONMENT
 from support.engine import inspect
@@ -17,13 +17,14 @@ SHAPE = json.loads(benchmark.TINY_SHAPE.read_text())
 SHAPE |= {"num_hidden_layers": 3, "moe_intermediate_size": 64}
 
 
-def bench_kernels(folder, *flags):
+def bench_kernels(folder, *flags, **variables):
     command = [BUILD / "bench_kernels", folder, "--flush=1", *flags]
-    return subprocess.run(command, env=ENVIRONMENT | environment(), capture_output=True, text=True)
+    variables = ENVIRONMENT | environment() | variables
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
-def steps_of(folder, steps, *flags):
-    done = bench_kernels(folder, "--steps", steps, "--repeats=0", *flags)
+def steps_of(folder, steps, *flags, **variables):
+    done = bench_kernels(folder, "--steps", steps, "--repeats=0", *flags, **variables)
     assert done.returncode == 0, done.stderr
     return [json.loads(line)["kernels"] for line in done.stdout.splitlines()[1:]]
 
@@ -67,12 +68,70 @@ def test_the_bytes_follow_the_routing_and_the_depth(shape, reports):
         for step in ("one", "prompt")
     )
     assert one["experts"] == chosen < prompt["experts"] <= SHAPE["num_experts"]
-    matrix = hidden * width * 2
-    assert one["bytes"] == chosen * (matrix + 4 * width + 2 * hidden)
+    matrix, combining = hidden * width * 2, hidden * (2 * chosen + 2 * 4)
+    assert one["bytes"] - combining == chosen * (matrix + 4 * width + 2 * hidden)
     assert prompt["bytes"] == prompt["experts"] * matrix + 20 * chosen * (2 * width + 2 * hidden)
     keys_and_values, queries_and_outputs = 2 * 32 * 2, 2 * 2 * 32 * 4
     expected = 120 * keys_and_values + 3 * queries_and_outputs
     assert total(reports["tail"], "bytes", "attention") == expected
+
+
+H100_PROCESSORS = 132
+REAL_STEPS = ["1@512", "8@512", "9@512", "32@512", "64@512", "256@512", "1@32000+63@512"]
+
+
+@pytest.fixture(scope="module")
+def real_layer(tmp_path_factory):
+    """The kernels of a layer of Qwen3-30B-A3B on an H100, by step and by operation."""
+    folder = tmp_path_factory.mktemp("real")
+    write_layers(folder, MODELS["Qwen3-30B-A3B"], 1)  # in decode the last is like the rest
+    found = steps_of(folder, ",".join(REAL_STEPS), "--dry", FAKE_CARD="h100")
+    return {
+        step: [each for each in kernels if each["layers"]]
+        for step, kernels in zip(REAL_STEPS, found, strict=True)
+    }
+
+
+def main_kernel(kernels, operation):
+    return [each for each in kernels if each["operation"] == operation][-1]
+
+
+@pytest.mark.stand_in
+@pytest.mark.unsanitized
+class TestARealLayer:
+    def test_one_row_takes_at_most_seven_kernels(self, real_layer):
+        kernels = real_layer["1@512"]
+        assert len(kernels) <= 7 and {*MATMULS, "attention"} <= {e["operation"] for e in kernels}
+
+    @pytest.mark.parametrize("step", REAL_STEPS[1:])
+    @pytest.mark.parametrize("operation", ["attention", "experts up", "experts down"])
+    def test_from_eight_rows_every_multiprocessor_has_work(self, real_layer, step, operation):
+        kernel = main_kernel(real_layer[step], operation)
+        assert min(kernel["blocks"], kernel["tasks"]) >= H100_PROCESSORS
+
+    @pytest.mark.parametrize("step", ["9@512", "32@512"])
+    def test_up_to_32_rows_a_dense_matmul_has_a_task_for_16_outputs(self, real_layer, step):
+        tasks = [main_kernel(real_layer[step], name)["tasks"] for name in ("qkv", "output")]
+        assert tasks == [(32 + 2 * 4) * 128 // 16, 2048 // 16]
+
+    def test_one_long_sequence_is_shared_out(self, real_layer):
+        attention = main_kernel(real_layer["1@32000+63@512"], "attention")
+        assert attention["kv_tiles"] == 4 * (32000 // 64 + 1 + 63 * (512 // 64 + 1))
+        assert attention["most_kv_tiles"] <= 2 * attention["kv_tiles"] / H100_PROCESSORS
+
+
+@pytest.mark.parametrize(
+    ("model", "fused"),
+    [
+        ("Qwen3.5-35B-A3B", {"discretize", "route", "combine"}),
+        ("GLM-4.7-Flash", {"route", "combine"}),
+    ],
+)
+def test_recurrent_and_latent_layers_run_and_are_fused_too(tmp_path, model, fused):
+    config = benchmark.tiny_version(MODELS[model]) | {"num_hidden_layers": 3}
+    one, many = steps_of(write_json(tmp_path / "config.json", config).parent, "1@9,2@9+38")
+    operations = [{each["operation"] for each in kernels} for kernels in (one, many)]
+    assert operations[1] - operations[0] - {"experts", "gate"} == fused
 
 
 def test_quantized_weights_take_other_kernels_and_fewer_bytes(shape, reports):
@@ -100,7 +159,7 @@ def test_a_step_that_makes_no_sense_is_refused(shape, steps):
 def test_the_floor_is_the_larger_of_the_two_times():
     card = {"layers": 2, "read_bandwidth": 1e12, "matrix_peak": 1e14}
     kernel = {"operation": "qkv", "kernel": "wide", "layers": 2, "experts": 0, "seconds": 40e-6}
-    kernel |= {"blocks": 80, "threads": 256, "shared_bytes": 2048, "registers": 200}
+    kernel |= {"blocks": 80, "threads": 256, "shared_bytes": 2048, "registers": 200, "tasks": 80}
     kernels = [kernel | {"bytes": 1e7, "flops": 1e8}, kernel | {"bytes": 1e7, "flops": 3e9}]
     step = {"step": "8", "rows": 8, "kernels": kernels, "layer_seconds": 50e-6}
     assert [line.split()[-3:] for line in step_lines(step, card, False)[1:]] == [
@@ -118,7 +177,7 @@ def test_a_smaller_card_gets_fewer_layers_and_is_told(gpu, tmp_path, capsys, gib
     set_gpus(1, int(gib * GIB))
     options = {"device": abi.Device.CUDA, "gpu_memory_utilization": 1.0}
     benchmark.write_what_fits(
-        tmp_path, benchmark.FULL_SHAPE, options | {"max_total_tokens": 256 * 576}
+        tmp_path, MODELS["Qwen3-30B-A3B"], options | {"max_total_tokens": 256 * 576}
     )
     layers = inspect(tmp_path).layers
     layer, vocabulary = 2 * 623e6 + 256 * 576 * 2048, 2 * 2 * 151936 * 2048  # their bytes

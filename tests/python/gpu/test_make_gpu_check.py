@@ -161,5 +161,6 @@ def test_a_rehearsal_runs_the_benchmark_to_its_end_and_claims_nothing(tmp_path):
     assert not re.search("^(met|MISSED) ", done.stdout, re.M)
     wanted = ["as one graph", "experts down", "with top-p", "depth 32, batch 2", "one of 48 among"]
     wanted += ["reload from host", "int4, batch 2", "in transformers, on the device cpu"]
+    wanted += ["drafts, batch 2", "Qwen3.5-35B-A3B", "GLM-4.7-Flash"]
     wanted += ["sync by NCCL", "sync by CUDA IPC"]
     assert [words for words in wanted if words not in done.stdout] == []
