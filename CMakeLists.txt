@@ -92,6 +92,8 @@ endif()
 include(cmake/install.cmake)
 
 if(BERTH_TESTS)
+  add_executable(bench_attention bench/attention.c)
+  target_link_libraries(bench_attention PRIVATE application core)
   add_executable(bench_exchange bench/exchange.c)
   target_link_libraries(bench_exchange PRIVATE application core)
   if(GPU_FATBIN)

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/cli/bench/limits.h"
 #include "app/cli/mpirun.h"
 #include "app/common/flags.h"
 #include "base/clock.h"
@@ -37,11 +38,6 @@ static berth_status pass(const trial *self, size_t sender, size_t bytes, berth_e
     return BERTH_OK;
 }
 
-static int compare(const void *left, const void *right) {
-    double one = *(const double *)left, other = *(const double *)right;
-    return (one > other) - (one < other);
-}
-
 /* Rank 0 holds the clock and comes late: as the first to send if `late` is 0, or to receive if 1.
  */
 static berth_status time_trips(const trial *self, size_t bytes, size_t late, double *median,
@@ -63,8 +59,7 @@ static berth_status time_trips(const trial *self, size_t bytes, size_t late, dou
         if (memcmp(self->incoming, self->outgoing, bytes) != 0)
             return fail(error, BERTH_IO, "a message of %zu bytes arrived changed", bytes);
     }
-    qsort(seconds, self->rounds, sizeof *seconds, compare);
-    *median = seconds[self->rounds / 2];
+    *median = median_of(seconds, self->rounds);
     return BERTH_OK;
 }
 

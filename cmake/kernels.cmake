@@ -1,7 +1,8 @@
 # The library `kernels`: one body of tuned kernels, built once for each instruction set.
 set(source_root ${CMAKE_CURRENT_LIST_DIR}/..)
 file(GLOB tuned_sources CONFIGURE_DEPENDS ${source_root}/src/backend/cpu/tuned/*.c)
-list(FILTER tuned_sources EXCLUDE REGEX "/amx\\.c$")
+list(FILTER tuned_sources EXCLUDE REGEX "/amx[^/]*\\.c$")
+file(GLOB amx_sources CONFIGURE_DEPENDS ${source_root}/src/backend/cpu/tuned/amx*.c)
 add_library(kernels INTERFACE)
 
 # A set that only adds an integer dot product to `floats` shares the rest with it.
@@ -30,8 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(kernels avx512_bf16 avx512 -mavx512bw -mfma -mf16c -mavx512vnni -mavx512bf16)
   target_sources(avx512_bf16_kernels PRIVATE ${source_root}/src/backend/cpu/tuned/tile.c)
   add_kernel_set(kernels amx_bf16 avx512 -mavx512bw -mfma -mf16c -mavx512vnni -mamx-tile -mamx-bf16
-    -DWITH_AMX)
-  target_sources(amx_bf16_kernels PRIVATE ${source_root}/src/backend/cpu/tuned/amx.c)
+    -mamx-int8 -DWITH_AMX)
+  target_sources(amx_bf16_kernels PRIVATE ${amx_sources})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(kernels neon neon)
   add_kernel_set(kernels neon_dot neon -march=armv8.2-a+dotprod)

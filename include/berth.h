@@ -269,15 +269,15 @@ typedef struct berth_options {
     size_t size;
     const char *model; /* a Hugging Face folder; without a tokenizer it serves token ids only */
     berth_device device;
-    const char *kernels;     /* such as "avx2", "neon" or "reference"; default: the fastest exact */
-    size_t threads;          /* default: this rank's share of the cores that it may use */
-    berth_dtype dtype;       /* of the float weights in memory; default: as stored */
-    berth_dtype kv_dtype;    /* default: float16 */
-    size_t max_total_tokens; /* KV capacity; default: up to 2 GiB, or what a GPU has left */
-    size_t max_model_len;    /* default: the model's, lowered to fit the KV capacity */
-    size_t max_num_seqs;     /* sequences in a step; default 256 */
-    size_t max_batch_tokens; /* in a step (chunked prefill); default 512, on a GPU 4096 */
-    size_t max_requests;     /* in flight, with 64 times as many samples; default 4096 */
+    const char *kernels;      /* "portable", or a set such as "avx2"; default: the fastest */
+    size_t threads;           /* default: this rank's share of the cores that it may use */
+    berth_dtype dtype;        /* of the float weights in memory; default: as stored */
+    berth_dtype kv_dtype;     /* default: float16 */
+    size_t max_total_tokens;  /* KV capacity; default: up to 2 GiB, or what a GPU has left */
+    size_t max_model_len;     /* default: the model's, lowered to fit the KV capacity */
+    size_t max_num_seqs;      /* sequences in a step; default 256 */
+    size_t max_batch_tokens;  /* in a step (chunked prefill); default 512, on a GPU 4096 */
+    size_t max_requests;      /* in flight, with 64 times as many samples; default 4096 */
     size_t redundant_experts; /* extra slots in each layer; rounded up to fill every rank */
     bool no_prefix_cache;
     bool dummy_weights;              /* seeded random weights; config.json is enough */

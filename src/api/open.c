@@ -3,9 +3,11 @@
 
 #include "api/experts.h"
 #include "api/trainer/channel.h"
+#include "backend/cpu/cpu.h"
 #include "base/file.h"
 #include "base/sized.h"
 #include "engine/engine.h"
+#include "executor/invitation.h"
 #include "executor/local_ranks.h"
 #include "model/config.h"
 #include "worker/worker.h"
@@ -75,9 +77,27 @@ static berth_status start_with_local_ranks(berth_engine *self, berth_options opt
     return status;
 }
 
+/* A job's hosts may have different processors, and all must give the same bits. So a default set
+ * with bits of its own stays only if it is every rank's default. */
+static berth_status agree_on_kernels(engine_config *config, const berth_options *options,
+                                     berth_error *error) {
+    if (config->peers.count == config->local_ranks || !kernels_are_auto(options->kernels) ||
+        !cpu_rounds_inputs(&config->device))
+        return BERTH_OK;
+    rank_link link = {.table = config->peers,
+                      .seconds = config->options.rank_timeout_seconds * STARTUP_TIMEOUTS};
+    bool all_agree = false;
+    TRY(invitation_poll(&link, config->device.kernels, &all_agree, error));
+    if (!all_agree)
+        TRY(cpu_backend(PORTABLE_KERNELS, &config->device, error));
+    config->info.kernels = config->device.kernels;
+    return BERTH_OK;
+}
+
 static berth_status start(berth_engine *self, const berth_options *options, checkpoint *files,
                           weight_batch *tensors, berth_error *error) {
     TRY(prepare(self, options, files, tensors, error));
+    TRY(agree_on_kernels(&self->config, options, error));
     TRY(self->config.local_ranks > 1 ? start_with_local_ranks(self, *options, error)
                                      : engine_start(self, options, error));
     berth_status status = load(self, options->placement, tensors, error);

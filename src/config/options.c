@@ -60,7 +60,7 @@ static const option own_options[] = {
     {"--device", CHOICE(device, "auto|cpu|cuda"),
      .help = "Where the model runs", .default_text = "cpu"},
     {"--kernels", OPTION_TEXT, FIELD(kernels), .value = "NAME",
-     .help = "On a CPU: auto, amx-bf16, avx512[-vnni|-bf16], avx2[-vnni], neon[-dot] or reference"},
+     .help = "On a CPU: auto (the fastest), portable (the same bits anywhere) or a set's name"},
     {"--threads", SIZE(threads, 1, MAX_THREADS),
      .help = "Threads of a rank", .default_text = "its share of the cores; with a GPU, a few"},
     {"--dtype", DTYPE(dtype),

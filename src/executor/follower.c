@@ -19,7 +19,7 @@ typedef struct follower {
 static berth_status start_worker(follower *self, const berth_ranks *ranks, berth_error *error) {
     berth_options options = self->offer.options;
     options.model = self->offer.model;
-    options.kernels = self->offer.kernels[0] ? self->offer.kernels : NULL;
+    options.kernels = self->offer.kernels;
     options.hf_overrides = self->offer.hf_overrides;
     options.generation_config = options.override_generation_config = NULL; /* rank 0's concern */
     const char *ignored[IGNORED_BYTES / 2];
@@ -85,7 +85,8 @@ static berth_status follow(follower *self, const rank_link *link, berth_error *e
                         link->table.rank, berth_version());
         if (self->offer.dismissed)
             return BERTH_OK;
-        TRY(join_engine(self, link, error));
+        TRY(self->offer.is_poll ? invitation_answer_poll(&self->offer, link, error)
+                                : join_engine(self, link, error));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "testing.h"
 
+#include "backend/cpu/softmax.h"
 #include "base/arithmetic.h"
 #include "base/random.h"
 
@@ -49,7 +50,12 @@ static void the_exponential_is_within_two_ulp(void **state) {
         float x = (float)(random_fraction(random_at(3, i)) * 175 - 87);
         float exact = (float)exp((double)x);
         assert_in_range(float_bits(exponential(x)), float_bits(exact) - 2, float_bits(exact) + 2);
+        if (x <= 0)
+            assert_in_range(float_bits(softmax_weight(x)), float_bits(exact) - 2,
+                            float_bits(exact) + 2);
     }
+    assert_true(softmax_weight(0) == 1 && isnan(softmax_weight(NAN)));
+    assert_true(softmax_weight(-88) == 0 && softmax_weight(-INFINITY) == 0);
     assert_true(exponential(0) == 1);
     assert_true(exponential(-88) == 0 && exponential(-INFINITY) == 0);
     assert_true(isfinite(exponential(INFINITY)));

@@ -10,14 +10,14 @@ if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
 endif()
 
 set(cpu ${root}/src/backend/cpu)
-add_executable(conformance conformance.c fp4.c latent.c matrices.c matmul.c recurrent.c
+add_executable(conformance attention.c conformance.c fp4.c latent.c matrices.c matmul.c recurrent.c
   ${cpu}/codes.c ${cpu}/kernels.c ${cpu}/pack.c ${cpu}/reference.c ${cpu}/rounding.c
   ${root}/src/base/floats.c)
 target_include_directories(conformance PRIVATE ${root}/include ${root}/src)
 target_link_libraries(conformance PRIVATE kernels m)
 add_test(NAME conformance COMMAND conformance)
 
-# QEMU has neither AVX-512 nor VNNI, so those sets also run over plain C that stands for their
+# QEMU has neither AVX-512, VNNI nor AMX, so those sets also run over plain C that stands for their
 # intrinsics.
 if(TARGET avx512_kernels)
   add_library(emulated INTERFACE)
@@ -25,6 +25,8 @@ if(TARGET avx512_kernels)
   add_kernel_set(emulated emulated_avx512 emulated_avx512 ${plain} -D__AVX512F__)
   add_kernel_set(emulated emulated_avx512_vnni emulated_avx512 ${plain} -D__AVX512F__ -D__AVX512VNNI__)
   add_kernel_set(emulated emulated_avx2_vnni avx2 ${plain} -D__AVX2__ -D__AVXVNNI__)
+  add_kernel_set(emulated emulated_amx emulated_avx512 ${plain} -D__AVX512F__ -D__AVX512VNNI__ -DWITH_AMX)
+  target_sources(emulated_amx_kernels PRIVATE emulated/tiles.c ${amx_sources})
   target_compile_definitions(conformance PRIVATE WITH_EMULATED_KERNELS)
   target_link_libraries(conformance PRIVATE emulated)
 endif()

@@ -81,7 +81,7 @@ void try_latent_attention(trial *self, size_t round) {
     for (size_t set = 0; set < self->set_count; set++) {
         job.output = job.queries;
         job.output.data = room_for(self, rows.rows * job.output.stride * sizeof(float));
-        attention_part part = {.job = &job, .rows = &rows, .pages = cache.pages};
+        attention_part part = {.job = &job, .spans = &rows, .pages = cache.pages};
         for (; part.first_query < total; part.first_query += part.queries) {
             part.queries = size_min(MAX_ATTENTION_QUERIES, run - part.first_query % run);
             self->sets[set]->attend(&part, self->workspace);

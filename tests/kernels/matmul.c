@@ -106,7 +106,8 @@ static void check_clamped(const trial *self, const matmul *job, const known_matr
 }
 
 /* The reference takes the job whole, and the others in random parts. */
-static void multiply_in_parts(trial *self, size_t set, const matmul *job) {
+static void multiply_in_parts(trial *self, const kernel_set *kernels, size_t set,
+                              const matmul *job) {
     size_t out_tiles = divide_up(job->weights.rows, OUT_TILE);
     matmul_part part = {.job = job};
     for (; part.first_token < job->tokens; part.first_token += part.tokens) {
@@ -116,7 +117,7 @@ static void multiply_in_parts(trial *self, size_t set, const matmul *job) {
              part.first_out_tile += part.out_tiles) {
             part.out_tiles = set == 0 ? out_tiles : size_min(2, out_tiles - part.first_out_tile);
             part.same_tokens = part.first_out_tile > 0;
-            self->sets[set]->multiply(&part, self->workspace);
+            kernels->multiply(&part, self->workspace);
         }
     }
 }
@@ -156,9 +157,17 @@ void try_matmul(trial *self, size_t round, size_t tokens) {
     for (size_t set = 0; set < self->set_count; set++) {
         job.output =
             (activations){memcpy(room_for(self, bytes), before.data, bytes), before.stride};
-        multiply_in_parts(self, set, &job);
+        multiply_in_parts(self, self->sets[set], set, &job);
         expected = set == 0 ? job.output : expected;
         record(self, set, job.output, expected.data, tokens, is_clamped ? rows / 2 : rows);
+    }
+    /* On other weights than bfloat16, the sets that round have the reference's bits too. */
+    bool rounds = is_bfloat16(job.weights.format) || is_bfloat16(job.up.format);
+    for (size_t i = 0; !rounds && i < self->rounding_count; i++) {
+        job.output.data = memcpy(room_for(self, bytes), before.data, bytes);
+        multiply_in_parts(self, self->rounding[i], 0, &job);
+        require_same(self, self->rounding[i], job.output, expected.data, tokens,
+                     is_clamped ? rows / 2 : rows);
     }
     job.output = expected;
     for (size_t token = 0; token < tokens; token++)

@@ -36,7 +36,7 @@ static float *unpacked(trial *self, const matrix *packed) {
 
 static weight_format random_format(trial *self, weight_codes codes) {
     weight_format format = {.codes = codes, .dtype = pick_dtype(self)};
-    format.group = codes ? (uint32_t)pick(self, 0, 4) * GROUP_MULTIPLE : 0;
+    format.group = codes ? (uint32_t)pick(self, 0, 6) * GROUP_MULTIPLE : 0;
     format.has_zeros = codes_are_integers(codes) && pick(self, 0, 1);
     format.keeps_grid = codes && pick(self, 0, 1);
     return format;

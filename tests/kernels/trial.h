@@ -26,6 +26,8 @@ typedef struct trial {
     const kernel_set *sets[MAX_SETS]; /* the reference is first */
     uint64_t hashes[MAX_SETS];
     size_t set_count;
+    const kernel_set *rounding[MAX_SETS]; /* the sets whose bits differ on bfloat16 weights */
+    size_t rounding_count;
 } trial;
 
 static inline void require(const trial *self, bool holds, const char *who, const char *what) {
@@ -82,15 +84,24 @@ static inline uint32_t plain_bits(float value) {
     return isnan(value) ? UINT32_MAX : float_bits(value);
 }
 
-static inline void record(trial *self, size_t set, activations output, const float *expected,
-                          size_t rows, size_t width) {
+/* Returns a hash of the output. */
+static inline uint64_t require_same(const trial *self, const kernel_set *set, activations output,
+                                    const float *expected, size_t rows, size_t width) {
+    uint64_t hash = 0;
     for (size_t at = 0; at < rows * output.stride; at++) {
         if (at % output.stride >= width)
             continue;
-        require(self, plain_bits(output.data[at]) == plain_bits(expected[at]),
-                self->sets[set]->name, "differs from the reference");
-        self->hashes[set] = random_at(self->hashes[set], plain_bits(output.data[at]));
+        require(self, plain_bits(output.data[at]) == plain_bits(expected[at]), set->name,
+                "differs from the reference");
+        hash = random_at(hash, plain_bits(output.data[at]));
     }
+    return hash;
+}
+
+static inline void record(trial *self, size_t set, activations output, const float *expected,
+                          size_t rows, size_t width) {
+    uint64_t hash = require_same(self, self->sets[set], output, expected, rows, width);
+    self->hashes[set] = random_at(self->hashes[set], hash);
 }
 
 static inline void require_close(const trial *self, float found, double expected,
@@ -119,6 +130,8 @@ void try_quantizing(trial *self, size_t round);
 void try_quantizing_fp4(trial *self, size_t round);
 void try_rounding_set(trial *self, const kernel_set *set, size_t tokens);
 void try_matmul(trial *self, size_t round, size_t tokens);
+void try_attention(trial *self, size_t round);
+void try_shared_prefixes(trial *self, size_t round);
 void try_latent_attention(trial *self, size_t round);
 void try_absorb(trial *self, size_t round);
 void try_scores(trial *self, size_t round);

@@ -25,13 +25,6 @@ berth_status bench_limit(bench *self, limit kind, double *rate, berth_error *err
     return berth_measure_gpu(self->engine, own, rate, error);
 }
 
-static int compare_reals(const void *left, const void *right) {
-    double one = *(const double *)left, other = *(const double *)right;
-    return (one > other) - (one < other);
-}
-
 double bench_median(const bench *self, double *values) {
-    size_t count = self->settings->repeats;
-    qsort(values, count, sizeof *values, compare_reals);
-    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+    return median_of(values, self->settings->repeats);
 }

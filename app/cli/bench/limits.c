@@ -168,3 +168,13 @@ void limits_close(limits *self) {
         munmap(self->memory, self->share_bytes * self->threads);
     self->memory = NULL;
 }
+
+static int compare_reals(const void *left, const void *right) {
+    double one = *(const double *)left, other = *(const double *)right;
+    return (one > other) - (one < other);
+}
+
+double median_of(double *values, size_t count) {
+    qsort(values, count, sizeof *values, compare_reals);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}

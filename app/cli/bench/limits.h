@@ -25,4 +25,7 @@ berth_status limits_measure(limits *self, limit kind, double *rate, berth_error 
 
 void limits_close(limits *self);
 
+/* Sorts the values. */
+double median_of(double *values, size_t count);
+
 #endif

@@ -124,14 +124,21 @@ static bool put_slice(const backend *self, void *address, const matrix *shape,
     return write_slice(address, shape, where, source);
 }
 
+/* `auto` passes over a set that the system does not allow. */
+static bool suits(const kernel_set *set, const char *name) {
+    if (kernels_are_auto(name))
+        return kernels_enable(set);
+    return strcmp(name, PORTABLE_KERNELS) == 0 ? !set->rounds_inputs : strcmp(name, set->name) == 0;
+}
+
 static berth_status choose_kernels(const char *name, const kernel_set **chosen,
                                    berth_error *error) {
-    char names[128] = "";
+    char names[128] = "auto, " PORTABLE_KERNELS;
     for (size_t i = 0; (*chosen = kernels_available(i)); i++) {
-        if (!name || strcmp(name, "auto") == 0 || strcmp(name, (*chosen)->name) == 0)
+        if (suits(*chosen, name))
             return BERTH_OK;
         size_t used = strlen(names);
-        snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", (*chosen)->name);
+        snprintf(names + used, sizeof names - used, ", %s", (*chosen)->name);
     }
     return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not among this processor's: %s", name,
                 names);
@@ -173,4 +180,8 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .discard = cpu_discard,
     };
     return BERTH_OK;
+}
+
+bool cpu_rounds_inputs(const backend *self) {
+    return self->kind == BERTH_CPU && ((const kernel_set *)self->kernel_set)->rounds_inputs;
 }

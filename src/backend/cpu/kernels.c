@@ -17,10 +17,10 @@ static bool has_extension(unsigned extension) {
 }
 
 static bool has_amx(void) {
-    enum { AMX_BF16 = 1 << 22 };
+    enum { AMX_BF16 = 1 << 22, AMX_INT8 = 1 << 25 };
     unsigned features = 0, unused;
     __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-    return features & AMX_BF16;
+    return features & AMX_BF16 && features & AMX_INT8;
 }
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
@@ -33,8 +33,17 @@ const kernel_set *kernels_available(size_t index) {
     /* Every processor with AVX2 and FMA also converts float16. */
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     bool avx512 = avx2 && __builtin_cpu_supports("avx512bw");
-    if (avx512 && __builtin_cpu_supports("avx512vnni"))
+    bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    /* vdpbf16ps is faster than two FMAs on AMD's cores, and not on Intel's. */
+    bool pairs = vnni && has_extension(AVX512_BF16), pairs_gain = __builtin_cpu_is("amd");
+    if (vnni && has_amx())
+        sets[count++] = &amx_bf16_kernels;
+    if (pairs && pairs_gain)
+        sets[count++] = &avx512_bf16_kernels;
+    if (vnni)
         sets[count++] = &avx512_vnni_kernels;
+    if (pairs && !pairs_gain)
+        sets[count++] = &avx512_bf16_kernels;
     if (avx512)
         sets[count++] = &avx512_kernels;
     if (avx2 && has_extension(AVX_VNNI))
@@ -47,12 +56,6 @@ const kernel_set *kernels_available(size_t index) {
     sets[count++] = &neon_kernels;
 #endif
     sets[count++] = &reference_kernels;
-#if defined(__x86_64__)
-    if (sets[0] == &avx512_vnni_kernels && has_extension(AVX512_BF16))
-        sets[count++] = &avx512_bf16_kernels;
-    if (sets[0] == &avx512_vnni_kernels && has_amx())
-        sets[count++] = &amx_bf16_kernels;
-#endif
     return index < count ? sets[index] : NULL;
 }
 

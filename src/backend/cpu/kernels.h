@@ -1,7 +1,7 @@
 /* A kernel set: matmul, paged attention, recurrent layers and weight packing for one instruction
  * set. Every set gives the same bits: reference.c says what those are, and tuned/ is built once for
- * each instruction set. The exceptions must be asked for by name: avx512-bf16 and amx-bf16 round
- * what they multiply by bfloat16 weights to bfloat16. */
+ * each instruction set. The exceptions are avx512-bf16 and amx-bf16, which round what they multiply
+ * by bfloat16 weights to bfloat16. */
 #ifndef BERTH_BACKEND_CPU_KERNELS_H
 #define BERTH_BACKEND_CPU_KERNELS_H
 
@@ -9,6 +9,7 @@
 #include "backend/cpu/softmax.h"
 
 enum { MAX_MATMUL_TOKENS = 192, MAX_ATTENTION_QUERIES = 48, MAX_BLOCK_QUERIES = 32 };
+enum { BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS };
 
 /* Some tokens times one matrix, or times a gate and an up matrix. */
 typedef struct matmul {
@@ -25,9 +26,9 @@ typedef struct matmul {
 
 /* Keeps NaN. */
 static inline float clamped_activation(clamped_swiglu clamp, float gate, float up) {
-    uint32_t limit = float_bits(clamp.limit), sign = float_bits(up) & 0x80000000;
-    float g = float_from_bits(choose_bits(gate > clamp.limit, limit, float_bits(gate)));
-    float u = float_from_bits(choose_bits(fabsf(up) > clamp.limit, limit | sign, float_bits(up)));
+    uint32_t most = float_bits(clamp.limit), sign = float_bits(up) & 0x80000000;
+    float g = float_from_bits(choose_bits(gate > clamp.limit, most, float_bits(gate)));
+    float u = float_from_bits(choose_bits(fabsf(up) > clamp.limit, most | sign, float_bits(up)));
     return (u + 1) * (g * sigmoid(clamp.alpha * g));
 }
 
@@ -55,18 +56,21 @@ typedef struct attention_block {
     float sums[MAX_BLOCK_QUERIES][MAX_HEAD_SIZE];
 } attention_block;
 
-/* Some queries of one span and one KV head. They are numbered by row, then by head within the
- * group that shares the KV head. With picks, they are all of one row. */
+/* Some queries of one KV head. They are numbered by span, then by row, then by head within the
+ * group that shares the KV head. With picks, they are all of one row, and with a window, of one
+ * span. */
 typedef struct attention_part {
     const attention_op *job;
-    const span *rows;
-    const uint32_t *pages;
+    const span *spans;
+    const uint32_t *pages; /* the batch's block tables */
     size_t kv_head;
     size_t first_query, queries;
     attention_block *only; /* NULL for all the blocks */
 } attention_part;
 
 typedef struct query_place {
+    const span *rows;
+    const uint32_t *pages, *picks; /* its own; `picks` may be NULL */
     size_t first, last; /* the positions that it sees; with picks, their places in the list */
     softmax start;      /* before any of them: a sink, or empty */
     const float *query;
@@ -78,9 +82,14 @@ static inline query_place place_query(const attention_part *part, size_t index) 
     size_t group = job->heads / job->cache.heads;
     size_t token = (part->first_query + index) / group;
     size_t head = part->kv_head * group + (part->first_query + index) % group;
-    size_t row = part->rows->first_row + token;
-    size_t last = part->rows->first_position + token;
+    const span *rows = part->spans;
+    for (; token >= rows->rows; rows++)
+        token -= rows->rows;
+    size_t row = rows->first_row + token, last = rows->first_position + token;
     query_place place = {
+        .rows = rows,
+        .pages = part->pages + rows->first_page,
+        .picks = job->picks.data ? job->picks.data + row * job->picks.most : NULL,
         .first = job->window > 0 && last >= job->window ? last + 1 - job->window : 0,
         .last = job->picks.data ? size_min(last, job->picks.most - 1) : last,
         .start = job->sinks && !part->only ? (softmax){job->sinks[head], 1} : EMPTY_SOFTMAX,
@@ -95,12 +104,10 @@ static inline query_place place_query(const attention_part *part, size_t index) 
     return place;
 }
 
-/* The line of a latent cache at one of the places that the part's queries see. */
-static inline const char *seen_line(const attention_part *part, size_t place) {
-    const attention_op *job = part->job;
-    size_t row = part->rows->first_row + part->first_query / job->heads;
-    size_t position = job->picks.data ? job->picks.data[row * job->picks.most + place] : place;
-    return latent_line(&job->cache, part->pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+/* The line of a latent cache at one of the places that a query sees. */
+static inline const char *seen_line(const kv_layer *cache, const query_place *place, size_t at) {
+    size_t position = place->picks ? place->picks[at] : at;
+    return latent_line(cache, place->pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
 }
 
 /* Called once a query's blocks have been merged into its output. */
@@ -212,13 +219,13 @@ typedef struct kernel_set {
     bool (*pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
     bool uses_amx;
+    bool rounds_inputs; /* and so has bits of its own */
 } kernel_set;
 
 extern const kernel_set reference_kernels, avx2_kernels, avx2_vnni_kernels, avx512_kernels,
     avx512_vnni_kernels, avx512_bf16_kernels, amx_bf16_kernels, neon_kernels, neon_dot_kernels;
 
-/* The sets that this processor runs, fastest first down to the reference, and then the
- * exceptions; NULL past the last. */
+/* The sets that this processor runs, fastest first; NULL past the last. */
 const kernel_set *kernels_available(size_t index);
 
 /* Must come before a set's first use. False, with errno, if the system refuses. */

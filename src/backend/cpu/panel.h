@@ -38,6 +38,10 @@ static inline size_t block_bytes(weight_codes codes) {
     return (size_t)BLOCK * PANEL / (CODES_ARE_NIBBLES(codes) ? 2 : 1);
 }
 
+/* Against FP8 weights, the products of up to this many blocks of a group are summed, and the sum is
+ * added to the output times the group's scale. */
+enum { FP8_RUN_BLOCKS = 4 };
+
 /* Doubled, FP4's values are integers too, from -12 to 12. */
 static inline bool codes_are_integers(weight_codes codes) {
     return codes == CODES_INT8 || CODES_ARE_NIBBLES(codes);

@@ -59,6 +59,9 @@ static void quantize_inputs(token_block *x, input_rule rule, float widest) {
     }
 }
 
+typedef float block_adder(float sum, weight_format format, block_place place, size_t output,
+                          const token_block *x);
+
 static float add_integers(float sum, weight_format format, block_place place, size_t output,
                           const token_block *x) {
     quantized_line weights;
@@ -105,6 +108,21 @@ static float add_floats(float sum, weight_format format, block_place place, size
     return sum;
 }
 
+/* `run` is the sum of the run so far, with 1/256 of each code's value. */
+static float add_fp8(float sum, float *run, const matrix *weights, size_t row, size_t block,
+                     const token_block *x) {
+    quantized_line line;
+    read_codes(&line, weights->format, find_block(weights, row, block), row % PANEL);
+    size_t group = group_blocks(weights), index = block % group;
+    if (index % FP8_RUN_BLOCKS == 0)
+        *run = 0;
+    for (size_t i = 0; i < BLOCK; i++)
+        *run = fmaf(e4m3_widen(line.codes[i]) / 256, x->values[i], *run);
+    bool ends = (index + 1) % FP8_RUN_BLOCKS == 0 || index + 1 == group ||
+                (block + 1) * BLOCK >= weights->columns;
+    return ends ? fmaf(*run, line.scales[0] * 256, sum) : sum;
+}
+
 /* The outputs from `first` up to `end`, for one token. */
 static void dot_rows(const matrix *weights, size_t first, size_t end, const float *input,
                      float *sums) {
@@ -112,17 +130,20 @@ static void dot_rows(const matrix *weights, size_t first, size_t end, const floa
     bool fp4 = CODES_ARE_FP4(weights->format.codes);
     input_rule rule = input_rule_for(weights->format.codes);
     float widest = integers ? widest_range(rule, input, weights->columns) : 0;
+    block_adder *add_block = fp4 ? add_fp4 : integers ? add_integers : add_floats;
+    float runs[OUT_TILE] = {0};
     memset(sums, 0, (end - first) * sizeof *sums);
     for (size_t column = 0; column < weights->columns; column += BLOCK) {
         token_block x = block_at(input, weights->columns, column);
         if (integers)
             quantize_inputs(&x, rule, widest);
         for (size_t row = first; row < end; row++) {
-            block_place place = find_block(weights, row, column / BLOCK);
-            sums[row - first] = (fp4        ? add_fp4
-                                 : integers ? add_integers
-                                            : add_floats)(sums[row - first], weights->format, place,
-                                                          row % PANEL, &x);
+            float *sum = &sums[row - first];
+            if (weights->format.codes == CODES_FP8)
+                *sum = add_fp8(*sum, &runs[row - first], weights, row, column / BLOCK, &x);
+            else
+                *sum = add_block(*sum, weights->format, find_block(weights, row, column / BLOCK),
+                                 row % PANEL, &x);
         }
     }
     for (size_t row = first; fp4 && row < end; row++)
@@ -176,24 +197,26 @@ static void multiply(const matmul_part *part, void *workspace) {
     }
 }
 
-static float key_at(const attention_part *part, size_t at, size_t dimension) {
+static float key_at(const attention_part *part, const query_place *place, size_t at,
+                    size_t dimension) {
     const kv_layer *cache = &part->job->cache;
     if (part->job->latent)
-        return float_load(seen_line(part, at), cache->dtype, dimension);
-    return float_load(cached_keys(cache, part->pages[at / PAGE_TOKENS], part->kv_head),
+        return float_load(seen_line(cache, place, at), cache->dtype, dimension);
+    return float_load(cached_keys(cache, place->pages[at / PAGE_TOKENS], part->kv_head),
                       cache->dtype, key_index(cache->dtype, at % PAGE_TOKENS, dimension));
 }
 
-static float value_at(const attention_part *part, size_t at, size_t dimension) {
+static float value_at(const attention_part *part, const query_place *place, size_t at,
+                      size_t dimension) {
     const kv_layer *cache = &part->job->cache;
     if (part->job->latent)
-        return key_at(part, at, dimension);
-    return float_load(cached_values(cache, part->pages[at / PAGE_TOKENS], part->kv_head),
+        return key_at(part, place, at, dimension);
+    return float_load(cached_values(cache, place->pages[at / PAGE_TOKENS], part->kv_head),
                       cache->dtype, value_index(cache->dtype, at % PAGE_TOKENS, dimension));
 }
 
 /* Attends to positions [first, end), which lie in one block. */
-static softmax attend_block(const attention_part *part, const float *query, size_t first,
+static softmax attend_block(const attention_part *part, const query_place *place, size_t first,
                             size_t end, float *sums) {
     size_t value_size = attention_value_size(part->job);
     float scores[ATTENTION_BLOCK];
@@ -201,17 +224,17 @@ static softmax attend_block(const attention_part *part, const float *query, size
     for (size_t at = first; at < end; at++) {
         float sum = 0;
         for (size_t i = 0; i < part->job->cache.head_size; i++)
-            sum = fmaf(key_at(part, at, i), query[i], sum);
+            sum = fmaf(key_at(part, place, at, i), place->query[i], sum);
         scores[at - first] = sum * part->job->scale;
         block.peak = fmaxf(block.peak, scores[at - first]);
     }
     float totals[SUM_LANES] = {0};
     memset(sums, 0, value_size * sizeof *sums);
     for (size_t at = first; at < end; at++) {
-        float weight = exponential(scores[at - first] - block.peak);
+        float weight = softmax_weight(scores[at - first] - block.peak);
         totals[at % SUM_LANES] += weight;
         for (size_t i = 0; i < value_size; i++)
-            sums[i] = fmaf(value_at(part, at, i), weight, sums[i]);
+            sums[i] = fmaf(value_at(part, place, at, i), weight, sums[i]);
     }
     block.total = lanes_total(totals);
     return block;
@@ -226,7 +249,7 @@ static void attend(const attention_part *part, void *workspace) {
         memset(place.output, 0, value_size * sizeof(float));
         for (size_t first = place.first, end; first <= place.last; first = end) {
             end = size_min(round_up(first + 1, ATTENTION_BLOCK), place.last + 1);
-            softmax block = attend_block(part, place.query, first, end, block_sums);
+            softmax block = attend_block(part, &place, first, end, block_sums);
             softmax_merge(&all, place.output, block, block_sums, value_size);
         }
         finish_query(part, index, place.output, all);
@@ -335,4 +358,4 @@ static void recur(const recurrence_part *part, void *workspace) {
 }
 
 const kernel_set reference_kernels = {"reference", multiply, attend,    absorb, score,
-                                      convolve,    recur,    pack_rows, false};
+                                      convolve,    recur,    pack_rows, false,  false};

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "base/floats.h"
+#include "tiles.h"
 
 #ifdef __AVX512F__
 #define WIDTH 16

@@ -8,7 +8,15 @@ import pytest
 from support.engine import Dtype, inspect
 from support.models import FAMILIES, VOCABULARY
 from support.native import BerthError, Status
-from support.processor import EXACT, ROUNDING, available, require, tuned_kernel_sets
+from support.processor import (
+    EXACT,
+    ROUNDING,
+    available,
+    fastest,
+    portable,
+    require,
+    tuned_kernel_sets,
+)
 from support.traffic import PAGE, answers, fresh, prompt_of, submit
 
 LENGTHS = [1, 2, 15, 16, 17, 33, 70, 270]
@@ -30,8 +38,9 @@ def folder(request, models):
     return models(request.param, **MODELS[request.param])
 
 
-def test_the_default_kernel_set_is_the_best_exact_one_that_linux_reports(model_a):
-    assert inspect(model_a).kernels.decode() == [*available(EXACT), "reference"][0]
+def test_the_default_kernel_set_is_the_fastest_that_linux_reports(model_a):
+    assert inspect(model_a).kernels.decode() == fastest()
+    assert inspect(model_a, kernels="portable").kernels.decode() == portable()
 
 
 def test_a_kernel_set_that_the_processor_lacks_is_refused_by_name(model_a):
@@ -63,7 +72,7 @@ def test_a_set_that_rounds_inputs_has_its_own_bits_at_every_batch(models, start,
     folder, rounding = models(dtype="bfloat16"), {"kernels": kernels}
     require(kernels)
     expected = [fresh(folder, [prompt], 20, **rounding)[0] for prompt in MIXED]
-    assert expected != alone(folder)
+    assert expected != fresh(folder, MIXED, 20, kernels="portable")
     for options in {"threads": 2}, {"max_batch_tokens": 7}, {"ranks": 3}:
         assert answers(start(folder, **rounding, **options), MIXED, 20) == expected, options
 
@@ -161,3 +170,41 @@ def test_samples_that_share_a_prefill_equal_requests_that_do_not(start, folder, 
 def test_samples_are_the_same_when_they_cannot_run_together(start, folder, options):
     expected = submit(start(folder), prompt_of(37), 40, n=6).results()
     assert submit(start(folder, **options), prompt_of(37), 40, n=6).results() == expected
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe_lite", "gpt_oss"])
+def test_samples_that_read_a_prefix_together_equal_those_that_run_alone(
+    start, models, family, threads
+):
+    """The prompts part after zero, one and two blocks of attention, and arrive out of order. The
+    samples of the first fill their second block while they decode."""
+    stem, other = prompt_of(530), prompt_of(290)
+    prompts = [stem[:509], other, stem, stem[:300] + other[:230], stem[:515] + other[:9]]
+
+    def samples(**options):
+        engine = start(models(family), **options)
+        answers(engine, [stem], 1)
+        engine.pause()
+        requests = [submit(engine, prompt, 6, n=5) for prompt in prompts]
+        engine.resume()
+        return [request.results() for request in requests]
+
+    assert samples(threads=threads) == samples(max_num_seqs=1)
+
+
+def test_a_step_may_have_more_sequences_than_attention_sorts_at_once(start, model_a):
+    prompts = [prompt_of(257), prompt_of(258)]
+
+    def samples(max_num_seqs):
+        engine = start(
+            model_a, max_num_seqs=max_num_seqs, max_batch_tokens=2048, max_total_tokens=2**16
+        )
+        engine.pause()
+        requests = [submit(engine, prompt, 4, n=520) for prompt in prompts]
+        engine.resume()
+        return [request.results() for request in requests], engine.report().steps
+
+    together, steps = samples(1040)
+    assert steps < 8
+    assert together == samples(64)[0]

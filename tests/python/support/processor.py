@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-FLAGS = set(
-    re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)[1].split()
-)
+CPUINFO = Path("/proc/cpuinfo").read_text()
+FLAGS = set(re.search(r"^(?:flags|Features)\s*:(.*)", CPUINFO, re.M)[1].split())
 
 AVX2 = {"avx2", "fma"}
 AVX512 = AVX2 | {"avx512bw"}
@@ -26,12 +25,21 @@ EXACT = {
 # These round a matmul's inputs to bfloat16.
 ROUNDING = {
     "avx512-bf16": EXACT["avx512-vnni"] | {"avx512_bf16"},
-    "amx-bf16": EXACT["avx512-vnni"] | {"amx_bf16"},
+    "amx-bf16": EXACT["avx512-vnni"] | {"amx_bf16", "amx_int8"},
 }
 
 
 def available(kernel_sets):
     return [name for name, needed in kernel_sets.items() if needed <= FLAGS]
+
+
+def portable():
+    return [*available(EXACT), "reference"][0]
+
+
+def fastest():
+    gaining = ["amx-bf16", "avx512-bf16"] if "AuthenticAMD" in CPUINFO else ["amx-bf16"]
+    return [*(name for name in gaining if name in available(ROUNDING)), portable()][0]
 
 
 def require(kernels):

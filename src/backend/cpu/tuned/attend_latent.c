@@ -4,11 +4,10 @@
  * part's queries use them. The panels keep the cache's type, so that they fit in L1. */
 #include <stdalign.h>
 
-#include "backend/cpu/tuned/tile.h"
+#include "backend/cpu/tuned/attend.h"
 
 enum {
     QUAD_BYTES = 16,
-    BLOCK_PAGES = ATTENTION_BLOCK / PAGE_TOKENS,
     SCORES = (BLOCK_PAGES + MAX_TILE_PANELS) * PAGE_TOKENS /* of a query, with room to spare */
 };
 
@@ -18,8 +17,7 @@ typedef struct latent_workspace {
     float scores[MAX_ATTENTION_QUERIES * SCORES];   /* and likewise, as [page][query][16] */
     float sums[MAX_ATTENTION_QUERIES][OUT_TILE];
     const char *lines[ATTENTION_BLOCK + PAGE_TOKENS];
-    softmax merged[MAX_ATTENTION_QUERIES], blocks[MAX_ATTENTION_QUERIES];
-    query_place places[MAX_ATTENTION_QUERIES];
+    softmax blocks[MAX_ATTENTION_QUERIES];
 } latent_workspace;
 
 _Static_assert(MAX_INDEX_HEADS *MAX_INDEX_KEY >= MAX_ATTENTION_QUERIES * MAX_LATENT_KEY &&
@@ -169,13 +167,18 @@ static void multiply_values(const attention_op *job, latent_workspace *room, siz
     }
 }
 
-static void attend_block(const attention_part *part, latent_workspace *room, tiling cut,
-                         size_t start) {
-    const attention_op *job = part->job;
-    size_t last = room->places[part->queries - 1].last;
-    size_t pages = size_min((last - start) / PAGE_TOKENS + 1, BLOCK_PAGES);
+void TUNED(attend_latent)(const shared_block *block, void *workspace) {
+    latent_workspace *room = workspace;
+    const attention_op *job = block->job;
+    const query_place *places = block->places, *furthest = &places[block->queries - 1];
+    tiling cut = tile_tokens(block->queries);
+    for (size_t index = 0; index < cut.tiles; index++)
+        for (size_t q = tile_start(cut, index); q < tile_start(cut, index + 1); q++)
+            pack_query(room, cut, index, q, places[q].query, job->cache.head_size);
+    size_t start = block->start;
+    size_t pages = size_min((furthest->last - start) / PAGE_TOKENS + 1, BLOCK_PAGES);
     for (size_t i = 0; i < (pages + 1) * PAGE_TOKENS; i++)
-        room->lines[i] = seen_line(part, size_min(start + i, last));
+        room->lines[i] = seen_line(&job->cache, furthest, size_min(start + i, furthest->last));
     for (size_t page = 0; page < pages; page += cut.panel_count)
         multiply_keys(&job->cache, room, room->lines + page * PAGE_TOKENS, pages - page, cut,
                       SCORES, page);
@@ -184,38 +187,20 @@ static void attend_block(const attention_part *part, latent_workspace *room, til
         for (size_t q = first; q < first + queries; q++)
             room->blocks[q] = TUNED(block_softmax)(
                 room->scores + first * SCORES + (q - first) * K_TILE, queries * K_TILE, pages, 0,
-                (int32_t)room->places[q].last - (int32_t)start, job->scale);
+                (int32_t)places[q].last - (int32_t)start, job->scale);
     }
     for (size_t dimension = 0; dimension < job->latent; dimension += OUT_TILE) {
         size_t count = size_min(OUT_TILE, job->latent - dimension);
         multiply_values(job, room, pages, cut, dimension);
-        for (size_t q = 0; q < part->queries; q++) {
-            softmax all = room->merged[q];
-            if (room->places[q].last >= start)
-                softmax_merge(&all, room->places[q].output + dimension, room->blocks[q],
-                              room->sums[q], count);
+        for (size_t q = 0; q < block->queries; q++) {
+            softmax all = block->merged[q];
+            if (places[q].last >= start)
+                softmax_merge(&all, places[q].output + dimension, room->blocks[q], room->sums[q],
+                              count);
             if (dimension + count == job->latent)
-                room->merged[q] = all;
+                block->merged[q] = all;
         }
     }
-}
-
-void TUNED(attend_latent)(const attention_part *part, void *workspace) {
-    latent_workspace *room = workspace;
-    const attention_op *job = part->job;
-    tiling cut = tile_tokens(part->queries);
-    for (size_t index = 0; index < cut.tiles; index++)
-        for (size_t q = tile_start(cut, index); q < tile_start(cut, index + 1); q++) {
-            room->places[q] = place_query(part, q);
-            room->merged[q] = room->places[q].start;
-            memset(room->places[q].output, 0, job->latent * sizeof(float));
-            pack_query(room, cut, index, q, room->places[q].query, job->cache.head_size);
-        }
-    for (size_t start = room->places[0].first; start <= room->places[part->queries - 1].last;
-         start += ATTENTION_BLOCK)
-        attend_block(part, room, cut, start);
-    for (size_t q = 0; q < part->queries; q++)
-        finish_query(part, q, room->places[q].output, room->merged[q]);
 }
 
 /* One page's scores, from the heads' products with it. */

@@ -1,55 +1,58 @@
-/* Matmul with FP8 weights. Each is widened to float32 and multiplied by its scale, so the sums are
- * those of the dequantized matrix.
+/* Matmul with FP8 weights. A shift and a mask make codes into float16, in a buffer in L1, from
+ * which one instruction loads a vector as float32. The scale is applied once to the sums of a run
+ * of inputs, as FP8_RUN_BLOCKS says.
  *
- * Widening costs several instructions for each vector. A few tokens use a vector while it is in a
- * register. For more, a piece of the panels is widened once into L1, and the GEMM microkernel runs
- * on that. */
+ * For a few tokens the buffer is one cache line of each panel, so that memory is read at an even
+ * pace. For more, it is a whole run of the output tile, and the GEMM microkernel runs on that. */
 #include <stdalign.h>
 
 #include "backend/cpu/tuned/walk.h"
 
 enum {
-    BLOCK_VECTORS = BLOCK * PANEL_VECTORS, /* of one panel, by input and then by output */
-    MOST_DIRECT_TOKENS = 4,
-    WIDENED_BLOCKS = 8 /* 16 KiB, for all the panels of a register tile */
+    LINE_INPUTS = CACHE_LINE / PANEL,
+    BLOCK_CODES = BLOCK * PANEL,
+    RUN_CODES = FP8_RUN_BLOCKS * BLOCK_CODES,
+    MOST_DIRECT_TOKENS = 3,
+    DIRECT_AHEAD_BYTES = 4 * 2 * STREAM_AHEAD_BYTES /* for all the panels together */
 };
 
-/* Two neighbouring vectors of codes, at 1/256 of their values. */
-INLINE void widen_pair(const char *codes, vector pair[2]) {
-    pair_vector both = (pair_vector)pairs_load_bytes(codes) << 7 & FP8_AS_FLOAT16;
-    pair[0] = vector_from_float16(half_of(both, 0));
-    pair[1] = vector_from_float16(half_of(both, 1));
-}
-
-/* Starts on a block of some panels, and gives their scales. */
-INLINE void open_block(weight_format format, walk *at, size_t vectors, vector scales[]) {
-    enter_block(format, at);
-    UNROLL for (size_t v = 0; v < vectors; v++) {
-        prefetch_block(CODES_FP8, at, v);
-        scales[v] = load_scales(format, at, v, 0) * 256;
+/* To 1/256 of the values. */
+INLINE void widen_line(uint16_t *to, const char *codes) {
+    UNROLL for (size_t i = 0; i < CACHE_LINE; i += (size_t)2 * LANES) {
+        pair_vector halves = (pair_vector)pairs_load_bytes(codes + i) << 7;
+        keep_fp8_bits(halves);
+        vector_store(to + i, (vector)halves);
     }
 }
 
-/* A walk over `count` of an output tile's panels, from `panel` on. */
-INLINE walk walk_panels(const matrix *weights, const char *out_tile, const char *next, size_t panel,
-                        size_t count, size_t ahead) {
-    size_t bytes = panel_bytes(weights);
-    const char *after = panel + count < MAX_TILE_PANELS ? out_tile + (panel + count) * bytes : next;
-    return start_walk(weights, out_tile + panel * bytes, after, ahead);
+/* The blocks of the run that starts here, if the row has `left` more. */
+INLINE size_t run_blocks(const walk *at, size_t left) {
+    return size_min(size_min(FP8_RUN_BLOCKS, left), at->left ? at->left : at->group_blocks);
 }
 
-/* Adds two inputs of one panel to its sums, which are `stride` apart from token to token. */
-INLINE void add_two_inputs(const char *codes, const vector *scales, const float *input,
-                           size_t tokens, vector *sums, size_t stride) {
-    UNROLL for (size_t first = 0; first < (size_t)2 * PANEL_VECTORS; first += 2) {
-        vector pair[2];
-        widen_pair(codes + first * LANES, pair);
-        UNROLL for (size_t i = first; i < first + 2; i++) {
-            size_t v = i % PANEL_VECTORS;
-            vector weights = pair[i - first] * scales[v];
-            UNROLL for (size_t t = 0; t < tokens; t++) {
-                add_product(sums[t * stride + v], weights,
-                            vector_splat(input[t * K_TILE + i / PANEL_VECTORS]));
+INLINE vector run_scales(weight_format format, const walk *at, size_t v) {
+    return load_scales(format, at, v, 0) * 256;
+}
+
+/* Adds the products of the walk's next block to `sums`. */
+INLINE void add_block(size_t panels, size_t tokens, weight_format format, walk *at,
+                      const float *input, vector sums[ACCUMULATORS]) {
+    alignas(CACHE_LINE) uint16_t halves[MAX_TILE_PANELS][CACHE_LINE];
+    const char *widened[MAX_TILE_PANELS];
+    UNROLL for (size_t p = 0; p < panels; p++) widened[p] = (const char *)halves[p];
+    enter_block(format, at);
+    for (size_t k = 0; k < BLOCK; k += K_TILE, input += tokens * K_TILE) {
+#pragma GCC unroll 1
+        for (size_t first = 0; first < K_TILE; first += LINE_INPUTS, at->codes += CACHE_LINE) {
+            UNROLL for (size_t p = 0; p < panels; p++) {
+                __builtin_prefetch(at->codes + p * at->panel_bytes + at->ahead, 0, 2);
+                widen_line(halves[p], at->codes + p * at->panel_bytes);
+            }
+            /* Taking a register apart is slower than loading its halves again. */
+            __asm__("" : "+m"(halves));
+            UNROLL for (size_t i = 0; i < LINE_INPUTS; i++) {
+                accumulate(BERTH_FLOAT16, panels * PANEL_VECTORS, tokens, sums, widened,
+                           i * PANEL * sizeof **halves, 0, input + first + i);
             }
         }
     }
@@ -58,80 +61,73 @@ INLINE void add_two_inputs(const char *codes, const vector *scales, const float 
 /* Inlined with constant `tokens`. */
 INLINE void multiply_directly(size_t tokens, const matrix *weights, const char *out_tile,
                               const char *next, const float *input, float (*to)[OUT_TILE]) {
-    /* Each vector of outputs keeps its scale in a register too. */
-    size_t fit = ACCUMULATORS / PANEL_VECTORS / (tokens + 1), panels = fit >= 4   ? 4
-                                                                       : fit >= 2 ? 2
-                                                                                  : 1;
-    size_t vectors = panels * PANEL_VECTORS, columns = round_up(weights->columns, BLOCK);
+    size_t panels = tile_tokens(tokens).panel_count, vectors = panels * PANEL_VECTORS;
+    size_t blocks = divide_up(weights->columns, BLOCK), bytes = panel_bytes(weights);
     weight_format format = {CODES_FP8, .dtype = weights->format.dtype};
     for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += panels) {
-        walk at = walk_panels(weights, out_tile, next, panel, panels,
-                              STREAM_AHEAD_BYTES * (MAX_TILE_PANELS / panels));
-        vector sums[ACCUMULATORS], scales[MAX_TILE_PANELS * PANEL_VECTORS];
-        UNROLL for (size_t i = 0; i < tokens * vectors; i++) sums[i] = vector_splat(0);
-        for (size_t block = 0; block < columns; block += BLOCK) {
-            open_block(format, &at, vectors, scales);
-            for (size_t k_tile = block; k_tile < block + BLOCK; k_tile += K_TILE) {
-                const float *values = input + k_tile * tokens, *end = values + K_TILE;
-#pragma GCC unroll 1
-                for (; values < end; values += 2, at.codes += (size_t)2 * PANEL)
-                    UNROLL for (size_t v = 0; v < vectors; v += PANEL_VECTORS) {
-                        add_two_inputs(at.codes + vector_offset(&at, v, 1), scales + v, values,
-                                       tokens, sums + v, vectors);
-                    }
+        const char *first = out_tile + panel * bytes;
+        const char *after = panel + panels < MAX_TILE_PANELS ? first + panels * bytes : next;
+        walk at = start_walk(weights, first, after, DIRECT_AHEAD_BYTES / panels);
+        for (size_t block = 0; block < blocks;) {
+            vector sums[ACCUMULATORS];
+            UNROLL for (size_t i = 0; i < tokens * vectors; i++) sums[i] = vector_splat(0);
+            for (size_t end = block + run_blocks(&at, blocks - block); block < end; block++)
+                add_block(panels, tokens, format, &at, input + block * BLOCK * tokens, sums);
+            UNROLL for (size_t i = 0; i < tokens * vectors; i++) {
+                add_scaled(&to[i / vectors][panel * PANEL + i % vectors * LANES], sums[i],
+                           run_scales(format, &at, i % vectors));
             }
         }
-        UNROLL for (size_t i = 0; i < tokens * vectors; i++) {
-            vector_store(&to[i / vectors][panel * PANEL + i % vectors * LANES], sums[i]);
-        }
     }
 }
 
-/* Moves one panel's walk on by some blocks. */
-static void widen_blocks(vector *to, weight_format format, walk *panel, size_t blocks) {
-    walk at = *panel;
-    for (size_t block = 0; block < blocks; block++) {
-        vector scales[PANEL_VECTORS];
-        open_block(format, &at, PANEL_VECTORS, scales);
-        UNROLL for (size_t i = 0; i < BLOCK_VECTORS; i += 2, at.codes += (size_t)2 * LANES) {
-            vector pair[2];
-            widen_pair(at.codes, pair);
-            *to++ = pair[0] * scales[i % PANEL_VECTORS];
-            *to++ = pair[1] * scales[(i + 1) % PANEL_VECTORS];
-        }
+/* One run of an output tile. */
+typedef struct widened_run {
+    alignas(CACHE_LINE) uint16_t halves[MAX_TILE_PANELS][RUN_CODES];
+    float scales[OUT_TILE];
+} widened_run;
+
+static void widen_run(widened_run *to, weight_format format, walk *at, size_t blocks) {
+    enter_block(format, at);
+    for (size_t p = 0; p < MAX_TILE_PANELS; p++) {
+        const char *codes = at->codes + p * at->panel_bytes;
+        for (size_t i = 0; i < blocks * BLOCK_CODES; i += CACHE_LINE)
+            widen_line(to->halves[p] + i, codes + i);
     }
-    *panel = at;
+    for (size_t v = 0; v < OUT_TILE_VECTORS; v++)
+        vector_store(to->scales + v * LANES, run_scales(format, at, v));
+    at->codes += blocks * BLOCK_CODES;
+    at->left -= blocks - 1;
 }
 
-static void multiply_widened(const matrix *weights, const char *out_tile, const char *next,
+static void multiply_by_runs(const matrix *weights, const char *out_tile, const char *next,
                              const float *input, size_t tokens, float (*sums)[OUT_TILE]) {
-    alignas(64) vector widened[WIDENED_BLOCKS * BLOCK_VECTORS];
+    widened_run run;
     tiling cut = tile_tokens(tokens);
-    size_t blocks = divide_up(weights->columns, BLOCK), piece = WIDENED_BLOCKS / cut.panel_count;
+    size_t blocks = divide_up(weights->columns, BLOCK);
     weight_format format = {CODES_FP8, .dtype = weights->format.dtype};
-    tile work = {.dtype = BERTH_FLOAT32,
+    /* Each register tile prefetches its share of the next run. */
+    size_t share = divide_up(RUN_CODES + header_bytes(format), cut.tiles * CACHE_LINE) * CACHE_LINE;
+    walk at = start_walk(weights, out_tile, next, 0);
+    tile work = {.dtype = BERTH_FLOAT16,
                  .panel_count = cut.panel_count,
                  .token_stride = OUT_TILE,
                  .panel_stride = PANEL,
                  .turn = SIZE_MAX};
-    for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += cut.panel_count) {
-        walk walks[MAX_TILE_PANELS];
-        for (size_t p = 0; p < cut.panel_count; p++) {
-            walks[p] = walk_panels(weights, out_tile + p * panel_bytes(weights),
-                                   next + p * panel_bytes(weights), panel, cut.panel_count,
-                                   piece * block_bytes(CODES_FP8));
-            work.panels[p] = (const char *)(widened + p * piece * BLOCK_VECTORS);
-        }
-        for (size_t block = 0; block < blocks; block += piece) {
-            size_t count = size_min(piece, blocks - block);
-            for (size_t p = 0; p < cut.panel_count; p++)
-                widen_blocks(widened + p * piece * BLOCK_VECTORS, format, &walks[p], count);
-            work.k_tiles = count * BLOCK / K_TILE;
-            work.adds_to_sums = block > 0;
-            for (size_t index = 0; index < cut.tiles; index++) {
-                size_t first = tile_start(cut, index);
-                work.tokens = tile_start(cut, index + 1) - first;
-                work.input = input + (first * blocks + block * work.tokens) * BLOCK;
+    for (size_t block = 0, count; block < blocks; block += count) {
+        count = run_blocks(&at, blocks - block);
+        widen_run(&run, format, &at, count);
+        work.k_tiles = count * BLOCK / K_TILE;
+        const char *later = block + count < blocks ? at.codes : next;
+        for (size_t index = 0, first = 0; index < cut.tiles; index++, first += work.tokens) {
+            work.tokens = tile_start(cut, index + 1) - first;
+            work.input = input + (first * blocks + block * work.tokens) * BLOCK;
+            for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += cut.panel_count) {
+                for (size_t p = 0; p < cut.panel_count; p++) {
+                    work.panels[p] = (const char *)run.halves[panel + p];
+                    prefetch_bytes(later + (panel + p) * at.panel_bytes + index * share, share);
+                }
+                work.scales = run.scales + panel * PANEL;
                 work.sums = &sums[first][panel * PANEL];
                 TUNED(run_tile)(&work);
             }
@@ -141,10 +137,9 @@ static void multiply_widened(const matrix *weights, const char *out_tile, const 
 
 void TUNED(multiply_fp8)(const matrix *weights, const char *out_tile, const char *next,
                          const float *input, size_t tokens, float (*sums)[OUT_TILE]) {
+    memset(sums, 0, tokens * sizeof *sums);
     if (tokens > MOST_DIRECT_TOKENS)
-        multiply_widened(weights, out_tile, next, input, tokens, sums);
-    else if (tokens == 4)
-        multiply_directly(4, weights, out_tile, next, input, sums);
+        multiply_by_runs(weights, out_tile, next, input, tokens, sums);
     else if (tokens == 3)
         multiply_directly(3, weights, out_tile, next, input, sums);
     else if (tokens == 2)

@@ -42,10 +42,10 @@ static void lay_out_tokens(const matmul_part *part, weight_format format, matmul
                 room->token_scales[t] = DOTTED(quantize_input)((input_block *)to + t, tokens, codes,
                                                                row, columns, job->norm, scale);
             else if (HAS_AMX && is_bfloat16(format))
-                amx_round_input((rounded_block *)to + t, tokens, row, columns, job->norm, scale);
-            else
-                interleave_row(to + (first * k_tiles + t) * K_TILE, tokens, k_tiles, row, columns,
-                               job->norm, scale);
+                DOTTED(amx_round_input)
+            ((rounded_block *)to + t, tokens, row, columns, job->norm, scale);
+            else interleave_row(to + (first * k_tiles + t) * K_TILE, tokens, k_tiles, row, columns,
+                                job->norm, scale);
         }
         if (ROUNDED_INPUTS && is_bfloat16(format))
             round_pairs(to + first * k_tiles * K_TILE, tokens * k_tiles * K_TILE);
@@ -104,13 +104,12 @@ static void multiply_out_tile(const matmul_part *part, const matrix *weights, si
     const char *at = out_tile_address(weights, out_tile);
     const input_block *quantized = (const input_block *)room->input;
     if (HAS_AMX && is_bfloat16(weights->format))
-        amx_multiply(weights, at, next, (const rounded_block *)room->input, part->tokens, sums);
-    else if (!codes)
-        multiply_floats(weights, at, next, room->input, part->tokens, sums);
+        DOTTED(amx_multiply)
+    (weights, at, next, (const rounded_block *)room->input, part->tokens, sums);
+    else if (!codes) multiply_floats(weights, at, next, room->input, part->tokens, sums);
     else if (codes == CODES_FP8)
         TUNED(multiply_fp8)(weights, at, next, room->input, part->tokens, sums);
-    else
-        DOTTED(multiply_integers)(weights, at, next, quantized, part->tokens, sums);
+    else DOTTED(multiply_integers)(weights, at, next, quantized, part->tokens, sums);
     for (size_t token = 0; codes_are_integers(codes) && token < part->tokens; token++) {
         float scale = room->token_scales[token];
         for (size_t i = 0; i < OUT_TILE; i++)
@@ -165,6 +164,6 @@ static void multiply(const matmul_part *part, void *workspace) {
     }
 }
 
-const kernel_set DOTTED(kernels) = {SET_NAME,      multiply,     TUNED(attend),
-                                    TUNED(absorb), TUNED(score), TUNED(convolve),
-                                    TUNED(recur),  TUNED(pack),  HAS_AMX};
+const kernel_set DOTTED(kernels) = {
+    SET_NAME,        multiply,     TUNED(attend), TUNED(absorb), TUNED(score),
+    TUNED(convolve), TUNED(recur), TUNED(pack),   HAS_AMX,       ROUNDED_INPUTS || HAS_AMX};

@@ -1,55 +1,7 @@
-#include "backend/cpu/tuned/quantized.h"
+#include "backend/cpu/tuned/amx.h"
+#include "backend/cpu/tuned/integer_block.h"
 
-#include "backend/cpu/tuned/walk.h"
-
-enum {
-    OUT_TILE_VECTORS = OUT_TILE / LANES,
-    STEPS = BLOCK / 4,
-    AHEAD_BYTES = 2048,
-    FEWEST_WINOGRAD_TOKENS = 3
-};
-
-INLINE vector load_zeros(const char *at) {
-    return __builtin_convertvector(ints_load_shorts(at), vector);
-}
-
-/* Twice each of E2M1's values, plus the middle code. */
-#define DOUBLED_E2M1(at) 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
-
-INLINE void unpack(weight_codes codes, const char *at, byte_vector weights[STEPS]) {
-    const byte_vector doubled = {EACH_QUAD(DOUBLED_E2M1)};
-    UNROLL for (size_t step = 0; step < STEPS; step++) {
-        word_vector line = (word_vector)vector_load(at + code_index(codes, 0, step * 4));
-        if (CODES_ARE_NIBBLES(codes))
-            line = line >> step % 2 * 4 & 0x0f0f0f0f;
-        if (CODES_ARE_FP4(codes))
-            line = (word_vector)look_up_bytes(doubled, line);
-        weights[step] = (byte_vector)line - (uint8_t)(SIGNED_DOTS ? middle_code(codes) : 0);
-    }
-}
-
-/* Adds up the groups' dot products, each times its scale's multiple: exact until it is rounded
- * once. */
-#ifdef add_pairs
-typedef int_vector block_sum;
-
-INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const float *multiples) {
-    word_vector total = (word_vector)add_pairs(sums[0], splat_word(&multiples[0]));
-    if (groups == 2)
-        total += (word_vector)add_pairs(sums[1], splat_word(&multiples[1]));
-    return (block_sum)total;
-}
-#else
-typedef vector block_sum;
-
-INLINE block_sum weigh_groups(const int_vector sums[], size_t groups, const float *multiples) {
-    block_sum total = __builtin_convertvector(sums[0], vector) * multiples[0];
-    if (groups == 2)
-        total =
-            vector_fma(__builtin_convertvector(sums[1], vector), vector_splat(multiples[1]), total);
-    return total;
-}
-#endif
+enum { AHEAD_BYTES = 2048, FEWEST_WINOGRAD_TOKENS = 5 };
 
 /* The integer dot product of each group of a block. */
 INLINE void dot_block(weight_codes codes, const byte_vector weights[STEPS],
@@ -103,62 +55,6 @@ INLINE int_vector winograd_block(const byte_vector weights[STEPS], pair_vector o
     return sum;
 }
 
-/* Software pipelining: with NARROW_SUMS a block's sum is added only after the next one has been
- * started. Its latency is long, and instructions that wait for it would keep others from being
- * issued. */
-typedef struct pending {
-    block_sum products;
-    vector scale, zero;
-    const float *inputs; /* their total */
-    float *sum;
-    block_sum later_products; /* NVFP4's second half, */
-    vector later_scale;       /* which has a scale of its own */
-} pending;
-
-INLINE vector plus_pending(vector sum, const pending *late, weight_format format) {
-    vector block = __builtin_convertvector(late->products, vector);
-    if (format.has_zeros)
-        block = vector_fma(late->zero, vector_splat(*late->inputs), block);
-    sum = vector_fma(block, late->scale, sum);
-    if (format.codes == CODES_NVFP4)
-        sum = vector_fma(__builtin_convertvector(late->later_products, vector), late->later_scale,
-                         sum);
-    return sum;
-}
-
-INLINE void add_pending(const pending *late, weight_format format) {
-    vector_store(late->sum, plus_pending(vector_load(late->sum), late, format));
-}
-
-/* One block of one vector of outputs, unpacked. */
-typedef struct held_block {
-    byte_vector weights[STEPS];
-    vector scale, later_scale, zero;
-} held_block;
-
-INLINE void hold_block(held_block *held, weight_format format, const walk *at, size_t v) {
-    prefetch_block(format.codes, at, v);
-    unpack(format.codes, at->codes + vector_offset(at, v, 4), held->weights);
-    held->scale = load_scales(format, at, v, 0);
-    held->later_scale = format.codes == CODES_NVFP4 ? load_scales(format, at, v, 1) : (vector){0};
-    held->zero = format.has_zeros
-                     ? -load_zeros(at->header + scales_bytes(format) + vector_offset(at, v, 2))
-                     : (vector){0};
-}
-
-INLINE pending weigh_block(weight_codes codes, const held_block *held, const int_vector groups[2],
-                           const input_block *input, float *sum) {
-    bool in_halves = codes == CODES_NVFP4;
-    size_t together = in_halves ? 1 : BLOCK / input_rule_for(codes).group;
-    return (pending){weigh_groups(groups, together, input->multiples),
-                     held->scale,
-                     held->zero,
-                     &input->total,
-                     sum,
-                     in_halves ? weigh_groups(groups + 1, 1, input->multiples + 1) : (block_sum){0},
-                     held->later_scale};
-}
-
 /* Holds the weights of some vectors, from `first` on, while every token passes by. */
 INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t first,
                      const input_block *input, size_t tokens, float *sums, pending *late) {
@@ -171,7 +67,7 @@ INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t
     }
     const input_block *end = input + tokens;
     sums += first * LANES;
-    do {
+    UNROLL_TWICE do {
         int_vector groups[HELD_VECTORS][2];
         UNROLL for (size_t i = 0; i < HELD_VECTORS; i++) {
             if (winograd)
@@ -189,7 +85,9 @@ INLINE void add_held(weight_format format, bool winograd, const walk *at, size_t
                 add_pending(late, format);
         }
         sums += OUT_TILE;
-    } while (++input < end);
+    }
+    while (++input < end)
+        ;
 }
 
 INLINE void add_integers(weight_format format, bool winograd, walk at, const input_block *input,
@@ -198,9 +96,13 @@ INLINE void add_integers(weight_format format, bool winograd, walk at, const inp
         PANELS = (HELD_VECTORS + PANEL_VECTORS - 1) / PANEL_VECTORS,
         VECTORS = PANELS * PANEL_VECTORS
     };
+    const char *later = at.codes + at.ahead;
 #pragma GCC unroll 1
     for (size_t panel = 0; panel < MAX_TILE_PANELS; panel += PANELS) {
         UNROLL for (size_t first = 0; first < VECTORS; first += HELD_VECTORS) {
+            UNROLL for (size_t v = first; v < first + HELD_VECTORS; v++) {
+                prefetch_share(format.codes, later, at.panel_bytes, panel * PANEL_VECTORS + v);
+            }
             add_held(format, winograd, &at, first, input, tokens, sums + panel * PANEL, late);
         }
         at.header += PANELS * at.panel_bytes;
@@ -217,6 +119,7 @@ INLINE void stream_panels(weight_format format, walk at, size_t blocks, const in
         UNROLL for (size_t v = 0; v < OUT_TILE_VECTORS; v++) {
             held_block held;
             int_vector groups[2];
+            prefetch_share(format.codes, at.codes + at.ahead, at.panel_bytes, v);
             hold_block(&held, format, &at, v);
             dot_block(format.codes, held.weights, input, groups);
             pending block = weigh_block(format.codes, &held, groups, input, NULL);
@@ -240,6 +143,10 @@ INLINE void walk_out_tile(weight_codes codes, bool has_zeros, const matrix *weig
     }
     memset(sums, 0, tokens * sizeof *sums);
     walk at = start_walk(weights, out_tile, next, AHEAD_BYTES);
+    if (HAS_AMX && tokens >= AMX_ROWS) {
+        DOTTED(amx_add_integers)(format, at, blocks, input, tokens, sums);
+        return;
+    }
     pending late = {.inputs = sums[0], .sum = sums[0]}; /* adds zero */
     for (size_t block = 0; block < blocks; block++) {
         enter_block(format, &at);
@@ -276,18 +183,7 @@ static void finish_fp4(const matrix *weights, const char *out_tile, size_t token
 void DOTTED(multiply_integers)(const matrix *weights, const char *out_tile, const char *next,
                                const input_block *input, size_t tokens, float (*sums)[OUT_TILE]) {
     weight_format format = weights->format;
-    if (format.codes == CODES_INT8 && format.has_zeros)
-        walk_out_tile(CODES_INT8, true, weights, out_tile, next, input, tokens, sums);
-    else if (format.codes == CODES_INT8)
-        walk_out_tile(CODES_INT8, false, weights, out_tile, next, input, tokens, sums);
-    else if (format.codes == CODES_MXFP4)
-        walk_out_tile(CODES_MXFP4, false, weights, out_tile, next, input, tokens, sums);
-    else if (format.codes == CODES_NVFP4)
-        walk_out_tile(CODES_NVFP4, false, weights, out_tile, next, input, tokens, sums);
-    else if (format.has_zeros)
-        walk_out_tile(CODES_UINT4, true, weights, out_tile, next, input, tokens, sums);
-    else
-        walk_out_tile(CODES_UINT4, false, weights, out_tile, next, input, tokens, sums);
+    FOR_INTEGER_FORMAT(format, walk_out_tile, weights, out_tile, next, input, tokens, sums);
     if (CODES_ARE_FP4(format.codes))
         finish_fp4(weights, out_tile, tokens, sums);
 }

@@ -1,5 +1,5 @@
 /* Matmul with quantized weights: INT8, INT4 and FP4 by integer dot products with int8 activations
- * (VNNI, vpmaddubsw or NEON's sdot).
+ * (VNNI, vpmaddubsw, NEON's sdot or AMX).
  *
  * The loop is weight-stationary, since unpacking is the cost that floats don't have: a few weights
  * are unpacked once and held in registers while every token passes by, and the accumulators stay in

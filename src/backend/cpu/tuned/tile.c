@@ -1,34 +1,6 @@
 #include "backend/cpu/tuned/tile.h"
 
-/* A rank-1 update: one input of every token times its weights. Whichever is fewer, weights or
- * tokens, is held in the spare registers. */
-INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
-                       const char *const panels[], size_t offset, size_t second,
-                       const float *input) {
-    vector held[TILE_TOKENS];
-    if (tokens < vectors) {
-        UNROLL for (size_t t = 0; t < tokens; t++) held[t] = vector_splat(input[t * K_TILE]);
-        UNROLL for (size_t v = 0; v < vectors; v++) {
-            vector weights =
-                widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
-            UNROLL for (size_t t = 0; t < tokens; t++) {
-                add_product(sums[t * vectors + v], weights, held[t]);
-            }
-        }
-        return;
-    }
-    UNROLL for (size_t v = 0; v < vectors; v++) {
-        held[v] = widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
-    }
-    UNROLL for (size_t t = 0; t < tokens; t++) {
-        vector value = vector_splat(input[t * K_TILE]);
-        UNROLL for (size_t v = 0; v < vectors; v++) {
-            add_product(sums[t * vectors + v], held[v], value);
-        }
-    }
-}
-
-/* The same for two inputs at once, by AVX512-BF16's vdpbf16ps. */
+/* As `accumulate`, for two inputs at once, by AVX512-BF16's vdpbf16ps. */
 INLINE void accumulate_pair(size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
                             const char *const panels[], size_t offset, const float *input) {
     vector held[MAX_TILE_PANELS * PANEL_VECTORS];
@@ -59,10 +31,6 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
     vector sums[ACCUMULATORS];
     const char *panels[MAX_TILE_PANELS];
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) sums[i] = vector_splat(0);
-    if (dtype == BERTH_FLOAT32 && work->adds_to_sums)
-        UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
-            sums[i] = vector_load(sum_address(work, vectors, i));
-        }
     UNROLL for (size_t p = 0; p < panel_count; p++) panels[p] = work->panels[p];
     ptrdiff_t ahead = work->ahead, ahead_step = work->ahead_step;
 
@@ -91,6 +59,13 @@ INLINE void run_shape(berth_dtype dtype, size_t panel_count, size_t tokens, cons
     }
 
     tile own = *work; /* which the stores can't change */
+    if (dtype == BERTH_FLOAT16 && own.scales) {
+        UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
+            add_scaled(sum_address(&own, vectors, i), sums[i],
+                       vector_load(own.scales + i % vectors * LANES));
+        }
+        return;
+    }
     UNROLL for (size_t i = 0; i < vectors * tokens; i++) {
         vector_store(sum_address(&own, vectors, i), sums[i]);
     }

@@ -6,7 +6,11 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/tuned/vector.h"
 
-enum { PANEL_VECTORS = PANEL / LANES, MAX_TILE_PANELS = OUT_TILE / PANEL };
+enum {
+    PANEL_VECTORS = PANEL / LANES,
+    MAX_TILE_PANELS = OUT_TILE / PANEL,
+    OUT_TILE_VECTORS = OUT_TILE / LANES
+};
 
 typedef struct tile {
     berth_dtype dtype;
@@ -16,7 +20,8 @@ typedef struct tile {
     const float *input;           /* [k_tiles][tokens][K_TILE] */
     float *sums;
     size_t token_stride, panel_stride; /* in `sums` */
-    bool adds_to_sums;                 /* goes on from an earlier piece of K; float32 only */
+    /* For float16, or NULL: a factor for each output. The products are then added to `sums`. */
+    const float *scales;
     /* Prefetching, in bytes from each panel's start. It begins at `ahead`, moves by `ahead_step`
      * for every cache line that is read, and jumps to `ahead_after_turn` at K tile `turn`. */
     ptrdiff_t ahead, ahead_step, ahead_after_turn;
@@ -33,16 +38,10 @@ void TUNED(multiply_fp8)(const matrix *weights, const char *out_tile, const char
 bool TUNED(pack)(void *address, const matrix *shape, size_t first_row, size_t rows,
                  const void *source, berth_dtype source_dtype);
 void TUNED(attend)(const attention_part *part, void *workspace);
-void TUNED(attend_latent)(const attention_part *part, void *workspace);
 void TUNED(absorb)(const absorb_part *part, void *workspace);
 void TUNED(score)(const score_part *part, void *workspace);
 void TUNED(convolve)(const conv_part *part, void *workspace);
 void TUNED(recur)(const recurrence_part *part, void *workspace);
-
-/* Turns one query's scores, which are `stride` apart from page to page, into weights. It sees
- * [first, last], counted from the first page. */
-softmax TUNED(block_softmax)(float *scores, size_t stride, size_t pages, int32_t first,
-                             int32_t last, float scale);
 
 /* Vector `index` of a panel's weights for the first or second input of the pair at `at`. */
 INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t index) {
@@ -56,6 +55,38 @@ INLINE vector widen(berth_dtype dtype, const char *at, size_t second, size_t ind
     return (vector)(second ? pairs : pairs << 16);
 }
 
+/* A rank-1 update: one input of every token times its weights. Whichever is fewer, weights or
+ * tokens, is held in the spare registers. */
+INLINE void accumulate(berth_dtype dtype, size_t vectors, size_t tokens, vector sums[ACCUMULATORS],
+                       const char *const panels[], size_t offset, size_t second,
+                       const float *input) {
+    vector held[TILE_TOKENS];
+    if (tokens < vectors) {
+        UNROLL for (size_t t = 0; t < tokens; t++) held[t] = vector_splat(input[t * K_TILE]);
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            vector weights =
+                widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
+            UNROLL for (size_t t = 0; t < tokens; t++) {
+                add_product(sums[t * vectors + v], weights, held[t]);
+            }
+        }
+        return;
+    }
+    UNROLL for (size_t v = 0; v < vectors; v++) {
+        held[v] = widen(dtype, panels[v / PANEL_VECTORS] + offset, second, v % PANEL_VECTORS);
+    }
+    UNROLL for (size_t t = 0; t < tokens; t++) {
+        vector value = vector_splat(input[t * K_TILE]);
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            add_product(sums[t * vectors + v], held[v], value);
+        }
+    }
+}
+
+INLINE void add_scaled(float *total, vector sum, vector scale) {
+    vector_store(total, vector_fma(sum, scale, vector_load(total)));
+}
+
 /* Tokens are spread evenly over the fewest tiles, since a nearly empty tile would be slow. */
 typedef struct tiling {
     size_t tiles, tokens;
@@ -63,10 +94,9 @@ typedef struct tiling {
 } tiling;
 
 INLINE tiling tile_tokens(size_t tokens) {
-    tiling cut = {divide_up(tokens, TILE_TOKENS), tokens, MAX_TILE_PANELS};
-    while (cut.panel_count * PANEL_VECTORS * divide_up(tokens, cut.tiles) > ACCUMULATORS)
-        cut.panel_count /= 2;
-    return cut;
+    size_t tiles = divide_up(tokens, TILE_TOKENS);
+    size_t fit = ACCUMULATORS / PANEL_VECTORS / divide_up(tokens, tiles);
+    return (tiling){tiles, tokens, fit >= MAX_TILE_PANELS ? MAX_TILE_PANELS : fit >= 2 ? 2 : 1};
 }
 
 INLINE size_t tile_start(tiling cut, size_t index) {

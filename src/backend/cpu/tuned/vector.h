@@ -24,8 +24,10 @@
 #ifdef __SANITIZE_ADDRESS__ /* with a check at every access, unrolled code takes minutes to build  \
                              */
 #define UNROLL
+#define UNROLL_TWICE
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
 /* The build names the set, and the set whose float kernels it shares. TUNED names a float kernel;
@@ -124,7 +126,7 @@ enum { ROUNDED_INPUTS = 0 };
 #define pair_step(sum, w, x) ((void)(w), (void)(x), (sum))
 #endif
 
-/* With HAS_AMX, bfloat16 weights go to amx.c. */
+/* With HAS_AMX, bfloat16 weights go to amx.c, and integers for many tokens to amx_integers.c. */
 #ifdef WITH_AMX
 enum { HAS_AMX = 1 };
 #else
@@ -140,22 +142,35 @@ enum { NARROW_SUMS = 0 };
 
 /* AVX2 has no register to spare, and its processors look the least far ahead. PIN keeps the
  * compiler from regrouping a chain of integer sums, PIN_AFTER from using one value before another
- * is made, `add_product` from moving a sum about, and `keep_high_halves` from holding on to its
- * mask. */
+ * is made, `add_product` from moving a sum about, and `keep_high_halves` and `keep_fp8_bits` from
+ * holding on to their masks. */
 #if defined(__AVX2__) && !defined(__AVX512F__) && defined(__OPTIMIZE__)
 static const int_vector high_halves = {-65536, -65536, -65536, -65536,
                                        -65536, -65536, -65536, -65536};
+#define FOUR(value) value, value, value, value
+static const pair_vector fp8_bits = {FOUR(FP8_AS_FLOAT16), FOUR(FP8_AS_FLOAT16),
+                                     FOUR(FP8_AS_FLOAT16), FOUR(FP8_AS_FLOAT16)};
 #define PIN_AFTER(value, first) __asm__ volatile("" : "+x"(first), "+x"(value))
 #define PIN(value) __asm__("" : "+x"(value))
 #define add_product(sum, a, b)                                                                     \
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define keep_high_halves(words) __asm__("vpand %1, %0, %0" : "+x"(words) : "m"(high_halves))
+#define keep_fp8_bits(halves) __asm__("vpand %1, %0, %0" : "+x"(halves) : "m"(fp8_bits))
 #else
 #define PIN_AFTER(value, first) (void)(value)
 #define PIN(value) (void)(value)
 #define add_product(sum, a, b) ((sum) = vector_fma(a, b, sum))
 #define keep_high_halves(words) ((words) &= 0xffff0000U)
+#define keep_fp8_bits(halves) ((halves) &= FP8_AS_FLOAT16)
 #endif
+
+enum { CACHE_LINE = 64 };
+
+/* Into L2, which can have more misses outstanding than L1. */
+INLINE void prefetch_bytes(const char *at, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += CACHE_LINE)
+        __builtin_prefetch(at + i, 0, 2);
+}
 
 INLINE vector vector_load(const void *at) {
     vector loaded;
@@ -171,12 +186,6 @@ INLINE int_vector splat_word(const void *at) {
     int32_t word;
     memcpy(&word, at, sizeof word);
     return (int_vector){0} + word;
-}
-
-INLINE short_vector half_of(pair_vector whole, size_t index) {
-    short_vector half;
-    memcpy(&half, (const char *)&whole + index * sizeof half, sizeof half);
-    return half;
 }
 
 /* `dot_step` with the inputs of step `step` in every lane. */

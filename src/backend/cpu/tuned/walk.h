@@ -55,14 +55,16 @@ INLINE vector load_scales(weight_format format, const walk *at, size_t v, size_t
                           at->header + vector_offset(at, v, dtype_size(format.dtype)));
 }
 
-/* Each vector prefetches its part of a later block, and of that block's header. Into L2, which can
- * have more misses outstanding than L1. */
-INLINE void prefetch_block(weight_codes codes, const walk *at, size_t v) {
-    const char *later = at->codes + v / PANEL_VECTORS * at->panel_bytes + at->ahead;
-    size_t lines = block_bytes(codes) / 64 + 1;
-    UNROLL for (size_t line = 0; line < lines; line++) {
-        if (line * PANEL_VECTORS / lines == v % PANEL_VECTORS)
-            __builtin_prefetch(later + line * 64, 0, 2);
+/* Prefetches the share of vector `v` of an output tile, in the block that starts at `later` in its
+ * first panel. Memory is fastest when the panels take turns, a line at a time, and each only goes
+ * forward. The steps are a little longer than a line, to cover the usual header too. */
+INLINE void prefetch_share(weight_codes codes, const char *later, size_t panel_bytes, size_t v) {
+    size_t lines = block_bytes(codes) / CACHE_LINE, step = CACHE_LINE + 2 * PANEL / lines;
+    size_t each = lines * MAX_TILE_PANELS / OUT_TILE_VECTORS;
+    UNROLL for (size_t own = 0; own < each; own++) {
+        size_t i = v * each + own;
+        __builtin_prefetch(later + i % MAX_TILE_PANELS * panel_bytes + i / MAX_TILE_PANELS * step,
+                           0, 2);
     }
 }
 
