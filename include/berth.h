@@ -257,7 +257,7 @@ typedef enum berth_quantization {
 } berth_quantization;
 
 typedef enum berth_speculation {
-    BERTH_SPECULATION_AUTO, /* at present, none */
+    BERTH_SPECULATION_AUTO, /* suffixes on the CPU, and none on a GPU */
     BERTH_SPECULATION_NONE,
     BERTH_SPECULATION_SUFFIX /* drafts from the prompt, and from the answers to it */
 } berth_speculation;

@@ -109,7 +109,10 @@ def main(arguments: list[str] | None = None) -> int:
 
     # Berth closes before transformers loads, so that memory holds one model at a time.
     with Engine(
-        folder, kv_dtype=abi.Dtype[options.kv_dtype.upper()], max_total_tokens=4096
+        folder,
+        kernels="portable",
+        kv_dtype=abi.Dtype[options.kv_dtype.upper()],
+        max_total_tokens=4096,
     ) as engine:
         sampling = {"max_tokens": options.max_tokens, "top_logprobs": TOP_LOGPROBS}
         requests = [engine.submit(prompt, **sampling) for prompt in prompts]

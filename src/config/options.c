@@ -102,9 +102,9 @@ static const option own_options[] = {
 
     /* Speculative decoding */
     {"--speculative-config", OPTION_OBJECT, .value = "JSON", .is_open = true,
-     .help = "method (none, or suffix), num_speculative_tokens (15)"},
+     .help = "method (suffix, or none), num_speculative_tokens (15)"},
     {"--speculative-config.method", CHOICE(speculation, "auto|none|suffix"), NO_FLAG,
-     .fallback = BERTH_SPECULATION_NONE, .is_open = true, .advice = other_speculation},
+     .fallback = BERTH_SPECULATION_SUFFIX, .is_open = true, .advice = other_speculation},
     {"--speculative-config.num_speculative_tokens",
      SIZE(speculative_tokens, 1, BERTH_MAX_DRAFT_TOKENS), .fallback = BERTH_MAX_DRAFT_TOKENS,
      .is_capped = true, NO_FLAG},

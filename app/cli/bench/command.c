@@ -116,6 +116,7 @@ static const flag bench_flags[] = {
 /* clang-format on */
 
 static const bench_settings defaults = {.engine.options.max_total_tokens = MEASURING_KV_TOKENS,
+                                        .engine.options.speculation = BERTH_SPECULATION_NONE,
                                         .phases = ~0U,
                                         .repeats = 5,
                                         .prefill = 512,
@@ -127,7 +128,8 @@ const command bench_command = {
     .operand = "MODEL",
     .summary = "Measures prefill, decode, reload, sleep and memory against this machine's limits",
     .details =
-        "Here the KV cache defaults to 4096 tokens, and recurrent states to what --batches needs.",
+        "Here the KV cache defaults to 4096 tokens, and recurrent states to what --batches needs.\n"
+        "Nothing is drafted unless --speculative-config asks for it.",
     .groups = (const flag_group[]){{"Flags", bench_flags, 0},
                                    {"Engine", engine_flags, SETTING(engine)},
                                    {0}},

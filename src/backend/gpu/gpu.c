@@ -82,6 +82,8 @@ static berth_status settle_options(berth_options *options, const berth_ranks *pe
                     dtype_name(options->dtype));
     if (options->dtype == BERTH_DTYPE_AUTO)
         options->dtype = BERTH_BFLOAT16;
+    if (options->speculation == BERTH_SPECULATION_AUTO) /* until drafts have been timed on a card */
+        options->speculation = BERTH_SPECULATION_NONE;
     if (options->threads == 0) /* they only carry weights */
         options->threads =
             size_min(size_max(usable_cores() / peers->on_its_cores, 1), MOST_COPY_STREAMS);

@@ -132,6 +132,10 @@ def test_the_table_of_suffixes_is_counted_and_bounded(model_a):
     assert inspect(model_a, **NO_DRAFTS).suffix_bytes == 0
 
 
+def test_the_cpu_drafts_by_default(model_a):
+    assert inspect(model_a).speculative_tokens == 15
+
+
 def test_a_server_counts_drafts_under_vllms_names(serve, shared_server, model_a):
     config = {"method": "suffix", "suffix_decoding_min_token_prob": 0.001}
     server = serve(model_a, "--speculative-config", json.dumps(config), "--spec-tokens", 3)
@@ -140,4 +144,5 @@ def test_a_server_counts_drafts_under_vllms_names(serve, shared_server, model_a)
     assert [server.post(COMPLETIONS, body)["choices"] for _ in range(2)] == [expected] * 2
     names = "drafts", "draft_tokens", "accepted_tokens"
     assert [metric(server, f"vllm:spec_decode_num_{name}_total") for name in names] == [3, 9, 9]
+    assert [server.get("/berth/status")[name] for name in names] == [3, 9, 9]
     assert "no effect" not in server.log()

@@ -6,7 +6,7 @@ from support.command import berth, berth_json
 from support.engine import Mode, inspect
 from support.models import HYBRIDS, VOCABULARY
 from support.random_walk import unit_by_unit, walk_between
-from support.traffic import PAGE, answers, fresh, frozen, prompt_of, submit, together
+from support.traffic import NO_DRAFTS, PAGE, answers, fresh, frozen, prompt_of, submit, together
 
 # A prompt's snapshot is at the last boundary of a page that is this far from its end.
 MARGIN = 8
@@ -116,7 +116,7 @@ def test_so_it_does_in_many_chats_at_once(start, qwen, slots):
 
 
 def test_samples_that_wait_for_a_snapshot_hold_up_no_other_request(start, qwen):
-    engine = start(qwen, **ROOMY)
+    engine = start(qwen, **ROOMY, **NO_DRAFTS)
     together(engine, [prompt_of(40, seed) for seed in range(4)], n=4, max_tokens=3)
     engine.pause(Mode.DRAIN)
     assert engine.report().steps == 4

@@ -94,7 +94,7 @@ def test_the_seeded_states_remember(models, start, family):
 @pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
 def test_sixteen_bit_weights_lose_nothing_more(models, start, family, dtype):
     folder = models(family, dtype=dtype)
-    engine = start(folder, kv_dtype=Dtype.FLOAT32)
+    engine = start(folder, kv_dtype=Dtype.FLOAT32, kernels="portable")
     assert engine.info.dtype == Dtype[dtype.upper()]
     assert largest_error(engine, folder, prompt_of(41), 12) < TOLERANCE
 

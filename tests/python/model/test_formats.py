@@ -81,7 +81,7 @@ def test_each_tensor_keeps_the_type_that_it_is_stored_in(altered, models, start)
 
     source = read_tensors(models())
     mixed = {name: rounded(array, dtype_of(name)) for name, array in source.items()}
-    engine = start(altered(models(), mixed, dtype="float16"))
+    engine = start(altered(models(), mixed, dtype="float16"), kernels="portable")
     for name, array in mixed.items():
         np.testing.assert_array_equal(engine.read(name), array, name, strict=True)
     wide = {name: widened(array) for name, array in mixed.items()}

@@ -172,7 +172,7 @@ def test_logprobs_are_those_of_the_dequantized_model(start, models, altered, qua
     changes = {"num_experts_per_tok": EXPERTS}
     made, prompt = quantized(name, **changes), prompt_of(40)
     logits, _ = Transformers(altered(models(**SHAPE | changes), made.values)).run(prompt)
-    engine = start(made.folder, kv_dtype=Dtype.FLOAT32)
+    engine = start(made.folder, kv_dtype=Dtype.FLOAT32, kernels="portable")
     _, top = submit(engine, prompt, 0, prompt_logprobs=True, top_logprobs=VOCABULARY).scores()
     errors = distributions(top[1:]) - log_softmax(logits[:-1])
     if FORMATS[name].kind == "fp8":
@@ -273,7 +273,7 @@ def test_codes_and_scales_larger_than_any_buffer_are_streamed_and_relayed(
 def test_a_modules_own_tensors_say_whether_it_is_quantized(start, models, tmp_path, name):
     chosen = re.compile(r".*(embed_tokens|layers\.2\..*_proj|gate)\.weight")
     made = make_checkpoint(models(**SHAPE), tmp_path / "made", name, chosen)
-    engine = start(made.folder)
+    engine = start(made.folder, kernels="portable")
     assert_holds(engine, made.values)
     assert answers(engine) == fresh(made.folder, kernels="reference")
 

@@ -17,7 +17,7 @@ from support.processor import (
     require,
     tuned_kernel_sets,
 )
-from support.traffic import PAGE, answers, fresh, prompt_of, submit
+from support.traffic import NO_DRAFTS, PAGE, answers, fresh, prompt_of, submit
 
 LENGTHS = [1, 2, 15, 16, 17, 33, 70, 270]
 MIXED = [prompt_of(length) for length in LENGTHS]
@@ -92,7 +92,7 @@ SETTINGS = [
 
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
 def test_batches_chunks_and_threads_change_no_bit(start, folder, options):
-    engine = start(folder, **options)
+    engine = start(folder, **options, **NO_DRAFTS)
     engine.pause()
     requests = [submit(engine, prompt, 20) for prompt in MIXED]
     engine.resume()

@@ -1,7 +1,7 @@
 """Which rank a request goes to."""
 
 import pytest
-from support.traffic import PAGE, computed, prompt_of, submit, together
+from support.traffic import NO_DRAFTS, PAGE, computed, prompt_of, submit, together
 
 
 def test_a_request_goes_to_the_rank_that_holds_its_prefix(start, model_a):
@@ -16,7 +16,7 @@ def test_a_request_goes_to_the_rank_that_holds_its_prefix(start, model_a):
 
 @pytest.mark.parametrize("batch", [1, 4, 16])
 def test_a_shared_system_prompt_does_not_draw_every_request_to_one_rank(start, model_a, batch):
-    engine = start(model_a, ranks=3, max_num_seqs=batch, max_total_tokens=4096)
+    engine = start(model_a, ranks=3, max_num_seqs=batch, max_total_tokens=4096, **NO_DRAFTS)
     system = prompt_of(32 * PAGE)
     submit(engine, system + [0], 1).result()
     before = engine.report().steps
@@ -26,7 +26,7 @@ def test_a_shared_system_prompt_does_not_draw_every_request_to_one_rank(start, m
 
 
 def test_a_request_waits_for_a_rank_whose_kv_holds_it(start, model_a):
-    engine = start(model_a, ranks=2, max_total_tokens=16 * PAGE)
+    engine = start(model_a, ranks=2, max_total_tokens=16 * PAGE, **NO_DRAFTS)
     engine.pause()
     lengths = [(120, 120), (150, 4), (170, 50)]
     requests = [submit(engine, prompt_of(prompt), output) for prompt, output in lengths]
@@ -37,7 +37,7 @@ def test_a_request_waits_for_a_rank_whose_kv_holds_it(start, model_a):
 
 @pytest.mark.parametrize("limit", [{"max_num_seqs": 2}, {"max_total_tokens": 8 * PAGE}], ids=str)
 def test_samples_that_one_rank_cannot_hold_go_to_the_others(start, model_a, limit):
-    engine, alone = start(model_a, ranks=3, **limit), start(model_a, ranks=1, **limit)
+    engine, alone = start(model_a, ranks=3, **limit, **NO_DRAFTS), start(model_a, ranks=1, **limit)
     rules = {"n": 6, "max_tokens": 60, "prompt_logprobs": True}
     shared, single = (submit(each, prompt_of(3), **rules) for each in (engine, alone))
     assert shared.results() == single.results()
@@ -47,7 +47,7 @@ def test_samples_that_one_rank_cannot_hold_go_to_the_others(start, model_a, limi
 
 
 def test_waiting_requests_go_to_whichever_rank_runs_dry(start, model_a):
-    engine = start(model_a, ranks=2, max_num_seqs=1)
+    engine = start(model_a, ranks=2, max_num_seqs=1, **NO_DRAFTS)
     engine.pause()
     requests = [submit(engine, [1], tokens) for tokens in [100] + [10] * 10]
     engine.resume()

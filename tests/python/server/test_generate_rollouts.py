@@ -32,7 +32,7 @@ from support.rollouts import LONGEST, requests_in
 from support.server import Server, eventually
 from support.traffic import prompt_of, small_engine
 
-EXACT_KV = "--kv-cache-dtype", "float32"
+IN_FLOAT32 = "--kv-cache-dtype", "float32", "--kernels", "portable"
 TOLERANCE = 2e-3
 
 
@@ -48,7 +48,7 @@ def oracle(chat_model):
 
 @pytest.fixture(scope="module")
 def exact(chat_model):
-    with Server(chat_model, *EXACT_KV) as running:
+    with Server(chat_model, *IN_FLOAT32) as running:
         yield running
 
 
@@ -117,7 +117,7 @@ def test_every_route_gives_the_bits_that_the_library_gives(server, chat_model, r
 def test_logprobs_are_in_the_mode_asked_for_or_in_the_dialect_s_own(
     serve, chat_model, oracle, mode
 ):
-    server = serve(chat_model, *EXACT_KV, *(["--logprobs-mode", mode] if mode else []))
+    server = serve(chat_model, *IN_FLOAT32, *(["--logprobs-mode", mode] if mode else []))
     for route in ROUTES:
         reply = server.post(route, with_logprobs(route, sampling={"temperature": 0.5, "top_k": 2}))
         logits = output_logits(oracle, tokens_of(reply))
@@ -129,7 +129,7 @@ def test_logprobs_are_in_the_mode_asked_for_or_in_the_dialect_s_own(
 
 
 def test_a_request_s_own_logprobs_mode_wins(serve, chat_model, oracle):
-    server = serve(chat_model, *EXACT_KV, "--logprobs-mode", "processed_logprobs")
+    server = serve(chat_model, *IN_FLOAT32, "--logprobs-mode", "processed_logprobs")
     body = with_logprobs(INFERENCE, sampling={"temperature": 0.5, "top_k": 2})
     for mode, temperature in ("raw_logprobs", 1), ("temperature_logprobs", 0.5):
         reply = server.post(INFERENCE, body | {"logprobs_mode": mode})

@@ -22,6 +22,7 @@ from support.mpi import Job, without_noise
 from support.native import COMMAND, LEAK_CHECK
 
 # Python can't load a library built with ThreadSanitizer, so such a server is named on its own.
+DRAFT_COUNTS = {"drafts", "draft_tokens", "accepted_tokens"}
 SERVER = os.environ.get("BERTH_SERVER", COMMAND)
 # Any test of the server can be run on several ranks.
 RANKS = int(os.environ.get("BERTH_RANKS", 1))
@@ -179,7 +180,9 @@ class Server:
         return self.send("POST", path, body).result()
 
     def status(self):
-        return self.get("/berth/status")
+        """Without the counts of drafts, which depend on how long steps took."""
+        found = self.get("/berth/status")
+        return {key: found[key] for key in found.keys() - DRAFT_COUNTS}
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ def test_batches_threads_ranks_and_moves_at_every_step_change_no_bit(start, quan
     assert max(peaks) > 1000 * min(peaks)
     expected = fresh(made.folder, ranks=1, kernels="reference", max_tokens=6, **made.options)
     options = {"ranks": ranks, "redundant_experts": 2, "threads": 2, "max_batch_tokens": 7}
-    engine = start(made.folder, **made.options, **options)
+    engine = start(made.folder, kernels="portable", **made.options, **options)
     for _ in range(2):  # the second time, from the prefix cache
         with in_flight(engine, [1]):
             requests = [submit(engine, prompt, 6) for prompt in PROMPTS]
