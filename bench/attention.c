@@ -11,8 +11,8 @@
 
 #include "app/cli/bench/limits.h"
 #include "app/common/flags.h"
+#include "backend/backend.h"
 #include "backend/cpu/attention.h"
-#include "backend/cpu/cpu.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"

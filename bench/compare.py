@@ -82,14 +82,28 @@ class Row(NamedTuple):
     steps: int  # 0 times the prompt instead
     targets: dict[str, float]  # times ik_llama.cpp's speed
     repeats: int = 1  # within a run, of which the first also faults its buffers in
+    enough: float = math.inf  # a share of the limit at which quantized weights need no more lead
 
 
+QUANTIZED = "int8", "int4"
 SHORT_PROMPT = 8  # as in `berth bench`
 ROWS = {
-    "prefill": Row("Prefill 512", 1, 512, 0, {"bf16": 1.6, "int8": 1.6, "int4": 1.6}, 3),
-    "batch": Row("Decode, batch 32", 32, SHORT_PROMPT, 16, {"bf16": 1.4, "int8": 1.2, "int4": 1.5}),
+    "prefill": Row("Prefill 512", 1, 512, 0, {"bf16": 1.8, "int8": 2.2, "int4": 2.2}, 3),
+    "batch": Row(
+        "Decode, batch 32",
+        32,
+        SHORT_PROMPT,
+        16,
+        {"bf16": 1.4, "int8": 1.7, "int4": 2.0},
+        enough=0.85,
+    ),
     "single": Row(
-        "Decode, batch 1", 1, SHORT_PROMPT, 128, {"bf16": 1.05, "int8": 1.2, "int4": 1.3}
+        "Decode, batch 1",
+        1,
+        SHORT_PROMPT,
+        128,
+        {"bf16": 1.05, "int8": 1.25, "int4": 1.3},
+        enough=0.9,
     ),
     "deep": Row("Decode at depth 4,096", 1, 4096, 128, {"bf16": 1.05, "int8": 1.1, "int4": 1.1}),
     "long": Row("Prefill 8,192", 1, 8192, 0, {}),
@@ -285,14 +299,14 @@ def target_beside(config: Config, sides: list[Side]) -> float:
     return share * min(found, default=math.nan)
 
 
-def judge(side: Side, berth: Side, target: float | None) -> tuple[bool, str, str]:
+def judge(side: Side, berth: Side, target: float | None, at_limit: bool) -> tuple[bool, str, str]:
     """Whether all is well, and the cells of the ratio and the target."""
     if problem := find_unfairness(side, berth):
         return False, f"NOT FAIR: {problem}", ""
     ratios = leads(side, berth)
     if not side.has_targets or target is None:
         return True, spread(ratios, 2), ""
-    met = median(ratios) >= target
+    met = median(ratios) >= target or at_limit
     return met, spread(ratios, 2), f"{target:.3g}: {'met' if met else 'MISSED'}"
 
 
@@ -309,7 +323,8 @@ def report(
             limit = median(run.limit for run in berth.runs) * 1e-9
             figures[2] += f" of {limit:.1f} {'GB/s' if row.steps else 'Gop/s'}"
         else:
-            well, *verdict = judge(side, berth, target)
+            at_limit = kind in QUANTIZED and share_of_limit(config, row, berth, berth) >= row.enough
+            well, *verdict = judge(side, berth, target, at_limit)
             passed &= well
         cell = [row.label, kind] if side is berth else ["", ""]
         lines.append(f"| {' | '.join([*cell, side.name, *figures, *verdict])} |")

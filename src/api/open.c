@@ -3,7 +3,6 @@
 
 #include "api/experts.h"
 #include "api/trainer/channel.h"
-#include "backend/cpu/cpu.h"
 #include "base/file.h"
 #include "base/sized.h"
 #include "engine/engine.h"
@@ -82,7 +81,7 @@ static berth_status start_with_local_ranks(berth_engine *self, berth_options opt
 static berth_status agree_on_kernels(engine_config *config, const berth_options *options,
                                      berth_error *error) {
     if (config->peers.count == config->local_ranks || !kernels_are_auto(options->kernels) ||
-        !cpu_rounds_inputs(&config->device))
+        !config->device.rounds_inputs)
         return BERTH_OK;
     rank_link link = {.table = config->peers,
                       .seconds = config->options.rank_timeout_seconds * STARTUP_TIMEOUTS};

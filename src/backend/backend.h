@@ -105,6 +105,7 @@ struct backend {
     berth_device kind;
     const char *kernels;
     const void *kernel_set;
+    bool rounds_inputs; /* a CPU kernel set whose bits are not the portable ones */
     staging_sizes staging;
 
     const accelerator_calls *accelerator; /* NULL on the CPU, where the next three are unused */
@@ -256,5 +257,13 @@ static inline bool backend_holds(const backend *self, const void *data) {
 /* Also fills in those of the options whose defaults are the device's own. */
 berth_status backend_choose(berth_options *options, const berth_ranks *peers, backend *chosen,
                             berth_error *error);
+
+/* The fastest of the CPU's kernel sets that give the same bits on every processor. */
+#define PORTABLE_KERNELS "portable"
+
+bool kernels_are_auto(const char *name);
+
+/* The CPU back end, on the kernel set of that name, or on its default. */
+berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *error);
 
 #endif

@@ -4,7 +4,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "backend/cpu/cpu.h"
 #include "base/error.h"
 #include "base/file.h"
 
@@ -23,7 +22,7 @@ berth_status config_fingerprint(const engine_config *config, const char *folder,
 static const char *kernels_for_all(const engine_config *config, const char *asked) {
     if (!kernels_are_auto(asked))
         return asked;
-    bool is_portable = config->device.kind == BERTH_CPU && !cpu_rounds_inputs(&config->device);
+    bool is_portable = config->device.kind == BERTH_CPU && !config->device.rounds_inputs;
     return is_portable ? PORTABLE_KERNELS : config->device.kernels;
 }
 

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <pthread.h>
 
-#include "backend/cpu/cpu.h"
+#include "backend/backend.h"
 #include "executor/follower.h"
 #include "executor/invitation.h"
 #include "executor/thread_transport.h"

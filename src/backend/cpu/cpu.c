@@ -1,6 +1,6 @@
 /* The CPU back end's table of calls, and its memory. A region is an mmap range that sleep empties
  * with madvise and never unmaps, so its addresses stay the same. */
-#include "backend/cpu/cpu.h"
+#include "backend/backend.h"
 
 #include <stdio.h>
 #include <sys/mman.h>
@@ -153,6 +153,7 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .kind = BERTH_CPU,
         .kernels = set->name,
         .kernel_set = set,
+        .rounds_inputs = set->rounds_inputs,
         .staging = {128 * KIB, 32, 256}, /* they stay in a core's cache */
         .sampling_bytes = sampling_bytes,
         .available_bytes = available_bytes,
@@ -180,8 +181,4 @@ berth_status cpu_backend(const char *kernels, backend *chosen, berth_error *erro
         .discard = cpu_discard,
     };
     return BERTH_OK;
-}
-
-bool cpu_rounds_inputs(const backend *self) {
-    return self->kind == BERTH_CPU && ((const kernel_set *)self->kernel_set)->rounds_inputs;
 }

@@ -74,7 +74,7 @@ static berth_status fetch(const void *self, void *to, const void *data, size_t b
 static berth_status settle_options(berth_options *options, const berth_ranks *peers,
                                    berth_error *error) {
     const char *kernels = options->kernels;
-    if (kernels && strcmp(kernels, "auto") != 0 && strcmp(kernels, kernel_set_name) != 0)
+    if (!kernels_are_auto(kernels) && strcmp(kernels, kernel_set_name) != 0)
         return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not a GPU's: %s", kernels,
                     kernel_set_name);
     if (options->dtype == BERTH_FLOAT16 || options->dtype == BERTH_FLOAT32)

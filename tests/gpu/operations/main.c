@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cpu/cpu.h"
+#include "backend/backend.h"
 #include "base/system.h"
 #include "trial.h"
 
