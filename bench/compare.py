@@ -299,7 +299,9 @@ def target_beside(config: Config, sides: list[Side]) -> float:
     return share * min(found, default=math.nan)
 
 
-def judge(side: Side, berth: Side, target: float | None, at_limit: bool) -> tuple[bool, str, str]:
+def judge(
+    side: Side, berth: Side, target: float | None, at_limit: bool = False
+) -> tuple[bool, str, str]:
     """Whether all is well, and the cells of the ratio and the target."""
     if problem := find_unfairness(side, berth):
         return False, f"NOT FAIR: {problem}", ""

@@ -84,6 +84,7 @@ def test_a_ratio_is_the_median_of_each_rounds():
     berth, peer = side("Berth", [30, 10, 22]), side("ik", [20, 10, 11])
     assert compare.judge(peer, berth, 1.5) == (True, "1.50 (1.00 to 2.00)", "1.5: met")
     assert compare.judge(peer, berth, 1.6) == (False, "1.50 (1.00 to 2.00)", "1.6: MISSED")
+    assert compare.judge(peer, berth, 1.6, at_limit=True)[::2] == (True, "1.6: met")
 
 
 @pytest.mark.parametrize(
