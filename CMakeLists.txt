@@ -52,6 +52,7 @@ else()
   set(cpu_kernels kernels)
 endif()
 target_link_libraries(core PUBLIC ${cpu_kernels} matcher)
+include(cmake/rocm_kernels.cmake)
 include(cmake/gpu.cmake)
 
 add_library(berth SHARED)

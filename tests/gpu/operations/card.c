@@ -82,10 +82,11 @@ static void launch(void *context, const gpu_launch *work) {
 static void load_kernels(uint32_t shared_bytes) {
     require(cuModuleLoad(&module, GPU_FATBIN), GPU_FATBIN);
     for (size_t i = 0; gpu_kernel_name(i); i++)
-        require(cuFuncSetAttribute(kernel_numbered(i),
-                                   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                   (int)shared_bytes),
-                gpu_kernel_name(i));
+        if (gpu_has_kernel(GPU_NVIDIA, i))
+            require(cuFuncSetAttribute(kernel_numbered(i),
+                                       CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       (int)shared_bytes),
+                    gpu_kernel_name(i));
 }
 
 gpu_queue card_open(void) {

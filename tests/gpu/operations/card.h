@@ -1,4 +1,5 @@
-/* Where the kernels run: the first GPU of whichever driver the loader finds, real or stand-in. */
+/* Where the kernels run: the first GPU of whichever driver the loader finds, real or stand-in, or
+ * an emulation. */
 #ifndef BERTH_TESTS_GPU_OPERATIONS_CARD_H
 #define BERTH_TESTS_GPU_OPERATIONS_CARD_H
 

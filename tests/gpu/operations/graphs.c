@@ -50,7 +50,10 @@ static void make_layer(trial *self, op steps[STEPS], activations hidden, size_t 
     steps[9] = steps[4];
 }
 
-/* In one segment, launches overlap, share what was narrowed, and with few rows are fused. */
+enum { GEMM_LAUNCHES = 21 };
+
+/* In one segment, launches overlap, share what was narrowed, and with few rows are fused, which
+ * takes NVIDIA's GEMV kernel. */
 static void try_together(trial *self, uint32_t rows, uint32_t bucket, size_t launches) {
     begin(self, rows, "a layer of %u rows", rows);
     activations before = random_rows(self, rows, HIDDEN, BERTH_FLOAT32);
@@ -65,7 +68,8 @@ static void try_together(trial *self, uint32_t rows, uint32_t bucket, size_t lau
         memset(steps[1].route.choices, 0, rows * PER_TOKEN * sizeof(expert_choice));
         memcpy(hidden.data, before.data, rows * hidden.stride * sizeof(float));
         run_on_card(self, steps, STEPS, (setting){.bucket = bucket});
-        expect(self, self->launches == launches, "it takes %zu launches", self->launches);
+        expect(self, self->launches == (self->queue.vendor == GPU_AMD ? GEMM_LAUNCHES : launches),
+               "it takes %zu launches", self->launches);
         expect_same(self, last, expected, rows, WIDTH, "as one segment");
     }
 }
@@ -112,9 +116,9 @@ void try_graphs(trial *self) {
     try_together(self, 1, 2, 11);
     try_together(self, 2, 2, 11);
     try_together(self, 6, 6, 16);
-    try_together(self, 40, 40, 21);
+    try_together(self, 40, 40, GEMM_LAUNCHES);
     if (self->large)
-        try_together(self, 1000, 1000, 21);
+        try_together(self, 1000, 1000, GEMM_LAUNCHES);
     try_refusals(self);
     try_loops(self);
 }

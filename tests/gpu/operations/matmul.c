@@ -253,10 +253,16 @@ static void try_expert_biases(trial *self, size_t rows) {
                            (const char *)job.down.bias + slot * stride, SIZE * sizeof(float)) == 0,
                     "on the %s, row %zu lacks slot %zu's bias", side ? "card" : "CPU", row, slot);
         }
-        /* The first row of the inner activations is float32 on the CPU, and in the GEMV kernel. */
+        /* The first row of the inner activations is float32 on the CPU, and in NVIDIA's GEMV
+         * kernel. */
         const float *gate = job.gate.bias + (SLOTS - 1) * stride / sizeof(float);
         float inner = gate[0] / (1 + expf(-gate[0])) * gate[SIZE];
-        expect(self, rows > 1 || fabsf(job.inner.data[0] - inner) <= 1e-5F * fabsf(inner),
+        bool is_narrow = side && self->queue.vendor == GPU_AMD;
+        if (is_narrow)
+            widen_outputs(job.inner, 1);
+        expect(self,
+               rows > 1 ||
+                   fabsf(job.inner.data[0] - inner) <= (is_narrow ? 0x1p-8F : 1e-5F) * fabsf(inner),
                "on the %s, the SwiGLU lacks its slot's biases", side ? "card" : "CPU");
     }
 }

@@ -69,12 +69,12 @@ def compile_kernel(sources, kernel, options):
     nvcc = [cached("CUDAToolkit_NVCC_EXECUTABLE"), "-arch=compute_90a", "--options-file", options]
     nvcc += ["--diag-suppress=177", f"-I{ROOT / 'include'}", f"-I{sources}", "-o", "-"]
     module = sources / "backend/gpu/kernels/kernels.cu"
-    text = module.read_text().replace("GPU_KERNELS(DEFINE_KERNEL)", "")
+    text = module.read_text().replace("NVIDIA_KERNELS(DEFINE_KERNEL)", "")
     # Every kernel's name is a macro that drops its row of the list, but for this one's.
     names = re.findall(r"\.entry kernel_(\w+)", options.with_name("compute_90a.ptx").read_text())
     text += "".join(f"#define ONLY_{name}(...)\n" for name in names if name != kernel)
     text += f"#define ONLY_{kernel} DEFINE_KERNEL\n"
-    text += "#define CHOOSE(name, ...) ONLY_##name(name, __VA_ARGS__)\nGPU_KERNELS(CHOOSE)\n"
+    text += "#define CHOOSE(name, ...) ONLY_##name(name, __VA_ARGS__)\nNVIDIA_KERNELS(CHOOSE)\n"
     module.write_text(text)
     ptx = subprocess.run([*nvcc, "-ptx", module], stdout=subprocess.PIPE, text=True, check=True)
     return ptx.stdout[ptx.stdout.index(".visible .entry") :]

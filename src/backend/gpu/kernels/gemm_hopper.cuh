@@ -3,6 +3,7 @@
  * Each warpgroup starts a K tile's wgmma before it waits for the one before. */
 #include "backend/gpu/kernels/arrivals.cuh"
 #include "backend/gpu/kernels/gemm_stores.cuh"
+#include "backend/gpu/kernels/gemm_tile.cuh"
 
 /* Two stages are still in use when a K tile is started, and all the others are fetched ahead. */
 enum { DEEP_STAGES = 7, DEEP_AHEAD = DEEP_STAGES - 2 };

@@ -3,7 +3,7 @@
 #ifndef BERTH_BACKEND_GPU_KERNELS_GEMM_STORES_CUH
 #define BERTH_BACKEND_GPU_KERNELS_GEMM_STORES_CUH
 
-#include "backend/gpu/kernels/gemm_tile.cuh"
+#include "backend/gpu/kernels/gemm_task.cuh"
 
 /* A token's sums. The size puts those that a warp writes at once in different banks. */
 struct alignas(VEC_BYTES) tile_row {

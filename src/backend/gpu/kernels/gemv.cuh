@@ -6,7 +6,7 @@
  * The skinny kernel does the same for 32 tokens that have been narrowed already. It serves where a
  * GEMM's tiles would be too few to fill the GPU. */
 #include "backend/gpu/kernels/arrivals.cuh"
-#include "backend/gpu/kernels/matmul.cuh"
+#include "backend/gpu/kernels/dequantize.cuh"
 #include "backend/gpu/kernels/route.cuh"
 #include "backend/gpu/kernels/rows.cuh"
 

@@ -1,6 +1,9 @@
-/* The indexer of DeepSeek sparse attention, for one round of rows: one kernel scores every position
- * that a row sees, and the next picks the best. See pick_op. */
-#include "backend/gpu/kernels/latent.cuh"
+/* The indexer of DeepSeek sparse attention, for one round of rows. The vendor's kernel has scored
+ * every position that a row sees, and this one picks the best. See pick_op. */
+#ifndef BERTH_BACKEND_GPU_KERNELS_INDEXER_CUH
+#define BERTH_BACKEND_GPU_KERNELS_INDEXER_CUH
+
+#include "backend/gpu/kernels/common.cuh"
 
 /* The block table of a row's sequence. A whole warp looks for it. */
 DEVICE const uint32_t *pages_of_row(const batch &input, uint32_t row) {
@@ -9,42 +12,6 @@ DEVICE const uint32_t *pages_of_row(const batch &input, uint32_t row) {
         if (row - input.spans[i].first_row < input.spans[i].rows)
             first_page = input.spans[i].first_page;
     return input.pages + warp_max(first_page);
-}
-
-/* A row's blocks divide its positions, and a warp takes eight at a time. */
-template <berth_dtype DTYPE> DEVICE void score_positions(const row_job &job) {
-    const pick_op &step = job.step.pick;
-    uint32_t index = block_index() / job.blocks, row = job.first_row + index;
-    uint32_t size = (uint32_t)step.cache.head_size, heads = (uint32_t)step.heads;
-    uint32_t start = block_index() % job.blocks * block_warps() * MMA_N;
-    await_inputs();
-    uint32_t seen = row < *job.rows ? job.input.positions[row] + 1 : 0;
-    if (seen <= step.picks.most || start >= seen)
-        return;
-    const uint32_t *pages = pages_of_row(job.input, row);
-    stage_latent_queries<DTYPE>(
-        heads, size, [&](uint32_t head) { return row_of(step.queries, row) + head * size; });
-    block_barrier();
-    for (uint32_t first = start + warp_index() * MMA_N; first < seen;
-         first += job.blocks * block_warps() * MMA_N) {
-        uint32_t position = least(first + lane_row(), seen - 1);
-        const char *key =
-            latent_line(step.cache, pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-        float totals[2] = {};
-        for (uint32_t first_head = 0; first_head < heads; first_head += MMA_M) {
-            float products[4] = {};
-            multiply_lines<DTYPE>(products, first_head, key, size);
-            UNROLLED (uint32_t i = 0; i < 4; i++)
-                if (uint32_t head = first_head + i / 2 * 8 + lane_row(); head < heads)
-                    totals[i % 2] += row_of(step.weights, row)[head] * relu(products[i]);
-        }
-        UNROLLED (uint32_t i = 0; i < 2; i++) {
-            UNROLLED (uint32_t distance = QUAD; distance < WARP; distance *= 2)
-                totals[i] += shuffle_xor(totals[i], distance);
-            if (uint32_t at = first + 2 * lane_place() + i; lane_row() == 0 && at < seen)
-                row_of(step.scores, index)[at] = totals[i];
-        }
-    }
 }
 
 DEVICE uint32_t rank_of(float score) {
@@ -129,3 +96,5 @@ DEVICE void pick_positions(const row_job &job) {
             rank > threshold || (rank == threshold && equal++ < ties))
             *picks++ = at;
 }
+
+#endif

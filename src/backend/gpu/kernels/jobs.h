@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/vendor/warp.h"
+#include "backend/gpu/vendor/wave.h"
 
 /* ---- Weights ----
  *
@@ -391,6 +392,13 @@ typedef struct sampler_job {
     size_t row_bytes, logits_offset; /* in the workspace */
 } sampler_job;
 
+/* ---- AMD's matmul and attention ----
+ *
+ * They have the layouts, the tasks and the order of sums above, with a wave in place of each warp
+ * of attention. One GEMM, with tiles of SLIM_TOKENS, serves every batch size. */
+enum { MFMA_WAVES = 4, MFMA_THREADS = MFMA_WAVES * WAVE };
+enum { MFMA_GEMM_BYTES = SLIM_TOKENS * (2 * TILE_WARPS * PANEL_ROWS * 4 + VEC_BYTES) };
+
 /* clang-format off */
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define MATMUL_KERNELS(X, name, codes)                                                             \
@@ -406,16 +414,17 @@ typedef struct sampler_job {
     X(paged_##name##_256, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 256>)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Name, argument, most threads, blocks that must fit on a multiprocessor, and body. */
-#define GPU_KERNELS(X)                                                                             \
-    MATMUL_KERNELS(X, bf16, CODES_NONE)                                                            \
-    MATMUL_KERNELS(X, fp8, CODES_FP8)                                                              \
-    MATMUL_KERNELS(X, int8, CODES_INT8)                                                            \
-    MATMUL_KERNELS(X, int4, CODES_UINT4)                                                           \
-    MATMUL_KERNELS(X, fp4, CODES_NVFP4) /* which serve MXFP4 too */                                \
-    PAGED_KERNELS(X, bf16, BERTH_BFLOAT16)                                                         \
-    PAGED_KERNELS(X, f16, BERTH_FLOAT16)                                                           \
-    X(gemv_route, matmul_job, GEMV_WARPS * WARP, 1, gemv_and_route)                                \
+/* Name, argument, most threads, blocks that must fit on a multiprocessor, and body. A row of X
+ * is both vendors'. */
+#define GPU_KERNELS(X, NVIDIA, AMD)                                                                \
+    MATMUL_KERNELS(NVIDIA, bf16, CODES_NONE)                                                       \
+    MATMUL_KERNELS(NVIDIA, fp8, CODES_FP8)                                                         \
+    MATMUL_KERNELS(NVIDIA, int8, CODES_INT8)                                                       \
+    MATMUL_KERNELS(NVIDIA, int4, CODES_UINT4)                                                      \
+    MATMUL_KERNELS(NVIDIA, fp4, CODES_NVFP4) /* which serve MXFP4 too */                           \
+    PAGED_KERNELS(NVIDIA, bf16, BERTH_BFLOAT16)                                                    \
+    PAGED_KERNELS(NVIDIA, f16, BERTH_FLOAT16)                                                      \
+    NVIDIA(gemv_route, matmul_job, GEMV_WARPS * WARP, 1, gemv_and_route)                           \
     X(narrow, narrow_job, GEMV_WARPS * WARP, 2, narrow_row)                                        \
     X(group, group_job, GROUP_THREADS, 1, group_choices)                                           \
     X(tally, send_job, ROW_THREADS, 1, tally_part)                                                 \
@@ -425,14 +434,14 @@ typedef struct sampler_job {
     X(embed, row_job, ROW_THREADS, 1, embed_row)                                                   \
     X(rope, row_job, ROW_THREADS, 4, rope_heads<WIDEST_SLICE>)                                     \
     X(rope_256, row_job, ROW_THREADS, 2, rope_heads<WIDEST_HEAD>)                                  \
-    X(per_head, row_job, LATENT_WARPS * WARP, 4, multiply_heads)                                   \
+    NVIDIA(per_head, row_job, LATENT_WARPS * WARP, 4, multiply_heads)                              \
     X(latent_rope, row_job, ROW_THREADS, 4, rope_latent)                                           \
-    X(latent_bf16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                              \
+    NVIDIA(latent_bf16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                         \
       attend_latent<BERTH_BFLOAT16>)                                                               \
-    X(latent_f16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                               \
+    NVIDIA(latent_f16, attention_job, LATENT_WARPS * WARP, LATENT_BLOCKS,                          \
       attend_latent<BERTH_FLOAT16>)                                                                \
-    X(score_bf16, row_job, ROW_THREADS, 2, score_positions<BERTH_BFLOAT16>)                        \
-    X(score_f16, row_job, ROW_THREADS, 2, score_positions<BERTH_FLOAT16>)                          \
+    NVIDIA(score_bf16, row_job, ROW_THREADS, 2, score_positions<BERTH_BFLOAT16>)                   \
+    NVIDIA(score_f16, row_job, ROW_THREADS, 2, score_positions<BERTH_FLOAT16>)                     \
     X(pick, row_job, PICK_THREADS, 4, pick_positions)                                              \
     X(conv, mixer_job, ROW_THREADS, 2, convolve_sequences)                                         \
     X(discretize, row_job, ROW_THREADS, 4, discretize_row)                                         \
@@ -451,10 +460,28 @@ typedef struct sampler_job {
     X(swap, bytes_job, ROW_THREADS, 1, swap_bytes)                                                 \
     X(gather, gather_job, ROW_THREADS, 1, gather_runs)                                             \
     X(read_loop, bytes_job, ROW_THREADS, 4, read_bytes)                                            \
-    X(matrix_loop, bytes_job, TILE_THREADS, 2, multiply_rounds)
+    NVIDIA(matrix_loop, bytes_job, TILE_THREADS, 2, multiply_rounds)                               \
+    AMD(mfma_gemm_bf16, matmul_job, TILE_THREADS, 1, mfma_gemm<CODES_NONE>)                        \
+    AMD(mfma_gemm_fp8, matmul_job, TILE_THREADS, 1, mfma_gemm<CODES_FP8>)                          \
+    AMD(mfma_gemm_int8, matmul_job, TILE_THREADS, 1, mfma_gemm<CODES_INT8>)                        \
+    AMD(mfma_gemm_int4, matmul_job, TILE_THREADS, 1, mfma_gemm<CODES_UINT4>)                       \
+    AMD(mfma_gemm_fp4, matmul_job, TILE_THREADS, 1, mfma_gemm<CODES_NVFP4>)                        \
+    AMD(mfma_paged_bf16, attention_job, MFMA_THREADS, 1, attend_paged<BERTH_BFLOAT16>)             \
+    AMD(mfma_paged_f16, attention_job, MFMA_THREADS, 1, attend_paged<BERTH_FLOAT16>)               \
+    AMD(mfma_latent_bf16, attention_job, MFMA_THREADS, 1, attend_latent<BERTH_BFLOAT16>)           \
+    AMD(mfma_latent_f16, attention_job, MFMA_THREADS, 1, attend_latent<BERTH_FLOAT16>)             \
+    AMD(mfma_per_head, row_job, MFMA_THREADS, 1, multiply_heads)                                   \
+    AMD(mfma_score_bf16, row_job, MFMA_THREADS, 1, score_positions<BERTH_BFLOAT16>)                \
+    AMD(mfma_score_f16, row_job, MFMA_THREADS, 1, score_positions<BERTH_FLOAT16>)                  \
+    AMD(mfma_matrix_loop, bytes_job, TILE_THREADS, 1, multiply_rounds)
+
+#define NO_KERNEL(...)
+#define NVIDIA_KERNELS(X) GPU_KERNELS(X, X, NO_KERNEL)
+#define AMD_KERNELS(X) GPU_KERNELS(X, NO_KERNEL, X)
+#define ALL_KERNELS(X) GPU_KERNELS(X, X, X)
 
 #define KERNEL_NUMBER(name, ...) KERNEL_##name,
-typedef enum kernel_number { GPU_KERNELS(KERNEL_NUMBER) KERNEL_COUNT } kernel_number;
+typedef enum kernel_number { ALL_KERNELS(KERNEL_NUMBER) KERNEL_COUNT } kernel_number;
 /* clang-format on */
 
 #endif

@@ -1,4 +1,4 @@
-/* All the GPU's kernels, as one module. jobs.h lists them. */
+/* All the kernels for NVIDIA's GPUs, as one module. jobs.h lists them. */
 #include "backend/gpu/vendor/device.cuh"
 
 #include "backend/gpu/kernels/attention.cuh"
@@ -9,6 +9,7 @@
 #include "backend/gpu/kernels/gemv.cuh"
 #include "backend/gpu/kernels/indexer.cuh"
 #include "backend/gpu/kernels/latent.cuh"
+#include "backend/gpu/kernels/mma_loop.cuh"
 #include "backend/gpu/kernels/pack.cuh"
 #include "backend/gpu/kernels/recurrent.cuh"
 #include "backend/gpu/kernels/rope.cuh"
@@ -21,4 +22,4 @@
         __VA_ARGS__(job);                                                                          \
     }
 
-GPU_KERNELS(DEFINE_KERNEL)
+NVIDIA_KERNELS(DEFINE_KERNEL)

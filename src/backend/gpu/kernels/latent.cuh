@@ -1,8 +1,10 @@
-/* Absorbed latent attention (MLA): the per-head matmuls on either side of it, and attention over a
- * latent cache. Each line of the cache is staged once, and serves as both key and value. */
+/* Absorbed latent attention (MLA): the per-head matmuls on either side of it, its indexer's scores,
+ * and attention over a latent cache. Each line of the cache is staged once, and serves as both key
+ * and value. */
 #ifndef BERTH_BACKEND_GPU_KERNELS_LATENT_CUH
 #define BERTH_BACKEND_GPU_KERNELS_LATENT_CUH
 
+#include "backend/gpu/kernels/indexer.cuh"
 #include "backend/gpu/kernels/sections.cuh"
 
 /* OP_ABSORB and OP_EXPAND. The weights are read one by one, since for OP_ABSORB they lie across the
@@ -59,19 +61,6 @@ DEVICE void multiply_heads(const row_job &job) {
     }
 }
 
-/* The block narrows `count` queries into the first lines of shared memory, with zeros up to a
- * multiple of MMA_M lines. `find(i)` gives query i, or null for zeros. */
-template <berth_dtype DTYPE, typename Find>
-DEVICE void stage_latent_queries(uint32_t count, uint32_t size, Find find) {
-    for (uint32_t at = warp_index(); at < divide_up_32(count, MMA_M) * MMA_M; at += block_warps()) {
-        uint32_t *line = (uint32_t *)(shared_memory() + at * STAGED_LINE_BYTES(size));
-        const float *query = at < count ? find(at) : nullptr;
-        auto value = [&](uint32_t i) { return query && i < size ? query[i] : 0; };
-        UNROLLED_BY (4, uint32_t i = 2 * lane_index(); i < LATENT_LINE(size); i += 2 * WARP)
-            line[i / 2] = pair_of<DTYPE>(value(i), value(i + 1));
-    }
-}
-
 /* Multiplies MMA_M staged queries by eight keys. `key` is the one of this lane's row. */
 template <berth_dtype DTYPE>
 DEVICE void multiply_lines(float (&sums)[4], uint32_t first_head, const char *key, uint32_t size) {
@@ -83,6 +72,42 @@ DEVICE void multiply_lines(float (&sums)[4], uint32_t first_head, const char *ke
         uint32_t a[4] = {upper[at], lower[at], upper[at + QUAD], lower[at + QUAD]};
         uint32_t b[2] = {pairs[at], pairs[at + QUAD]};
         mma<DTYPE>(sums, a, b);
+    }
+}
+
+/* The indexer's scores. A row's blocks divide its positions, and a warp takes eight at a time. */
+template <berth_dtype DTYPE> DEVICE void score_positions(const row_job &job) {
+    const pick_op &step = job.step.pick;
+    uint32_t index = block_index() / job.blocks, row = job.first_row + index;
+    uint32_t size = (uint32_t)step.cache.head_size, heads = (uint32_t)step.heads;
+    uint32_t start = block_index() % job.blocks * block_warps() * MMA_N;
+    await_inputs();
+    uint32_t seen = row < *job.rows ? job.input.positions[row] + 1 : 0;
+    if (seen <= step.picks.most || start >= seen)
+        return;
+    const uint32_t *pages = pages_of_row(job.input, row);
+    stage_queries<DTYPE>(heads, size,
+                         [&](uint32_t head) { return row_of(step.queries, row) + head * size; });
+    block_barrier();
+    for (uint32_t first = start + warp_index() * MMA_N; first < seen;
+         first += job.blocks * block_warps() * MMA_N) {
+        uint32_t position = least(first + lane_row(), seen - 1);
+        const char *key =
+            latent_line(step.cache, pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
+        float totals[2] = {};
+        for (uint32_t first_head = 0; first_head < heads; first_head += MMA_M) {
+            float products[4] = {};
+            multiply_lines<DTYPE>(products, first_head, key, size);
+            UNROLLED (uint32_t i = 0; i < 4; i++)
+                if (uint32_t head = first_head + i / 2 * 8 + lane_row(); head < heads)
+                    totals[i % 2] += row_of(step.weights, row)[head] * relu(products[i]);
+        }
+        UNROLLED (uint32_t i = 0; i < 2; i++) {
+            UNROLLED (uint32_t distance = QUAD; distance < WARP; distance *= 2)
+                totals[i] += shuffle_xor(totals[i], distance);
+            if (uint32_t at = first + 2 * lane_place() + i; lane_row() == 0 && at < seen)
+                row_of(step.scores, index)[at] = totals[i];
+        }
     }
 }
 
@@ -141,7 +166,7 @@ DEVICE void attend_latent_task(const attention_job &job, task_room &room) {
         commit_copies();
         from = find_line(job, task.tile, last, kv_tile + 1);
         if (kv_tile == task.first_tile)
-            stage_latent_queries<DTYPE>(MMA_M, size, [&](uint32_t query) {
+            stage_queries<DTYPE>(MMA_M, size, [&](uint32_t query) {
                 query_place place = place_of(job, room, query);
                 return place.is_present ? row_of(step.queries, place.row) + place.head * size
                                         : nullptr;

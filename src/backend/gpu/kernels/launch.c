@@ -7,8 +7,16 @@
 #define KERNEL_NAME(name, ...) "kernel_" #name,
 
 const char *gpu_kernel_name(size_t kernel) {
-    static const char *const names[] = {GPU_KERNELS(KERNEL_NAME)};
+    static const char *const names[] = {ALL_KERNELS(KERNEL_NAME)};
     return kernel < KERNEL_COUNT ? names[kernel] : NULL;
+}
+
+#define IS_PRESENT(name, ...) [KERNEL_##name] = true,
+
+bool gpu_has_kernel(gpu_vendor vendor, size_t kernel) {
+    static const bool present[][KERNEL_COUNT] = {
+        [GPU_NVIDIA] = {NVIDIA_KERNELS(IS_PRESENT)}, [GPU_AMD] = {AMD_KERNELS(IS_PRESENT)}};
+    return kernel < KERNEL_COUNT && present[vendor][kernel];
 }
 
 void launch_kernel(launcher *self, kernel_number kernel, grid shape, const void *job,
@@ -147,7 +155,8 @@ void gpu_launch_read_loop(const gpu_queue *queue, const void *address, size_t by
 double gpu_launch_matrix_loop(const gpu_queue *queue, uint32_t rounds, void *sink) {
     bytes_job job = {NULL, sink, rounds};
     size_t blocks = (size_t)queue->sm_count * 2;
-    LAUNCH(&(launcher){.queue = queue}, KERNEL_matrix_loop, job, blocks, TILE_THREADS,
+    kernel_number kernel = queue->vendor == GPU_AMD ? KERNEL_mfma_matrix_loop : KERNEL_matrix_loop;
+    LAUNCH(&(launcher){.queue = queue}, kernel, job, blocks, TILE_THREADS,
            (size_t)WIDE_TOKENS * LINE_BYTES);
     return 2.0 * (double)blocks * TILE_WARPS * 2 * PANEL_ROWS * WIDE_TOKENS * K_TILE * rounds;
 }

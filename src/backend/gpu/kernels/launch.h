@@ -7,9 +7,13 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/vendor/warp.h"
+#include "backend/gpu/vendor/wave.h"
 
-/* The entry points of kernels.cu, numbered from 0. The name is NULL past the last. */
+typedef enum gpu_vendor { GPU_NVIDIA, GPU_AMD } gpu_vendor;
+
+/* The entry points of both vendors' modules, numbered from 0. The name is NULL past the last. */
 const char *gpu_kernel_name(size_t kernel);
+bool gpu_has_kernel(gpu_vendor vendor, size_t kernel);
 
 /* Every kernel takes one struct by value. It lives only as long as the call to the queue. */
 typedef struct gpu_launch {
@@ -28,10 +32,12 @@ typedef struct gpu_queue {
     void (*launch)(void *context, const gpu_launch *launch);
     void *context;
     /* The device's multiprocessors, and the most shared memory that it gives a block, which is at
-     * least LEAST_SHARED_BYTES. These choose grids and kernels, and change no bits. */
+     * least LEAST_SHARED_BYTES, or AMD's CDNA_SHARED_BYTES. These choose grids and kernels, and
+     * change no bits. */
     uint32_t sm_count, shared_bytes;
     bool is_hopper;             /* compute capability 9.0, which has machine code of its own */
     gpu_all_to_all *all_to_all; /* for a graph that has OP_DISPATCH */
+    gpu_vendor vendor;
 } gpu_queue;
 
 /* Layouts, as in backend.h. A matrix of floats is always BERTH_BFLOAT16. Matrices, rows of

@@ -12,6 +12,14 @@ _Static_assert(PAGED_BYTES(WIDEST_HEAD, WARPGROUP *WARP) <= LEAST_SHARED_BYTES &
                        LEAST_SHARED_BYTES,
                "both fit every card");
 
+enum { MFMA_BLOCKS = 3 };
+
+#define MFMA_ATTENTION_BYTES(queries, size) ((queries)*STAGED_LINE_BYTES(size) + TASK_ROOM_BYTES(0))
+
+_Static_assert(MFMA_ATTENTION_BYTES(GROUP_QUERIES, WIDEST_HEAD) <= CDNA_SHARED_BYTES &&
+                   MFMA_ATTENTION_BYTES(MMA_M, MAX_LATENT_KEY) <= CDNA_SHARED_BYTES,
+               "both fit AMD's cards");
+
 /* The workspace has partial results for so many sections of whole rows, or so many bytes of them.
  */
 enum { MOST_SECTIONS = 2048, MOST_PARTIAL_BYTES = 64 << 20 };
@@ -73,7 +81,13 @@ void launch_attention(segment_launcher *self, const attention_op *job, size_t ro
     attend.rules.sm_count = queue->sm_count;
     bool is_half = job->cache.dtype == BERTH_FLOAT16;
     size_t kernel, threads, bytes, together; /* the last: as their registers allow */
-    if (job->latent) {
+    if (is_amd(self)) {
+        kernel = job->latent ? (is_half ? KERNEL_mfma_latent_f16 : KERNEL_mfma_latent_bf16)
+                             : (is_half ? KERNEL_mfma_paged_f16 : KERNEL_mfma_paged_bf16);
+        threads = MFMA_THREADS;
+        bytes = MFMA_ATTENTION_BYTES(attend.rules.tile_queries, job->cache.head_size);
+        together = MFMA_BLOCKS;
+    } else if (job->latent) {
         kernel = is_half ? KERNEL_latent_f16 : KERNEL_latent_bf16;
         threads = (size_t)LATENT_WARPS * WARP;
         bytes = LATENT_BYTES(job->cache.head_size) + TASK_ROOM_BYTES(threads);

@@ -6,12 +6,12 @@
 #include "base/floats.h"
 
 /* What every card's shared memory has room for. */
-enum { MOST_SLOTS = 1 << 14, MOST_VOCABULARY = 1 << 19 };
+enum { MOST_SLOTS = 1 << 13, MOST_VOCABULARY = 1 << 19 };
 
-_Static_assert((MOST_SLOTS + 2) * sizeof(uint32_t) <= LEAST_SHARED_BYTES, "the slots' counts fit");
+_Static_assert((MOST_SLOTS + 2) * sizeof(uint32_t) <= CDNA_SHARED_BYTES, "the slots' counts fit");
 _Static_assert(SAMPLER_COMMON_BYTES + RADIX_BINS_BYTES(SAMPLER_THREADS) +
                        MOST_VOCABULARY / VOCAB_BLOCK * 8 <=
-                   LEAST_SHARED_BYTES,
+                   CDNA_SHARED_BYTES,
                "the sampler's summaries fit");
 
 static berth_status check_matrices(const matrix *parts, size_t count, bool gated,

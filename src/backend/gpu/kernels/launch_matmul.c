@@ -1,6 +1,6 @@
 /* Launches matmuls and the experts' grouped GEMM. It chooses among the GEMV kernel, its skinny
  * variant, and three GEMM kernels: slim (tiles of 32 tokens), wide (128) and shallow. All five give
- * the same bits. */
+ * the same bits. AMD has one kernel, with the slim one's grid. */
 #include "backend/gpu/kernels/queue.h"
 
 _Static_assert(GEMV_WARPS *GEMV_WARP_BYTES(GEMV_TOKENS) <= LEAST_SHARED_BYTES &&
@@ -20,6 +20,14 @@ static kernel_number kernel_for(weight_codes codes, matmul_kind kind) {
         [CODES_INT8] = KERNEL_gemv_int8, [CODES_UINT4] = KERNEL_gemv_int4,
         [CODES_MXFP4] = KERNEL_gemv_fp4, [CODES_NVFP4] = KERNEL_gemv_fp4};
     return (kernel_number)(gemvs[codes] + (unsigned)kind);
+}
+
+static kernel_number mfma_kernel_for(weight_codes codes) {
+    static const kernel_number gemms[] = {
+        [CODES_NONE] = KERNEL_mfma_gemm_bf16, [CODES_FP8] = KERNEL_mfma_gemm_fp8,
+        [CODES_INT8] = KERNEL_mfma_gemm_int8, [CODES_UINT4] = KERNEL_mfma_gemm_int4,
+        [CODES_MXFP4] = KERNEL_mfma_gemm_fp4, [CODES_NVFP4] = KERNEL_mfma_gemm_fp4};
+    return gemms[codes];
 }
 
 static size_t tokens_in_tile(matmul_kind kind) {
@@ -66,8 +74,12 @@ static void launch_matmul(segment_launcher *self, matmul_job job, const matrix *
     job.tickets = self->room.tickets;
     if (kind == WIDE && queue->is_hopper) /* a persistent grid */
         shape = (grid){size_min(shape.blocks, queue->sm_count), TILE_THREADS, HOPPER_SHARED_BYTES};
-    launch_kernel(&self->launches, kernel_for(parts[0].format.codes, kind), shape, &job,
-                  sizeof job);
+    weight_codes codes = parts[0].format.codes;
+    if (is_amd(self))
+        LAUNCH(&self->launches, mfma_kernel_for(codes), job, shape.blocks, TILE_THREADS,
+               MFMA_GEMM_BYTES);
+    else
+        launch_kernel(&self->launches, kernel_for(codes, kind), shape, &job, sizeof job);
 }
 
 /* The router and the experts read the same rows, which are narrowed once. */
@@ -89,6 +101,8 @@ narrow_rows launch_narrow(segment_launcher *self, activations input, rms_norm no
 /* Larger tiles read less from L2, but pay only if there are enough of them to fill the GPU. The
  * skinny kernel reads all the weights again for each 32 rows, so past that it is a last resort. */
 static matmul_kind linear_kind(const segment_launcher *self, const linear_op *job, size_t rows) {
+    if (is_amd(self))
+        return SLIM;
     size_t blocks = 0, sm_count = self->launches.queue->sm_count;
     for (size_t i = 0; i < (job->epilogue == EPILOGUE_SWIGLU ? 1 : job->part_count); i++)
         blocks += part_blocks(job->parts[i].rows, job->epilogue, SLIM);
@@ -159,6 +173,8 @@ static size_t most_gemv_rows(const experts_op *job) {
 }
 
 static matmul_kind experts_kind(const segment_launcher *self, const experts_op *job, size_t rows) {
+    if (is_amd(self))
+        return SLIM;
     if (rows <= most_gemv_rows(job))
         return GEMV;
     return rows * job->per_token > job->slots * SLIM_TOKENS ? wide_kind(self) : SLIM;

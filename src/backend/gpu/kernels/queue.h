@@ -48,6 +48,10 @@ typedef struct segment_launcher {
     narrow_job narrowed;                 /* what the narrow rows hold, if it has rows */
 } segment_launcher;
 
+static inline bool is_amd(const segment_launcher *self) {
+    return self->launches.queue->vendor == GPU_AMD;
+}
+
 /* The rows of an operation. */
 typedef struct row_count {
     const uint32_t *actual;

@@ -154,8 +154,8 @@ DEVICE void sample_row(const sampler_job &job) {
     sampling_result result = work.given >= 0
                                  ? score_given(work, scan_logits(work.logits, job.vocabulary))
                                  : choose(job, work);
-    if (thread_index() == 0)
-        *work.result = result;
+    if (thread_index() == 0) /* by fields, since clang would keep its padding in memory */
+        *work.result = {result.token, result.logprob, result.rank, result.mask_count, result.valid};
     if (thread_index() == 0 && work.next_input)
         *work.next_input = result.valid ? result.token : 0;
     end_relay();

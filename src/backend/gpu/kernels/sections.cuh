@@ -106,6 +106,19 @@ DEVICE query_place place_of(const attention_job &job, const task_room &room, uin
     return {tile.first_row + number / group, head, query < tile.queries && head < job.op.heads};
 }
 
+/* The block narrows `count` queries into the first lines of shared memory, with zeros up to a
+ * multiple of MMA_M lines. `find(i)` gives query i, or null for zeros. */
+template <berth_dtype DTYPE, typename Find>
+DEVICE void stage_queries(uint32_t count, uint32_t size, Find find) {
+    for (uint32_t at = warp_index(); at < divide_up_32(count, MMA_M) * MMA_M; at += block_warps()) {
+        uint32_t *line = (uint32_t *)(shared_memory() + at * STAGED_LINE_BYTES(size));
+        const float *query = at < count ? find(at) : nullptr;
+        auto value = [&](uint32_t i) { return query && i < size ? query[i] : 0; };
+        UNROLLED_BY (4, uint32_t i = 2 * lane_index(); i < LATENT_LINE(size); i += 2 * WARP)
+            line[i / 2] = pair_of<DTYPE>(value(i), value(i + 1));
+    }
+}
+
 DEVICE float *partial_at(const attention_job &job, const task_room &room, uint32_t index) {
     return job.partials +
            ((size_t)index * job.rules.slices + room.slice) * PARTIAL_FLOATS(job.rules.width);
@@ -198,10 +211,10 @@ DEVICE void end_kv_tile(const attention_job &job, task_room &room, partition_sum
     }
 }
 
-/* A thread merges four dimensions of one query at a time. */
+/* A thread merges four dimensions of one query at a time, with TOGETHER loads on their way. */
+template <uint32_t TOGETHER>
 DEVICE void merge_partials(const attention_job &job, const task_room &room,
                            const partial_merge &merge) {
-    constexpr uint32_t together = 12; /* loads that are on their way at once */
     uint32_t queries = room.task.tile.queries, fours = job.rules.width / 4;
     uint32_t apart = queries * job.rules.slices * PARTIAL_FLOATS(job.rules.width) / 4;
     ROLLED (uint32_t item = thread_index(); item < queries * fours; item += block_threads()) {
@@ -209,15 +222,15 @@ DEVICE void merge_partials(const attention_job &job, const task_room &room,
         const four_floats *next = (const four_floats *)partial_at(job, room, merge.first + query);
         softmax all = empty_softmax();
         four_floats sums = {};
-        ROLLED (int32_t left = (int32_t)merge.count; left > 0; left -= (int32_t)together) {
-            four_floats parts[together] = {};
-            uint64_t softmaxes[together] = {};
-            UNROLLED (int32_t i = 0; i < (int32_t)together; i++, next += apart)
+        ROLLED (int32_t left = (int32_t)merge.count; left > 0; left -= (int32_t)TOGETHER) {
+            four_floats parts[TOGETHER] = {};
+            uint64_t softmaxes[TOGETHER] = {};
+            UNROLLED (int32_t i = 0; i < (int32_t)TOGETHER; i++, next += apart)
                 if (i < left) {
                     parts[i] = load_fresh(next + four);
                     softmaxes[i] = load_fresh((const uint64_t *)(next + fours));
                 }
-            UNROLLED (int32_t i = 0; i < (int32_t)together && i < left; i++) {
+            UNROLLED (int32_t i = 0; i < (int32_t)TOGETHER && i < left; i++) {
                 rescale weights =
                     merge_softmax(all, {float_from_bits((uint32_t)softmaxes[i]),
                                         float_from_bits((uint32_t)(softmaxes[i] >> 32))});
@@ -234,7 +247,7 @@ DEVICE void merge_partials(const attention_job &job, const task_room &room,
 
 /* The grid is persistent: after its first task a block draws a ticket for the next. The list was
  * written before the kernel ahead started, so `attend` is called before await_inputs. */
-template <typename Attend>
+template <uint32_t TOGETHER = 12, typename Attend>
 DEVICE void for_each_task(const attention_job &job, task_room &room, Attend attend) {
     uint32_t slices = job.rules.slices;
     ROLLED (uint32_t number = block_index(); number < load_fresh(job.list.count) * slices;) {
@@ -251,7 +264,7 @@ DEVICE void for_each_task(const attention_job &job, task_room &room, Attend atte
             if (!block_arrives_last(&job.arrivals[merge.first * slices + room.slice], merge.tasks,
                                     room.answer))
                 break;
-            merge_partials(job, room, merge);
+            merge_partials<TOGETHER>(job, room, merge);
         }
         number = next_task(job.tickets, load_fresh(job.list.count) * slices, room.answer);
     }
