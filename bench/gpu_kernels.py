@@ -25,7 +25,7 @@ from typing import Any
 from make_shape import BENCHMARK, HYBRID, LATENT
 from support.native import BUILD
 
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": BENCHMARK | {"num_hidden_layers": 48, "vocab_size": 151936},
     "Qwen3.5-35B-A3B": HYBRID | {"num_hidden_layers": 40, "vocab_size": 248320},
     "GLM-4.7-Flash": LATENT | {"num_hidden_layers": 47, "vocab_size": 154880},

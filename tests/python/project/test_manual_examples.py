@@ -35,6 +35,7 @@ NOT_RUN = {
     "make gpu-check": "needs a GPU",
     "compare_gpu.py": "takes many minutes; test_trained.py",
     "bench_kernels": "needs a GPU; test_bench_gpu.py",
+    "bench/gpu_kernels.py": "takes 3 GB; test_bench_gpu.py",
     "--peer": "needs another engine",
     "--host 10.0.0.1": "test_hosts.py",
     "cmake --install": "test_install.py",
