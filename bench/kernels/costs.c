@@ -59,7 +59,7 @@ static size_t read_count(const worker *rank, const uint32_t *address) {
 
 static size_t matmul_tasks(const worker *rank, const gpu_launch *launch, size_t rows) {
     const matmul_job *job = launch->argument;
-    bool is_wide = is_named(launch, "wide") || is_named(launch, "shallow");
+    bool is_wide = is_named(launch, "wide");
     if (is_named(launch, "gemv"))
         return job->blocks * divide_up(rows * job->per_token, job->most_tokens);
     return job->blocks * (job->choices ? read_count(rank, job->groups.tile_count)
@@ -197,7 +197,7 @@ berth_status cost_of(const traced_launch *traced, const worker *rank, const batc
     } else if (source->kind == OP_ATTENTION) {
         *found = attention_cost(&source->attention, host);
     } else if (is_named(launch, "gemv") || is_named(launch, "skinny") || is_named(launch, "slim") ||
-               is_named(launch, "wide") || is_named(launch, "shallow")) {
+               is_named(launch, "wide")) {
         size_t experts = 0;
         if (source->kind == OP_EXPERTS)
             TRY(count_experts(rank, &source->experts, rows * source->experts.per_token, &experts,

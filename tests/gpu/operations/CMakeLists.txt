@@ -42,6 +42,11 @@ foreach(card h100 l40s rtx5090)
   endforeach()
 endforeach()
 
+# Only a card with more than 99 KiB and no wgmma has the longer ring of the mma.sync GEMM.
+add_test(NAME gpu_linear_a100 COMMAND gpu_operations linear)
+set_tests_properties(gpu_linear_a100 PROPERTIES LABELS slow ENVIRONMENT
+  "FAKE_GPUS=1;FAKE_CARD=a100;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fake_cuda>")
+
 foreach(chip ${GPU_CHIPS})
   add_test(NAME gpu_registers_${chip} COMMAND ${CMAKE_COMMAND} -DLOG=${GPU_BUILD}/sm_${chip}.log
     -P ${CMAKE_CURRENT_LIST_DIR}/registers.cmake)

@@ -142,11 +142,11 @@ def test_quantized_weights_take_other_kernels_and_fewer_bytes(shape, reports):
 
 @pytest.mark.stand_in
 def test_the_kernels_are_those_that_the_card_gets(shape, gpu):
-    """160 rows take wide tiles of experts, of which a card with 99 KiB has its own."""
+    """160 rows take wide tiles of experts, with as many stages as the card has room for."""
     (kernels,) = steps_of(shape, "160")
     (down,) = (each for each in kernels if each["operation"] == "experts down")
-    name, kib = {b"h100": ("wide_bf16", 227), b"l40s": ("shallow_bf16", 99)}[machine.card]
-    assert down["kernel"] == name and 0 < down["shared_bytes"] <= kib * 1024
+    kib = {b"h100": 227, b"l40s": 96}[machine.card]
+    assert down["kernel"] == "wide_bf16" and down["shared_bytes"] == kib * 1024
     assert 32 < down["registers"] <= 255
 
 

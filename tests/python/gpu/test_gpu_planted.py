@@ -52,6 +52,16 @@ FAULTS = {
         ("wgmma.wait_group.sync.aligned 0", "wgmma.wait_group.sync.aligned 1"),
         ("wide_bf16", "linear", "kernel_wide_bf16, .* wgmma"),
     ),
+    "a missing wait for the wgmma before": (
+        "kernels/gemm_hopper.cuh",
+        ("wgmma_wait_for_earlier();", ""),
+        ("wide_bf16", "linear", "kernel_wide_bf16, .* wgmma"),
+    ),
+    "a partial result read through L1": (
+        "kernels/sections.cuh",
+        ("load_fresh(next + four)", "next[four]"),
+        ("paged_f16_128", "attention", "kernel_paged_f16_128, .* another block of this launch"),
+    ),
     "a missing proxy fence": (
         "kernels/gemm_hopper.cuh",
         ("<DEEP_AHEAD - 2>();\n        wgmma_publish();", "<DEEP_AHEAD - 2>();"),

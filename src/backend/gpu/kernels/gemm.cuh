@@ -2,19 +2,27 @@
  * mma.sync. Hopper has its own for wide tiles. */
 #include "backend/gpu/kernels/gemm_hopper.cuh"
 
-template <weight_codes CODES, uint32_t TOKENS, uint32_t STAGES>
+/* A wide tile's ring has more stages on a card with ample shared memory. */
+template <weight_codes CODES, uint32_t TOKENS>
 DEVICE void sum_tile(float (&totals)[TOKENS / MMA_N][4], const matmul_job &job,
                      const panel_pair &pair, const tile_sources<TOKENS> &from, uint32_t tokens) {
-    constexpr uint32_t ahead = STAGES - 1, runs = TOKENS / MMA_N;
-    uint32_t k_tiles = job.parts[0].k_tiles;
-    auto stage_of = [](uint32_t k_tile) {
-        return shared_memory() + k_tile % STAGES * TILE_STAGE_BYTES(CODES, TOKENS);
+    constexpr uint32_t few = TILE_STAGES(CODES, TOKENS, LEAST_SHARED_BYTES), runs = TOKENS / MMA_N;
+    constexpr uint32_t many = TILE_STAGES(CODES, TOKENS, AMPLE_SHARED_BYTES);
+    static_assert(TOKENS * sizeof(tile_row) <= few * TILE_STAGE_BYTES(CODES, TOKENS));
+    bool has_many = TOKENS == WIDE_TOKENS && job.has_ample_room;
+    uint32_t k_tiles = job.parts[0].k_tiles, ahead = (has_many ? many : few) - 1;
+    auto stage_of = [=](uint32_t k_tile) {
+        return shared_memory() +
+               (has_many ? k_tile % many : k_tile % few) * TILE_STAGE_BYTES(CODES, TOKENS);
     };
     scale_queue scales = start_fetching<CODES>(job, pair, from, ahead, stage_of);
     line_fragments a;
     /* After the last K tile, this makes fragments that nothing uses. */
     auto take = [&](uint32_t k_tile) {
-        await_copies<ahead - 1>();
+        if (has_many)
+            await_copies<many - 2>();
+        else
+            await_copies<few - 2>();
         take_k_tile<CODES, TOKENS, TOKENS == SLIM_TOKENS>(a, stage_of(k_tile), job, pair, scales,
                                                           k_tile);
     };
@@ -39,26 +47,20 @@ DEVICE void sum_tile(float (&totals)[TOKENS / MMA_N][4], const matmul_job &job,
     }
 }
 
-template <weight_codes CODES, uint32_t TOKENS, uint32_t STAGES>
+template <weight_codes CODES, uint32_t TOKENS>
 DEVICE void multiply_tile(const matmul_job &job, gemm_task task) {
-    static_assert(TOKENS * sizeof(tile_row) <= STAGES * TILE_STAGE_BYTES(CODES, TOKENS));
     panel_pair pair = pair_of_warp(job, task);
     tile_sources<TOKENS> from = find_sources<TOKENS>(job, task.tile);
     token_note note = note_token(job, task.tile);
     float totals[TOKENS / MMA_N][4] = {};
-    sum_tile<CODES, TOKENS, STAGES>(totals, job, pair, from, task.tile.tokens);
+    sum_tile<CODES, TOKENS>(totals, job, pair, from, task.tile.tokens);
     block_barrier();
     transpose_sums<CODES>(job, pair, totals, note);
     block_barrier();
 }
 
 /* A block for each task. */
-template <weight_codes CODES, uint32_t TOKENS, uint32_t ROOM = LEAST_SHARED_BYTES>
-DEVICE void gemm(const matmul_job &job) {
-    constexpr uint32_t stages = TILE_STAGES(CODES, TOKENS, ROOM);
-    constexpr uint32_t slim_stages = TILE_STAGES(CODES, SLIM_TOKENS, LEAST_SHARED_BYTES);
-    static_assert(slim_stages * TILE_STAGE_BYTES(CODES, SLIM_TOKENS) <=
-                  stages * TILE_STAGE_BYTES(CODES, TOKENS));
+template <weight_codes CODES, uint32_t TOKENS> DEVICE void gemm(const matmul_job &job) {
     await_inputs();
     gemm_task task = find_gemm_task<TOKENS>(job, block_index());
     uint32_t count = count_gemm_tasks<TOKENS>(job);
@@ -66,13 +68,13 @@ DEVICE void gemm(const matmul_job &job) {
         return;
     /* That would be Hopper's grid, on a driver that was told to compile the portable PTX instead.
      */
-    if (ROOM == AMPLE_SHARED_BYTES && grid_blocks() < count)
+    if (TOKENS == WIDE_TOKENS && grid_blocks() < count)
         fail_launch();
     /* What an expert has left after its whole tiles is often a few tokens. */
     if (TOKENS == SLIM_TOKENS || task.tile.tokens <= SLIM_TOKENS)
-        multiply_tile<CODES, SLIM_TOKENS, slim_stages>(job, task);
+        multiply_tile<CODES, SLIM_TOKENS>(job, task);
     else
-        multiply_tile<CODES, TOKENS, stages>(job, task);
+        multiply_tile<CODES, TOKENS>(job, task);
     store_task(job, task);
 }
 
@@ -80,5 +82,5 @@ template <weight_codes CODES> DEVICE void wide_gemm(const matmul_job &job) {
     if constexpr (IS_HOPPER)
         deep_gemm<CODES>(job);
     else
-        gemm<CODES, WIDE_TOKENS, AMPLE_SHARED_BYTES>(job);
+        gemm<CODES, WIDE_TOKENS>(job);
 }

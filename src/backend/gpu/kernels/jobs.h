@@ -154,6 +154,7 @@ typedef struct matmul_job {
     narrow_rows narrow;
     grouping groups;
     uint32_t *tickets;
+    bool has_ample_room; /* AMPLE_SHARED_BYTES or more */
 } matmul_job;
 
 enum { GEMV_WARPS = 16, GEMV_TOKENS = MMA_N };
@@ -405,8 +406,7 @@ enum { MFMA_GEMM_BYTES = SLIM_TOKENS * (2 * TILE_WARPS * PANEL_ROWS * 4 + VEC_BY
     X(gemv_##name, matmul_job, GEMV_WARPS * WARP, 1, gemv<codes>)                                  \
     X(skinny_##name, matmul_job, GEMV_WARPS * WARP, 1, skinny<codes>)                              \
     X(slim_##name, matmul_job, TILE_THREADS, 2, gemm<codes, SLIM_TOKENS>)                          \
-    X(wide_##name, matmul_job, TILE_THREADS, 1, wide_gemm<codes>)                                  \
-    X(shallow_##name, matmul_job, TILE_THREADS, 1, gemm<codes, WIDE_TOKENS>)
+    X(wide_##name, matmul_job, TILE_THREADS, 1, wide_gemm<codes>)
 
 #define PAGED_KERNELS(X, name, dtype)                                                              \
     X(paged_##name##_64, attention_job, PAGED_THREADS, 1, attend_paged<dtype, 64>)                 \

@@ -1,18 +1,14 @@
 /* Launches matmuls and the experts' grouped GEMM. It chooses among the GEMV kernel, its skinny
- * variant, and three GEMM kernels: slim (tiles of 32 tokens), wide (128) and shallow. All five give
- * the same bits. AMD has one kernel, with the slim one's grid. */
+ * variant, and two GEMM kernels: slim (tiles of 32 tokens) and wide (128). All four give the same
+ * bits. AMD has one kernel, with the slim one's grid. */
 #include "backend/gpu/kernels/queue.h"
 
 _Static_assert(GEMV_WARPS *GEMV_WARP_BYTES(GEMV_TOKENS) <= LEAST_SHARED_BYTES &&
                    GEMV_WARPS * SKINNY_WARP_BYTES <= LEAST_SHARED_BYTES,
                "both fit every card");
 
-/* In the order of MATMUL_KERNELS. SHALLOW is WIDE with fewer stages, for less shared memory. */
-typedef enum matmul_kind { GEMV, SKINNY, SLIM, WIDE, SHALLOW } matmul_kind;
-
-static matmul_kind wide_kind(const segment_launcher *self) {
-    return self->launches.queue->shared_bytes >= AMPLE_SHARED_BYTES ? WIDE : SHALLOW;
-}
+/* In the order of MATMUL_KERNELS. */
+typedef enum matmul_kind { GEMV, SKINNY, SLIM, WIDE } matmul_kind;
 
 static kernel_number kernel_for(weight_codes codes, matmul_kind kind) {
     static const kernel_number gemvs[] = {
@@ -31,13 +27,19 @@ static kernel_number mfma_kernel_for(weight_codes codes) {
 }
 
 static size_t tokens_in_tile(matmul_kind kind) {
-    return kind >= WIDE ? WIDE_TOKENS : SLIM_TOKENS;
+    return kind == WIDE ? WIDE_TOKENS : SLIM_TOKENS;
 }
 
-static size_t ring_bytes(weight_codes codes, matmul_kind kind) {
-    size_t tokens = tokens_in_tile(kind);
-    size_t room = kind == WIDE ? AMPLE_SHARED_BYTES : LEAST_SHARED_BYTES;
+static size_t ring_bytes(weight_codes codes, size_t tokens, size_t room) {
     return TILE_STAGES(codes, tokens, room) * TILE_STAGE_BYTES(codes, tokens);
+}
+
+/* The wide kernel takes a tile of few tokens as the slim one does. */
+static size_t gemm_bytes(const matmul_job *job, matmul_kind kind) {
+    weight_codes codes = job->parts[0].codes;
+    size_t room = job->has_ample_room ? AMPLE_SHARED_BYTES : LEAST_SHARED_BYTES;
+    size_t slim = ring_bytes(codes, SLIM_TOKENS, LEAST_SHARED_BYTES);
+    return kind == SLIM ? slim : size_max(slim, ring_bytes(codes, WIDE_TOKENS, room));
 }
 
 static size_t k_slice_warps(size_t columns) {
@@ -64,14 +66,15 @@ static grid set_parts(matmul_job *job, const matrix *parts, size_t count, matmul
         return (grid){blocks, warps * WARP, warps * GEMV_WARP_BYTES(job->most_tokens)};
     if (kind == SKINNY)
         return (grid){blocks, size_max(warps, SKINNY_RUNS) * WARP, warps * SKINNY_WARP_BYTES};
-    return (grid){blocks, TILE_THREADS, ring_bytes(parts[0].format.codes, kind)};
+    return (grid){blocks, TILE_THREADS, gemm_bytes(job, kind)};
 }
 
 static void launch_matmul(segment_launcher *self, matmul_job job, const matrix *parts, size_t count,
                           matmul_kind kind, size_t tiles) {
     const gpu_queue *queue = self->launches.queue;
-    grid shape = set_parts(&job, parts, count, kind, tiles);
     job.tickets = self->room.tickets;
+    job.has_ample_room = queue->shared_bytes >= AMPLE_SHARED_BYTES;
+    grid shape = set_parts(&job, parts, count, kind, tiles);
     if (kind == WIDE && queue->is_hopper) /* a persistent grid */
         shape = (grid){size_min(shape.blocks, queue->sm_count), TILE_THREADS, HOPPER_SHARED_BYTES};
     weight_codes codes = parts[0].format.codes;
@@ -111,7 +114,7 @@ static matmul_kind linear_kind(const segment_launcher *self, const linear_op *jo
     if (rows <= SLIM_TOKENS)
         return blocks < sm_count ? SKINNY : SLIM;
     if (2 * blocks * divide_up(rows, WIDE_TOKENS) >= sm_count)
-        return wide_kind(self);
+        return WIDE;
     return 8 * blocks * divide_up(rows, SLIM_TOKENS) <= sm_count ? SKINNY : SLIM;
 }
 
@@ -177,7 +180,7 @@ static matmul_kind experts_kind(const segment_launcher *self, const experts_op *
         return SLIM;
     if (rows <= most_gemv_rows(job))
         return GEMV;
-    return rows * job->per_token > job->slots * SLIM_TOKENS ? wide_kind(self) : SLIM;
+    return rows * job->per_token > job->slots * SLIM_TOKENS ? WIDE : SLIM;
 }
 
 size_t most_combining_blocks(const experts_op *job, size_t rows) {
