@@ -49,8 +49,8 @@ static void permute(uint32_t first, uint32_t lanes) {
 }
 
 /* With `each` inputs in a lane, AMD's matrix instruction calculator has A[i][k] in lane
- * 16 * (k / each) + i, B[k][j] in lane 16 * (k / each) + j, and D[i][j] in lane 16 * (i / 4) + j.
- */
+ * 16 * (k / each) + i, B[k][j] in lane 16 * (k / each) + j, and D[i][j] in register i % 4 of
+ * lane 16 * (i / 4) + j. */
 static void multiply(uint32_t each) {
     float b[MFMA_SIZE][MFMA_SIZE], d[MFMA_SIZE][MFMA_SIZE];
     for (uint32_t lane = 0; lane < WAVE; lane++) {
@@ -123,8 +123,7 @@ static lane_instruction run_half(uint32_t first_thread) {
     return machine.instruction;
 }
 
-/* Says whether the wave has ended, rather than come to a barrier. A block's last may be half full.
- */
+/* Says whether the wave has ended, rather than come to a barrier. The last may be half full. */
 static bool run_wave(uint32_t first_thread, bool is_whole) {
     for (;;) {
         uint32_t ahead = is_whole && machine.backwards ? HALF : 0;

@@ -25,8 +25,7 @@ DEVICE void gather_runs(const gather_job &job) {
         to[i] = ((const uint16_t *)(from + i / run * job.shape.stride))[i % run];
 }
 
-/* A microbenchmark stores a result only if it has a rare value, which keeps it from being dropped.
- */
+/* A microbenchmark stores its result only if that has a rare value, so that it is not dropped. */
 enum { RARE_BITS = 0x5eed1e55 };
 
 DEVICE void read_bytes(const bytes_job &job) {

@@ -1,5 +1,6 @@
 /* A microbenchmark of the tensor cores' peak. */
 #include "backend/gpu/kernels/bytes.cuh"
+#include "backend/gpu/kernels/lines.cuh"
 
 DEVICE void multiply_rounds(const bytes_job &job) {
     await_inputs();

@@ -3,8 +3,8 @@
 #include "backend/gpu/kernels/bytes.cuh"
 #include "backend/gpu/kernels/gemm_stores.cuh"
 
-/* MFMA only needs A and B to have the same inputs in the same places. So for the four that make up
- * a K tile, a lane takes 16 inputs that are neighbours, and have one scale. */
+/* The order of the inputs is free, so long as A and B agree. So over a K tile's four MFMAs, a lane
+ * takes 16 neighbouring inputs, which have one scale. */
 enum { LANE_INPUTS = K_TILE * MFMA_SIZE / WAVE, TILE_RUNS = SLIM_TOKENS / MFMA_SIZE };
 
 static_assert((int)LANE_INPUTS == (int)NVFP4_GROUP && 2 * PANEL_ROWS == MFMA_SIZE);

@@ -1,5 +1,4 @@
-/* The matmuls around latent attention (MLA), on MFMA: those of each head, and its indexer's scores.
- */
+/* The matmuls around latent attention (MLA), on MFMA: each head's, and the indexer's scores. */
 #include "backend/gpu/kernels/indexer.cuh"
 #include "backend/gpu/kernels/layout.cuh"
 
