@@ -30,8 +30,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "Qwen3.5-35B-A3B": HYBRID | {"num_hidden_layers": 40, "vocab_size": 248320},
     "GLM-4.7-Flash": LATENT | {"num_hidden_layers": 47, "vocab_size": 154880},
 }
-# For counting. The last layer is left out of a table.
-FEWEST_LAYERS = {"qwen3_moe": 2, "qwen3_5_moe_text": 5, "glm4_moe_lite": 3}
+# For counting: a layer of each kind, and the last, which is left out of a table.
+FEWEST_LAYERS = {"qwen3_moe": 2, "qwen3_5_moe_text": 3, "glm4_moe_lite": 3}
 
 Record = dict[str, Any]
 
@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--steps", default="1@512,8@512,32@512,256@512,1@32000+63@512,4096")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        config = MODELS[asked.model]
+        config = MODELS[asked.model] | {"full_attention_interval": 2}
         write_layers(Path(folder), config, FEWEST_LAYERS[config["model_type"]])
         card, *steps = records(Path(folder), [asked.steps], "--dry")
     print(f"{asked.model} on {card['card']}, with {card['processors']} multiprocessors")

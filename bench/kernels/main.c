@@ -320,6 +320,8 @@ static berth_status open_and_run(settings *asked, berth_error *error) {
         TRY(step_parse(at, length, &steps[count], error));
         options->max_total_tokens =
             size_max(options->max_total_tokens, steps[count].pages * PAGE_TOKENS);
+        options->max_mamba_cache_size =
+            size_max(options->max_mamba_cache_size, steps[count].sequences);
         at += length;
     }
     if (asked->is_dry)
@@ -356,6 +358,7 @@ int main(int count, char **words) {
                                  .device = BERTH_CUDA,
                                  .max_total_tokens = LEAST_KV_TOKENS,
                                  .dummy_weights = true,
+                                 .no_prefix_cache = true, /* which would want more state slots */
                                  .gpu_memory_utilization = 1}};
     const flag_group groups[] = {{"Flags", flags, 0}, {0}};
     arguments found;
