@@ -87,22 +87,22 @@ static void shut_down_locked(device_state *self) {
         vendor_wait(self->card, self->side);
 }
 
-/* For the event, or without one for the whole main stream. With a network, what is queued may be
- * waiting for a rank that is lost. */
-static void await_locked(device_state *self, gpu_event *event) {
-    if (self->network && network_wait(self->network, self->main.handle, event, self->link))
+/* For the event, or without one for the whole stream. With a network, what is queued may be waiting
+ * for a rank that is lost. */
+static void await_locked(device_state *self, gpu_stream *stream, gpu_event *event) {
+    if (self->network && network_wait(self->network, stream, event, self->link))
         return;
     if (self->network)
         shut_down_locked(self);
     if (event)
         vendor_await_event(self->card, event);
     else
-        stream_wait(&self->main);
+        vendor_wait(self->card, stream);
 }
 
 static void drain_locked(device_state *self) {
     if (self->busy)
-        await_locked(self, NULL);
+        await_locked(self, self->main.handle, NULL);
     self->busy = false;
     self->uploaded = 0;
 }
@@ -125,7 +125,7 @@ void main_catch_up(device_state *self, gpu_graph *behind) {
     if (behind) {
         vendor_record_event(self->card, self->main.handle, self->event);
         vendor_run_graph(self->card, self->main.handle, behind);
-        await_locked(self, self->event);
+        await_locked(self, self->main.handle, self->event);
         self->busy = true;
         self->uploaded = 0;
     }
@@ -183,8 +183,17 @@ staged_stream *stream_take(device_state *self) {
     return stream_borrow(self);
 }
 
+/* Streams share a few of the card's queues, so a copy can be stuck behind the transfers of a step
+ * that runs ahead. */
 void stream_wait(staged_stream *self) {
-    vendor_wait(self->owner->card, self->handle);
+    device_state *state = self->owner;
+    pthread_mutex_lock(&state->lock);
+    bool is_beside_transfers = state->network && state->busy;
+    if (is_beside_transfers)
+        await_locked(state, self->handle, NULL);
+    pthread_mutex_unlock(&state->lock);
+    if (!is_beside_transfers)
+        vendor_wait(state->card, self->handle);
 }
 
 void stream_return(staged_stream *self) {

@@ -35,6 +35,9 @@ typedef struct fake_counts {
     size_t graph_runs_ahead;          /* queued while another had yet to run */
     size_t modules_compiled;          /* from PTX, for lack of machine code that suits the card */
     size_t launches_beside_transfers; /* that need not wait for a transfer on another stream */
+    /* With no time limit. Streams share the card's queues, so such a wait may never end if the
+     * transfer's other rank is lost. */
+    size_t waits_beside_transfers;
 } fake_counts;
 
 typedef enum fake_trouble {

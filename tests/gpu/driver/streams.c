@@ -153,6 +153,9 @@ CUresult cuStreamSynchronize(CUstream stream) {
     CUresult fate = enter(false);
     require_own(stream);
     counts.waits++;
+    for (CUstream other = streams; other; other = other->next)
+        counts.waits_beside_transfers +=
+            other != stream && other->gpu == stream->gpu && other->callbacks > 0;
     finish(stream, fate != CUDA_SUCCESS);
     return leave(fate);
 }

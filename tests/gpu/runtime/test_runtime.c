@@ -348,6 +348,17 @@ static void a_step_on_four_ranks_is_one_graph_and_one_wait_on_each(void **state)
     berth_close(engine);
 }
 
+/* The routed experts are read while the next step runs. */
+static void no_wait_beside_a_steps_transfers_lacks_a_time_limit(void **state) {
+    (void)state;
+    start_ranks(2, 2);
+    berth_engine *engine = open_engine();
+    size_t before = counted().waits_beside_transfers;
+    assert_int_equal(generate(engine, 8, true, &(float){0}), BERTH_OK);
+    assert_int_equal(counted().waits_beside_transfers, before);
+    berth_close(engine);
+}
+
 static void a_lost_rank_ends_the_engine_at_once_and_leaves_nothing_behind(void **state) {
     static const struct {
         const char *call;
@@ -435,6 +446,7 @@ int main(void) {
         TEST(a_wake_without_memory_keeps_the_weights_on_the_host),
         TEST(ranks_use_nccl_if_all_can_and_give_the_same_bits_either_way),
         TEST(a_step_on_four_ranks_is_one_graph_and_one_wait_on_each),
+        TEST(no_wait_beside_a_steps_transfers_lacks_a_time_limit),
         TEST(a_lost_rank_ends_the_engine_at_once_and_leaves_nothing_behind),
         TEST(so_does_one_that_is_lost_in_prefill),
         TEST(a_transfer_that_never_ends_holds_up_the_ranks_only_so_long),

@@ -51,6 +51,13 @@ def test_so_do_steps_that_start_ahead_through_stops_and_preemptions(models, with
     assert with_nccl(gpu_ranks.crowd, 2, folder) == with_nccl(gpu_ranks.crowd, 1, folder)
 
 
+def test_a_rank_without_room_preempts_and_does_not_stand_by_while_another_runs_ahead(
+    models, with_nccl
+):
+    longest, folder = 50, models(dtype="bfloat16", num_hidden_layers=1)
+    assert with_nccl(gpu_ranks.steps_with_one_rank_full, folder, longest) < longest + 5
+
+
 def test_graphs_with_transfers_outlive_sleeps_moves_and_updates(models, with_nccl):
     folders = [models(dtype="bfloat16", num_hidden_layers=1, seed=seed) for seed in (0, 1)]
     one, four = (with_nccl(gpu_ranks.sleep_move_and_update, n, *folders) for n in (1, 4))

@@ -49,6 +49,19 @@ def crowd(ranks, folder):
         return outputs
 
 
+def steps_with_one_rank_full(folder, longest):
+    """Each rank has four pages. One request takes rank 0. Two samples go to rank 1 together, which
+    holds only one of them to its end. They are soon done, unless they wait for the first."""
+    with engine_on(2, folder, max_total_tokens=64) as engine:
+        engine.pause()
+        requests = [submit(engine, prompt_of(2), longest), submit(engine, prompt_of(15), 30, n=2)]
+        engine.resume()
+        for request in requests:
+            request.results()
+        assert engine.report().preemptions > 0
+        return engine.report().steps
+
+
 def draft(ranks, folder):
     with engine_on(ranks, folder, speculative_tokens=3, **DRAFTS) as engine:
         output = submit(engine, prompt_of(5), 14, **COIN).result()

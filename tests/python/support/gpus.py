@@ -38,7 +38,7 @@ def some(cases, *interpreted):
 
 TALLIES = "objects calls failures graphs_made graph_runs early_launches waits bytes_to_device"
 TALLIES += " bytes_to_host bytes_by_network unmasked_thread_starts graph_runs_ahead"
-TALLIES += " modules_compiled launches_beside_transfers"
+TALLIES += " modules_compiled launches_beside_transfers waits_beside_transfers"
 
 
 class Counts(ctypes.Structure):
