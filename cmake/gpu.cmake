@@ -1,5 +1,5 @@
-# The GPU back end joins `core` where nvcc is found. Nothing of NVIDIA's is linked: the kernels are
-# embedded, and the driver and NCCL are loaded at run time.
+# The GPU back end joins `core` where the kernels of either vendor can be built. Nothing of theirs is
+# linked: the kernels are embedded, and the driver and NCCL or RCCL are loaded at run time.
 set(BERTH_FATBIN "" CACHE FILEPATH "The kernels of another build of these sources, to save compiling them")
 if(EXISTS "${BERTH_FATBIN}")
   set(GPU_FATBIN ${BERTH_FATBIN})
@@ -7,20 +7,35 @@ if(EXISTS "${BERTH_FATBIN}")
 else()
   include(${CMAKE_CURRENT_LIST_DIR}/gpu_kernels.cmake)
 endif()
-if(NOT GPU_FATBIN)
-  message(STATUS "nvcc was not found, so this build runs on the CPU only")
+if(NOT GPU_FATBIN AND NOT ROCM_BUILD)
+  message(STATUS "Neither nvcc nor clang-19 was found, so this build runs on the CPU only")
   return()
 endif()
 
-find_package(CUDAToolkit REQUIRED)
 set(gpu_folder ${PROJECT_SOURCE_DIR}/src/backend/gpu)
 file(GLOB gpu_sources CONFIGURE_DEPENDS ${gpu_folder}/*.c ${gpu_folder}/vendor/*.c)
+list(FILTER gpu_sources EXCLUDE REGEX "/(cuda|hip)\\.c$")
 target_sources(core PRIVATE ${gpu_sources})
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
-add_dependencies(core gpu_fatbin)
 
-list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
-set_source_files_properties(${gpu_sources} PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
-set_source_files_properties(${gpu_folder}/../backend.c PROPERTIES COMPILE_DEFINITIONS BERTH_HAVE_CUDA)
-set_source_files_properties(${gpu_folder}/vendor/cuda_driver.c PROPERTIES
-  COMPILE_DEFINITIONS GPU_FATBIN="${GPU_FATBIN}" OBJECT_DEPENDS ${GPU_FATBIN})
+function(add_vendor name source)
+  target_sources(core PRIVATE ${gpu_folder}/vendor/${source})
+  set_source_files_properties(${gpu_folder}/vendor/${source} PROPERTIES ${ARGN})
+  set_property(SOURCE ${gpu_folder}/../backend.c ${gpu_folder}/vendor/open.c
+    APPEND PROPERTY COMPILE_DEFINITIONS BERTH_HAVE_${name})
+endfunction()
+
+if(GPU_FATBIN)
+  find_package(CUDAToolkit REQUIRED)
+  add_vendor(CUDA cuda.c COMPILE_DEFINITIONS GPU_FATBIN="${GPU_FATBIN}" OBJECT_DEPENDS ${GPU_FATBIN})
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
+  set_property(SOURCE ${gpu_folder}/vendor/cuda.c PROPERTY COMPILE_OPTIONS ${cuda_headers})
+  add_dependencies(core gpu_fatbin)
+endif()
+
+if(ROCM_BUILD)
+  add_vendor(ROCM hip.c COMPILE_DEFINITIONS ROCM_BUILD="${ROCM_BUILD}")
+  list(TRANSFORM ROCM_CHIPS REPLACE "(.+)" "${ROCM_BUILD}/\\1.hsaco" OUTPUT_VARIABLE code_objects)
+  set_property(SOURCE ${gpu_folder}/vendor/hip.c PROPERTY OBJECT_DEPENDS ${code_objects})
+  add_dependencies(core rocm_kernels)
+endif()

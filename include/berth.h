@@ -248,7 +248,7 @@ BERTH_API berth_status berth_dismiss(const berth_ranks *ranks, berth_error *erro
 
 typedef struct berth_engine berth_engine;
 
-typedef enum berth_device { BERTH_DEVICE_AUTO, BERTH_CPU, BERTH_CUDA } berth_device;
+typedef enum berth_device { BERTH_DEVICE_AUTO, BERTH_CPU, BERTH_CUDA, BERTH_ROCM } berth_device;
 
 typedef enum berth_quantization {
     BERTH_AS_STORED,
@@ -997,7 +997,7 @@ typedef struct berth_group {
     const void *unique_id;    /* an ncclUniqueId, for a vLLM group that has no store */
     size_t rank_offset;       /* of this engine's rank 0; the others follow it */
     size_t world_size;        /* the senders, and every rank of every engine */
-    const char *nccl_library; /* of the trainer's very version; default: libnccl.so.2 */
+    const char *nccl_library; /* of the trainer's very version; default: the loader's */
     berth_watch watch;
 } berth_group;
 

@@ -2,7 +2,8 @@
 
 The run ends within ten minutes, unless the build alone takes longer. In the environment, PATIENCE
 gives each stage that many seconds instead, LOGS names the folder for logs, CMAKE_FLAGS go to the
-build, and BENCH_FLAGS to bench/gpu.py.
+build, and BENCH_FLAGS to bench/gpu.py. DEVICE is cuda or rocm; by default it is rocm only where
+AMD's kernel driver is loaded and NVIDIA's is not.
 """
 
 import argparse
@@ -35,7 +36,11 @@ NOT_A_GPU = "A rehearsal on the stand-in driver: it proves the scripts, and no f
 # Any other skip means that something is missing from this machine or this build.
 EXPECTED_SKIPS = r"two GPUs|each has a GPU"
 
+# These parts need NVIDIA's tools, or judge by targets that were set for its cards.
+ONLY_CUDA = {"kernels", "sanitizer", "sync", "benchmark"}
+
 MULTIPROCESSORS, MAJOR, MINOR, SHARED_BYTES = 16, 75, 76, 97  # of CUdevice_attribute
+CHIP_OFFSET = 1160  # of gcnArchName, in hipDeviceProp_t
 
 
 # ---- The machine
@@ -59,6 +64,23 @@ def nccl_version() -> str:
     return "missing"
 
 
+def usual_device() -> str:
+    is_amd = Path("/dev/kfd").exists() and not Path("/dev/nvidiactl").exists()
+    return "rocm" if is_amd else "cuda"
+
+
+def open_rocm_library(*names: str) -> ctypes.CDLL:
+    """Takes ROCm's own folder, or else PyTorch's, if the loader has none."""
+    for folder in ["", "/opt/rocm/lib/", *(f"{each}/torch/lib/" for each in sys.path)]:
+        for name in names:
+            with contextlib.suppress(OSError):
+                library = ctypes.CDLL(folder + name)
+                if folder:
+                    extend("LD_LIBRARY_PATH", folder)
+                return library
+    raise OSError(f"{names[0]} was not found")
+
+
 def tool_version(*command: str, pattern: str = r"\d+(\.\d+)+") -> str:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         said = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
@@ -73,10 +95,12 @@ def package_version(name: str) -> str:
     return "missing"
 
 
-def describe_software() -> str:
-    tools = ["nvcc", "gcc", "cmake", "mpirun", "compute-sanitizer"]
+def describe_software(device: str) -> str:
+    own = ["nvcc", "compute-sanitizer"] if device == "cuda" else ["clang-19", "ld.lld-19"]
+    tools = [*own, "gcc", "cmake", "mpirun"]
     found = [f"{tool} {tool_version(tool, '--version')}" for tool in tools]
-    found += [f"NCCL {nccl_version()}", f"Python {platform.python_version()}"]
+    found += [f"NCCL {nccl_version()}"] if device == "cuda" else []
+    found += [f"Python {platform.python_version()}"]
     found += [f"{name} {package_version(name)}" for name in ("torch", "transformers")]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     host = f"{len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, Linux {platform.release()}"
@@ -97,10 +121,35 @@ def describe_gpus() -> str:
     return describe_driver(driver, release)
 
 
-def describe_stand_in(build: Path) -> str:
+def describe_amd_gpus() -> str:
+    """As describe_gpus."""
+    try:
+        hip = open_rocm_library("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
+    except OSError as error:
+        sys.exit(f"gpu-check needs a GPU and AMD's HIP runtime: {error}")
+    if hasattr(hip, "fake_get_counts"):
+        sys.exit("gpu-check needs a GPU, but libamdhip64 is the stand-in; say STAND_IN=1 for that")
+    if result := hip.hipInit(0):
+        sys.exit(f"gpu-check needs a GPU, but HIP has none: hipInit gave error {result}")
+    return describe_hip(hip)
+
+
+def describe_hip(hip: ctypes.CDLL) -> str:
+    count, version, card = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(4096)
+    hip.hipGetDeviceCount(ctypes.byref(count))
+    hip.hipRuntimeGetVersion(ctypes.byref(version))
+    hip.hipGetDevicePropertiesR0600(card, 0)
+    name, chip = (card.raw[at:].partition(b"\0")[0].decode() for at in (0, CHIP_OFFSET))
+    major, minor = divmod(version.value // 10**5, 100)
+    return f"GPU 0 of {count.value} is {name}: {chip}; HIP {major}.{minor}"
+
+
+def describe_stand_in(build: Path, device: str) -> str:
     os.environ["FAKE_GPUS"] = "1"  # which it reads as it is loaded
     driver = ctypes.CDLL(str(build / STAND_INS / "cuda" / "libcuda.so.1"))
     del os.environ["FAKE_GPUS"]
+    if device == "rocm":
+        return describe_hip(ctypes.CDLL(str(build / STAND_INS / "amdhip64" / "libamdhip64.so.7")))
     driver.cuInit(0)
     return describe_driver(driver, "none")
 
@@ -125,7 +174,13 @@ def describe_driver(driver: ctypes.CDLL, release: str) -> str:
     )
 
 
-def set_environment(build: Path, stand_in: bool) -> None:
+def set_environment(build: Path, stand_in: bool, device: str) -> None:
+    os.environ["BERTH_GPU"] = device
+    if device == "rocm" and stand_in:
+        os.environ["FAKE_CARD"] = "mi300x"
+    elif device == "rocm":
+        with contextlib.suppress(OSError):  # the part `nccl` will say that it is missing
+            open_rocm_library("librccl.so.1", "librccl.so")
     os.environ |= {"BERTH_BUILD": str(build), "PYTHONUNBUFFERED": "1", "COLUMNS": "160"}
     os.environ["BERTH_REAL_GPU"] = "" if stand_in else "1"
     extend("PATH", "/usr/local/cuda/bin")
@@ -143,22 +198,27 @@ def set_environment(build: Path, stand_in: bool) -> None:
 
 
 class Parts:
-    def __init__(self, build: Path, stand_in: bool) -> None:
-        self.build, self.stand_in = build, stand_in
-        self.conformance = build / "tests" / "gpu" / "operations" / "gpu_operations"
+    def __init__(self, build: Path, stand_in: bool, device: str = "cuda") -> None:
+        self.build, self.stand_in, self.device = build, stand_in, device
+        program = "gpu_operations" if device == "cuda" else "gpu_operations_rocm"
+        self.conformance = build / "tests" / "gpu" / "operations" / program
+        self.fakes = ["cuda", "nccl", "trainer_nccl"] if device == "cuda" else ["amdhip64", "rccl"]
         self.bench_flags = shlex.split(os.environ.get("BENCH_FLAGS", ""))
 
     def on_gpu(self, name: str, *command: str | Path, **variables: str) -> Job:
         if self.stand_in:
-            fakes = self.build / STAND_INS
-            path = [fakes / "cuda", fakes / "nccl", os.environ.get("LD_LIBRARY_PATH", "")]
+            folders = [self.build / STAND_INS / each for each in self.fakes[:2]]
+            path = [*folders, os.environ.get("LD_LIBRARY_PATH", "")]
             joined = ":".join(str(each) for each in path if each)
             variables = {"LD_LIBRARY_PATH": joined, "FAKE_GPUS": "1"} | variables
         return Job(name, command, variables)
 
     def compile(self) -> list[Job]:
         folder, flags = shlex.quote(str(self.build)), os.environ.get("CMAKE_FLAGS", "")
-        targets = "gpu_checks" + " fake_cuda fake_nccl fake_trainer_nccl" * self.stand_in
+        targets = (
+            f"{self.device}_checks"
+            + "".join(f" fake_{each}" for each in self.fakes) * self.stand_in
+        )
         script = (
             f"cmake -S . -B {folder} -DBERTH_TESTS=ON {flags} && "
             f"cmake --build {folder} --parallel {len(os.sched_getaffinity(0))} --target {targets}"
@@ -171,7 +231,7 @@ class Parts:
         return [Job("packages", [sys.executable, "-c", script])]
 
     def berth(self, command: str, *flags: str) -> Command:
-        engine = ["--load-format=dummy", "--device=cuda", "--max-num-batched-tokens=64"]
+        engine = ["--load-format=dummy", f"--device={self.device}", "--max-num-batched-tokens=64"]
         return [self.build / "berth", command, TINY_SHAPE, *engine, *flags]
 
     def start(self) -> list[Job]:
@@ -191,7 +251,9 @@ class Parts:
 
     def nccl(self) -> list[Job]:
         ring = self.build / "tests" / "gpu" / "runtime" / "gpu_network"
-        return [self.on_gpu("nccl", ring, NCCL_DEBUG=os.environ.get("NCCL_DEBUG", "WARN"))]
+        return [
+            self.on_gpu("nccl", ring, self.device, NCCL_DEBUG=os.environ.get("NCCL_DEBUG", "WARN"))
+        ]
 
     def bench(self, name: str, *flags: str, script: str = "bench/gpu.py") -> list[Job]:
         path = ":".join(filter(None, ["tests/python", os.environ.get("PYTHONPATH")]))
@@ -247,7 +309,7 @@ class Parts:
         return jobs
 
     def judge_sanitized(self, lines: list[str]) -> Verdict:
-        if not self.stand_in:
+        if not self.stand_in or self.device == "rocm":
             return Verdict(Outcome.PASSED)
         if not shutil.which("compute-sanitizer"):
             return Verdict(
@@ -260,6 +322,8 @@ class Parts:
         return self.sanitized(["memcheck", "racecheck"], programs)
 
     def drill(self) -> list[Job]:
+        if self.device == "rocm":
+            return [self.on_gpu("drill", *self.berth("check"))]
         return self.sanitized(["memcheck"], {"drill": self.berth("check")})
 
     def stages(self) -> list[Stage]:
@@ -306,9 +370,13 @@ def main() -> None:
     build = (asked.built or ROOT / "build" / "gpu-check").resolve()
     logs = Path(os.environ.get("LOGS") or build / "logs").resolve()
     os.chdir(ROOT)
-    set_environment(build, asked.stand_in)
-    stages = Parts(build, asked.stand_in).stages()
+    device = os.environ.get("DEVICE") or usual_device()
+    if device not in ("cuda", "rocm"):
+        parser.error(f"DEVICE is {device!r}, but must be cuda or rocm")
+    set_environment(build, asked.stand_in, device)
+    stages = Parts(build, asked.stand_in, device).stages()
     known = [part.name for stage in stages for part in stage.parts]
+    known = [name for name in known if device == "cuda" or name not in ONLY_CUDA]
     if unknown := set(asked.parts) - set(known):
         parser.error(f"{min(unknown)} is not one of: {' '.join(known)}")
     names = {"build", *(asked.parts or known)} - ({"build"} if asked.built else set())
@@ -316,23 +384,33 @@ def main() -> None:
     if not patience.isdigit():
         parser.error(f"PATIENCE is {patience!r}, but must be a whole number of seconds")
 
-    machine = NOT_A_GPU if asked.stand_in else describe_gpus()
+    machine = (
+        NOT_A_GPU
+        if asked.stand_in
+        else describe_gpus()
+        if device == "cuda"
+        else describe_amd_gpus()
+    )
     run = Run(logs, SECONDS, int(patience))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: run.stopping.set())
     run.say(machine)
-    run.say(describe_software())
+    run.say(describe_software(device))
     for stage in chosen_stages(stages[:1], names):  # all else waits for it, so it has no limit
         run.run_stage(stage, stage.seconds)
     if "build" in run.unproved():
-        run.say("The build needs nvcc, and Berth's libraries or tools/gather-libraries' copy.")
+        compiler = "nvcc" if device == "cuda" else "clang-19, lld-19"
+        run.say(
+            f"The build needs {compiler}, and Berth's libraries or tools/gather-libraries' copy."
+        )
         sys.exit(1)
     if asked.stand_in:
-        run.say(describe_stand_in(build))
+        run.say(describe_stand_in(build, device))
     run.run_stages(chosen_stages(stages[1:], names))
     run.say("\n".join(["", machine, *run.verdict_lines, f"The logs are in {logs}."]))
     if unproved := run.unproved():
         again = f"PARTS='{' '.join(unproved)}'" + " STAND_IN=1" * asked.stand_in
+        again += f" DEVICE={device}" * (device != usual_device())
         run.say(f"To run what did not pass: make gpu-check {again}")
     sys.exit(bool(unproved))
 

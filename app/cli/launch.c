@@ -104,6 +104,10 @@ const flag engine_flags[] = {
 };
 /* clang-format on */
 
+static const char *network_name(const berth_info *info) {
+    return info->device == BERTH_ROCM ? "RCCL" : "NCCL";
+}
+
 /* A model that can't be run is refused from its config, before its weights are downloaded. */
 static berth_status refuse_unsupported(const void *options, berth_error *error) {
     berth_info info = {.size = sizeof info};
@@ -145,9 +149,10 @@ berth_status launch_open(const launch *self, berth_engine **engine, berth_info *
         notice("--max-num-seqs is lowered from %zu to %zu to fit the recurrent states "
                "(--max-mamba-cache-size)",
                info->asked_num_seqs, info->max_num_seqs);
-    if (info->device == BERTH_CUDA && strcmp(info->transport, "exchange") == 0)
+    if (info->device != BERTH_CPU && strcmp(info->transport, "exchange") == 0)
         notice("tokens go between the ranks through the host's memory, which is slow: either some "
-               "share a GPU, or NCCL could not be started");
+               "share a GPU, or %s could not be started",
+               network_name(info));
     if (info->skipped_tensors > 0)
         notice("skipping %zu tensors of a vision tower, draft layers or a value head%s",
                info->skipped_tensors,
@@ -186,9 +191,10 @@ const char *weights_format(const berth_info *info) {
 
 /* Whatever the flags called it, no matrix is split. */
 static void print_split(const berth_info *info) {
-    printf("%zu ranks%s%s with data-parallel attention, each with ", info->ranks,
-           info->local_ranks > 1 ? " in one process" : "",
-           strcmp(info->transport, "nccl") == 0 ? " over NCCL" : "");
+    bool has_network = strcmp(info->transport, "nccl") == 0;
+    printf("%zu ranks%s%s%s with data-parallel attention, each with ", info->ranks,
+           info->local_ranks > 1 ? " in one process" : "", has_network ? " over " : "",
+           has_network ? network_name(info) : "");
     if (info->experts)
         printf("%zu of a layer's %zu expert slots and all else: ", info->expert_slots / info->ranks,
                info->expert_slots);
@@ -211,7 +217,10 @@ void launch_describe(const launch *self, const berth_info *info, json_object *re
     put_text(reply, "quantization", info->quantization);
     put_text(reply, "kv_cache_dtype", dtype_name(info->kv_dtype));
     put_boolean(reply, "dummy_weights", self->options.dummy_weights);
-    put_text(reply, "device", info->device == BERTH_CPU ? "cpu" : "cuda");
+    put_text(reply, "device",
+             info->device == BERTH_CPU    ? "cpu"
+             : info->device == BERTH_CUDA ? "cuda"
+                                          : "rocm");
     put_text(reply, "kernels", info->kernels);
     put_size(reply, "ranks", info->ranks);
     put_size(reply, "local_ranks", info->local_ranks);

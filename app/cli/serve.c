@@ -240,7 +240,7 @@ static const flag server_flags[] = {
      .help = "backend (nccl or ipc; both always work), packed_layout (chunks or buckets)"},
     {.name = "--nccl-library", .value = "PATH", .parse = parse_text,
      AT(served.transfer.nccl_library),
-     .help = "The trainer's own NCCL, to join its group with (default: libnccl.so.2)"},
+     .help = "The trainer's own NCCL or RCCL, to join its group with (default: libnccl.so.2, librccl.so.1)"},
     {0},
 };
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ._abi import Device
+
 HOST = (1, 0)
 _HOST_DEVICES = {1, 3, 11}  # plain memory, and that which CUDA or ROCm has pinned
-_CUDA = 2
+_GPUS = {Device.CUDA: 2, Device.ROCM: 10}  # DLPack's type for the memory that an engine can read
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _FLOAT8 = {10: "float8_e4m3fn", 14: "float8_e8m0fnu"}
 _VERSIONED_PREFIX_BYTES = 32  # a version, a context, a deleter and flags
@@ -80,8 +82,8 @@ def metadata(tensor: Any) -> tuple[str, NDArray[Any]]:
     return _as_array(*_export(tensor))
 
 
-def metadata_on_gpu(tensor: Any) -> NDArray[Any] | None:
-    if tensor.__dlpack_device__()[0] != _CUDA:
+def metadata_on_gpu(tensor: Any, device: Device) -> NDArray[Any] | None:
+    if tensor.__dlpack_device__()[0] != _GPUS[device]:
         return None
     try:
         return metadata(tensor)[1]

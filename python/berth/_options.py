@@ -6,6 +6,7 @@ import itertools
 import json
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from ctypes import byref, c_char_p, c_void_p
@@ -51,6 +52,11 @@ def as_text(keyword: str, value: Any) -> bytes:
     return c_text(keyword, str(value).removeprefix("torch." * keyword.endswith("dtype")))
 
 
+def _torch_is_for_rocm() -> bool:
+    """Such a PyTorch calls AMD's GPUs "cuda", and so do the programs that use it."""
+    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+
+
 class EngineOptions:
     """Checks the keywords at once, before any download. None is the default of each.
     One exception names every problem, beginning with `problems`."""
@@ -71,6 +77,8 @@ class EngineOptions:
         lines = [f"LLM() got an unexpected keyword argument {keyword!r}" for keyword in unknown]
         if message := "\n".join([*lines, *map(str, refusals)]):
             raise TypeError(message) if unknown else failure(refusals[0].status, message)
+        if self.options.device == _abi.Device.CUDA and _torch_is_for_rocm():
+            self.options.device = _abi.Device.ROCM
         warning = c_char_p()
         call("args_finish", self._args, byref(warning))
         notes = (call_raw("args_note", self._args, index) for index in itertools.count())

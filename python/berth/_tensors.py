@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _dlpack
-from ._abi import Dtype
+from ._abi import Device, Dtype
 from ._checks import c_text
 from ._threads import check_stop
 from .errors import invalid
@@ -97,12 +97,12 @@ class TensorSource:
         kind, metadata = _dlpack.metadata(tensor)
         return kind, metadata, metadata.shape
 
-    def address(self, engine_on_gpu: bool) -> int | None:
-        """Where the engine can read it as it is, if it can."""
+    def address(self, device: Device) -> int | None:
+        """Where an engine on that device can read it as it is, if it can."""
         data = self._data
         negated = _is_torch(data) and data.is_neg()
-        if engine_on_gpu and not isinstance(data, np.ndarray) and not negated:
-            data = self._metadata = _dlpack.metadata_on_gpu(data)
+        if device != Device.CPU and not isinstance(data, np.ndarray) and not negated:
+            data = self._metadata = _dlpack.metadata_on_gpu(data, device)
         plain = isinstance(data, np.ndarray) and data.flags.c_contiguous
         return data.ctypes.data if plain and data.size and data.ndim <= _MAX_RANK else None
 

@@ -77,7 +77,7 @@ class LLM(Engine):
             return Handle(args.for_folder(self.folder))
 
         # The current GPU is the calling thread's, so no other thread can open an engine on it.
-        on_gpu = args.options.device == _abi.Device.CUDA
+        on_gpu = args.options.device in (_abi.Device.CUDA, _abi.Device.ROCM)
         if args.options.gpu_memory_utilization and engine_flags.get("device") is None:
             logger.warning('the engine runs on the CPU; for a GPU, pass device="cuda"')
         self._handle = start() if on_gpu else interruptibly(start)
@@ -102,7 +102,8 @@ class LLM(Engine):
         if on_gpu and info.transport == b"exchange":
             logger.warning(
                 "tokens go between the ranks through the host's memory, which is slow: either some"
-                " share a GPU, or NCCL could not be started"
+                " share a GPU, or %s could not be started",
+                "RCCL" if info.device == _abi.Device.ROCM else "NCCL",
             )
 
     @classmethod
@@ -242,7 +243,7 @@ class LLM(Engine):
         self._handle.call("update_cancel", byref(_struct(update)), reason.encode())
 
     def _write(self, update: Update, sources: list[TensorSource]) -> None:
-        addresses = [source.address(self._info.device == _abi.Device.CUDA) for source in sources]
+        addresses = [source.address(_abi.Device(self._info.device)) for source in sources]
         if not all(addresses):
             self._upload(update, sources)
             return

@@ -26,7 +26,8 @@ typedef struct shared_memory {
 } shared_memory;
 
 struct trainer_calls {
-    /* `library` is NCCL's path, or its name. Close the group even if this fails. */
+    /* `library` is NCCL's path or name, or empty for the usual one. Close the group even if this
+     * fails. */
     berth_status (*open_group)(const backend *self, const char *library, broadcast_group **group,
                                berth_error *error);
     /* Each of these three only starts its work. Poll until that is done before the next. */

@@ -19,7 +19,7 @@ enum {
 };
 
 /* A choice is stored as its position, so the words follow the order of these enums. */
-_Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2, "the order of --device");
+_Static_assert(BERTH_CPU == 1 && BERTH_CUDA == 2 && BERTH_ROCM == 3, "the order of --device");
 _Static_assert(BERTH_BFLOAT16 == 1 && BERTH_FLOAT16 == 2 && BERTH_FLOAT32 == 3,
                "the order of DTYPE");
 _Static_assert(BERTH_QUANTIZE_INT8 == 1 && BERTH_QUANTIZE_INT4 == 2, "the order of --quantization");
@@ -57,7 +57,7 @@ static const option own_options[] = {
     {"--load-format", CHOICE(dummy_weights, "auto|dummy"), .synonyms = format_synonyms,
      .advice = "Berth reads safetensors, as transformers saves them",
      .help = "dummy makes seeded random weights, and reads none"},
-    {"--device", CHOICE(device, "auto|cpu|cuda"),
+    {"--device", CHOICE(device, "auto|cpu|cuda|rocm"),
      .help = "Where the model runs", .default_text = "cpu"},
     {"--kernels", OPTION_TEXT, FIELD(kernels), .value = "NAME",
      .help = "On a CPU: auto (the fastest), portable (the same bits anywhere) or a set's name"},

@@ -69,7 +69,7 @@ def _start_engine(trainer: Trainer, given: dict[str, Any]) -> LLM:
         "max_model_len": args.vllm_max_model_length,
         "device": "cuda" if trainer.accelerator.device.type == "cuda" else "cpu",
     }
-    if (flags | given)["device"] == "cuda":
+    if (flags | given)["device"] in ("cuda", "rocm"):
         flags |= {"dtype": "bfloat16", "gpu_memory_utilization": args.vllm_gpu_memory_utilization}
     else:
         # The default, float16, is finer than bfloat16 but would blur a float32 model's logprobs.
@@ -87,7 +87,7 @@ def _warn_of_rounding(trainer: Trainer, llm: LLM) -> None:
             "will differ from the trainer's",
             theirs,
             ours,
-            ", as it always does on a GPU" if llm._info.device == Device.CUDA else "",
+            ", as it always does on a GPU" if llm._info.device != Device.CPU else "",
         )
 
 

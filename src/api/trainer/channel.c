@@ -262,11 +262,12 @@ static berth_status read_address(const berth_group *group, const engine_config *
                                .world_size = group->world_size,
                                .seconds = config->options.update_idle_seconds};
     const char *name = group->name ? group->name : "";
-    const char *library = group->nccl_library ? group->nccl_library : "libnccl.so.2";
+    const char *library = group->nccl_library; /* without one, the back end takes its vendor's */
     TRY(copy_text(address->name, sizeof address->name, name, strlen(name), "a group's name",
                   error));
-    TRY(copy_text(address->library, sizeof address->library, library, strlen(library),
-                  "nccl_library", error));
+    if (library)
+        TRY(copy_text(address->library, sizeof address->library, library, strlen(library),
+                      "nccl_library", error));
     if (group->rendezvous != BERTH_VLLM_GROUP &&
         (group->rendezvous != BERTH_TORCH_GROUP || group->unique_id))
         return fail(error, BERTH_INVALID, "a group is vLLM's, or is torch's and has a store");

@@ -9,7 +9,6 @@
 #include "base/floats.h"
 #include "base/system.h"
 
-static const char kernel_set_name[] = "cuda";
 static const double usual_utilization = 0.9;
 enum { USUAL_BATCH_TOKENS = 4096 };
 
@@ -36,7 +35,7 @@ static berth_status open_device(backend *self, pool *threads, const rank_link *l
     state->link = link;
     pthread_mutex_init(&state->lock, NULL);
     pthread_cond_init(&state->stream_returned, NULL);
-    TRY(vendor_open(self->ordinal, &state->card, &state->properties, error));
+    TRY(vendor_open(self->kind, self->ordinal, &state->card, &state->properties, error));
     TRY(vendor_load_kernels(state->card, error));
     TRY(main_stream_create(self, error));
     TRY(gpu_reserve(self, &state->device_buffers, error));
@@ -71,12 +70,16 @@ static berth_status fetch(const void *self, void *to, const void *data, size_t b
     return vendor_fetch(((const backend *)self)->state->card, to, data, bytes, error);
 }
 
+static const char *kernel_set_name(const berth_options *options) {
+    return options->device == BERTH_ROCM ? "rocm" : "cuda";
+}
+
 static berth_status settle_options(berth_options *options, const berth_ranks *peers,
                                    berth_error *error) {
     const char *kernels = options->kernels;
-    if (!kernels_are_auto(kernels) && strcmp(kernels, kernel_set_name) != 0)
+    if (!kernels_are_auto(kernels) && strcmp(kernels, kernel_set_name(options)) != 0)
         return fail(error, BERTH_UNSUPPORTED, "kernels \"%s\" are not a GPU's: %s", kernels,
-                    kernel_set_name);
+                    kernel_set_name(options));
     if (options->dtype == BERTH_FLOAT16 || options->dtype == BERTH_FLOAT32)
         return fail(error, BERTH_UNSUPPORTED, "dtype is %s, but a GPU holds floats as bfloat16",
                     dtype_name(options->dtype));
@@ -103,8 +106,9 @@ static berth_status find_budget(const berth_options *options, const berth_ranks 
                                 backend *chosen, berth_error *error) {
     gpu *card = NULL;
     gpu_properties properties;
-    berth_status status = vendor_open(peers->count > 1 ? peers->index_on_host : CURRENT_GPU, &card,
-                                      &properties, error);
+    berth_status status =
+        vendor_open(options->device, peers->count > 1 ? peers->index_on_host : CURRENT_GPU, &card,
+                    &properties, error);
     if (status == BERTH_OK) {
         size_t sharers =
             size_max(divide_up(less(peers->on_this_host, properties.ordinal), properties.count), 1);
@@ -150,8 +154,8 @@ static const accelerator_calls gpu_calls = {
 berth_status gpu_backend(berth_options *options, const berth_ranks *peers, backend *chosen,
                          berth_error *error) {
     *chosen = (backend){
-        .kind = BERTH_CUDA,
-        .kernels = kernel_set_name,
+        .kind = options->device,
+        .kernels = kernel_set_name(options),
         .staging = {4 * MIB, 256, 2048}, /* about 100 microseconds over PCIe */
         .quantized_format = gpu_quantized_format,
         .matrix_bytes = gpu_matrix_bytes,

@@ -15,7 +15,8 @@ static void start_stream(device_state *state, staged_stream *self, char *host, c
                             .handle = vendor_create_stream(state->card),
                             .queue = {launch_on, self, state->properties.sm_count,
                                       .shared_bytes = state->properties.shared_bytes,
-                                      .is_hopper = state->properties.is_hopper},
+                                      .is_hopper = state->properties.is_hopper,
+                                      .vendor = state->properties.vendor},
                             .host = host,
                             .device = device,
                             .nonfinite = (uint32_t *)(host + state->staging_bytes)};

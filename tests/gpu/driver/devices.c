@@ -115,7 +115,18 @@ int gpu_of_context(CUcontext context) {
     return (int)(context - contexts);
 }
 
+CUcontext context_of_gpu(int gpu) {
+    return &contexts[gpu];
+}
+
+int *thread_device(void) {
+    static _Thread_local int device;
+    return &device;
+}
+
 int current_gpu(void) {
+    if (model->chip && depth == 0)
+        return *thread_device();
     require(depth > 0 && stack[depth - 1]->holders > 0, "the calling thread has a context");
     return gpu_of_context(stack[depth - 1]);
 }

@@ -13,12 +13,15 @@
 
 enum { MOST_FAKE_GPUS = 8 };
 
+/* The name of what the stand-in for HIP leaves mapped; see hip.c. */
+#define FAKE_KEPT_MEMORY "kept-gpu-memory"
+
 /* A program that can't set these has FAKE_GPUS, FAKE_GPU_MIB and FAKE_CARD in its environment.
  * FAKE_KERNELS there names another folder than the build's to take the PTX from. */
 typedef struct fake_machine {
     size_t gpus, gpu_bytes;
     const char *card;      /* a name from cards.c; default: an H100 */
-    size_t driver_version; /* as cuDriverGetVersion gives it; default: the toolkit's */
+    size_t driver_version; /* as CUDA or HIP gives it; default: a recent one */
 } fake_machine;
 
 typedef struct fake_counts {

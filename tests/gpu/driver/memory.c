@@ -129,8 +129,7 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignmen
     ENTER_OR_FAIL(true);
     require(bytes > 0 && bytes % page_bytes == 0, "a reservation is whole pages");
     require(alignment == 0 && wished == 0 && flags == 0, "a reservation takes the defaults");
-    /* Every wait opens and closes all of it, which is far quicker in huge pages. */
-    const size_t huge = 2 * MIB;
+    const size_t huge = 2 * MIB; /* see cuMemSetAccess */
     char *room =
         mmap(NULL, bytes + huge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED)
@@ -139,7 +138,6 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignmen
     char *start = room + before;
     munmap(room, before);
     munmap(start + bytes, huge - before);
-    madvise(start, bytes, MADV_HUGEPAGE);
     *address = (uintptr_t)add(&reservations, start, bytes)->start;
     return leave(CUDA_SUCCESS);
 }
@@ -206,6 +204,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
     require(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "access is full");
     require_own(access->location);
     mapping->accessible = true;
+    /* Every wait opens and closes all of it, which is far quicker in huge pages. */
+    madvise(mapping->start, bytes, MADV_HUGEPAGE);
     mprotect(mapping->start, bytes, PROT_READ | PROT_WRITE);
     memset(mapping->start, 0xff, bytes); /* NaN in every float format */
     mprotect(mapping->start, bytes, PROT_NONE);

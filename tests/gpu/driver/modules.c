@@ -43,6 +43,19 @@ struct CUmod_st {
     struct CUfunc_st functions[MOST_KERNELS];
 };
 
+static _Noreturn void report_kernel_fault(const ptx_fault *fault) {
+    fprintf(stderr, "A kernel is at fault: %s\n", fault->message);
+    abort();
+}
+
+static void run_kernel(const ptx_launch *launch) {
+    static ptx_device *device;
+    device = device ? device : ptx_create_device(find_buffer);
+    ptx_fault fault;
+    if (!ptx_run(device, launch, &fault))
+        report_kernel_fault(&fault);
+}
+
 /* Machine code runs on its own generation, from its own chip on; PTX on any later card too. */
 static bool suits(const image_header *image) {
     return image->capability <= model->capability &&
@@ -151,8 +164,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
         index++;
     require(index < MOST_KERNELS, "a module has only so many kernels");
     if (index == module->count)
-        module->functions[module->count++] = (struct CUfunc_st){kernel, current_gpu(), 48 * 1024,
-                                                                registers_of(module->source, name)};
+        module->functions[module->count++] = (struct CUfunc_st){
+            kernel,    ptx_argument_bytes(kernel),        run_kernel, current_gpu(),
+            48 * 1024, registers_of(module->source, name)};
     *function = &module->functions[index];
     return leave(CUDA_SUCCESS);
 }
@@ -171,17 +185,4 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
     require(which == CU_FUNC_ATTRIBUTE_NUM_REGS, "the stand-in knows the kernel's attribute");
     *value = function->registers;
     return leave(CUDA_SUCCESS);
-}
-
-void report_kernel_fault(const ptx_fault *fault) {
-    fprintf(stderr, "A kernel is at fault: %s\n", fault->message);
-    abort();
-}
-
-void run_kernel(const ptx_launch *launch) {
-    static ptx_device *device;
-    device = device ? device : ptx_create_device(find_buffer);
-    ptx_fault fault;
-    if (!ptx_run(device, launch, &fault))
-        report_kernel_fault(&fault);
 }

@@ -1,5 +1,6 @@
-/* A stand-in for NCCL, built as libnccl.so.2, between ranks that are threads of one process. A send
- * ends only when its receive has, and the stand-in driver's trouble reaches these calls too.
+/* A stand-in for NCCL, built as libnccl.so.2 and librccl.so.1, between ranks that are threads of
+ * one process. A send ends only when its receive has, and the stand-in driver's trouble reaches
+ * these calls too.
  *
  * Groups can be captured in graphs. It holds them to these rules of NCCL 2.30, from its manual's
  * page on CUDA graphs, and from commDestroySync and ncclRegisterP2pIpcBuffer in its source:

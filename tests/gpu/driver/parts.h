@@ -12,6 +12,8 @@ typedef struct card {
     unsigned capability; /* such as 90 */
     unsigned sm_count, shared_kib;
     ptx_tensor_cores tensor_cores;
+    unsigned chip_number; /* of AMD's cards, as in a code object's header */
+    const char *chip;
 } card;
 
 /* cards.c. NULL names the default. */
@@ -28,8 +30,11 @@ void unlock(void);
 _Noreturn void break_rule(const char *rule);
 #define require(kept, rule) ((kept) ? (void)0 : break_rule(rule))
 
-/* The GPU whose context is current on this thread. There must be one. */
+/* The GPU whose context is current on this thread. There must be one, unless the card is AMD's,
+ * which has the thread's device instead. */
 int current_gpu(void);
+int *thread_device(void);
+CUcontext context_of_gpu(int gpu);
 int gpu_of_context(CUcontext context);
 
 /* For a call that would start threads, which inherit the caller's mask of signals. */
@@ -74,12 +79,11 @@ void register_mapping(const void *address, int change);
 /* ---- modules.c ---- */
 
 struct CUfunc_st {
-    const ptx_function *kernel;
+    const void *kernel; /* a ptx_function, or a waves_kernel */
+    size_t argument_bytes;
+    void (*run)(const ptx_launch *launch);
     int gpu, shared_bytes, registers;
 };
-
-void run_kernel(const ptx_launch *launch);
-_Noreturn void report_kernel_fault(const ptx_fault *fault);
 
 /* ---- streams.c ---- */
 

@@ -53,7 +53,7 @@ static void run(const task *work) {
         require(place_of(work->to, work->bytes) == DEVICE, "only device memory is filled");
         memset(work->to, work->value, work->bytes);
     } else if (work->kind == KERNEL) {
-        run_kernel(&work->launch);
+        work->run(&work->launch);
     }
 }
 
@@ -226,7 +226,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void
     CUstream side = shape->hStream->followed;
     counts.launches_beside_transfers += side && side->last_callback > shape->hStream->followed_to;
     queue(shape->hStream, (task){.kind = KERNEL,
-                                 .bytes = ptx_argument_bytes(function->kernel),
+                                 .bytes = function->argument_bytes,
+                                 .run = function->run,
                                  .launch = {.kernel = function->kernel,
                                             .blocks = shape->gridDimX,
                                             .threads = shape->blockDimX,

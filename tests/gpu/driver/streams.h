@@ -14,6 +14,7 @@ typedef struct task {
     size_t bytes; /* or of a kernel's argument; or the tasks that are waited for */
     int value;
     ptx_launch launch;
+    void (*run)(const ptx_launch *launch);
     bool (*advance)(void *context, bool dropped);
     struct task *next;
     _Alignas(16) char argument[];

@@ -10,6 +10,8 @@ if(ROCM_BUILD AND NOT ROCM_BUILD STREQUAL BERTH_ROCM_BUILD)
     add_test(NAME gpu_registers_${chip} COMMAND ${CMAKE_COMMAND} -DLOG=${ROCM_BUILD}/${chip}.log
       -P ${CMAKE_CURRENT_LIST_DIR}/amd_registers.cmake)
   endforeach()
+  add_executable(gpu_operations_rocm card.c card_rocm.c)
+  target_link_libraries(gpu_operations_rocm PRIVATE gpu_cases core)
   if(TARGET emulated_waves)
     add_executable(gpu_operations_emulated card_emulated.c)
     target_link_libraries(gpu_operations_emulated PRIVATE gpu_cases core emulated_waves)
@@ -24,7 +26,7 @@ if(NOT GPU_FATBIN)
 endif()
 
 # It takes whichever libcuda.so.1 the loader finds, which is never the toolkit's stub.
-add_executable(gpu_operations card.c)
+add_executable(gpu_operations card.c card_cuda.c)
 target_compile_definitions(gpu_operations PRIVATE GPU_FATBIN="${GPU_FATBIN}")
 target_link_libraries(gpu_operations PRIVATE gpu_cases core CUDA::cuda_driver)
 set_target_properties(gpu_operations PROPERTIES SKIP_BUILD_RPATH ON)

@@ -18,3 +18,13 @@ if(TARGET fake_nccl)
   set_tests_properties(gpu_network PROPERTIES ENVIRONMENT
     "FAKE_GPUS=3;LD_LIBRARY_PATH=${stand_ins};ASAN_OPTIONS=intercept_tls_get_addr=0")
 endif()
+
+if(TARGET fake_rccl)
+  add_executable(test_rocm_runtime test_runtime.c)
+  target_compile_definitions(test_rocm_runtime PRIVATE ON_ROCM)
+  target_include_directories(test_rocm_runtime PRIVATE ../../c)
+  target_link_options(test_rocm_runtime PRIVATE LINKER:--no-as-needed)
+  target_link_libraries(test_rocm_runtime PRIVATE
+    core fake_cuda fake_amdhip64 fake_rccl PkgConfig::CMOCKA)
+  add_test(NAME rocm_runtime COMMAND test_rocm_runtime)
+endif()

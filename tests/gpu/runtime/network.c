@@ -1,6 +1,6 @@
 /* Passes bytes round a ring of all the GPUs that there are, by NCCL: at once, and from a CUDA
  * graph. One GPU sends to itself, so this runs where an engine of two ranks would not use NCCL at
- * all. */
+ * all. With the argument `rocm` the GPUs are AMD's, and the library RCCL. */
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -68,11 +68,11 @@ static void *take_part(void *argument) {
     return NULL;
 }
 
-static berth_status run_ring(member *ring, berth_error *error) {
+static berth_status run_ring(berth_device device, member *ring, berth_error *error) {
     network_key key;
     size_t count = 1;
     for (size_t rank = 0; rank < count; rank++) {
-        TRY(vendor_open(rank, &ring[rank].card, &ring[rank].properties, error));
+        TRY(vendor_open(device, rank, &ring[rank].card, &ring[rank].properties, error));
         count = size_min(ring[rank].properties.count, MOST_GPUS);
         if (!(ring[rank].network = network_load(ring[rank].card)))
             return fail(error, BERTH_UNSUPPORTED, "NCCL can't be loaded");
@@ -95,10 +95,11 @@ static berth_status run_ring(member *ring, berth_error *error) {
     return status;
 }
 
-int main(void) {
+int main(int count, char **arguments) {
+    berth_device device = count > 1 && strcmp(arguments[1], "rocm") == 0 ? BERTH_ROCM : BERTH_CUDA;
     static member ring[MOST_GPUS];
     berth_error error;
-    berth_status status = run_ring(ring, &error);
+    berth_status status = run_ring(device, ring, &error);
     for (size_t rank = 0; rank < MOST_GPUS; rank++) {
         network_close(ring[rank].network);
         vendor_close(ring[rank].card);

@@ -1,4 +1,5 @@
-/* What an engine asks of the driver, and what becomes of it when the driver fails. */
+/* What an engine asks of the driver, and what becomes of it when the driver fails. With ON_ROCM
+ * the driver is HIP, whose stand-in takes its trouble by the names of CUDA's calls. */
 #include "testing.h"
 
 #include <math.h>
@@ -7,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "backend/gpu/vendor/hip_api.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -14,6 +16,14 @@
 #include "fake.h"
 
 enum { EXPERTS = 4, VOCABULARY = 600, TOKENS = 2, LONG_PROMPT = 65 };
+
+#ifdef ON_ROCM
+static const berth_device device = BERTH_ROCM;
+static const char *const usual_card = "mi300x";
+#else
+static const berth_device device = BERTH_CUDA;
+static const char *const usual_card = "h100";
+#endif
 
 static char folder[] = "/tmp/berth-gpu-XXXXXX", config_path[PATH_MAX];
 static berth_options options;
@@ -27,7 +37,7 @@ static fake_counts counted(void) {
 }
 
 static void set_machine(size_t gpus, const char *card, size_t driver_version) {
-    fake_set_machine(&(fake_machine){gpus, 8 * GIB, card, driver_version});
+    fake_set_machine(&(fake_machine){gpus, 8 * GIB, card ? card : usual_card, driver_version});
 }
 
 static berth_report report_of(berth_engine *engine) {
@@ -106,7 +116,7 @@ static int reset(void **state) {
     set_machine(1, NULL, 0);
     options = (berth_options){.size = sizeof options,
                               .model = folder,
-                              .device = BERTH_CUDA,
+                              .device = device,
                               .threads = 1,
                               .max_total_tokens = 32,
                               .max_batch_tokens = 2,
@@ -144,7 +154,7 @@ static void graphs_outlive_sleep_reloads_and_moves(void **state) {
     berth_engine *engine = open_engine();
     fake_counts awake = counted();
     assert_int_equal(awake.graphs_made - before.graphs_made, 2); /* for one row, and for two */
-    assert_true(awake.early_launches > before.early_launches);
+    assert_int_equal(awake.early_launches > before.early_launches, device == BERTH_CUDA);
     assert_int_equal(live(engine), BERTH_OK);
 
     assert_int_equal(berth_sleep(engine, 1, BERTH_DRAIN, NULL), BERTH_OK);
@@ -190,6 +200,74 @@ static void a_step_is_queued_while_the_one_before_it_runs(void **state) {
     berth_close(engine);
 }
 
+static void expect_refusal(const char *words) {
+    berth_engine *engine = NULL;
+    assert_int_equal(berth_open(&options, &engine, &error), BERTH_UNSUPPORTED);
+    assert_non_null(strstr(error.message, words));
+}
+
+#ifdef ON_ROCM
+
+static void each_chip_gets_its_own_code(void **state) {
+    (void)state;
+    set_machine(1, "mi250x", 60342134);
+    berth_engine *engine = open_engine();
+    assert_int_equal(answer(engine), BERTH_OK);
+    berth_close(engine);
+}
+
+static void a_card_or_a_driver_that_is_too_old_is_named(void **state) {
+    (void)state;
+    set_machine(1, "h100", 0);
+    expect_refusal("device rocm needs a GPU");
+    set_machine(1, "mi100", 0);
+    expect_refusal("is a gfx908, but");
+    set_machine(1, NULL, 50221153);
+    expect_refusal("HIP is version 5.2");
+    set_machine(1, NULL, 80000000);
+    expect_refusal("HIP is version 8.0");
+}
+
+static void a_mapping_that_failed_in_silence_is_noticed(void **state) {
+    (void)state;
+    berth_engine *engine = open_engine();
+    assert_int_equal(berth_sleep(engine, 1, BERTH_DRAIN, NULL), BERTH_OK);
+    fake_set_trouble(TROUBLE_ONCE, "cuMemMap", 0);
+    assert_int_equal(berth_wake(engine, 0, &error), BERTH_RANK_LOST);
+    assert_non_null(strstr(error.message, "hipMemSetAccess"));
+    berth_close(engine);
+}
+
+static void a_sleep_leaves_no_mapping_for_the_cpu(void **state) {
+    (void)state;
+    berth_engine *engine = open_engine();
+    assert_int_equal(berth_sleep(engine, 2, BERTH_DRAIN, NULL), BERTH_OK);
+    FILE *maps = fopen("/proc/self/maps", "r");
+    assert_non_null(maps);
+    for (char line[PATH_MAX]; fgets(line, sizeof line, maps);)
+        assert_null(strstr(line, FAKE_KEPT_MEMORY));
+    fclose(maps);
+    berth_close(engine);
+}
+
+static void an_engine_takes_the_callers_gpu_and_changes_nobodys(void **state) {
+    for (int ranks = 1; ranks <= 2; ranks++) {
+        start_ranks((size_t)ranks, 3);
+        int current = 2;
+        hipSetDevice(current);
+        berth_engine *engine = open_engine();
+        assert_int_equal(counted().mapped_bytes[2] > 0, ranks == 1);
+        assert_int_equal(live(engine), BERTH_OK);
+        berth_close(engine);
+        hipGetDevice(&current);
+        assert_int_equal(current, 2);
+        hipSetDevice(0);
+        assert_int_equal(reset(state), 0);
+    }
+}
+
+#else
+
 /* Generations differ in how their tensor cores round. */
 static void every_card_since_ampere_answers_and_only_a_newer_one_needs_the_ptx(void **state) {
     (void)state;
@@ -208,12 +286,6 @@ static void every_card_since_ampere_answers_and_only_a_newer_one_needs_the_ptx(v
     }
 }
 
-static void expect_refusal(const char *words) {
-    berth_engine *engine = NULL;
-    assert_int_equal(berth_open(&options, &engine, &error), BERTH_UNSUPPORTED);
-    assert_non_null(strstr(error.message, words));
-}
-
 static void a_card_or_a_driver_that_is_too_old_is_named(void **state) {
     (void)state;
     set_machine(0, NULL, 0);
@@ -226,6 +298,8 @@ static void a_card_or_a_driver_that_is_too_old_is_named(void **state) {
     set_machine(1, "future", 0);
     expect_refusal("driver is too old");
 }
+
+#endif
 
 static void fail_each_call(fake_trouble kind, size_t stride) {
     size_t lost = 0;
@@ -438,7 +512,14 @@ int main(void) {
         TEST(graphs_outlive_sleep_reloads_and_moves),
         TEST(a_step_is_one_graph_and_one_wait_and_its_logits_stay),
         TEST(a_step_is_queued_while_the_one_before_it_runs),
+#ifdef ON_ROCM
+        TEST(each_chip_gets_its_own_code),
+        TEST(a_mapping_that_failed_in_silence_is_noticed),
+        TEST(a_sleep_leaves_no_mapping_for_the_cpu),
+        TEST(an_engine_takes_the_callers_gpu_and_changes_nobodys),
+#else
         TEST(every_card_since_ampere_answers_and_only_a_newer_one_needs_the_ptx),
+#endif
         TEST(a_card_or_a_driver_that_is_too_old_is_named),
         TEST(any_call_may_fail_once),
         TEST(every_call_may_fail_from_some_point_on),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.checkpoints import read_json
 from support.engine import Dtype, Logprobs
-from support.gpus import on_one_card, some
+from support.gpus import gpu_of_each_vendor, on_one_card, some  # noqa: F401 (a fixture)
 from support.models import FAMILIES, ROUTER_BIAS, VOCABULARY, Transformers, log_softmax
 from support.quantized import SLOT_FORMATS
 from support.sampling import PROMPT, SETTINGS, adjusted, filtered

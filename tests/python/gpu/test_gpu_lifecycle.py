@@ -11,11 +11,14 @@ from support.command import ENVIRONMENT, berth
 from support.engine import KV_CACHE, Dtype, Engine, State, inspect
 from support.gpu_walk import SHORT, walk_on_gpu, walks
 from support.gpus import (
+    AND_AMD,
     GIB,
     ON_GPU,
     REAL,
     counts,
+    device_name,
     environment,
+    gpu_of_each_vendor,  # noqa: F401 (a fixture)
     on_device,
     on_one_card,
     set_gpus,
@@ -36,7 +39,7 @@ from support.traffic import (
 
 
 @pytest.fixture
-def command(monkeypatch):
+def command(monkeypatch, gpu):
     monkeypatch.setattr("support.command.ENVIRONMENT", ENVIRONMENT | environment())
     return berth
 
@@ -47,7 +50,7 @@ def cpu_digest(folder):
 
 
 @pytest.mark.parametrize(("name", "ranks", "experts", "spare"), some(walks(1), WALKS[0]))
-@on_one_card("h100")
+@on_one_card("h100", *AND_AMD)
 def test_a_random_walk_always_equals_a_fresh_engine(
     on_gpu, altered, quantized, name, ranks, experts, spare
 ):
@@ -153,7 +156,7 @@ class CudaTensor:
         self.__array_interface__ = array.__array_interface__ | {"data": (address, False)}
 
     def __dlpack_device__(self):
-        return 2, 0
+        return {"cuda": 2, "rocm": 10}[device_name()], 0
 
     def __dlpack__(self, **request):
         return np.asarray(self).__dlpack__(**request)
@@ -165,7 +168,7 @@ class CudaTensor:
 def test_the_package_passes_a_cuda_tensor_as_it_is(model_a, tensors_a, tensors_b, altered, gpu):
     head = widened(tensors_b[HEAD])
     flags = {"max_total_tokens": 64, "max_num_batched_tokens": 2}
-    with LLM(model_a, device="cuda", **flags) as llm, on_device({HEAD: head}) as (struct,):
+    with LLM(model_a, device=device_name(), **flags) as llm, on_device({HEAD: head}) as (struct,):
         if REAL:
             llm.load_weights(
                 {HEAD: libraries()[0].from_numpy(head).cuda().bfloat16()}, partial=True
@@ -230,7 +233,7 @@ def test_other_floats_are_served_as_bfloat16_with_a_line_that_says_so(
     folder = models(dtype=dtype, num_hidden_layers=1)
     engine = on_gpu(folder)
     assert (engine.info.dtype, engine.digest()) == (Dtype.BFLOAT16, cpu_digest(folder))
-    flags = "--device", "cuda", "--max-total-tokens", 64, "--max-num-batched-tokens", 8
+    flags = "--device", device_name(), "--max-total-tokens", 64, "--max-num-batched-tokens", 8
     said = command("run", folder, "-p", "a", "--max-tokens", 1, *flags).stderr
     assert f"the checkpoint's {dtype} weights are served as bfloat16" in said
 
@@ -264,14 +267,16 @@ def test_kv_gets_what_the_weights_leave_of_the_share(model_a, gpu):
 
 def test_auto_stays_on_the_cpu_even_with_a_gpu(model_a, command):
     assert json.loads(command("inspect", model_a, "--json").stdout)["device"] == "cpu"
-    found = command("inspect", model_a, "--device", "cuda", "--json").stdout
-    assert json.loads(found)["device"] == "cuda"
+    found = command("inspect", model_a, "--device", device_name(), "--json").stdout
+    assert json.loads(found)["device"] == device_name()
 
 
-def test_cuda_without_a_gpu_is_a_plain_error(model_a, monkeypatch):
+@pytest.mark.parametrize("device", ["cuda", "rocm"])
+def test_a_device_without_a_gpu_is_a_plain_error(model_a, monkeypatch, device):
     monkeypatch.setitem(ENVIRONMENT, "CUDA_VISIBLE_DEVICES", "")
-    said = berth("run", model_a, "--device", "cuda", "-p", "a", expect=1).stderr
-    assert said.startswith("berth: device cuda") and said.count("\n") == 1
+    monkeypatch.setitem(ENVIRONMENT, "HIP_VISIBLE_DEVICES", "-1")
+    said = berth("run", model_a, "--device", device, "-p", "a", expect=1).stderr
+    assert said.startswith(f"berth: device {device}") and said.count("\n") == 1
 
 
 @on_one_card("h100")

@@ -6,7 +6,7 @@ import pytest
 from support import gpu_ranks
 from support.command import ENVIRONMENT, all_held, verdicts
 from support.gpu_walk import walk_on_gpu, walks
-from support.gpus import environment, on_one_card, some
+from support.gpus import device_name, environment, on_one_card, some
 from support.models import libraries
 from support.mpi_jobs import mpirun
 from support.random_walk import WALKS
@@ -95,7 +95,7 @@ def launch(monkeypatch, gpu):
     def run(ranks, *words, **variables):
         given = ENVIRONMENT | environment() | variables
         monkeypatch.setattr("support.mpi_jobs.ENVIRONMENT", given)
-        return json.loads(mpirun(ranks, *words, "--device", "cuda", "--json")[0])
+        return json.loads(mpirun(ranks, *words, "--device", device_name(), "--json")[0])
 
     return run
 

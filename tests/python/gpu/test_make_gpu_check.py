@@ -11,7 +11,7 @@ import gpu_check
 import pytest
 import stages
 from stages import Job, Outcome, Part, Run, Stage
-from support.gpus import stand_in
+from support.gpus import hip_stand_in, stand_in
 from support.mpi import is_running
 from support.native import BUILD, ROOT
 
@@ -131,8 +131,10 @@ def test_every_part_is_in_the_manual_and_needs_only_earlier_ones():
     assert len({stage.log for stage in all_stages}) <= 7
 
 
-def test_without_a_gpu_nothing_is_begun(tmp_path):
-    done = check(tmp_path / "logs", CUDA_VISIBLE_DEVICES="")
+@pytest.mark.parametrize("device", ["cuda", "rocm"])
+def test_without_a_gpu_nothing_is_begun(tmp_path, device):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
+    done = check(tmp_path / "logs", DEVICE=device, **hidden)
     assert (done.returncode, done.stdout) == (1, "") and "needs a GPU" in done.stderr
     assert not (tmp_path / "logs").exists()
 
@@ -140,6 +142,16 @@ def test_without_a_gpu_nothing_is_begun(tmp_path):
 def test_the_stand_in_is_never_taken_for_a_gpu(tmp_path):
     folder = os.path.dirname(stand_in()._name)
     done = check(tmp_path, "nccl", "--built", BUILD, LD_LIBRARY_PATH=folder, FAKE_GPUS="1")
+    assert done.returncode == 1 and "STAND_IN=1" in done.stderr
+
+
+@pytest.mark.unsanitized
+def test_a_rehearsal_for_amd_has_its_own_parts_and_its_stand_in_is_no_gpu(tmp_path):
+    folder = os.path.dirname(hip_stand_in()._name)
+    done = check(tmp_path, "start", "nccl", "--stand-in", "--built", BUILD, DEVICE="rocm")
+    assert done.returncode == 0 and "gfx942" in done.stdout, done.stdout + done.stderr
+    assert "not one of" in check(tmp_path, "sanitizer", "--stand-in", DEVICE="rocm").stderr
+    done = check(tmp_path, "nccl", DEVICE="rocm", LD_LIBRARY_PATH=folder, FAKE_GPUS="1")
     assert done.returncode == 1 and "STAND_IN=1" in done.stderr
 
 

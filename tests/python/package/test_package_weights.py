@@ -160,7 +160,9 @@ def test_no_tensor_is_copied_whole(kind, model_a, altered, monkeypatch):
     monkeypatch.setattr(_tensors, "PIECE_BYTES", 2**15)
     array = np.ones((2**13, 77), np.float32)
     tensor = as_bfloat16(array)
-    assert _tensors.TensorSource(EMBEDDING, tensor).address(False) == tensor.data_ptr()
+    assert (
+        _tensors.TensorSource(EMBEDDING, tensor).address(_tensors.Device.CPU) == tensor.data_ptr()
+    )
     with opened(kind, altered(model_a, vocab_size=2**13), load_format="dummy") as llm:
         for given in array, np.asfortranarray(array), tensor.T.contiguous().T:
             tracemalloc.start()

@@ -1,4 +1,7 @@
-"""Engines on a GPU: a real one if BERTH_REAL_GPU is set, and otherwise the stand-in driver's."""
+"""Engines on a GPU: a real one if BERTH_REAL_GPU is set, and otherwise the stand-in driver's.
+
+With BERTH_GPU=rocm it is AMD's in every test.
+"""
 
 import contextlib
 import ctypes
@@ -18,16 +21,27 @@ from support.native import BUILD, abi
 REAL = bool(os.environ.get("BERTH_REAL_GPU"))
 STAND_IN = BUILD / "tests" / "gpu" / "driver" / "cuda" / "libcuda.so.1"
 NCCL_STAND_IN = STAND_IN.parents[1] / "nccl" / "libnccl.so.2"
-ON_GPU = {"device": abi.Device.CUDA, "max_batch_tokens": 64}
+HIP_STAND_IN = STAND_IN.parents[1] / "amdhip64" / "libamdhip64.so.7"
+RCCL_STAND_IN = STAND_IN.parents[1] / "rccl" / "librccl.so.1"
+ALL_ON_ROCM = os.environ.get("BERTH_GPU") == "rocm"
+AMD_CARD = "mi300x"
+# Its device follows the card of the `gpu` fixture.
+ON_GPU = {"device": abi.Device.ROCM if ALL_ON_ROCM else abi.Device.CUDA, "max_batch_tokens": 64}
 GIB = 2**30
 
 # The stand-in plays an H100, and a card whose blocks have only 99 KiB of shared memory.
-CARDS = ["real"] if REAL else ["h100", pytest.param("l40s", marks=pytest.mark.slow)]
+ONLY_CARD = "real" if REAL else AMD_CARD if ALL_ON_ROCM else None
+CARDS = [ONLY_CARD] if ONLY_CARD else ["h100", pytest.param("l40s", marks=pytest.mark.slow)]
+AND_AMD = [] if ONLY_CARD else [pytest.param(AMD_CARD, marks=pytest.mark.unsanitized)]
 
 
-def on_one_card(card):
+def on_one_card(card, *others):
     """For a test that is long, and little concerned with the card."""
-    return pytest.mark.parametrize("gpu", ["real" if REAL else card], indirect=True)
+    return pytest.mark.parametrize("gpu", [ONLY_CARD or card, *others], indirect=True)
+
+
+def device_name():
+    return ON_GPU["device"].name.lower()
 
 
 def some(cases, *interpreted):
@@ -49,7 +63,7 @@ class Machine(ctypes.Structure):
     _fields_ = [("gpus", c_size_t), ("size", c_size_t), ("card", c_char_p), ("driver", c_size_t)]
 
 
-machine = Machine()
+machine = Machine(card=AMD_CARD.encode() if ALL_ON_ROCM else None)
 
 
 @functools.cache
@@ -63,6 +77,27 @@ def stand_in():
     driver = ctypes.CDLL(str(STAND_IN))
     driver.fake_tensor.restype = c_void_p
     return driver
+
+
+@functools.cache
+def hip_stand_in():
+    stand_in()
+    if not HIP_STAND_IN.exists():
+        pytest.skip("this build has no ROCm")
+    return ctypes.CDLL(str(HIP_STAND_IN))
+
+
+@contextlib.contextmanager
+def playing(card):
+    before = machine.card, ON_GPU["device"]
+    if card == AMD_CARD:
+        hip_stand_in()
+    machine.card = card.encode()
+    ON_GPU["device"] = abi.Device.ROCM if card == AMD_CARD else abi.Device.CUDA
+    set_gpus(1)
+    yield
+    machine.card, ON_GPU["device"] = before
+    set_gpus(0)
 
 
 @functools.cache
@@ -83,18 +118,21 @@ def set_gpus(count, size=8 * GIB):
     stand_in().fake_set_machine(byref(machine))
 
 
-@pytest.fixture(params=CARDS)
-def gpu(request):
+def one_gpu(request):
     """One GPU. The stand-in must have been given everything back by the test's end."""
     if REAL:
-        keep_context()
-    else:
-        machine.card = request.param.encode()
-        set_gpus(1)
-    yield
-    if not REAL:
-        set_gpus(0)
-        assert counts().objects == 0
+        if not ALL_ON_ROCM:
+            keep_context()
+        yield
+        return
+    with playing(request.param):
+        yield
+    assert counts().objects == 0
+
+
+gpu = pytest.fixture(one_gpu, params=CARDS, name="gpu")
+# A module that imports this has it in place of `gpu`.
+gpu_of_each_vendor = pytest.fixture(one_gpu, params=CARDS + AND_AMD, name="gpu")
 
 
 @pytest.fixture
@@ -107,7 +145,8 @@ def on_gpu(gpu, request):
 def load_four_gpus():
     if not REAL:
         set_gpus(4)
-        ctypes.CDLL(str(NCCL_STAND_IN))
+        for library in [HIP_STAND_IN, RCCL_STAND_IN] if ALL_ON_ROCM else [NCCL_STAND_IN]:
+            ctypes.CDLL(str(library))
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +166,8 @@ def environment():
         return {}
     stand_in()
     card = (machine.card or b"h100").decode()
-    return {"LD_LIBRARY_PATH": str(STAND_IN.parent), "FAKE_GPUS": "1", "FAKE_CARD": card}
+    folder = (HIP_STAND_IN if card == AMD_CARD else STAND_IN).parent
+    return {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": "1", "FAKE_CARD": card}
 
 
 @contextlib.contextmanager

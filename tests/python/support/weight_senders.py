@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from support.gpus import STAND_IN, environment
+from support.gpus import NCCL_STAND_IN, RCCL_STAND_IN, device_name, environment
 from support.native import ROOT
 from support.server import Server
 from support.traffic import small_engine
@@ -32,8 +32,16 @@ WITH_RELAY["PYTHONPATH"] = os.pathsep.join(
 def gpu_server(folder, *flags, ranks=1, by_mpi=False):
     """Threads have a stand-in GPU each. Processes share one, since its NCCL is between threads."""
     variables = environment() | {"FAKE_GPUS": "1" if by_mpi else str(ranks)}
-    variables["LD_LIBRARY_PATH"] += os.pathsep + str(STAND_IN.parents[1] / "nccl")
-    flags = ["--device=cuda", "--max-num-batched-tokens=8", "--max-total-tokens", 64, *flags]
+    variables["LD_LIBRARY_PATH"] += os.pathsep + str(
+        (RCCL_STAND_IN if device_name() == "rocm" else NCCL_STAND_IN).parent
+    )
+    flags = [
+        f"--device={device_name()}",
+        "--max-num-batched-tokens=8",
+        "--max-total-tokens",
+        64,
+        *flags,
+    ]
     flags += [] if by_mpi else ["--tensor-parallel-size", ranks]
     return Server(
         folder,
