@@ -105,7 +105,8 @@ static void try_one_attention(trial *self, attention_shape shape) {
 
     /* A prompt's start, a chunk that ends the sequence, and two short spans. Together they must
      * have no more rows than the sequence. */
-    const uint32_t start = self->large ? 200 : 70, chunk = self->large ? 100 : 22;
+    bool has_room = self->large && shape.length > 1000;
+    const uint32_t start = has_room ? 200 : 70, chunk = has_room ? 100 : 22;
     *self->input.counts = (batch_counts){0};
     add_span(self, 0, start);
     add_span(self, shape.length - 1 - chunk, chunk);
