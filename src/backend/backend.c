@@ -1,13 +1,7 @@
 #include "backend/backend.h"
 
-#include <string.h>
-
 #include "backend/gpu/gpu.h"
 #include "base/error.h"
-
-bool kernels_are_auto(const char *name) {
-    return !name || strcmp(name, "auto") == 0;
-}
 
 berth_status backend_choose(berth_options *options, const berth_ranks *peers, backend *chosen,
                             berth_error *error) {

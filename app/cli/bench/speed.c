@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <xxhash.h>
 
@@ -139,7 +140,9 @@ berth_status measure_prefill(bench *self, berth_error *error) {
         return fail(error, BERTH_INVALID,
                     "--prefill is %zu, but must be less than the longest sequence, %zu", length,
                     info->max_model_len);
-    bool on_gpu = info->device != BERTH_CPU, integers = is_quantized(info) && !on_gpu;
+    bool on_gpu = info->device != BERTH_CPU;
+    /* FP8 weights are widened, and multiplied as floats. */
+    bool integers = is_quantized(info) && !strcasestr(info->quantization, "fp8") && !on_gpu;
     const char *instructions = on_gpu     ? "BF16"
                                : integers ? widest_integer_loop()->name
                                           : widest_loops()->name;

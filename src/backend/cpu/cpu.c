@@ -124,6 +124,10 @@ static bool put_slice(const backend *self, void *address, const matrix *shape,
     return write_slice(address, shape, where, source);
 }
 
+bool kernels_are_auto(const char *name) {
+    return !name || strcmp(name, "auto") == 0;
+}
+
 /* `auto` passes over a set that the system does not allow. */
 static bool suits(const kernel_set *set, const char *name) {
     if (kernels_are_auto(name))
