@@ -42,6 +42,14 @@ def test_the_hash_of_bench_follows_the_weights_alone(moe):
     assert logprobs_hash("--load-format", "dummy") != logprobs_hash()
 
 
+@pytest.mark.parametrize(("name", "peak"), [("fp8 block", "float32"), ("gptq", "int8")])
+def test_prefill_is_held_to_the_peak_of_its_arithmetic(quantized, name, peak):
+    found = berth_json(
+        "bench", quantized(name).folder, "--only=prefill", "--prefill=9", "--repeats=1"
+    )
+    assert found["prefill"]["peak_type"] == peak
+
+
 def test_bench_prints_a_table(moe):
     flags = ["--only=sleep,reload,prefill", "--prefill=9", "--repeats=1", "--load-format=dummy"]
     labels = re.findall(r"^(.+?)  ", berth("bench", moe, *flags).stdout, re.MULTILINE)

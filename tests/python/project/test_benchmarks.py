@@ -88,6 +88,11 @@ def test_the_drafts_benchmark(chat_model):
     assert [(row["batch"], len(row["ratios"])) for row in rows] == [(1, 2), (16, 2)]
 
 
+def test_the_attention_benchmark():
+    found = json.loads(printed(BUILD / "bench_attention", 3, 300))
+    assert min(found["peak_gflops"], found["shared"], found["apart"]) > 0
+
+
 def test_the_rollout_benchmark(shape, tmp_path, monkeypatch):
     """The package follows vLLM's API, so under that name it stands in for the peer."""
     (tmp_path / "vllm.py").write_text("from berth import LLM, SamplingParams\nprint('a log line')")

@@ -44,6 +44,7 @@ NOT_RUN = {
     "bench/make_shape.py": "takes 5 GB; test_benchmarks.py",
     "bench/plan.py": "test_benchmarks.py",
     "bench/structured.py": "needs a folder of schemas; test_benchmarks.py",
+    "bench/rollout.py": "needs vLLM; test_benchmarks.py",
     "bench/rl.py": "takes minutes; test_trl.py has its measures",
     "pytest": "runs these tests",
 }
