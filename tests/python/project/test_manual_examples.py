@@ -32,6 +32,7 @@ HUB_IDS = (
 # What an example holds that keeps it from running here, and why.
 NOT_RUN = {
     "--device cuda": "needs a GPU",
+    "--device rocm": "needs a GPU",
     "make gpu-check": "needs a GPU",
     "compare_gpu.py": "takes many minutes; test_trained.py",
     "bench_kernels": "needs a GPU; test_bench_gpu.py",
