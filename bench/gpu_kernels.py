@@ -141,7 +141,7 @@ def main() -> None:
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config = MODELS[asked.model] | {"full_attention_interval": 2}
-        write_layers(Path(folder), config, FEWEST_LAYERS[config["model_type"]])
+        write_layers(Path(folder), config, FEWEST_LAYERS[str(config["model_type"])])
         card, *steps = records(Path(folder), [asked.steps], "--dry")
     print(f"{asked.model} on {card['card']}, with {card['processors']} multiprocessors")
     print(COUNTS_HEADING, *(line for step in steps for line in count_lines(step, card)), sep="\n")
