@@ -24,7 +24,7 @@ enum { WIDEST_MATRIX = 8192 };
 static int run_part(const struct part *chosen, bool large) {
     trial self = {.large = large, .queue = card_open()};
     berth_error error;
-    if (cpu_backend(NULL, &self.cpu, &error) != BERTH_OK ||
+    if (cpu_backend(PORTABLE_KERNELS, &self.cpu, &error) != BERTH_OK ||
         pool_create(large ? usable_cores() : 1, self.cpu.workspace_bytes(WIDEST_MATRIX),
                     &self.threads, &error) != BERTH_OK) {
         printf("FAILED %s: %s\n", chosen->name, error.message);
